@@ -1,0 +1,68 @@
+"""Our error type, and the checks that raise it in the same words everywhere."""
+
+from collections.abc import Callable, Iterable
+from importlib import import_module
+from numbers import Integral, Real
+from typing import Any
+
+
+class InputError(ValueError):
+    """A file, an argument or some data cannot be used. The message names it and the cause."""
+
+
+class MissingExtraError(InputError, ImportError):
+    """An optional dependency is needed and is not installed."""
+
+
+OnError = Callable[[int, InputError], None]
+"""Told the position of an input that failed, and why; the run then goes on without it."""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f'{purpose} needs {module}: run pip install {module}, or pip install ".[{extra}]" '
+            "in a clone of torchmil"
+        ) from error
+
+
+def check_count(name: str, value: object, minimum: int = 1, *, optional: bool = False) -> None:
+    """Require a whole number of at least ``minimum``."""
+    if optional and value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}, got {value!r}")
+
+
+def check_positive(name: str, value: object, *, optional: bool = False) -> None:
+    """Require a finite number above zero."""
+    if optional and value is None:
+        return
+    if not isinstance(value, Real) or not 0 < float(value) < float("inf"):
+        raise InputError(f"{name} must be a positive number, got {value!r}")
+
+
+def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    """Require one of a few names."""
+    choices = list(choices)
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+
+
+def listing(items: Iterable[object], limit: int = 8) -> str:
+    """A list for a one-line message.
+
+    >>> listing("abcd", limit=2)
+    "'a', 'b' and 2 more"
+    """
+    names = [repr(str(item)) for item in items]
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error as a short cause."""
+    return " ".join(str(error).split())[:300] or type(error).__name__
