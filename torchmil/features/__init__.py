@@ -1,0 +1,1 @@
+"""Regions to feature vectors."""

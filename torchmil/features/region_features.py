@@ -1,0 +1,146 @@
+"""Describe every region of a batch of images."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchmil.bags import Bags
+from torchmil.errors import InputError
+from torchmil.features import color, patterns, shape, sift, wavelets
+from torchmil.features.backbones import LIBRARIES, Backbone
+from torchmil.features.maps import RegionMaps
+from torchmil.functional.color import check_images
+from torchmil.runtime import chunk_budget, full_precision, spans
+
+# Model files refer to sources by name, so what a name computes never changes: a variant gets a new name.
+# The flag marks sources whose columns share one unit.
+SOURCES: dict[str, tuple[Callable[[RegionMaps], Tensor], bool]] = {
+    "hsv_histogram": (color.hsv_histogram, True),
+    "rgb_histogram": (color.rgb_histogram, True),
+    "luv_histogram": (color.luv_histogram, True),
+    "color_moments": (color.color_moments, False),
+    "correlogram": (color.correlogram, True),
+    "pyramid_wavelet": (wavelets.pyramid_wavelet, False),
+    "tree_wavelet": (wavelets.tree_wavelet, False),
+    "edge_histogram": (wavelets.edge_histogram, True),
+    "inertia": (shape.inertia, False),
+    "size": (shape.size, False),
+    "position": (shape.position, False),
+    "dwt": (wavelets.dwt, False),
+    "sift": (sift.sift, True),
+    "sift_keypoints": (sift.sift_keypoints, True),
+    "lbp": (patterns.lbp, True),
+}
+PRESETS = {
+    "pool": list(SOURCES)[:11],
+    "classic": [
+        "hsv_histogram",
+        "rgb_histogram",
+        "color_moments",
+        "tree_wavelet",
+        "edge_histogram",
+        "position",
+        "sift",
+        "lbp",
+    ],
+}
+
+Spec = str | Path | nn.Module | Sequence[str | Path | nn.Module]
+
+
+class RegionFeatures(nn.Module):
+    """``(images (B, 3, H, W), regions (B, H, W)) -> Bags``, with one instance per region, in order.
+
+    Args:
+        spec: a source's name, a preset ("classic", "pool"), a backbone ("timm:NAME", "hf:NAME",
+            "torchvision:NAME" or a local folder), a module, or a list of these. A module takes
+            float images in 0..1 and returns a ``(B, C, h, w)`` map; gradients reach it.
+        memory_budget: bytes of working memory, which sets how many images go at once.
+
+    >>> regions = torch.arange(2).repeat_interleave(8).expand(1, 16, 16)
+    >>> RegionFeatures(["dwt", "size"])(torch.rand(1, 3, 16, 16), regions).sources
+    {'dwt': range(0, 9), 'size': range(9, 10)}
+    """
+
+    def __init__(self, spec: Spec = "classic", *, memory_budget: int | None = None) -> None:
+        super().__init__()
+        self.memory_budget = memory_budget
+        self.names: list[str] = []
+        self.networks = nn.ModuleDict()  # by position among the sources
+        single = isinstance(spec, str | Path | nn.Module) or not isinstance(spec, Sequence)
+        for item in [spec] if single else spec:  # type: ignore[union-attr]
+            for source in PRESETS.get(item, [item]) if isinstance(item, str) else [item]:
+                self._add(source)
+        if not self.names:
+            raise InputError("features must name at least one source")
+
+    def _add(self, source: Any) -> None:
+        if isinstance(source, str) and source in SOURCES:
+            if source not in self.names:
+                self.names.append(source)
+            return
+        if isinstance(source, str | Path) and (
+            str(source).partition(":")[0] in LIBRARIES or Path(source).is_dir()
+        ):
+            source = Backbone.fetch(str(source))
+        if not isinstance(source, nn.Module):
+            raise InputError(
+                f"unknown features {source!r}: use {', '.join([*PRESETS, *SOURCES])}, "
+                "timm:NAME, hf:NAME, torchvision:NAME, a model's folder or a module"
+            )
+        name = source.settings["name"] if isinstance(source, Backbone) else type(source).__name__
+        self.networks[str(len(self.names))] = source
+        self.names.append(f"{name}_{len(self.names)}" if name in self.names or name in SOURCES else name)
+
+    @property
+    def sources(self) -> list[str | nn.Module]:
+        """The resolved sources in column order: built-in ones by name, networks as modules."""
+        networks = dict(self.networks.items())
+        return [networks.get(str(i), name) for i, name in enumerate(self.names)]
+
+    def forward(self, images: Tensor, regions: Tensor) -> Bags:
+        check_images(images)
+        if regions.shape != images[:, 0].shape or regions.is_floating_point():
+            raise InputError(
+                f"regions must be integers of shape {tuple(images[:, 0].shape)}, "
+                f"got {regions.dtype} of shape {tuple(regions.shape)}"
+            )
+        regions = regions.to(images.device, torch.int64).contiguous()
+        lowest, highest = torch.stack(regions.aminmax()).tolist()
+        if lowest < 0:
+            raise InputError(f"regions must be numbered from 0, got {lowest}")
+        count = highest + 1
+        per_image = regions[0].numel() * (160 + 2 * count)
+        step = chunk_budget(self.memory_budget, images.device) // per_image
+        parts, areas = [], []
+        for span in spans(len(images), step):
+            maps = RegionMaps(images[span], regions[span], count)
+            columns = [_describe(source, maps) for source in self.sources]
+            parts.append(torch.cat(columns, -1))
+            areas.append(maps.column_areas.sum(-1))
+        present = np.array(torch.cat(areas).tolist()) > 0  # sizes the output
+        rows = torch.as_tensor(np.flatnonzero(present), device=images.device)
+        edges = np.cumsum([0, *(column.shape[-1] for column in columns)]).tolist()
+        return Bags.from_packed(
+            torch.cat(parts).flatten(0, 1).index_select(0, rows),
+            present.sum(1),
+            sources={name: range(edges[i], edges[i + 1]) for i, name in enumerate(self.names)},
+            shared_units=[name for name in self.names if name in SOURCES and SOURCES[name][1]],
+        )
+
+    def extra_repr(self) -> str:
+        return repr(self.names)
+
+
+def _describe(source: str | nn.Module, maps: RegionMaps) -> Tensor:
+    if isinstance(source, str):
+        return full_precision(SOURCES[source][0])(maps)
+    cells = source(maps.rgb)  # under the caller's autocast
+    if not isinstance(cells, Tensor) or cells.ndim != 4 or len(cells) != maps.batch:
+        found = tuple(cells.shape) if isinstance(cells, Tensor) else type(cells).__name__
+        raise InputError(f"{type(source).__name__} must return a (B, C, h, w) feature map, got {found}")
+    return full_precision(maps.pool)(cells.float())

@@ -1,0 +1,48 @@
+"""SIFT descriptors from kornia, pooled per region."""
+
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchmil.features.maps import RegionMaps
+from torchmil.functional.wavelets import pad_to_multiple
+from torchmil.runtime import seeded
+
+_KEYPOINTS = 256
+_SMALLEST_FOR_KEYPOINTS = 48
+
+
+@cache
+def _build(dense: bool, device: torch.device) -> nn.Module:
+    """kornia's modules hold constants as parameters, so they are frozen and kept out of model files."""
+    from kornia.feature import DenseSIFTDescriptor, SIFTFeatureScaleSpace
+
+    with seeded(0), torch.inference_mode(False):  # their layers draw weights that are then overwritten
+        if dense:
+            # This padding centres descriptor (i, j) on the 4x4 cell (i, j), in line with the mask.
+            module = DenseSIFTDescriptor(stride=4, padding=4)
+        else:
+            module = SIFTFeatureScaleSpace(_KEYPOINTS, descriptor_backend="pyramid")
+        return module.requires_grad_(False).eval().to(device)
+
+
+def sift(maps: RegionMaps) -> Tensor:
+    """128: the mean of upright RootSIFT descriptors 32 pixels wide, on a grid of 8 pixels."""
+    half_size = pad_to_multiple(maps.first_level[:, :1] / 200, 4)
+    return maps.pool(_build(True, half_size.device)(half_size), 8)
+
+
+def sift_keypoints(maps: RegionMaps) -> Tensor:
+    """128: the mean descriptor of the oriented keypoints in each region; `sift` where there are none."""
+    dense = sift(maps)
+    if min(maps.height, maps.width) < _SMALLEST_FOR_KEYPOINTS:
+        return dense
+    frames, responses, descriptors = _build(False, dense.device)(maps.luv[:, :1] / 100)
+    x, y = frames[..., 2].round().long().unbind(-1)
+    pixel = y.clamp(0, maps.height - 1) * maps.width + x.clamp(0, maps.width - 1)
+    found = responses.abs() > 1e-3  # kornia fills its quota with blanks, and with noise on flat ground
+    member = F.one_hot(maps.regions.flatten(1).gather(1, pixel), maps.count).mT * found[:, None]
+    count = member.sum(-1, keepdim=True)
+    return torch.where(count > 0, member.float() @ descriptors.nan_to_num() / count.clamp_min(1), dense)
