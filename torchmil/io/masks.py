@@ -1,0 +1,44 @@
+"""Pixel masks, and the table that says which term each value stands for."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from torchmil.errors import InputError, one_line
+from torchmil.io.tables import header_key, read_rows
+
+
+def read_mask(path: Path) -> np.ndarray:
+    """``(H, W)`` values as they are stored: grey levels or palette indices, never scaled."""
+    try:
+        with Image.open(path) as picture:
+            values = np.asarray(picture)
+    except Exception as error:
+        raise InputError(f"{path}: cannot read the mask: {one_line(error)}") from error
+    if values.ndim == 3 and (values[..., :3] != values[..., :1]).any():
+        raise InputError(f"{path}: a mask must have one value per pixel, but this one is in colour")
+    return np.atleast_3d(values)[..., 0].astype(np.int64)
+
+
+def read_mask_values(path: Path) -> dict[int, str]:
+    """A table with the columns ``value`` and ``term``, in either order."""
+    rows = [row for row in read_rows(path) if sum(map(bool, row.cells)) > 1]
+    value, term = 0, 1
+    for i, (_, cells) in enumerate(rows):
+        if {"value", "term"} <= set(keys := [header_key(cell) for cell in cells]):
+            value, term, rows = keys.index("value"), keys.index("term"), rows[i + 1 :]
+            break
+    values: dict[int, str] = {}
+    for line, cells in rows:
+        try:
+            number, name = int(cells[value].removesuffix(".0")), cells[term]
+        except (ValueError, IndexError) as error:
+            raise InputError(
+                f"{path}, line {line}: expected a whole number and a term, under 'value,term'"
+            ) from error
+        if values.setdefault(number, name) != name:
+            raise InputError(f"{path}, line {line}: the value {number} already stands for {values[number]!r}")
+    if not values:
+        raise InputError(f"{path}: expected rows of a value and a term")
+    return values

@@ -1,0 +1,94 @@
+"""The container of models and shards: one safetensors file, with a versioned, checksummed JSON record."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from torchmil import __version__
+from torchmil.errors import InputError, one_line
+from torchmil.io.atomic import PathLike, write_bytes
+from torchmil.io.limits import MAX_HEADER_BYTES
+
+FORMAT_VERSION = 1
+_KEY = "torchmil"  # a single key, since safetensors writes several in random order
+Record = dict[str, Any]
+
+
+def to_json(value: Any) -> str:
+    """Canonical JSON, with NumPy's scalars and arrays as plain values."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, np.generic | np.ndarray):
+            return item.tolist()
+        raise InputError(f"a setting of type {type(item).__name__} cannot be saved")
+
+    return json.dumps(value, sort_keys=True, default=plain)
+
+
+def checksum(record: Record, tensors: Mapping[str, Tensor]) -> str:
+    """SHA-256 of a record and of the names, types, shapes and bytes of some tensors."""
+    digest = hashlib.sha256(to_json(record).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def write_file(path: PathLike, kind: str, record: Record, tensors: Mapping[str, Tensor]) -> None:
+    """Write atomically. safetensors rejects views and shared tensors, so each is cloned."""
+    clones = {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+    record = {**record, "kind": kind, "format_version": FORMAT_VERSION, "written_by": __version__}
+    record = json.loads(to_json(record))
+    record["sha256"] = checksum(record, clones)
+    write_bytes(path, save(clones, {_KEY: to_json(record)}))
+
+
+def read_file(path: PathLike, *kinds: str) -> tuple[Record, dict[str, Tensor]]:
+    """The record and the tensors of a file of one of ``kinds``, checked."""
+    try:
+        with Path(path).open("rb") as file:
+            start = file.read(9)
+        if start[8:] != b"{":
+            raise InputError(f"{path}: not a torchmil file, or a damaged one: it has no safetensors header")
+        if int.from_bytes(start[:8], "little") > MAX_HEADER_BYTES:
+            raise InputError(f"{path}: damaged: its header is over the limit of {MAX_HEADER_BYTES >> 20} MiB")
+        with safe_open(Path(path), "pt") as archive:
+            text = (archive.metadata() or {}).get(_KEY)
+            if text is None:
+                raise InputError(f"{path}: a safetensors file, but not one that torchmil wrote")
+            record = json.loads(text)
+            check_version(path, record["format_version"])
+            # Copies: a mapped tensor would change, or crash the process, if its file did.
+            tensors = {name: archive.get_tensor(name).clone() for name in archive.keys()}  # noqa: SIM118
+        if record.pop("sha256") != checksum(record, tensors):
+            raise InputError(f"{path}: damaged or edited: the contents do not match their checksum")
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"{path}: cannot read: {error.strerror or error}") from error
+    except (SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
+        raise InputError(f"{path}: truncated or damaged: {one_line(error)}") from error
+    if record.get("kind") not in kinds:
+        raise InputError(f"{path}: this file is of the kind {record.get('kind')!r}, not {' or '.join(kinds)}")
+    return record, tensors
+
+
+def check_version(path: PathLike, version: int) -> None:
+    """Refuse a format that is newer than this release."""
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path}: written by a newer torchmil, in format version {version}; "
+            f"this one reads up to version {FORMAT_VERSION}. Upgrade torchmil"
+        )

@@ -1,0 +1,228 @@
+"""Delimited text, spreadsheets and JSON as rows of text cells, however they were saved."""
+
+import codecs
+import csv
+import io
+import json
+import re
+import unicodedata
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torchmil.errors import InputError, import_extra, one_line
+from torchmil.io.limits import MAX_TABLE_BYTES, MAX_TABLE_CELLS, MAX_TABLE_COLUMNS
+
+LIST_MARK = "\x1f"  # follows each item of a JSON list, so that the items may hold any punctuation
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    """A file's contents, refused by its size before it is read."""
+    try:
+        if path.stat().st_size > limit:
+            raise InputError(f"{path}: the file is over the limit of {limit >> 20} MiB")
+        with path.open("rb") as file:
+            return file.read() if path.is_file() else file.read(limit)
+    except OSError as error:
+        raise InputError(f"{path}: cannot read: {error.strerror or error}") from error
+
+
+def decode_text(content: bytes, path: Path) -> str:
+    """UTF-8, UTF-16, UTF-32 or Windows-1252, with any line endings."""
+    start = content[:400]
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encodings = ["utf-32"]
+    elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif start.count(0) > len(start) / 4:
+        encodings = ["utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            text = content.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
+    raise InputError(f"{path}: not text in UTF-8, UTF-16 or Windows-1252")
+
+
+def clean(cell: str) -> str:
+    """Without stray or invisible spaces, and without the apostrophe that keeps a formula from running."""
+    if not cell.isascii():
+        cell = unicodedata.normalize("NFC", cell).replace("\xa0", " ").strip("\u200b\ufeff")
+    cell = cell if cell.endswith(LIST_MARK) else cell.strip()
+    if cell.startswith('="') and cell.endswith('"'):  # how spreadsheets are made to keep leading zeros
+        return cell[2:-1]
+    return cell[1:] if cell.startswith(("'=", "'+", "'-", "'@")) else cell
+
+
+def read_rows(path: Path) -> list[Row]:
+    """The rows that are not blank. For JSON the first is a header made of the records' keys."""
+    content = read_bytes(path, MAX_TABLE_BYTES)
+    if content.startswith(b"PK\x03\x04"):
+        rows = _sheet_rows(content, path)
+    elif content.startswith(b"\xd0\xcf\x11\xe0"):
+        raise InputError(f"{path}: an old or encrypted Excel file; save it as xlsx or CSV")
+    else:
+        text = decode_text(content, path)
+        is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(
+            r'\s*(\[\s*)?\{\s*"', text
+        )
+        rows = _json_rows(text, path) if is_json else delimited_rows(text, path)
+    table, cells = [], 0
+    for line, row in rows:
+        cells += len(row)
+        if len(row) > MAX_TABLE_COLUMNS or cells > MAX_TABLE_CELLS:
+            raise InputError(
+                f"{path}, line {line}: over the limit of {MAX_TABLE_COLUMNS:,} columns or {MAX_TABLE_CELLS:,} cells"
+            )
+        if any(row := [clean(cell) for cell in row]):
+            table.append(Row(line, row))
+    if not table:
+        raise InputError(f"{path}: the table is empty")
+    return table
+
+
+def delimited_rows(text: str, path: Path) -> Iterator[Row]:
+    """Rows split at commas, semicolons, tabs or bars."""
+    if declared := re.match(r'"?sep=(.)"?[,;]*\n', text):  # Excel's own hint
+        delimiter, text = declared[1], text[declared.end() - 1 :]
+    else:
+        delimiter = _delimiter(text[:200_000])
+    text = re.sub(rf'" +(?={re.escape(delimiter)}|\n|$)', '"', text)
+    reader = csv.reader(
+        _lines(text, delimiter, path), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    line = 1
+    try:
+        for cells in reader:
+            yield Row(line, cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: broken quotes or an overlong cell ({error})") from error
+
+
+def _lines(text: str, delimiter: str, path: Path) -> Iterator[str]:
+    for number, match in enumerate(re.finditer(r"[^\n]*\n|[^\n]+", text), 1):
+        if match[0].count(delimiter) > MAX_TABLE_COLUMNS:
+            raise InputError(f"{path}, line {number}: over the limit of {MAX_TABLE_COLUMNS:,} columns")
+        yield match[0]
+
+
+def _delimiter(sample: str) -> str:
+    """The one that cuts the most of the first lines into the same number of cells.
+
+    Semicolons and bars also stand between terms, but never in the header, and not on every line alike.
+    """
+    lines = list(islice((line for line in sample.split("\n") if line.strip() and line[0] != "#"), 60))
+
+    def fit(delimiter: str) -> int:
+        counts = (re.sub(r'"[^"]*"', "", line).count(delimiter) for line in lines)
+        return max(Counter(count for count in counts if count).values(), default=0)
+
+    return max("\t,;|", key=fit)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return "".join(_text(item) + LIST_MARK for item in value)
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return "" if value is None or value != value else str(value)
+
+
+def _sheet_rows(content: bytes, path: Path) -> Iterator[Row]:
+    openpyxl = import_extra("openpyxl", "formats", f"{path}: reading xlsx")
+    try:
+        if (
+            sum(entry.file_size for entry in zipfile.ZipFile(io.BytesIO(content)).infolist())
+            > MAX_TABLE_BYTES
+        ):
+            raise InputError(f"{path}: unpacked, the file is over the limit of {MAX_TABLE_BYTES >> 20} MiB")
+        book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
+        for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
+            sheet.reset_dimensions()  # some programs write wrong ones
+            found = False
+            for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
+                found |= sum(value is not None for value in values) > 1
+                yield Row(line, [_text(value) for value in values])
+            if found:  # the first sheet with a table; a cover sheet before it reads as a title
+                return
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{path}: not a readable xlsx file: {one_line(error)}") from error
+
+
+def _json_rows(text: str, path: Path) -> Iterator[Row]:
+    records = [(line, _flat(record, path, line)) for line, record in _json_records(text, path)]
+    header = list(dict.fromkeys(key for _, record in records for key in record))
+    yield Row(1, header)
+    for line, record in records:
+        yield Row(line, [_text(record.get(key)) for key in header])
+
+
+def _flat(record: Any, path: Path, line: int) -> dict[str, Any]:
+    """One record, with a nested ``{term: mark}`` object spread into columns."""
+    if not isinstance(record, dict):
+        raise InputError(f"{path}, line {line}: expected an object with an image and its terms")
+    nested = [key for key, value in record.items() if isinstance(value, dict)]
+    flat = {key: value for key, value in record.items() if key not in nested}
+    if len(nested) == 1 and not any(isinstance(value, list) for value in flat.values()):
+        flat.update(record[nested[0]])
+    return flat
+
+
+def _json_records(text: str, path: Path) -> list[tuple[int, Any]]:
+    """JSON Lines, a list of records, such a list under one key, or an ``{image: terms}`` object."""
+    decoder, values, at, line = json.JSONDecoder(), [], 0, 1
+    start = re.compile(r"\S")
+    try:
+        while match := start.search(text, at):
+            line += text.count("\n", at, match.start())
+            value, at = decoder.raw_decode(text, match.start())
+            values.append((line, value))
+            line += text.count("\n", match.start(), at)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}, line {line}: not usable JSON: {one_line(error)}") from error
+    if len(values) != 1:
+        return values
+    value = values[0][1]
+    if isinstance(value, dict):
+        lists = [
+            item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)
+        ]
+        if len(lists) == 1:
+            value = lists[0]
+        elif any(map(is_image_header, value)):
+            value = [value]
+        else:
+            value = [{"image": image, "terms": terms} for image, terms in value.items()]
+    return list(enumerate(value, 1)) if isinstance(value, list) else values
+
+
+def header_key(cell: str) -> str:
+    """A header without case, spaces or punctuation.
+
+    >>> header_key(" Patient_ID ")
+    'patientid'
+    """
+    return re.sub(r"[\W_]", "", cell.casefold())
+
+
+def is_image_header(cell: str) -> bool:
+    """Whether a column of that name holds the images' or the bags' names."""
+    kinds = "image|img|file|photo|picture|slide|bag|tile|wsi"
+    return bool(re.fullmatch(rf"({kinds})(file)?(s|names?|paths?|id)?|path", header_key(cell)))
