@@ -1,0 +1,1 @@
+"""Learners: bags and their terms in, probabilities per bag and scores per instance out."""

@@ -1,0 +1,280 @@
+"""The contract that every learner keeps. A learner itself only maps scaled bags to terms."""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import torch
+from sklearn.base import clone
+from sklearn.metrics import average_precision_score
+from torch import Tensor
+
+from torchmil.bags import Bags, as_bags
+from torchmil.errors import InputError, check_count, listing
+from torchmil.learners.calibration import choose_thresholds
+from torchmil.learners.scaling import ScaledBags, check_finite, fit_scaling
+from torchmil.learners.state import EstimatorModule
+from torchmil.learners.targets import encode_groups, encode_targets, indicator_matrix, to_numpy
+from torchmil.runtime import MIB, Device, chunk_budget, full_precision, resolve_device, shrinking, spans
+
+BagsLike = Bags | Iterable[Any]
+R = TypeVar("R")
+
+_CPU_REACH = 1e14  # arithmetic operations: a quarter of an hour on two cores
+
+
+class Learner(EstimatorModule):
+    """Learns from bags with bag-level labels.
+
+    ``bags`` is a `Bags` or a list of 2-D arrays. NumPy in gives NumPy out; tensors and `Bags` give
+    detached tensors on their own device. A ``y`` of shape ``(B, T)`` is multi-label, with NaN for
+    unknown; a 1-D ``y`` holds classes, as in scikit-learn.
+
+    Every learner takes these arguments:
+        standardize: scale each column, and give each source the same variance. If false, one
+            factor scales all columns.
+        seed: the only source of randomness.
+        device: where to compute. By default, where the training bags are.
+        memory_budget: bytes of working memory per chunk. It changes results only by rounding.
+    """
+
+    _models_instances = False  # if not, an instance scores as a bag of one
+    _shrunk_budget: int | None = None  # set once memory has run out
+
+    classes_: np.ndarray
+    centre_: Tensor
+    factor_: Tensor
+    learned_: Tensor  # the terms that had both kinds of example
+    fallback_: Tensor  # the answer for the others
+
+    def __init__(self, standardize: bool, seed: int, device: Device, memory_budget: int | None) -> None:
+        torch.nn.Module.__init__(self)
+        self.standardize, self.seed, self.device, self.memory_budget = (
+            standardize,
+            seed,
+            device,
+            memory_budget,
+        )
+
+    def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor | None:
+        """Learn ``y (B, T)``. Return held-out probabilities for the training bags if they come cheaply."""
+        raise NotImplementedError
+
+    def _predict(self, bags: Bags) -> Tensor:
+        """``(B, T)`` probabilities for a chunk of scaled bags."""
+        raise NotImplementedError
+
+    def _floats_per_instance(self) -> int:
+        """The working memory of `_predict`, which sizes the chunks."""
+        raise NotImplementedError
+
+    def _score_instances(self, bags: Bags) -> Tensor:
+        """``(total, T)`` scores in 0..1 for a chunk of scaled bags."""
+        singles = Bags.from_packed(bags.instances, np.ones(len(bags.instances), dtype=np.int64))
+        step = self._budget(bags.device) // (4 * self._floats_per_instance())
+        return torch.cat([self._predict(singles[span]) for span in spans(len(singles), step)])
+
+    def fit(self, bags: BagsLike, y: Any, *, groups: Any = None, terms: Sequence[str] | None = None) -> Self:
+        """Fit all terms together.
+
+        Args:
+            groups: one name per bag, such as a patient. Inner folds never split a group.
+            terms: names for the columns of a 2-D ``y``, used in warnings and reports.
+        """
+        check_count("seed", self.seed, 0)
+        bags = as_bags(bags)
+        if not len(bags):
+            raise InputError("there are no bags to fit")
+        matrix, classes = encode_targets(y, len(bags))
+        if classes is not None:
+            terms = classes[-matrix.shape[1] :].tolist()
+        names = [str(term) for term in (range(matrix.shape[1]) if terms is None else terms)]
+        if len(names) != matrix.shape[1]:
+            raise InputError(f"got {len(names)} terms for the {matrix.shape[1]} columns of y")
+        for kind, value in (("positive", 1), ("negative", 0)):
+            if lacking := [names[t] for t in np.flatnonzero(~(matrix == value).any(0))]:
+                warnings.warn(
+                    f"no {kind} example, so nothing to learn, for term {listing(lacking, 50)}", stacklevel=2
+                )
+        group_ids = encode_groups(groups, len(bags))
+        # Fitted aside, so that a failure leaves an earlier fit as it was.
+        fresh = clone(self)
+        held_out = fresh._fit_matrix(bags, matrix, group_ids)
+        fresh.terms_ = names
+        if classes is not None:
+            fresh.classes_ = classes
+        else:
+            seen = fresh._term_probabilities(bags) if held_out is None else held_out
+            fresh.thresholds_ = choose_thresholds(seen, torch.as_tensor(matrix, device=seen.device))
+        self._forget()
+        for name, value in [*fresh._plain_state().items(), *fresh._buffers.items(), *fresh._modules.items()]:
+            setattr(self, name, value)
+        return self
+
+    @full_precision
+    def _fit_matrix(self, bags: Bags, y: np.ndarray, groups: np.ndarray | None) -> Tensor | None:
+        """Fit a checked label matrix. Returns what `_fit` does, for all terms."""
+        device = bags.device if self.device is None else resolve_device(self.device)
+        check_finite(bags, min(4 * MIB, self._budget(device)))
+        positive, negative = (y == 1).any(0), (y == 0).any(0)
+
+        def attempt() -> Tensor | None:
+            self._forget()
+            self.n_features_in_, self.classes_ = bags.width, np.tile([0, 1], (y.shape[1], 1))
+            self.terms_ = [str(term) for term in range(y.shape[1])]
+            self.learned_ = torch.as_tensor(np.flatnonzero(positive & negative), device=device)
+            self.fallback_ = torch.as_tensor(positive, device=device, dtype=torch.float32)
+            plain = bags.with_instances(bags.instances.detach())
+            self.centre_, self.factor_ = fit_scaling(plain, self.standardize, device, self._budget(device))
+            held_out = None
+            if len(self.learned_):
+                learnable = torch.as_tensor(y[:, positive & negative], device=device)
+                held_out = self._fit(self._scaled(plain), learnable, groups)
+            self.thresholds_ = torch.full_like(self.fallback_, 0.5)
+            return None if held_out is None else self._all_terms(held_out)
+
+        with torch.inference_mode(False), torch.no_grad():
+            held_out = self._within_memory(attempt, device)
+        self.requires_grad_(False).eval()
+        return held_out
+
+    def _held_out(self, bags: Bags, y: np.ndarray, groups: np.ndarray | None, folds: np.ndarray) -> Tensor:
+        """Probabilities from clones that never saw the bag's fold; NaN where one could not learn a term."""
+        result = None
+        for fold in np.unique(folds):
+            # Hiding the labels, rather than selecting bags, copies no instances.
+            inner = clone(self)
+            inner._fit_matrix(bags, np.where((folds == fold)[:, None], np.float32("nan"), y), groups)
+            inner.fallback_ = torch.full_like(inner.fallback_, torch.nan)
+            rows = np.flatnonzero(folds == fold)
+            if result is None:
+                result = inner.fallback_.new_empty(y.shape)
+            for span in spans(
+                len(rows), inner._budget(result.device) // (4 * bags.width * int(bags.host_sizes.max()))
+            ):
+                result[rows[span]] = inner._term_probabilities(bags[rows[span]])
+        assert result is not None
+        return result
+
+    @property
+    def _tile_budget(self) -> int | None:
+        """What to pass on to the functions that tile their own work."""
+        return self._shrunk_budget or self.memory_budget
+
+    def _budget(self, device: torch.device) -> int:
+        return chunk_budget(self._tile_budget, device, cpu=256 * MIB)
+
+    def _within_memory(self, work: Callable[[], R], device: torch.device) -> R:
+        """Run again on smaller chunks for as long as the device runs out of memory."""
+        usual = self._budget(device)
+
+        def attempt(budget: int) -> R:
+            if budget != usual:
+                self._shrunk_budget = budget
+            return work()
+
+        return shrinking(attempt, usual, smallest=MIB)[0]
+
+    def _refuse_beyond_reach(self, data: ScaledBags, operations: float) -> None:
+        """Say at once that a fit would take hours."""
+        if operations > _CPU_REACH * (1 if data.device.type == "cpu" else 100):
+            raise InputError(
+                f"{type(self).__name__} would need about {operations:.0e} operations for {data.total:,} instances "
+                f"of {data.width} features, which is out of reach; GPMIL, AttentionMIL and Ensemble fit bags this large"
+            )
+
+    def _scaled(self, bags: Bags) -> ScaledBags:
+        return ScaledBags(bags, self.centre_, self.factor_, self._budget(self.centre_.device))
+
+    def _all_terms(self, learned: Tensor) -> Tensor:
+        return self.fallback_.repeat(len(learned), 1).index_copy_(1, self.learned_, learned.float())
+
+    @full_precision
+    @torch.no_grad()
+    def _by_chunks(self, function: Callable[[Bags], Tensor], bags: Bags, rows: int) -> Tensor:
+        """``(rows, all terms)`` from a function of scaled chunks that answers for the learned terms."""
+        if not len(self.learned_) or not len(bags):
+            return self.fallback_.repeat(rows, 1)
+
+        def work() -> Tensor:
+            return torch.cat(
+                [function(chunk) for chunk in self._scaled(bags).chunks(self._floats_per_instance())]
+            )
+
+        return self._all_terms(self._within_memory(work, self.centre_.device))
+
+    def _term_probabilities(self, bags: Bags) -> Tensor:
+        return self._by_chunks(self._predict, bags, len(bags))
+
+    def _term_scores(self, bags: Bags) -> Tensor:
+        return self._by_chunks(self._score_instances, bags, len(bags.instances))
+
+    def _accept(self, bags: BagsLike) -> tuple[Bags, Callable[[Tensor], Any]]:
+        """Checked bags, and the function that hands a result back in the form that they came in."""
+        self._check_fitted()
+        bags = bags if isinstance(bags, Bags) else list(bags)
+        as_tensors = isinstance(bags, Bags) or any(isinstance(bag, Tensor) for bag in bags)
+        if not isinstance(bags, Bags):
+            for i, bag in enumerate(bags):
+                if len(getattr(bag, "shape", ())) == 2 and bag.shape[1] != self.n_features_in_:
+                    raise InputError(
+                        f"bag {i} has {bag.shape[1]} columns, but {self.n_features_in_} were fitted"
+                    )
+        packed = as_bags(bags)
+        if len(packed):
+            if packed.width != self.n_features_in_:
+                raise InputError(
+                    f"{packed.label(0)} has {packed.width} columns, but {self.n_features_in_} were fitted"
+                )
+            check_finite(packed, min(4 * MIB, self._budget(packed.device)))
+        return packed, (lambda out: out.to(packed.device)) if as_tensors else (lambda out: out.cpu().numpy())
+
+    def _columns(self, per_term: Tensor) -> Tensor:
+        return torch.cat([1 - per_term, per_term], 1) if self.classes_.shape == (2,) else per_term
+
+    def _probabilities(self, bags: Bags) -> Tensor:
+        columns = self._columns(self._term_probabilities(bags))
+        if self.classes_.ndim == 1 and len(self.classes_) > 2:
+            columns = columns.clamp_min(1e-30)
+            return columns / columns.sum(1, keepdim=True)
+        return columns
+
+    def predict_proba(self, bags: BagsLike) -> Any:
+        """``(B, T)`` probabilities, or ``(B, classes)`` after a 1-D ``y``."""
+        packed, give = self._accept(bags)
+        return give(self._probabilities(packed))
+
+    def forward(self, bags: BagsLike) -> Any:
+        """The same as `predict_proba`."""
+        return self.predict_proba(bags)
+
+    def predict(self, bags: BagsLike) -> Any:
+        """``(B, T)`` of 0 and 1 by ``thresholds_``, or the likeliest class after a 1-D ``y``."""
+        packed, give = self._accept(bags)
+        probabilities = self._probabilities(packed)
+        if self.classes_.ndim == 2:
+            return give((probabilities >= self.thresholds_).long())
+        best = give(probabilities.argmax(1))
+        if isinstance(best, Tensor) and self.classes_.dtype.kind in "biuf":
+            return torch.as_tensor(self.classes_, device=best.device)[best]
+        return self.classes_[to_numpy(best)]
+
+    def instance_scores(self, bags: BagsLike) -> list[Any]:
+        """For each bag, ``(instances, columns of predict_proba)`` in 0..1; higher means more likely."""
+        packed, give = self._accept(bags)
+        scores = give(self._columns(self._term_scores(packed)))
+        return [scores[start : start + size] for start, size in zip(packed.host_starts, packed.host_sizes)]
+
+    def score(self, bags: BagsLike, y: Any) -> float:
+        """Accuracy after a 1-D ``y``; otherwise the mean average precision of the terms that ``y`` has."""
+        self._check_fitted()
+        truth = to_numpy(y)
+        found = to_numpy(self.predict(bags) if self.classes_.ndim == 1 else self.predict_proba(bags))
+        if truth.shape != found.shape:
+            raise InputError(f"y must have the shape {found.shape}, got {truth.shape}")
+        if self.classes_.ndim == 1:
+            return float(np.mean((found == truth)[truth == truth]))
+        pairs = [(t[t == t], p[t == t]) for t, p in zip(indicator_matrix(truth).T, found.T)]
+        precisions = [average_precision_score(t, p) for t, p in pairs if 0 < t.sum() < len(t)]
+        return float(np.mean(precisions)) if precisions else float("nan")

@@ -1,0 +1,181 @@
+"""Citation-kNN (Wang and Zucker) under the average Hausdorff distance."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchmil.bags import Bags
+from torchmil.errors import check_count
+from torchmil.functional.prototypes import prototype_distance
+from torchmil.learners.base import Learner
+from torchmil.learners.locality import build_locality, distances, search_locality
+from torchmil.learners.scaling import ScaledBags
+from torchmil.runtime import Device, spans
+
+_REFERENCES = (1, 2, 3, 5, 8, 12, 18, 25)
+_NEIGHBOURS = 64  # looked at to break ties
+_TIE_BREAK = 1e-3  # the part of the confidence that comes from distances, not votes
+
+
+class CitationKNN(Learner):
+    """A bag's confidence is the positive share of the votes of its references and its citers.
+
+    Its references are its R nearest training bags. Its citers are the training bags that would count
+    it among their own C nearest. Ties go to the bag that is nearer to a positive than to a negative.
+    An instance is scored by the votes of the R training bags that hold its closest matches.
+
+    Args:
+        references, citers: R and C. By default chosen by leave-one-out, with C = R + 2.
+        locality: search only the rows of the locality matrix that belong to a bag's nearest medoids.
+            Approximate, and far faster with thousands of training bags.
+        medoids: rows of that matrix; by default the square root of the number of training bags.
+        probes: how many rows a query searches.
+    """
+
+    instances_: Tensor
+    sizes_: Tensor
+    labels_: Tensor
+    radii_: Tensor  # each training bag's distance to its C-th nearest
+    medoids_: Tensor
+    locality_: Tensor
+
+    def __init__(
+        self,
+        references: int | None = None,
+        citers: int | None = None,
+        *,
+        locality: bool = False,
+        medoids: int | None = None,
+        probes: int = 4,
+        standardize: bool = True,
+        seed: int = 0,
+        device: Device = None,
+        memory_budget: int | None = None,
+    ) -> None:
+        super().__init__(standardize, seed, device, memory_budget)
+        self.references, self.citers = references, citers
+        self.locality, self.medoids, self.probes = locality, medoids, probes
+
+    def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor:
+        check_count("references", self.references, optional=True)
+        check_count("citers", self.citers, 0, optional=True)
+        check_count("medoids", self.medoids, optional=True)
+        check_count("probes", self.probes)
+        searched = min(1.0, 4 * self.probes / len(data) ** 0.5) if self.locality else 1.0
+        self._refuse_beyond_reach(data, 2.0 * searched * data.total**2 * (data.width + 32))
+        bags = data.whole()
+        self.instances_, self.sizes_, self.labels_ = bags.instances, bags.sizes, y
+        self.probes_ = self.probes if self.locality else 0
+        if self.locality:
+            count = self.medoids or round(len(bags) ** 0.5)
+            self.medoids_, self.locality_ = build_locality(bags, count, self.seed, self._tile_budget)
+        near, index, radii = self._neighbours_of_training_bags(bags, groups)
+        closeness = torch.cat([_closeness(near[s], y[index[s]]) for s in self._spans(len(bags))])
+        best_loss, best = torch.full_like(near[0, 0], torch.inf), torch.zeros_like(y)
+        candidates, losses = self._candidates(len(bags)), []
+        for references, citers in candidates:
+            votes = _reference_votes(near, index, y, references) + _citer_votes(near, index, y, citers)
+            held_out = _confidence(votes, closeness)
+            losses.append((held_out - y).square().nanmean())
+            best = torch.where(losses[-1] < best_loss, held_out, best)
+            best_loss = torch.minimum(losses[-1], best_loss)
+        self.references_, self.citers_ = candidates[int(torch.stack(losses).argmin())]
+        self.radii_ = radii[:, self.citers_ - 1] if self.citers_ else torch.full_like(radii[:, 0], -1)
+        return best
+
+    def _candidates(self, count: int) -> list[tuple[int, int]]:
+        options = _REFERENCES if self.references is None else (self.references,)
+        pairs = [(r, r + 2 if self.citers is None else self.citers) for r in options]
+        return list(dict.fromkeys((min(r, count), min(c, count - 1)) for r, c in pairs))
+
+    def _spans(self, queries: int) -> list[slice]:
+        return spans(queries, self._budget(self.labels_.device) // (4 * self._floats_per_query()))
+
+    def _floats_per_query(self) -> int:
+        return 3 * len(self.labels_) + 4 * _NEIGHBOURS * self.labels_.shape[1]
+
+    def _floats_per_instance(self) -> int:
+        return self._floats_per_query() * len(self.labels_) // len(self.instances_)
+
+    def _neighbours_of_training_bags(
+        self, bags: Bags, groups: np.ndarray | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each bag's nearest outside its group, as distances and indices; and its distances to any others."""
+        count = min(
+            len(bags), max(_NEIGHBOURS, self.references or 0, self.citers or 0, (self.references or 0) + 2)
+        )
+        own = torch.arange(len(bags), device=bags.device)
+        group = own if groups is None else torch.as_tensor(groups, device=bags.device)
+        parts = []
+        for span in self._spans(len(bags)):
+            found = self._search(bags if span.stop - span.start == len(bags) else bags[span], bags)
+            found.scatter_(1, own[span, None], torch.inf)
+            anyone = outside = found.topk(count, largest=False)
+            if groups is not None:
+                outside = found.masked_fill_(group[span, None] == group, torch.inf).topk(count, largest=False)
+            parts.append((*outside, anyone.values))
+        near, index, radii = map(torch.cat, zip(*parts))
+        return near, index, radii
+
+    def _search(self, queries: Bags, training: Bags) -> Tensor:
+        """``(queries, training bags)`` distances; infinite where the locality matrix skips a bag."""
+        if not self.probes_:
+            return distances(queries, training, self._tile_budget)
+        return search_locality(
+            queries, training, self.medoids_, self.locality_, self.probes_, self._tile_budget
+        )
+
+    def _vote(self, found: Tensor, citers: bool) -> Tensor:
+        near, index = found.topk(min(found.shape[1], max(_NEIGHBOURS, self.references_)), largest=False)
+        votes = _reference_votes(near, index, self.labels_, self.references_)
+        if citers:
+            # The margin lets a copy of the C-th neighbour in, however the two distances were rounded.
+            cited = (found <= self.radii_.clamp_max(1e30) * (1 + 1e-5)).float()
+            votes += (cited @ _ballots(self.labels_).flatten(1)).view_as(votes)
+        return _confidence(votes, _closeness(near, self.labels_[index]))
+
+    def _predict(self, bags: Bags) -> Tensor:
+        training = Bags.from_packed(self.instances_, self.sizes_)
+        return torch.cat([self._vote(self._search(bags[s], training), True) for s in self._spans(len(bags))])
+
+    def _score_instances(self, bags: Bags) -> Tensor:
+        training = Bags.from_packed(self.instances_, self.sizes_)
+        matches = (
+            prototype_distance(training, bags.instances[span], memory_budget=self._tile_budget).T
+            for span in self._spans(len(bags.instances))
+        )
+        return torch.cat([self._vote(found, False) for found in matches])
+
+
+def _ballots(labels: Tensor) -> Tensor:
+    """``(..., T) -> (..., 2, T)``: a positive vote, and a vote at all. Unknown labels abstain."""
+    return torch.stack([labels == 1, ~labels.isnan()], -2).float()
+
+
+def _reference_votes(near: Tensor, index: Tensor, labels: Tensor, count: int) -> Tensor:
+    table = F.pad(_ballots(labels).flatten(1), (0, 0, 0, 1))  # the last row stands for "nobody"
+    voters = torch.where(near.isfinite(), index, len(labels))[:, :count].contiguous()
+    return F.embedding_bag(voters, table, mode="sum").view(len(near), 2, -1)
+
+
+def _citer_votes(near: Tensor, index: Tensor, labels: Tensor, count: int) -> Tensor:
+    """Among the training bags, each casts its ballot for its own nearest."""
+    ballots = _ballots(labels)
+    votes = torch.zeros_like(ballots)
+    for rank in range(count):
+        votes.index_add_(0, index[:, rank], ballots * near[:, rank, None, None].isfinite())
+    return votes
+
+
+def _closeness(near: Tensor, labels: Tensor) -> Tensor:
+    """``(B, T)`` in 0..1: above one half when the nearest positive is nearer than the nearest negative."""
+    beyond = 1.5 * near.nan_to_num(posinf=0).amax(1)[:, None, None] + 1e-12
+    near = torch.minimum(near[..., None], beyond)
+    positive, negative = (torch.where(labels == value, near, beyond).amin(1) for value in (1, 0))
+    return (negative + 1e-12) / (positive + negative + 2e-12)
+
+
+def _confidence(votes: Tensor, closeness: Tensor) -> Tensor:
+    share = torch.where(votes[:, 1] > 0, votes[:, 0] / votes[:, 1], closeness)
+    return torch.lerp(share, closeness, _TIE_BREAK)

@@ -1,0 +1,100 @@
+"""Diverse Density (Maron and Lozano-Perez)."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmil.bags import Bags
+from torchmil.errors import check_count, check_positive
+from torchmil.functional.segments import bag_sum
+from torchmil.learners.base import Learner
+from torchmil.learners.descent import descend, minibatches
+from torchmil.learners.scaling import ScaledBags
+from torchmil.runtime import Device
+
+_CANDIDATES = 8  # tried per start
+
+
+class DiverseDensity(Learner):
+    """One concept per term: a point near some instance of each positive bag and far from the negatives.
+
+    An instance has the term with probability exp(-|scales * (x - point)|^2), and a bag by the noisy-or
+    of its instances. Points and scales climb the likelihood from several starts, all at once.
+
+    Args:
+        starts: starts per term, the most promising among a sample of its positive instances.
+        steps: Adam steps, each on up to 256 bags.
+        learning_rate: Adam's.
+    """
+
+    _models_instances = True
+
+    points_: Tensor
+    scales_: Tensor
+
+    def __init__(
+        self,
+        *,
+        starts: int = 8,
+        steps: int = 100,
+        learning_rate: float = 0.05,
+        standardize: bool = True,
+        seed: int = 0,
+        device: Device = None,
+        memory_budget: int | None = None,
+    ) -> None:
+        super().__init__(standardize, seed, device, memory_budget)
+        self.starts, self.steps, self.learning_rate = starts, steps, learning_rate
+
+    def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> None:
+        check_count("starts", self.starts)
+        check_count("steps", self.steps)
+        check_positive("learning_rate", self.learning_rate)
+        rng, labels = np.random.default_rng(self.seed), y.cpu().numpy()
+        rows = [
+            rng.choice(data.rows_of(np.flatnonzero(term == 1)), _CANDIDATES * self.starts)
+            for term in labels.T
+        ]
+        candidates = data.rows(np.concatenate(rows)).view(len(rows), -1, data.width)
+        # Narrow enough at first that a bag of typical size is not positive by its size alone.
+        start = float(np.sqrt(1 + np.log(data.sizes.mean())))
+        promising = _total_loss(data, y, candidates, torch.full_like(candidates, start)).argsort(stable=True)
+        points = candidates.take_along_dim(promising[:, : self.starts, None], 1).requires_grad_()
+        scales = torch.full_like(points, start).requires_grad_()
+        groups_ = [{"params": [points], "lr": self.learning_rate / data.width**0.5}, {"params": [scales]}]
+        descend(
+            lambda bags, marks: _loss(bags, marks, points, scales).sum() / len(bags),
+            minibatches(data, y, 256, rng),
+            torch.optim.Adam(groups_, self.learning_rate, fused=True),
+            self.steps,
+        )
+        best = _total_loss(data, y, points, scales).argmin(1)[:, None, None]
+        self.points_, self.scales_ = points.take_along_dim(best, 1), scales.take_along_dim(best, 1)
+
+    def _floats_per_instance(self) -> int:
+        return self.n_features_in_ + 4 * len(self.points_)
+
+    def _predict(self, bags: Bags) -> Tensor:
+        return -_log_absent(bags, self.points_, self.scales_)[..., 0].expm1()
+
+
+def _log_absent(bags: Bags, points: Tensor, scales: Tensor) -> Tensor:
+    """``(B, T, starts)``: log P(no instance has the term), for concepts ``(T, starts, D)``."""
+    x, weights, centres = bags.instances, scales.flatten(0, 1).square(), points.flatten(0, 1)
+    squared = x.square() @ weights.T - 2 * x @ (weights * centres).T + (weights * centres.square()).sum(1)
+    present = (-squared.clamp(1e-4, 50)).exp()
+    return bag_sum(torch.log1p(-present), bags.sizes).unflatten(1, points.shape[:2])
+
+
+def _loss(bags: Bags, y: Tensor, points: Tensor, scales: Tensor) -> Tensor:
+    """``(T, starts)`` negative log likelihood."""
+    absent = _log_absent(bags, points, scales)
+    return -((y == 1)[..., None] * (-absent.expm1()).log() + (y == 0)[..., None] * absent).sum(0)
+
+
+def _total_loss(data: ScaledBags, y: Tensor, points: Tensor, scales: Tensor) -> Tensor:
+    total, done = points.new_zeros(points.shape[:2]), 0
+    for chunk in data.chunks(4 * total.numel()):
+        total += _loss(chunk, y[done : done + len(chunk)], points, scales)
+        done += len(chunk)
+    return total

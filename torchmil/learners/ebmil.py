@@ -1,0 +1,216 @@
+"""Existence-based multiple-instance learning (Yuan, Wang and Song)."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from sklearn.base import clone
+from torch import Tensor
+
+from torchmil.bags import Bags
+from torchmil.errors import InputError, check_choice, check_count, check_positive
+from torchmil.functional.prototypes import nearest_squared
+from torchmil.learners.base import Learner
+from torchmil.learners.boosting import boost
+from torchmil.learners.prototype_search import PrototypeSearch, centre_counts
+from torchmil.learners.scaling import ScaledBags
+from torchmil.learners.targets import assign_folds
+from torchmil.runtime import Device
+
+_WIDTHS = (0.25, 1.0, 4.0)
+
+
+class Prototype(NamedTuple):
+    """A prototype that EBMIL chose for a term."""
+
+    source: str
+    kind: Literal["positive", "opposite"]
+    weight: float  # what a bag's score gains by holding something near it; below zero, it speaks against
+    bag: int | None  # for a positive prototype, the training bag and the instance in it
+    instance: int | None
+
+
+class EBMIL(Learner):
+    """Boosting over each bag's distances to prototypes of what a term has, and of what it must not have.
+
+    Positive prototypes are the instances of the positive bags. Opposite prototypes are k-means
+    centres of the negative bags' instances. Each feature source is mapped apart, so choosing
+    prototypes also chooses sources. The model keeps only the chosen ones; see `explain`.
+
+    Args:
+        rounds: boosting rounds, or "paper" for a tenth more than each term's positive bags.
+        bins: bins per weak learner, from 2 to 256.
+        criterion: choose columns by Schapire and Singer's "z", or by weighted "error" as in the paper.
+        shrinkage: the factor on each round's answers. The paper has 1.
+        binning: "quantile", or "width" for equal steps of the similarity exp(-d^2 / delta2).
+        delta2: for "width", as a multiple of a source's mean squared distance between instances.
+            By default cross-validated.
+        opposite: whether to use opposite prototypes.
+        per_source: if false, all columns are one source (early fusion).
+        max_prototypes: a term with more positive instances than this uses a random sample of them.
+    """
+
+    choices_: Tensor  # (T, rounds) rows among the kept prototypes
+    edges_: Tensor  # (T, rounds, bins - 1)
+    answers_: Tensor  # (T, rounds, bins)
+    origins_: Tensor  # (prototypes, 2) bag and instance, or -1
+
+    def __init__(
+        self,
+        rounds: int | Literal["paper"] = 200,
+        *,
+        bins: int = 4,
+        criterion: Literal["z", "error"] = "z",
+        shrinkage: float = 0.5,
+        binning: Literal["quantile", "width"] = "quantile",
+        delta2: float | None = None,
+        opposite: bool = True,
+        per_source: bool = True,
+        max_prototypes: int = 4096,
+        standardize: bool = True,
+        seed: int = 0,
+        device: Device = None,
+        memory_budget: int | None = None,
+    ) -> None:
+        super().__init__(standardize, seed, device, memory_budget)
+        self.rounds, self.bins, self.criterion, self.shrinkage = rounds, bins, criterion, shrinkage
+        self.binning, self.delta2, self.opposite = binning, delta2, opposite
+        self.per_source, self.max_prototypes = per_source, max_prototypes
+
+    def _check_settings(self) -> None:
+        if self.rounds != "paper":
+            check_count("rounds", self.rounds)
+        check_count("bins", self.bins, 2)
+        if self.bins > 256:
+            raise InputError(f"bins must be at most 256, got {self.bins}")
+        check_choice("criterion", self.criterion, ("z", "error"))
+        check_choice("binning", self.binning, ("quantile", "width"))
+        check_positive("shrinkage", self.shrinkage)
+        check_positive("delta2", self.delta2, optional=True)
+        check_count("max_prototypes", self.max_prototypes)
+
+    def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> None:
+        self._check_settings()
+        labels = y.cpu().numpy()
+        sources = data.sources if self.per_source else {"all": slice(0, data.width)}
+        self.sources_ = [[name, run.start, run.stop] for name, run in sources.items()]
+        positives = (labels == 1).sum(0)
+        columns = np.minimum(data.sizes @ (labels == 1), self.max_prototypes) + centre_counts(positives).sum(
+            0
+        )
+        # The factor leaves room for the passes that follow the mapping, once per source.
+        self._refuse_beyond_reach(data, 5.0 * columns.sum() * data.total * (data.width + 8 * len(sources)))
+        self.delta2_ = self._choose_delta2(data, labels, groups) if self.binning == "width" else None
+        rounds = (
+            np.ceil(1.1 * positives).astype(int)
+            if self.rounds == "paper"
+            else np.full_like(positives, self.rounds)
+        )
+
+        chunks = _term_chunks(columns, data.budget // (6 * len(sources) * len(data)))
+        parts = [self._fit_terms(data, y[:, terms], labels[:, terms], int(rounds.max())) for terms in chunks]
+        order = torch.as_tensor(np.argsort(np.concatenate(chunks)), device=y.device)
+        source, origin, vectors, edges, answers, scores = (torch.cat(field)[order] for field in zip(*parts))
+        taken = (
+            torch.arange(answers.shape[1], device=y.device)
+            < torch.as_tensor(rounds, device=y.device)[:, None]
+        )
+        # Scores grow with the rounds. Scaled so that a typical training bag gets 0.98, none saturates.
+        margin = ((scores * taken).sum(1) / 4).clamp_min(0.5)
+        self.edges_, self.answers_ = edges, answers * (taken / margin[:, None])[..., None]
+        self._keep_prototypes(data, source.flatten(), origin.flatten(), vectors.flatten(0, 1))
+
+    def _choose_delta2(self, data: ScaledBags, y: np.ndarray, groups: np.ndarray | None) -> float:
+        if self.delta2 is not None:
+            return self.delta2
+        folds, truth, losses = (
+            assign_folds(y, groups, 3, self.seed),
+            torch.as_tensor(y, device=data.device),
+            [],
+        )
+        for delta2 in _WIDTHS:
+            held_out = clone(self).set_params(delta2=delta2)._held_out(data.raw, y, groups, folds)
+            losses.append((held_out - truth).square().nanmean())
+        return _WIDTHS[int(torch.stack(losses).argmin())]
+
+    def _fit_terms(self, data: ScaledBags, y: Tensor, labels: np.ndarray, rounds: int) -> tuple[Tensor, ...]:
+        """For each term and round: the source, origin, vector, edges, answers and mean margin."""
+        search = PrototypeSearch(data, labels, self.max_prototypes, self.opposite, self.seed)
+        found = []
+        for _, start, stop in self.sources_:
+            columns, delta2 = slice(start, stop), None  # type: ignore[misc]
+            if self.delta2_ is not None:
+                spread = (
+                    data.rows(data.sample(1024, np.random.default_rng(self.seed)))[:, columns].square().sum(1)
+                )
+                delta2 = self.delta2_ * 2 * float(spread.mean()) + 1e-12
+            found.append(search.candidates(columns, self.bins, delta2, self._tile_budget))
+        binned = torch.cat([candidates.binned[search.own] for candidates in found], 1)
+        choice, answers = boost(binned, y.T, self.bins, rounds, self.criterion, self.shrinkage)
+        source, row = choice // search.own.shape[1], search.own.gather(1, choice % search.own.shape[1])
+        edges = torch.stack([candidates.edges for candidates in found])[source, row]
+        vectors = edges.new_zeros(*row.shape, max(candidates.vectors.shape[1] for candidates in found))
+        for i, candidates in enumerate(found):
+            vectors[..., : candidates.vectors.shape[1]] += candidates.vectors[row] * (source == i)[..., None]
+        chosen = binned.gather(1, choice[..., None].expand(-1, -1, len(data))).long()
+        margins = (answers.gather(2, chosen) * (2 * y.T[:, None] - 1)).nanmean(2)
+        return source, search.origins[row], vectors, edges, answers, margins
+
+    def _keep_prototypes(self, data: ScaledBags, source: Tensor, origin: Tensor, vectors: Tensor) -> None:
+        """Store each chosen prototype once, grouped by source."""
+        keys = torch.cat([source[:, None], origin[:, None], vectors.double()], 1).cpu().numpy()
+        keys, choices = np.unique(keys, axis=0, return_inverse=True)
+        self.choices_ = torch.as_tensor(choices.reshape(self.answers_.shape[:2]), device=data.device)
+        for i, (_, start, stop) in enumerate(self.sources_):
+            kept = keys[keys[:, 0] == i, 2 : 2 + stop - start]  # type: ignore[operator]
+            setattr(self, f"prototypes_{i}_", torch.as_tensor(kept.astype(np.float32), device=data.device))
+        row = keys[:, 1].astype(np.int64)
+        bag = np.searchsorted(data.sizes.cumsum(), row, side="right")
+        origins = np.where(row[:, None] < 0, -1, np.stack([bag, row - data.raw.host_starts[bag]], 1))
+        self.origins_ = torch.as_tensor(origins, device=data.device)
+
+    def _prototypes(self) -> list[tuple[str, slice, Tensor]]:
+        return [
+            (str(name), slice(start, stop), getattr(self, f"prototypes_{i}_"))
+            for i, (name, start, stop) in enumerate(self.sources_)
+        ]
+
+    def _floats_per_instance(self) -> int:
+        return 2 * len(self.origins_) + 6 * self.choices_.numel()
+
+    def _predict(self, bags: Bags) -> Tensor:
+        squared = [
+            nearest_squared(bags.with_instances(bags.instances[:, columns]), vectors, self._tile_budget).T
+            for _, columns, vectors in self._prototypes()
+        ]
+        bins = torch.searchsorted(self.edges_, torch.cat(squared)[self.choices_])
+        return self.answers_.gather(2, bins).sum(1).sigmoid().T
+
+    def explain(self) -> dict[str, list[Prototype]]:
+        """For each term, the prototypes that it uses, the weightiest first."""
+        self._check_fitted()
+        result: dict[str, list[Prototype]] = {term: [] for term in self.terms_}
+        if not len(self.learned_):
+            return result
+        names = [name for name, _, vectors in self._prototypes() for _ in range(len(vectors))]
+        gains = self.answers_[..., 0] - self.answers_[..., -1]
+        totals = gains.new_zeros(len(gains), len(names)).scatter_add_(1, self.choices_, gains).cpu().numpy()
+        origins = self.origins_.tolist()
+        for term, weights in zip(self.learned_.tolist(), totals):
+            for i in sorted(np.flatnonzero(weights), key=lambda i: -abs(weights[i])):
+                bag, instance = origins[i] if origins[i][0] >= 0 else (None, None)
+                kind: Literal["positive", "opposite"] = "opposite" if bag is None else "positive"
+                result[self.terms_[term]].append(Prototype(names[i], kind, float(weights[i]), bag, instance))
+        return result
+
+
+def _term_chunks(columns: np.ndarray, limit: int) -> list[np.ndarray]:
+    """Terms with like numbers of columns together, at most ``limit`` padded columns at a time."""
+    chunks: list[list[int]] = [[]]
+    for term in np.argsort(columns, kind="stable"):
+        if chunks[-1] and (
+            (len(chunks[-1]) + 1) * columns[term] > limit or columns[term] > 2 * columns[chunks[-1][0]]
+        ):
+            chunks.append([])
+        chunks[-1].append(term)
+    return [np.array(chunk) for chunk in chunks]

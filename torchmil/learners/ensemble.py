@@ -1,0 +1,131 @@
+"""Several learners, weighted and calibrated on held-out predictions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import clone
+from torch import Tensor, nn
+
+from torchmil.bags import Bags
+from torchmil.errors import InputError, check_count
+from torchmil.learners.base import Learner
+from torchmil.learners.calibration import Calibrator
+from torchmil.learners.scaling import ScaledBags
+from torchmil.learners.targets import assign_folds
+from torchmil.registry import build, describe
+from torchmil.runtime import Device
+
+_DEFAULT_MEMBERS = (
+    {"name": "set-kernel-gp"},
+    {"name": "gpmil", "settings": {"inducing": 128, "alpha": 1.0, "kl_weight": 0.2, "tolerance": 0.05}},
+)
+
+
+class Ensemble(Learner):
+    """The default learner: `SetKernelGP` is best at the terms, and `GPMIL` at the regions.
+
+    The members' logits are combined by a logistic regression on predictions for bags that they had
+    not seen, so the probabilities are calibrated. ``Ensemble([EBMIL()])`` calibrates one learner.
+    Instances are scored by the members that model them, if there are any.
+
+    Args:
+        members: unfitted learners.
+        folds: for the members that have no leave-one-out prediction in closed form.
+
+    Attributes:
+        members_: the members, fitted on all bags.
+        weights_: each member's share of the combined score.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[Learner] | None = None,
+        *,
+        folds: int = 3,
+        standardize: bool = True,
+        seed: int = 0,
+        device: Device = None,
+        memory_budget: int | None = None,
+    ) -> None:
+        super().__init__(standardize, seed, device, memory_budget)
+        self.members, self.folds = members, folds
+
+    def _unfitted_members(self) -> list[Any]:
+        if self.members is None:
+            return [
+                build(m).set_params(seed=self.seed, standardize=self.standardize) for m in _DEFAULT_MEMBERS
+            ]
+        if not isinstance(self.members, Sequence) or not all(
+            isinstance(m, Learner) for m in self.members or [None]
+        ):
+            raise InputError(f"members must be a list of one or more torchmil learners, got {self.members!r}")
+        return [clone(member) for member in self.members]
+
+    def settings(self) -> dict[str, Any]:
+        members = self.members_ if "members_" in self._modules else self._unfitted_members()
+        return {**super().settings(), "members": [describe(member) for member in members]}
+
+    def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor:
+        check_count("folds", self.folds, 2)
+        if groups is not None and groups.max() == 0:
+            raise InputError("all bags are in one group, so none can be held out to calibrate on")
+        labels = y.cpu().numpy()
+        folds = assign_folds(labels, groups, self.folds, self.seed)
+        members, scores = self._unfitted_members(), []
+        for member in members:
+            member.set_params(
+                device=str(data.device), memory_budget=member.memory_budget or self._tile_budget
+            )
+            held_out = member._fit_matrix(data.raw, labels, groups)
+            scores.append(member._held_out(data.raw, labels, groups, folds) if held_out is None else held_out)
+            member.terms_ = [self.terms_[term] for term in self.learned_.tolist()]
+        self.members_ = nn.ModuleList(members)
+        self.kinds_ = [describe(member) for member in members]
+        self.calibrator_ = Calibrator(len(members), y.shape[1], y.device, per_term=True)
+        calibrated = self.calibrator_.fit(_logits(scores), y)
+        self.weights_ = self.calibrator_.shares
+        return calibrated
+
+    def _build_children(self, state: dict[str, Tensor]) -> None:
+        given = list(self.members or ())
+        members = [
+            clone(given[i]) if "own" in kind and i < len(given) else build(kind)
+            for i, kind in enumerate(self.kinds_)
+        ]
+        for member in members:
+            member.memory_budget = self.memory_budget
+        self.members_ = nn.ModuleList(members)
+        self.calibrator_ = Calibrator(len(members), len(self.learned_), self.learned_.device, per_term=True)
+
+    def _scaled(self, bags: Bags) -> ScaledBags:
+        return _Unscaled(bags, self.centre_, self.factor_, self._budget(self.centre_.device))
+
+    def _floats_per_instance(self) -> int:
+        return 0
+
+    def _fitted_members(self) -> list[Any]:
+        return list(self.members_)
+
+    def _predict(self, bags: Bags) -> Tensor:
+        return self.calibrator_(
+            _logits([m._term_probabilities(bags) for m in self._fitted_members()])
+        ).sigmoid()
+
+    def _score_instances(self, bags: Bags) -> Tensor:
+        pairs = list(zip(self._fitted_members(), self.weights_))
+        pairs = [pair for pair in pairs if pair[0]._models_instances] or pairs
+        scores = torch.stack([member._term_scores(bags) * weight for member, weight in pairs]).sum(0)
+        return (scores / torch.stack([weight for _, weight in pairs]).sum()).clamp_max(1)
+
+
+class _Unscaled(ScaledBags):
+    """Members scale the bags in their own ways, so the ensemble hands them on as they are."""
+
+    def whole(self, span: slice = slice(None), columns: slice = slice(None)) -> Bags:
+        return self.raw[span]
+
+
+def _logits(probabilities: list[Tensor]) -> Tensor:
+    return torch.stack(probabilities).logit(1e-7)

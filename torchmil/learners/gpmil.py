@@ -1,0 +1,189 @@
+"""Gaussian process multiple-instance learning."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmil.bags import Bags
+from torchmil.errors import check_count, check_positive
+from torchmil.functional.kmeans import kmeans
+from torchmil.learners.base import BagsLike, Learner
+from torchmil.learners.descent import descend, labelled_bags, minibatches
+from torchmil.learners.scaling import ScaledBags
+from torchmil.nn.gp import InstanceGP, median_distance
+from torchmil.nn.likelihood import BagELBO, SoftmaxBagLikelihood
+from torchmil.runtime import Device, Draws, seeded, spans
+
+_DRAWS = 32  # posterior functions that predictions average over
+_WAVES = 256  # random Fourier features behind each
+
+
+class GPMIL(Learner):
+    """A latent function over instances per term, with a GP prior and a soft maximum over each bag.
+
+    All terms are one batched variational GP, trained on the ELBO with minibatches of whole bags.
+    Predictions average over fixed draws of whole functions from the posterior, so they need no
+    training bags, and do not depend on the call, the batch or the order of the instances.
+
+    Args:
+        inducing: how many inducing points. They start as k-means centres.
+        alpha: the larger, the closer the pooling is to a maximum.
+        size_correction: pool by the mean of exp(alpha f), not the sum, so size alone cannot decide.
+        latents: if given, correlated terms: mixtures of this many shared functions.
+        kl_weight: the weight of the prior in the ELBO.
+        learn_inducing: whether the inducing points move in training.
+        batch_size: bags per step.
+        learning_rate: Adam's, for the posterior; the kernel and the inducing points move more slowly.
+        max_steps, tolerance: training stops when the loss falls by less than this share per window.
+
+    Attributes:
+        gp_, likelihood_: the fitted `torchmil.nn.InstanceGP` and `torchmil.nn.SoftmaxBagLikelihood`.
+        steps_: how many steps were taken.
+    """
+
+    _models_instances = True
+
+    gp_: InstanceGP
+    frequencies_: Tensor
+    phases_: Tensor
+    wave_noise_: Tensor
+    inducing_noise_: Tensor
+
+    def __init__(
+        self,
+        *,
+        inducing: int = 256,
+        alpha: float = 0.5,
+        size_correction: bool = True,
+        latents: int | None = None,
+        kl_weight: float = 0.1,
+        learn_inducing: bool = True,
+        batch_size: int = 64,
+        learning_rate: float = 0.1,
+        max_steps: int = 1000,
+        tolerance: float = 0.02,
+        standardize: bool = True,
+        seed: int = 0,
+        device: Device = None,
+        memory_budget: int | None = None,
+    ) -> None:
+        super().__init__(standardize, seed, device, memory_budget)
+        self.inducing, self.alpha, self.size_correction, self.latents = (
+            inducing,
+            alpha,
+            size_correction,
+            latents,
+        )
+        self.kl_weight, self.learn_inducing, self.batch_size = kl_weight, learn_inducing, batch_size
+        self.learning_rate, self.max_steps, self.tolerance = learning_rate, max_steps, tolerance
+
+    def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> None:
+        for name in ("inducing", "batch_size", "max_steps"):
+            check_count(name, getattr(self, name))
+        for name in ("kl_weight", "learning_rate", "tolerance"):
+            check_positive(name, getattr(self, name))
+        rng = np.random.default_rng(self.seed)
+        sample = data.rows(data.sample(max(4096, self.inducing), rng))
+        points = kmeans(sample, self.inducing, iterations=5, seed=self.seed, memory_budget=self._tile_budget)
+        self.pooling_ = {"alpha": self.alpha, "size_correction": self.size_correction}
+        self.likelihood_ = SoftmaxBagLikelihood(self.alpha, size_correction=self.size_correction, samples=2)
+        self.gp_ = gp = InstanceGP(
+            points,
+            y.shape[1],
+            latents=self.latents,
+            lengthscale=0.8 * median_distance(sample[:: 1 + len(sample) // 256], points),
+            outputscale=10.0,
+            learn_inducing=self.learn_inducing,
+            seed=self.seed,
+        )
+        gp.mean_module.constant.copy_(y.nanmean(0).logit())
+        count = len(labelled_bags(y))
+        elbo = BagELBO(self.likelihood_, gp, count, self.kl_weight)
+        with seeded(self.seed):
+            self.steps_ = descend(
+                lambda bags, labels: -elbo(gp(bags.instances), labels, sizes=bags.sizes),
+                minibatches(data, y, self.batch_size, rng),
+                self._optimizer(data.width),
+                self.max_steps,
+                self.tolerance,
+                window=min(100, max(25, count // self.batch_size)),
+            )
+        draws = Draws(self.seed, data.device)
+        self.frequencies_, self.phases_ = (
+            draws.normal(data.width, _WAVES),
+            draws.uniform(_WAVES) * 2 * math.pi,
+        )
+        self.wave_noise_, self.inducing_noise_ = (_antithetic(draws, n) for n in (_WAVES, len(points)))
+
+    def _optimizer(self, width: int) -> torch.optim.Optimizer:
+        # Adam moves every coordinate alike, and scaled columns have a deviation of 1 / sqrt(width).
+        slower = {"inducing_points": 0.5 / math.sqrt(width), "covar_module": 0.3, "mixing": 0.3}
+        groups = [
+            {
+                "params": [p],
+                "lr": self.learning_rate * next((f for key, f in slower.items() if key in name), 1),
+            }
+            for name, p in self.gp_.named_parameters()
+        ]
+        return torch.optim.Adam(groups, fused=True)
+
+    def _build_children(self, state: dict[str, Tensor]) -> None:
+        mixing = state.get("gp_.mixing")
+        points = state["gp_.variational_strategy.inducing_points"]
+        self.likelihood_ = SoftmaxBagLikelihood(**self.pooling_)  # type: ignore[arg-type]
+        self.gp_ = InstanceGP(
+            points, len(self.learned_), latents=None if mixing is None else mixing.shape[1], lengthscale=1.0
+        )
+
+    def _floats_per_instance(self) -> int:
+        return 4 * len(self.inducing_noise_) + 2 * _WAVES + 4 * len(self.learned_) + 8 * _DRAWS
+
+    def _prior_draws(self, x: Tensor) -> Tensor:
+        """``(n, draws)`` functions from the prior at unit variance (Rahimi and Recht's features)."""
+        waves = torch.addmm(self.phases_, x, self.frequencies_ / self.gp_.lengthscale).cos_()
+        return waves @ self.wave_noise_ * math.sqrt(2 / len(self.phases_))
+
+    def _bag_draws(self, bags: Bags) -> Tensor:
+        """``(draws, B, T)`` probabilities. Matheron's rule turns prior functions into posterior ones."""
+        gp, whitening = self.gp_, self.gp_.whitening()
+        projection = gp.project(bags.instances, whitening)
+        at_inducing = torch.linalg.solve_triangular(
+            whitening, self._prior_draws(gp.inducing_points), upper=False
+        )
+        residual = self._prior_draws(bags.instances) - projection @ at_inducing
+        mean, scale, gain = gp.inducing_posterior()
+        parts = []
+        for terms in spans(len(mean), self._budget(bags.device) // (24 * residual.numel())):
+            values = mean[terms].T[:, None] + self.inducing_noise_[..., None] * scale[terms].T[:, None]
+            latent = (projection @ values.flatten(1)).view(*residual.shape, -1)
+            latent.addcmul_(residual[..., None], gain[terms, 0]).add_(gp.mean_module.constant[terms])
+            parts.append(self.likelihood_.logits(latent.permute(1, 2, 0), bags.sizes).sigmoid())
+        return torch.cat(parts, -1)
+
+    def _predict(self, bags: Bags) -> Tensor:
+        return self._bag_draws(bags).mean(0)
+
+    def _score_instances(self, bags: Bags) -> Tensor:
+        """E[sigmoid(f)], by MacKay's approximation."""
+        posterior = self.gp_(bags.instances)
+        variance = posterior.lazy_covariance_matrix.diagonal()
+        return (posterior.mean / (1 + math.pi / 8 * variance).sqrt()).sigmoid().T
+
+    def predict_uncertainty(self, bags: BagsLike) -> Any:
+        """The posterior standard deviation of each probability, shaped like `predict_proba`.
+
+        With more than two classes, it is that of each class against the rest.
+        """
+        packed, give = self._accept(bags)
+        found = self._by_chunks(lambda chunk: self._bag_draws(chunk).std(0), packed, len(packed))
+        deviation = torch.zeros_like(found).index_copy_(1, self.learned_, found[:, self.learned_])
+        return give(deviation.repeat(1, 2) if self.classes_.shape == (2,) else deviation)
+
+
+def _antithetic(draws: Draws, rows: int) -> Tensor:
+    """Each draw beside its negative, which cancels the sampling error of the mean."""
+    half = draws.normal(rows, _DRAWS // 2)
+    return torch.cat([half, -half], 1)

@@ -1,0 +1,90 @@
+"""MI-Boosting (Xu and Frank)."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmil.bags import Bags
+from torchmil.errors import check_count
+from torchmil.functional.segments import bag_mean
+from torchmil.learners.base import Learner
+from torchmil.learners.boosting import quantile_edges
+from torchmil.learners.scaling import ScaledBags
+from torchmil.runtime import Device
+
+_LARGEST_STEP = 4.0
+
+
+class MIBoosting(Learner):
+    """AdaBoost in which a bag's answer is the mean of a decision stump's answers on its instances.
+
+    Each round gives every instance its bag's label and an equal part of its weight, takes the best
+    stump, and finds its step c by minimising sum w exp(c (2 e - 1)), e being a bag's share of errors.
+
+    Args:
+        rounds: boosting rounds.
+        cuts: thresholds tried per column, at its quantiles.
+    """
+
+    columns_: Tensor  # (T, rounds)
+    cuts_: Tensor
+    steps_: Tensor
+    bias_: Tensor
+
+    def __init__(
+        self,
+        rounds: int = 100,
+        *,
+        cuts: int = 15,
+        standardize: bool = True,
+        seed: int = 0,
+        device: Device = None,
+        memory_budget: int | None = None,
+    ) -> None:
+        super().__init__(standardize, seed, device, memory_budget)
+        self.rounds, self.cuts = rounds, cuts
+
+    def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> None:
+        check_count("rounds", self.rounds)
+        check_count("cuts", self.cuts)
+        sample = data.rows(data.sample(4096, np.random.default_rng(self.seed)))
+        edges = quantile_edges(sample.T, self.cuts + 1)
+        # Every stump's mean answer on every bag, once; a round is then one matrix product.
+        answers = torch.cat([_stump_means(chunk, edges) for chunk in data.chunks(3 * data.width)])
+        answers = torch.cat([answers, torch.ones_like(answers[:, :1])], 1)  # the last one always says yes
+        sign = (2 * y - 1).nan_to_num()
+        self.bias_ = y.nanmean(0).logit() / 2
+        weights, picks, steps = (-sign * self.bias_).exp() * sign.abs(), [], []
+        for _ in range(self.rounds):
+            weights = weights / weights.sum(0)
+            picks.append(((weights * sign).T @ answers).abs_().mul_(2**16).round_().argmax(1))
+            margins = sign * answers[:, picks[-1]]
+            steps.append(_line_search(weights, margins))
+            weights = (weights * (-steps[-1] * margins).exp()).clamp_min(1e-15) * sign.abs()
+        pick = torch.stack(picks, 1)
+        self.steps_, self.columns_ = torch.stack(steps, 1), (pick // self.cuts).clamp_max(data.width - 1)
+        self.cuts_ = torch.cat([edges.flatten(), edges.new_full((1,), -torch.inf)])[pick]
+
+    def _floats_per_instance(self) -> int:
+        return 3 * self.steps_.numel()
+
+    def _predict(self, bags: Bags) -> Tensor:
+        above = bags.instances[:, self.columns_].gt_(self.cuts_)
+        score = bag_mean(((2 * above - 1) * self.steps_).sum(-1), bags.sizes) + self.bias_
+        return (2 * score).sigmoid()
+
+
+def _stump_means(bags: Bags, edges: Tensor) -> Tensor:
+    """``(B, D x cuts)``: the mean of +1 above the cut and -1 below it."""
+    shares = [bag_mean((bags.instances > edge).float(), bags.sizes) for edge in edges.unbind(1)]
+    return 2 * torch.stack(shares, -1).flatten(1) - 1
+
+
+def _line_search(weights: Tensor, margins: Tensor) -> Tensor:
+    """Newton's method on the convex sum w exp(-c margin), for each term."""
+    step = torch.zeros_like(weights[0])
+    for _ in range(6):
+        slope = weights * (-step * margins).exp() * margins
+        move = slope.sum(0) / (slope * margins).sum(0).clamp_min(1e-12)
+        step = (step + move.clamp(-1, 1)).clamp(-_LARGEST_STEP, _LARGEST_STEP)
+    return step

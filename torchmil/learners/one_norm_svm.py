@@ -1,0 +1,122 @@
+"""The 1-norm SVM on a prototype map (Bi, Chen and Wang), and MILES (Chen, Bi and Wang)."""
+
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmil.bags import Bags
+from torchmil.errors import InputError, check_choice, check_count, check_positive
+from torchmil.functional.prototypes import prototype_similarity
+from torchmil.learners.base import Learner
+from torchmil.learners.prototype_search import positive_rows
+from torchmil.learners.scaling import ScaledBags
+from torchmil.runtime import Device
+
+
+class OneNormSVM(Learner):
+    """A class-balanced hinge loss with an L1 penalty on each bag's similarities to prototypes.
+
+    Each term is a linear program, solved on the host. The model keeps the prototypes that got a weight.
+
+    Args:
+        prototypes: the instances of the "positive" bags, or of "all" bags, which is MILES.
+        penalty: the weight of the L1 norm against the summed hinge losses.
+        delta2: the similarity's width, as a multiple of the mean squared distance between instances.
+        max_prototypes: a term with more candidates than this uses a random sample of them.
+    """
+
+    prototypes_: Tensor
+    weights_: Tensor
+    bias_: Tensor
+
+    def __init__(
+        self,
+        *,
+        prototypes: Literal["positive", "all"] = "positive",
+        penalty: float = 0.3,
+        delta2: float = 0.5,
+        max_prototypes: int = 4096,
+        standardize: bool = True,
+        seed: int = 0,
+        device: Device = None,
+        memory_budget: int | None = None,
+    ) -> None:
+        super().__init__(standardize, seed, device, memory_budget)
+        self.prototypes, self.penalty, self.delta2, self.max_prototypes = (
+            prototypes,
+            penalty,
+            delta2,
+            max_prototypes,
+        )
+
+    def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> None:
+        check_choice("prototypes", self.prototypes, ("positive", "all"))
+        check_positive("penalty", self.penalty)
+        check_positive("delta2", self.delta2)
+        check_count("max_prototypes", self.max_prototypes)
+        labels, self.width_ = y.cpu().numpy().T, 2 * self.delta2
+        donors = labels if self.prototypes == "positive" else ~np.isnan(labels)
+        rows = [positive_rows(data, marks, self.max_prototypes, self.seed) for marks in donors]
+        per_prototype = 5.0 * data.total * (data.width + 32) + 1000.0 * len(data) ** 2  # the map, the program
+        self._refuse_beyond_reach(data, sum(map(len, rows)) * per_prototype)
+        solutions = []
+        for term, mine in enumerate(rows):
+            if term == 0 or not np.array_equal(mine, rows[term - 1]):
+                vectors = data.rows(mine)
+                mapped = (
+                    torch.cat([self._map(chunk, vectors) for chunk in data.chunks()]).double().cpu().numpy()
+                )
+            known = ~np.isnan(labels[term])
+            solutions.append(_solve(mapped[known], 2.0 * labels[term, known] - 1, self.penalty))
+        kept = np.unique(np.concatenate([mine[w != 0] for mine, (w, _) in zip(rows, solutions)]))
+        weights = np.zeros((len(kept), len(rows)), dtype=np.float32)
+        for term, (mine, (w, _)) in enumerate(zip(rows, solutions)):
+            weights[np.searchsorted(kept, mine[w != 0]), term] = w[w != 0]
+        self.prototypes_, self.weights_ = data.rows(kept), torch.as_tensor(weights, device=data.device)
+        self.bias_ = y.new_tensor([bias for _, bias in solutions])
+
+    def _map(self, bags: Bags, vectors: Tensor) -> Tensor:
+        return prototype_similarity(bags, vectors, self.width_, memory_budget=self._tile_budget)
+
+    def _floats_per_instance(self) -> int:
+        return 3 * len(self.prototypes_) + 2 * len(self.bias_)
+
+    def _predict(self, bags: Bags) -> Tensor:
+        return (self._map(bags, self.prototypes_) @ self.weights_ + self.bias_).sigmoid()
+
+
+def _solve(x: np.ndarray, y: np.ndarray, penalty: float) -> tuple[np.ndarray, float]:
+    """min penalty |w|_1 + sum_i cost_i max(0, 1 - y_i (x_i w + b)), for y in -1 and +1.
+
+    Few weights are above zero, so this solves the dual over a growing set of columns, until no other
+    column violates its bound. The weights are the multipliers of those bounds.
+    """
+    from scipy.optimize import linprog
+
+    cost = len(y) / (2 * np.where(y > 0, (y > 0).sum(), (y < 0).sum()))
+    signed, multipliers = (x * y[:, None]).T, cost
+    used = np.zeros(0, dtype=np.int64)
+    weights, bias = np.zeros(x.shape[1]), 0.0
+    while True:
+        excess = np.abs(signed @ multipliers) - penalty * (1 + 1e-6)
+        excess[used] = 0
+        worst = np.argsort(-excess, kind="stable")[:32]
+        if excess[worst[0]] <= 0:
+            return weights, bias
+        used = np.concatenate([used, worst[excess[worst] > 0]])
+        result = linprog(
+            -np.ones(len(y)),
+            A_ub=np.concatenate([signed[used], -signed[used]]),
+            b_ub=np.full(2 * len(used), penalty),
+            A_eq=y[None],
+            b_eq=[0.0],
+            bounds=np.stack([np.zeros(len(y)), cost], 1),
+            method="highs-ds",
+            options={"presolve": False},
+        )
+        if not result.success:
+            raise InputError(f"the 1-norm SVM's linear program failed: {result.message}")
+        upper, lower = np.split(result.ineqlin.marginals, 2)
+        multipliers, weights[used], bias = result.x, lower - upper, -float(result.eqlin.marginals[0])

@@ -1,0 +1,117 @@
+"""EBMIL's candidates: positive and opposite prototypes for a chunk of terms, mapped and binned."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmil.functional.kmeans import kmeans
+from torchmil.functional.prototypes import nearest_squared
+from torchmil.learners.boosting import bin_columns, quantile_edges
+from torchmil.learners.scaling import ScaledBags
+from torchmil.runtime import spans
+
+_RUNS = (0.8, 1.0, 1.2)  # k over the number of positive bags; the paper has 40, 50 and 60 for 50
+_MOST_CENTRES = 128
+_CLUSTERED = 4096  # instances that k-means sees
+
+
+def positive_rows(data: ScaledBags, labels: np.ndarray, limit: int, seed: int) -> np.ndarray:
+    """The instances of one term's positive bags; a random ``limit`` of them if there are more."""
+    rows = data.rows_of(np.flatnonzero(labels == 1))
+    return (
+        rows
+        if len(rows) <= limit
+        else np.sort(np.random.default_rng(seed).choice(rows, limit, replace=False))
+    )
+
+
+def centre_counts(positives: np.ndarray) -> np.ndarray:
+    """``(runs, terms)``: k for each k-means run."""
+    return np.ceil(np.outer(_RUNS, np.minimum(positives, _MOST_CENTRES))).astype(np.int64)
+
+
+@dataclass
+class Candidates:
+    """For one source, the prototypes of a chunk of terms. Positive ones that terms share are mapped once."""
+
+    vectors: Tensor  # (P, the source's width)
+    edges: Tensor  # (P, bins - 1), on the squared distance
+    binned: Tensor  # (P, bags)
+
+
+class PrototypeSearch:
+    """The candidates of some terms.
+
+    Attributes:
+        origins: ``(P,)`` the training instance that each prototype is, or -1 for a k-means centre.
+        own: ``(terms, C)`` each term's prototypes, padded with its first.
+    """
+
+    def __init__(self, data: ScaledBags, y: np.ndarray, limit: int, opposite: bool, seed: int) -> None:
+        self.data, self.seed = data, seed
+        rows = [positive_rows(data, labels, limit, seed) for labels in y.T]
+        shared = np.unique(np.concatenate(rows))
+        self.positives = data.rows(shared)
+        own = [np.searchsorted(shared, mine) for mine in rows]
+        self.counts, total = np.zeros((0, len(rows)), dtype=np.int64), len(shared)
+        if opposite:
+            sample = data.sample(_CLUSTERED, np.random.default_rng(seed))
+            negative = y[np.searchsorted(data.sizes.cumsum(), sample, side="right")].T == 0
+            self.sample, self.negative = (
+                data.rows(sample),
+                torch.as_tensor(negative, device=data.device).float(),
+            )
+            self.counts = np.minimum(centre_counts((y == 1).sum(0)), negative.sum(1))
+            starts = total + self.counts.cumsum().reshape(self.counts.shape) - self.counts
+            own = [
+                np.concatenate([mine, *map(np.arange, starts[:, t], starts[:, t] + self.counts[:, t])])
+                for t, mine in enumerate(own)
+            ]
+            total += self.counts.sum()
+        self.origins = torch.as_tensor(
+            np.pad(shared, (0, total - len(shared)), constant_values=-1), device=data.device
+        )
+        longest = max(map(len, own))
+        padded = [np.pad(mine, (0, longest - len(mine)), constant_values=mine[0]) for mine in own]
+        self.own = torch.as_tensor(np.stack(padded), device=data.device)
+
+    def _vectors(self, columns: slice, tile_budget: int | None) -> Tensor:
+        parts = [self.positives[:, columns]]
+        for run, counts in enumerate(self.counts):
+            centres = kmeans(
+                self.sample[:, columns],
+                max(1, int(counts.max())),
+                weights=self.negative,
+                active=torch.as_tensor(np.maximum(counts, 1), device=self.data.device),
+                iterations=4,
+                seed=self.seed + run,
+                memory_budget=tile_budget,
+            )
+            used = np.flatnonzero(np.arange(centres.shape[1]) < counts[:, None])
+            parts.append(centres.flatten(0, 1)[torch.as_tensor(used, device=centres.device)])
+        return torch.cat(parts)
+
+    def candidates(
+        self, columns: slice, bins: int, delta2: float | None, tile_budget: int | None
+    ) -> Candidates:
+        """Quantile bins, or with ``delta2`` bins of equal width in exp(-d^2 / delta2)."""
+        vectors, edges, binned = self._vectors(columns, tile_budget), [], []
+        for span in spans(len(vectors), self.data.budget // (16 * len(self.data))):
+            chunks = self.data.chunks(columns=columns)
+            squared = torch.cat(
+                [nearest_squared(chunk, vectors[span], tile_budget) for chunk in chunks]
+            ).T.contiguous()
+            edges.append(
+                quantile_edges(squared, bins) if delta2 is None else _even_edges(squared, bins, delta2)
+            )
+            binned.append(bin_columns(squared, edges[-1]))
+        return Candidates(vectors, torch.cat(edges), torch.cat(binned))
+
+
+def _even_edges(squared: Tensor, bins: int, delta2: float) -> Tensor:
+    """Similarity falls with distance, so its even cuts can be kept as cuts on the distance."""
+    nearest, farthest = squared.aminmax(dim=1, keepdim=True)
+    shares = torch.arange(1, bins, device=squared.device) / bins
+    return nearest - delta2 * torch.log1p(shares * torch.expm1((nearest - farthest) / delta2)) + 1e-7

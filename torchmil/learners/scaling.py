@@ -1,0 +1,101 @@
+"""Column scaling, and a view of the training bags that applies it a chunk at a time."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmil.bags import Bags, bag_spans, packed_rows
+from torchmil.errors import InputError
+from torchmil.runtime import spans
+
+
+def check_finite(bags: Bags, budget: int) -> None:
+    """Name the first bag that holds NaN or infinity."""
+    x = bags.instances
+    step = budget // (4 * bags.width)
+    bad = torch.cat([(x[span] * 0).sum(1).isnan() for span in spans(len(x), step)])
+    if bad.any():
+        raise InputError(f"{bags.label(int(bags.bag_index[bad][0]))} contains NaN or infinite values")
+
+
+def fit_scaling(bags: Bags, standardize: bool, device: torch.device, budget: int) -> tuple[Tensor, Tensor]:
+    """A float64 centre and factor per column that give the instances a total variance of one.
+
+    Each source gets an equal share, and so does each column of a source without a shared unit.
+    Constant columns get the factor zero. Without ``standardize`` one factor serves all columns.
+    """
+    x = bags.instances
+    first = x[0].to(device, torch.float64)  # measured from a row, a constant column is exactly zero
+    total, squares = torch.zeros_like(first), torch.zeros_like(first)
+    for span in spans(len(x), budget // (64 * bags.width)):
+        part = x[span].to(device) - first
+        total += part.sum(0)
+        squares += part.square_().sum(0)
+    mean = total / len(x)
+    variance = (squares / len(x) - mean.square()).clamp_min(0)
+    varies = variance.sqrt() > torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps * first.abs()
+    factor = varies.double()
+    if standardize:
+        for name, columns in bags.sources.items():
+            run = slice(columns.start, columns.stop)
+            if name not in bags.shared_units:
+                factor[run] = torch.where(varies[run], variance[run].rsqrt(), 0)
+            factor[run] = _to_unit_variance(factor[run], variance[run])
+    return first + mean, _to_unit_variance(factor, variance)
+
+
+def _to_unit_variance(factor: Tensor, variance: Tensor) -> Tensor:
+    total = (factor.square() * variance).sum()
+    return torch.where(total > 0, factor * total.rsqrt(), 0)
+
+
+class ScaledBags:
+    """The user's bags, left where they are. What is taken from them is scaled, float32 and on the device."""
+
+    def __init__(self, bags: Bags, centre: Tensor, factor: Tensor, budget: int) -> None:
+        self.raw, self.centre, self.factor, self.budget = bags, centre, factor, budget
+        self.device, self.width, self.sizes = centre.device, bags.width, bags.host_sizes
+        self.total = len(bags.instances)
+        self.sources = {name: slice(run.start, run.stop) for name, run in bags.sources.items()}
+
+    def __len__(self) -> int:
+        return len(self.raw)
+
+    def _scale(self, x: Tensor, columns: slice = slice(None)) -> Tensor:
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        centred = x[:, columns].to(self.device) - self.centre[columns].to(dtype)
+        return centred.mul_(self.factor[columns].to(dtype)).float()
+
+    def rows(self, index: np.ndarray) -> Tensor:
+        """Instances by row number."""
+        return self._scale(self.raw.instances.index_select(0, torch.as_tensor(index, device=self.raw.device)))
+
+    def rows_of(self, bags: np.ndarray) -> np.ndarray:
+        """The row numbers of some bags' instances."""
+        return packed_rows(self.raw.host_starts[bags], self.sizes[bags])
+
+    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Up to ``count`` different row numbers, in order."""
+        return np.sort(rng.choice(self.total, min(count, self.total), replace=False))
+
+    def take(self, bags: np.ndarray, cap: int, rng: np.random.Generator) -> Bags:
+        """Some bags; one of more than ``cap`` instances is represented by a random ``cap`` of them."""
+        starts, sizes = self.raw.host_starts[bags], self.sizes[bags]
+        kept = np.minimum(sizes, cap)
+        rows = packed_rows(starts, kept)
+        for i in np.flatnonzero(sizes > cap):
+            at = kept[:i].sum()
+            rows[at : at + cap] = starts[i] + rng.choice(sizes[i], cap, replace=False)
+        return Bags.from_packed(self.rows(rows), kept)
+
+    def whole(self, span: slice = slice(None), columns: slice = slice(None)) -> Bags:
+        """A run of bags, by default all: for learners whose model is the training set."""
+        bags = self.raw[span]
+        return bags.with_instances(self._scale(bags.instances, columns))
+
+    def chunks(self, floats_per_instance: int = 0, columns: slice = slice(None)) -> Iterator[Bags]:
+        """All bags in order, in runs that fit the budget with that much working memory per instance."""
+        for span in bag_spans(self.sizes, self.budget // (4 * (2 * self.width + floats_per_instance))):
+            yield self.whole(span, columns)

@@ -1,0 +1,73 @@
+"""Distances between whole bags, for the set kernel: exact for small bags, and through summaries for large.
+
+Both rest on the instance kernel k = exp(-d^2). Scaled instances have a mean squared distance of 2.
+"""
+
+import torch
+from torch import Tensor
+
+from torchmil.bags import Bags
+from torchmil.functional.segments import bag_mean
+from torchmil.functional.tiles import lift, lift_block, plan_blocks, squared_distance
+from torchmil.learners.locality import distances
+from torchmil.runtime import MIB, chunk_budget, spans
+
+_SOFTNESS = 0.05  # of the assignment to landmarks, in squared distance
+
+
+def _likeness_(squared: Tensor) -> Tensor:
+    return squared.clamp_(0, 30).neg_().exp_()
+
+
+def self_likeness(bags: Bags, memory_budget: int | None) -> Tensor:
+    """``(B,)``: the mean of k over the pairs within each bag."""
+    origin = bags.instances.new_zeros(bags.width)
+    blocks, place = plan_blocks(bags, int((chunk_budget(memory_budget, bags.device) / 16) ** 0.5))
+    totals = []
+    for block in blocks:
+        lefts, rights = (lift_block(bags.instances, block, origin, right=side) for side in (False, True))
+        total = 0
+        for left, rows in zip(lefts, block.real):
+            for right, columns in zip(rights, block.real):
+                tile = left.view(*rows.shape, -1).transpose(0, 1) @ right.view(*columns.shape, -1).permute(
+                    1, 2, 0
+                )
+                total = total + (_likeness_(tile) * rows.T[:, :, None] * columns.T[:, None]).sum((1, 2))
+        totals.append(total)
+    return torch.cat(totals)[place] / bags.sizes.square()  # type: ignore[arg-type]
+
+
+def exact_distances(a: Bags, b: Bags, b_likeness: Tensor, memory_budget: int | None) -> Tensor:
+    """``(2, A, B)``: the squared distance between the bags' mean embeddings under k (MMD), and AHD."""
+    origin = b.instances.new_zeros(b.width)
+    left, owners = lift(b.instances, origin), a.bag_index
+    cross = left.new_zeros(len(a), len(b))
+    for span in spans(
+        len(a.instances), max(64, chunk_budget(memory_budget, a.device, 16 * MIB) // (4 * len(left)))
+    ):
+        tile = _likeness_(left @ lift(a.instances[span], origin, right=True).T)
+        cross.index_add_(0, owners[span], bag_mean(tile, b.sizes).T)
+    discrepancy = self_likeness(a, memory_budget)[:, None] + b_likeness - 2 * cross / a.sizes[:, None]
+    return torch.stack([discrepancy.clamp_min(0), distances(a, b, memory_budget)])
+
+
+def landmark_whitening(landmarks: Tensor) -> Tensor:
+    """The matrix that turns k(x, landmarks) into Nystrom features, whose products approximate k."""
+    values, vectors = torch.linalg.eigh(_likeness_(squared_distance(landmarks, landmarks)).double())
+    return (vectors * values.clamp_min(1e-3).rsqrt()).float()
+
+
+def summarize(bags: Bags, landmarks: Tensor, whitening: Tensor) -> Tensor:
+    """``(2, B, landmarks)``: each bag's mean embedding, and the root of its share near each landmark.
+
+    The cost is linear in the instances. The root lets a rare kind of instance count.
+    """
+    squared = squared_distance(bags.instances, landmarks)
+    excess = (squared - squared.amin(1, keepdim=True)).div_(-_SOFTNESS).clamp_min_(-30)
+    shares = bag_mean(excess.softmax(1), bags.sizes)
+    return torch.stack([bag_mean(_likeness_(squared), bags.sizes) @ whitening, shares.sqrt()])
+
+
+def summary_distances(a: Tensor, b: Tensor) -> Tensor:
+    """``(2, A, B)`` squared distances between summaries, which stand in for `exact_distances`."""
+    return squared_distance(a.double(), b.double()).float()

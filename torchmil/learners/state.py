@@ -1,0 +1,105 @@
+"""One class that is both a scikit-learn estimator and a torch module, and how its fitted state is kept.
+
+Fitted state ends in an underscore. Tensors are buffers, modules are children, and the rest is JSON in
+the extra state, so ``state_dict`` holds all of it and nothing needs pickle.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.exceptions import NotFittedError
+from torch import Tensor, nn
+
+from torchmil.io.atomic import PathLike
+from torchmil.io.model_files import to_json, write_file
+from torchmil.registry import describe
+from torchmil.runtime import Device, resolve_device
+
+
+class EstimatorModule(ClassifierMixin, BaseEstimator, nn.Module):
+    """Subclasses store their arguments unchanged, and assign fitted state to names that end in ``_``."""
+
+    device: Device
+    thresholds_: Tensor
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor) and name.endswith("_"):
+            self.register_buffer(name, value.detach())
+        elif name.endswith("_"):
+            nn.Module.__setattr__(self, name, value)
+        else:
+            object.__setattr__(self, name, value)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "thresholds_" in self._buffers
+
+    def _check_fitted(self) -> None:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError(f"this {type(self).__name__} is not fitted yet: call fit first")
+
+    def _plain_state(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name.endswith("_") and name[0] != "_"}
+
+    def _forget(self) -> None:
+        for name in [*self._plain_state(), *self._buffers, *self._modules]:
+            delattr(self, name)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """``.to()`` moves the state and sets ``device``, which a clone then keeps. It never casts."""
+        here = self.thresholds_.device if self.__sklearn_is_fitted__() else torch.device("cpu")
+        target = fn(torch.zeros(0, device=here)).device
+        self.device = str(target)
+        return super()._apply(lambda tensor: tensor.to(target), recurse)
+
+    def get_extra_state(self) -> Tensor:
+        plain = self._plain_state()
+        arrays = {name: value.dtype.str for name, value in plain.items() if isinstance(value, np.ndarray)}
+        text = to_json({"plain": plain, "arrays": arrays, "buffers": list(self._buffers)})
+        return torch.from_numpy(np.frombuffer(text.encode(), dtype=np.uint8).copy())
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Nothing is left to do: `_load_from_state_dict` needed it first."""
+
+    def _build_children(self, state: dict[str, Tensor]) -> None:
+        """Make the fitted submodules, shaped to take ``state``. The plain state is already in place."""
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        state = {
+            key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
+        }
+        if "_extra_state" in state:
+            extra = json.loads(state["_extra_state"].cpu().numpy().tobytes())
+            if self.device is not None:
+                device = resolve_device(self.device)
+            else:
+                device = state.get("thresholds_", state["_extra_state"]).device
+            self._forget()
+            for name, value in extra["plain"].items():
+                if name.endswith("_") and name[0] != "_":
+                    setattr(
+                        self,
+                        name,
+                        np.array(value, extra["arrays"][name]) if name in extra["arrays"] else value,
+                    )
+            for name in extra["buffers"]:
+                self.register_buffer(name, torch.empty_like(state[name], device=device))
+            if any("." in key for key in state):
+                self._build_children(state)
+                for child in self.children():
+                    child.to(device).requires_grad_(False).eval()
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def settings(self) -> dict[str, Any]:
+        """The arguments that a model file keeps. The device and the budget belong to the machine."""
+        return {k: v for k, v in self.get_params(deep=False).items() if k not in ("device", "memory_budget")}
+
+    def save(self, path: PathLike) -> None:
+        """Write one safetensors file, atomically, for ``torchmil.load``."""
+        self._check_fitted()
+        write_file(path, "learner", {"learner": describe(self)}, self.state_dict())

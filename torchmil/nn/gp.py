@@ -1,0 +1,187 @@
+"""A sparse variational GP over instances, with one latent function per term."""
+
+from typing import Any
+
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import RBFKernel, ScaleKernel
+from gpytorch.means import ConstantMean
+from gpytorch.models import ApproximateGP
+from gpytorch.variational import MeanFieldVariationalDistribution, VariationalStrategy
+from linear_operator import LinearOperator
+from linear_operator.operators import DiagLinearOperator
+from torch import Tensor, nn
+
+from torchmil.errors import InputError, check_count, check_positive
+from torchmil.functional.tiles import squared_distance
+from torchmil.runtime import Draws, at_least_float32, full_precision
+
+_JITTER = 1e-3  # of the unit-variance kernel; it also bounds the growth of rounding errors
+
+
+class InducedCovariance(LinearOperator):
+    """For each term t, A diag(scale[t]^2) A^T + diag(gain[t]^2 residual), never formed.
+
+    ``A (n, M)`` is shared by the terms. A sample draws the M inducing values and projects them, so the
+    instances of a bag are correlated, at a cost that is linear in n.
+    """
+
+    def __init__(self, projection: Tensor, scale: Tensor, residual: Tensor, gain: Tensor) -> None:
+        super().__init__(projection, scale, residual, gain)
+        self.projection, self.scale, self.residual, self.gain = projection, scale, residual, gain
+
+    def _size(self) -> torch.Size:
+        return torch.Size([len(self.scale), len(self.projection), len(self.projection)])
+
+    def _transpose_nonbatch(self) -> "InducedCovariance":
+        return self
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        induced = self.projection @ (self.scale.square()[..., None] * (self.projection.T @ rhs))
+        return induced + (self.gain.square() * self.residual)[..., None] * rhs
+
+    def _diagonal(self) -> Tensor:
+        return self.scale.square() @ self.projection.square().T + self.gain.square() * self.residual
+
+    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
+        from linear_operator import to_linear_operator
+
+        return to_linear_operator(self.to_dense()[(*batch_indices, row_index, col_index)])
+
+    def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
+        (count, inducing), terms = self.projection.shape, len(self.scale)
+        # Terms share their noise. The likelihood treats each term alone, so no expectation changes.
+        noise = torch.randn(inducing + count, num_samples, 1, device="cpu").to(self.projection)
+        values = (noise[:inducing] * self.scale.T[:, None]).flatten(1)
+        draws = (self.projection @ values).view(count, num_samples, terms)
+        draws = torch.addcmul(draws, noise[inducing:] * self.residual.sqrt()[:, None, None], self.gain[:, 0])
+        return draws.permute(1, 2, 0)
+
+
+class _SharedStrategy(VariationalStrategy):
+    """Whitened inference with one kernel matrix for all terms, and no cache to go stale after ``.to()``."""
+
+    @property
+    def variational_distribution(self) -> MultivariateNormal:
+        return self._variational_distribution()
+
+    @property
+    def prior_distribution(self) -> MultivariateNormal:
+        zeros = torch.zeros_like(self._variational_distribution.variational_mean)
+        return MultivariateNormal(zeros, DiagLinearOperator(torch.ones_like(zeros)))
+
+    @full_precision
+    def __call__(self, x: Tensor, prior: bool = False, **kwargs: Any) -> MultivariateNormal:
+        x = x.to(self.inducing_points.dtype)
+        if prior:
+            return self.model.forward(x)
+        projection = self.model.project(x, self.model.whitening())
+        mean, scale, gain = self.model.inducing_posterior()
+        residual = (1 - projection.square().sum(1)).clamp_min(_JITTER)
+        return MultivariateNormal(
+            (projection @ mean.T + self.model.mean_module.constant).T,
+            InducedCovariance(projection, scale, residual, gain),
+        )
+
+
+class InstanceGP(ApproximateGP):
+    """``gp(instances (n, D))`` is the posterior over n instances, batched over the terms.
+
+    The terms share an RBF kernel and the inducing points; each has a constant mean and a mean-field
+    posterior over its whitened inducing values. Gradients reach the instances, and so an encoder.
+
+    Args:
+        inducing_points: ``(M, D)``, such as k-means centres of the instances.
+        terms: how many terms.
+        latents: if given, the terms are correlated: mixtures of this many shared functions.
+        lengthscale: by default the median distance between the inducing points.
+        outputscale: the prior variance.
+        learn_inducing: whether the inducing points are parameters.
+        seed: for the first mixture weights.
+    """
+
+    def __init__(
+        self,
+        inducing_points: Tensor,
+        terms: int,
+        *,
+        latents: int | None = None,
+        lengthscale: float | Tensor | None = None,
+        outputscale: float = 7.0,
+        learn_inducing: bool = True,
+        seed: int = 0,
+    ) -> None:
+        check_count("terms", terms)
+        check_count("latents", latents, optional=True)
+        check_positive("outputscale", outputscale)
+        if inducing_points.ndim != 2:
+            raise InputError(f"inducing_points must be (M, D), got {tuple(inducing_points.shape)}")
+        points = at_least_float32(inducing_points.detach())
+        posterior = MeanFieldVariationalDistribution(len(points), torch.Size([latents or terms]))
+        super().__init__(_SharedStrategy(self, points, posterior, learn_inducing_locations=learn_inducing))
+        self.mean_module = ConstantMean(batch_shape=torch.Size([terms]))
+        self.covar_module = ScaleKernel(RBFKernel())
+        self.mixing = None
+        if latents is not None:
+            start = Draws(seed, points.device).normal(terms, latents)
+            self.mixing = nn.Parameter(start / start.norm(dim=1, keepdim=True))
+        self.to(points.device, points.dtype)
+        if lengthscale is None:
+            lengthscale = median_distance(points, points)
+        self.covar_module.base_kernel.lengthscale = torch.as_tensor(lengthscale, device=points.device)
+        self.covar_module.outputscale = points.new_tensor(outputscale)
+
+    @property
+    def inducing_points(self) -> Tensor:
+        return self.variational_strategy.inducing_points
+
+    @property
+    def lengthscale(self) -> Tensor:
+        return self.covar_module.base_kernel.lengthscale[0, 0]
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        """The prior."""
+        terms = len(self.mean_module.constant)
+        gain = 1.0 if self.mixing is None else self.mixing.square().sum(1)[:, None, None]
+        return MultivariateNormal(self.mean_module(x), self.covar_module(x).expand(terms, -1, -1) * gain)
+
+    def _correlation(self, x: Tensor) -> Tensor:
+        """The kernel at unit variance between ``x`` and the inducing points, ``(n, M)``."""
+        exponent = squared_distance(x, self.inducing_points) * (-0.5 / self.lengthscale.square())
+        return exponent.clamp_min(-30).exp()
+
+    def whitening(self) -> Tensor:
+        """L, the Cholesky factor of the inducing points' correlation."""
+        matrix = self._correlation(self.inducing_points)
+        eye = torch.eye(len(matrix), device=matrix.device, dtype=torch.float64)
+        return torch.linalg.cholesky_ex(matrix.double() + _JITTER * eye).L.to(matrix.dtype)
+
+    def project(self, x: Tensor, whitening: Tensor) -> Tensor:
+        """A = k(x, Z) L^-T, ``(n, M)``: how the whitened inducing values bear on each instance."""
+        return torch.linalg.solve_triangular(whitening, self._correlation(x).T, upper=False).T
+
+    def inducing_posterior(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Each term's mean and deviation of the inducing values ``(T, M)``, and prior deviation ``(T, 1)``.
+
+        A mixture of independent mean-field functions is mean-field again, so correlated terms need
+        none of the (terms x instances)^2 covariance that gpytorch's LMC strategy builds.
+        """
+        posterior, amplitude = (
+            self.variational_strategy._variational_distribution,
+            self.covar_module.outputscale.sqrt(),
+        )
+        mean, scale = posterior.variational_mean, posterior.variational_stddev
+        gain = torch.ones_like(mean[:, :1])
+        if self.mixing is not None:
+            mean, scale = self.mixing @ mean, (self.mixing.square() @ scale.square()).sqrt()
+            gain = self.mixing.norm(dim=1, keepdim=True)
+        return mean * amplitude, scale * amplitude, gain * amplitude
+
+
+def median_distance(a: Tensor, b: Tensor) -> Tensor:
+    """The median of the distances above zero between two sets of rows, or 1 if there are none."""
+    squared = squared_distance(a, b).flatten()
+    zeros = (squared <= 1e-10 * squared.max()).sum()
+    middle = ((zeros + len(squared)) // 2).clamp_max(len(squared) - 1)
+    median = squared.sort().values.gather(0, middle[None])[0].sqrt()
+    return torch.where(median > 0, median, 1.0)
