@@ -1,0 +1,76 @@
+"""Labelled mosaics, composed from the photographs that scikit-image ships: data with no download."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+__all__ = ["TERMS", "Mosaics", "make_mosaics"]
+
+# term -> scikit-image's name for the photograph, and the part of it (left, top, right, bottom) that shows the term
+_PHOTOGRAPHS = {
+    "brick": ("brick", (0, 0, 512, 512)),
+    "cat": ("chelsea", (40, 0, 380, 300)),
+    "grass": ("grass", (0, 0, 512, 512)),
+    "gravel": ("gravel", (0, 0, 512, 512)),
+    "retina": ("retina", (300, 300, 1100, 1100)),
+    "space": ("hubble_deep_field", (0, 0, 1000, 872)),
+    "tissue": ("immunohistochemistry", (0, 0, 512, 300)),
+}
+TERMS = list(_PHOTOGRAPHS)
+_HEIGHT, _WIDTH = 144, 192
+
+
+class Mosaics(NamedTuple):
+    """Images ``(144, 192, 3)``, their terms, and masks in which the value i stands for ``TERMS[i]``."""
+
+    images: list[np.ndarray]
+    terms: list[list[str]]
+    masks: list[np.ndarray]
+
+
+@cache
+def _half(term: str, lower: bool) -> Image.Image:
+    from skimage import data
+
+    name, (left, top, right, bottom) = _PHOTOGRAPHS[term]
+    middle = (top + bottom) // 2
+    box = (left, middle, right, bottom) if lower else (left, top, right, middle)
+    return Image.fromarray(getattr(data, name)()).convert("RGB").crop(box)
+
+
+def _patch(term: str, unseen: bool, rng: np.random.Generator) -> np.ndarray:
+    photo = _half(term, unseen)
+    scale = rng.uniform(0.7, 1.0) * min(1.5, photo.height / _HEIGHT)
+    left, top = rng.uniform(0, photo.width - scale * _WIDTH), rng.uniform(0, photo.height - scale * _HEIGHT)
+    box = (left, top, left + scale * _WIDTH, top + scale * _HEIGHT)
+    patch = np.asarray(photo.resize((_WIDTH, _HEIGHT), Image.Resampling.BILINEAR, box))
+    return (patch[:, :: rng.choice([-1, 1])] * rng.uniform(0.85, 1.15)).clip(0, 255).astype(np.uint8)
+
+
+def make_mosaics(count: int, *, unseen: bool = False, seed: int = 0) -> Mosaics:
+    """Compose images from two or three photographs each, joined along wavy borders.
+
+    ``unseen`` mosaics come from the lower half of each photograph and the others from the upper half,
+    so that a test set shares no pixel with a training set.
+
+    >>> mosaics = make_mosaics(2)
+    >>> mosaics.images[0].shape, set(mosaics.terms[0]) <= set(TERMS)
+    ((144, 192, 3), True)
+    """
+    rng = np.random.default_rng([seed, unseen])
+    rows, columns = np.mgrid[:_HEIGHT, :_WIDTH]
+    mosaics = Mosaics([], [], [])
+    for _ in range(count):
+        chosen = rng.choice(len(TERMS), rng.integers(2, 4), replace=False)
+        y = rows + 7 * np.sin(columns / 19 + rng.uniform(0, 7)) - _HEIGHT * rng.uniform(0.35, 0.65)
+        x = columns + 7 * np.sin(rows / 17 + rng.uniform(0, 7)) - _WIDTH * rng.uniform(0.35, 0.65)
+        piece = np.floor((np.arctan2(y, x) / (2 * np.pi) + rng.uniform()) * len(chosen)).astype(int) % len(
+            chosen
+        )
+        patches = np.stack([_patch(TERMS[i], unseen, rng) for i in chosen])
+        mosaics.images.append(patches[piece, rows, columns])
+        mosaics.terms.append([TERMS[i] for i in sorted(chosen)])
+        mosaics.masks.append(chosen[piece])
+    return mosaics

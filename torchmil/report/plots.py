@@ -1,0 +1,48 @@
+"""Plots of one term's results. They hold no user's text, so none can turn into markup."""
+
+import io
+
+import numpy as np
+from sklearn.metrics import precision_recall_curve
+
+from torchmil.evaluation.metrics import reliability
+
+_INK = "#1f6f8b"
+
+
+class TermPlots:
+    """A precision-recall curve beside a reliability diagram. One figure is redrawn for all terms."""
+
+    def __init__(self) -> None:
+        from matplotlib.figure import Figure
+
+        self.figure = Figure(figsize=(5.4, 2.6), dpi=90)
+        self.figure.subplots_adjust(0.1, 0.18, 0.98, 0.97, wspace=0.3)
+        left, right = self.figure.subplots(1, 2)
+        for axes, x, y in ((left, "recall", "precision"), (right, "confidence", "share that is true")):
+            axes.set(
+                xlabel=x,
+                ylabel=y,
+                xlim=(-0.04, 1.04),
+                ylim=(-0.04, 1.04),
+                xticks=(0, 0.5, 1),
+                yticks=(0, 0.5, 1),
+            )
+            axes.spines[["top", "right"]].set_visible(False)
+        right.plot([0, 1], [0, 1], color="0.75", linestyle="--")
+        (self.curve,) = left.plot([], [], color=_INK, drawstyle="steps-post")
+        (self.chosen,) = left.plot([], [], "o", color="#c2410c")
+        self.bins = right.scatter([], [], color=_INK, zorder=3)
+
+    def draw(self, truth: np.ndarray, confidence: np.ndarray, threshold: float) -> bytes:
+        """A PNG. The dot marks the term's threshold; a bin's area grows with its images."""
+        precision, recall, cuts = precision_recall_curve(truth, confidence)
+        at = np.searchsorted(cuts, threshold)
+        self.curve.set_data(recall, precision)
+        self.chosen.set_data(recall[[at]], precision[[at]])
+        stated, true, count = reliability(truth, confidence)
+        self.bins.set_offsets(np.stack([stated, true], 1))
+        self.bins.set_sizes(8 + 110 * np.sqrt(count / count.sum()))
+        buffer = io.BytesIO()
+        self.figure.savefig(buffer, format="png")
+        return buffer.getvalue()

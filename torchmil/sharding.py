@@ -1,0 +1,129 @@
+"""Extract a folder of images into shards, resumably.
+
+A shard is named by a hash of its extractor and of its images' names and bytes. So a shard that exists
+is up to date, a changed image renames its shard, and no order of kills or ranks can alter the result.
+"""
+
+import hashlib
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from torchmil.bags import Bags
+from torchmil.errors import InputError, OnError
+from torchmil.extraction import Extractor
+from torchmil.inputs import Images
+from torchmil.io.atomic import PARTIAL
+from torchmil.io.model_files import to_json
+from torchmil.io.shards import (
+    EXTRACTOR_FILE,
+    MANIFEST_FILE,
+    SHARD_NAME,
+    read_shard,
+    write_manifest,
+    write_shard,
+)
+from torchmil.progress import Progress, progress_bar
+from torchmil.ranks import Ranks
+
+_SMALLEST, _TYPICAL, _LARGEST = 16, 48, 256
+
+
+class _Outcome(NamedTuple):
+    file: str
+    names: list[str]
+    reused: bool
+    failures: list[tuple[int, InputError]]
+
+
+def extract_to_folder(
+    images: Images, extractor: Extractor, folder: Path, ranks: Ranks, on_error: OnError, progress: Progress
+) -> tuple[int, int]:
+    """Bring ``folder`` up to date. Returns how many bags it holds, and how many were already there."""
+    fingerprint = extractor.fingerprint()
+    ranks.first(lambda: _claim(folder, extractor))
+    outcomes = []
+    with progress_bar(len(images), "extracting", progress if ranks.rank == 0 else False) as bar:
+        for outcome in ranks.share(
+            list(_runs(images.names)), lambda run: _shard(images, run, extractor, fingerprint, folder)
+        ):
+            outcomes.append(outcome)
+            for position, error in outcome.failures:
+                on_error(position, error)
+            bar.update(len(outcome.names) + len(outcome.failures))
+    shards = {outcome.file: outcome.names for outcome in outcomes if outcome.names}
+    ranks.first(lambda: _finish(folder, fingerprint, shards))
+    return sum(map(len, shards.values())), sum(len(outcome.names) for outcome in outcomes if outcome.reused)
+
+
+def _claim(folder: Path, extractor: Extractor) -> None:
+    """Record the configuration in a new folder, or check it against the one that is there."""
+    if (folder / EXTRACTOR_FILE).exists():
+        found = Extractor.read(folder / EXTRACTOR_FILE)
+        if found.fingerprint() != extractor.fingerprint():
+            ours, theirs = extractor.description(), found.description()
+            differing = [key for key in ours if to_json(ours[key]) != to_json(theirs[key])] or [
+                "backbone weights"
+            ]
+            raise InputError(
+                f"{folder}: holds bags of another configuration (different {' and '.join(differing)}); "
+                "use the same options, or another folder"
+            )
+    elif (folder / MANIFEST_FILE).exists():
+        raise InputError(
+            f"{folder}: already has a {MANIFEST_FILE}, and no {EXTRACTOR_FILE}; use another folder"
+        )
+    else:
+        extractor.write(folder / EXTRACTOR_FILE)
+
+
+def _runs(names: list[str]) -> Iterator[range]:
+    """Cut where a name's hash says so. An added or removed image then disturbs few shards, mostly one."""
+    start = 0
+    for stop, name in enumerate(names, 1):
+        marked = zlib.crc32(name.encode(errors="replace")) % _TYPICAL == 0 and stop - start >= _SMALLEST
+        if marked or stop - start == _LARGEST or stop == len(names):
+            yield range(start, stop)
+            start = stop
+
+
+def _content_hash(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return "unreadable"  # decoding will name the cause
+
+
+def _shard(images: Images, run: range, extractor: Extractor, fingerprint: str, folder: Path) -> _Outcome:
+    members = [(images.names[i], _content_hash(Path(images.items[i]))) for i in run]
+    file = f"shard-{hashlib.sha256(to_json([fingerprint, members]).encode()).hexdigest()[:24]}.safetensors"
+    try:
+        names = read_shard(folder / file, fingerprint)[0].names or []
+        if len(names) == len(run):  # otherwise its failures are tried, and reported, again
+            return _Outcome(file, names, True, [])
+    except InputError:
+        pass  # absent or damaged
+    failures: list[tuple[int, InputError]] = []
+    batches = list(images.batches(extractor, run, lambda *failure: failures.append(failure)))
+    names = [images.names[i] for batch in batches for i in batch.positions]
+    if names:
+        bags = Bags.cat([batch.bags for batch in batches])
+        bags.names = names
+        write_shard(folder / file, bags, [cut for batch in batches for cut in batch.cuts or ()], fingerprint)
+    return _Outcome(file, names, False, failures)
+
+
+def _finish(folder: Path, fingerprint: str, shards: dict[str, list[str]]) -> None:
+    """Switch to the new list in one step; only then remove outdated shards, and what kills left behind."""
+    if not shards:
+        raise InputError("none of the images could be read")
+    write_manifest(folder, fingerprint, shards)
+    for path in folder.iterdir():
+        left_behind = (
+            path.name.startswith((".shard-", f".{EXTRACTOR_FILE}", f".{MANIFEST_FILE}"))
+            and path.suffix == PARTIAL
+        )
+        if left_behind or (SHARD_NAME.fullmatch(path.name) and path.name not in shards):
+            path.unlink(missing_ok=True)
