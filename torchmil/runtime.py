@@ -62,6 +62,11 @@ def at_least_float32(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
+def can_read(x: Tensor) -> bool:
+    """False while tracing or compiling, and for tensors that have no values."""
+    return type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta and not torch.compiler.is_compiling()
+
+
 @contextmanager
 def _exact_matmul() -> Iterator[None]:
     backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchmil.errors import InputError
-from torchmil.runtime import at_least_float32
+from torchmil.runtime import at_least_float32, can_read
 
 # Rows give 4X, Y and X + 15Y + 3Z from linear sRGB, so that u' and v' are one division away.
 _X, _Y, _Z = (0.412453, 0.357580, 0.180423), (0.212671, 0.715160, 0.072169), (0.019334, 0.119193, 0.950227)
@@ -25,7 +25,7 @@ def check_images(images: Tensor) -> None:
         return
     if not images.is_floating_point():
         raise InputError(f"images must be uint8, or float in 0..1; got {images.dtype}")
-    if type(images) is Tensor and not images.is_meta and not torch.compiler.is_compiling():
+    if can_read(images):
         check_unit_range(*torch.stack(images.detach().aminmax()).tolist())
 
 

@@ -1,7 +1,7 @@
 """The average Hausdorff distance between bags."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -9,25 +9,25 @@ from torch import Tensor
 
 from torchmil.bags import Bags, as_bags
 from torchmil.errors import InputError
-from torchmil.functional.tiles import Block, lift_block, minimum, plan_blocks, root
-from torchmil.runtime import MIB, chunk_budget, full_precision
+from torchmil.functional.tiles import NARROW, Block, Tiles, lift_block, minimum, plan_blocks, root
+from torchmil.runtime import MIB, can_read, chunk_budget, full_precision
+
+# float32 gets a squared distance wrong by about 3e-6 of the squared norm. Above this share of it,
+# that leaves the distance within 5e-5 of the norm.
+_TOO_CLOSE = 1e-3
 
 
 @full_precision
 def average_hausdorff(
-    a: Bags | Iterable[Any],
-    b: Bags | Iterable[Any] | None = None,
-    *,
-    exact: bool = True,
-    memory_budget: int | None = None,
+    a: Bags | Iterable[Any], b: Bags | Iterable[Any] | None = None, *, memory_budget: int | None = None
 ) -> Tensor:
     """AHD(A, B) = (sum_a min_b d(a, b) + sum_b min_a d(a, b)) / (|A| + |B|), for all pairs of bags.
 
+    Near-duplicates and data far from the origin stay accurate: a tile that holds a distance too small
+    for a float32 matrix product is computed in float64.
+
     Args:
         a, b: `Bags` or lists of matrices. Without ``b``, the bags of ``a`` against each other.
-        exact: multiply in float64, which keeps near-duplicates accurate. False uses float32: twice
-            as fast on a CPU, far faster on a consumer GPU, and a distance between instances below
-            about 0.2% of the data's spread may come out as zero.
         memory_budget: bytes for one tile of instance distances.
 
     Returns:
@@ -39,56 +39,84 @@ def average_hausdorff(
     """
     a = as_bags(a)
     b = a if b is None else as_bags(b)
-    same = a is b
-    dtype = torch.float64 if torch.float64 in (a.instances.dtype, b.instances.dtype) else torch.float32
-    result = a.instances.new_zeros((len(a), len(b)), dtype=dtype)
+    double = torch.float64 in (a.instances.dtype, b.instances.dtype)
+    result = a.instances.new_zeros((len(a), len(b)), dtype=torch.float64 if double else torch.float32)
     if not len(a) or not len(b):
         return result
     if a.width != b.width:
         raise InputError(f"a has {a.width} columns and b has {b.width}")
-    # Any point amid the data will do as the origin.
-    sample = b.instances.detach()[:: math.ceil(len(b.instances) / 1024)]
-    centre = sample.to(torch.float64 if exact else dtype).mean(0)
-    cells = chunk_budget(memory_budget, a.device, cpu=12 * MIB) // (centre.element_size() * 3 // 2)
-    rows = math.isqrt(cells)
-    a_blocks, a_place = plan_blocks(a, rows)
-    b_blocks, b_place = (a_blocks, a_place) if same else plan_blocks(b, rows)
-    a_order, b_order = a_place.argsort(), b_place.argsort()
-    a_sizes, b_sizes = a.sizes[a_order], b.sizes[b_order]
-
-    # Lifting a block costs as much as a thin tile, so the right side is lifted once, a band at a time.
-    band = max(1, 8 * cells // (rows * (b.width + 2) + 1))
-    for first in range(0, len(b_blocks), band):
-        rights = [lift_block(b.instances, k, centre, right=True) for k in b_blocks[first : first + band]]
-        for i, a_block in enumerate(a_blocks[: first + band] if same else a_blocks):
-            left = lift_block(a.instances, a_block, centre)
-            for j, right in enumerate(rights, first):
-                if same and j < i:
-                    continue
-                b_block = b_blocks[j]
-                tile = _nearest_sums(left, a_block, right, b_block)
-                tile = (tile / (a_sizes[a_block.span, None] + b_sizes[b_block.span])).to(dtype)
-                if same and i == j:
-                    tile = tile.triu(1) + tile.triu(1).T
-                row, column = a_order[a_block.span], b_order[b_block.span]
-                result[row[:, None], column] = tile
-                if same and i != j:
-                    result[column[:, None], row] = tile.T
+    sweep = _Sweep(a, b, result, chunk_budget(memory_budget, a.device, cpu=10 * MIB) // 12)
+    if double or a.width <= NARROW or not can_read(a.instances):
+        sweep.run(torch.float64)
+    else:
+        slack = sweep.run(torch.float32)
+        safe = (torch.stack(list(slack.values())) > 0).tolist()  # the one read: it sizes the second sweep
+        if again := {tile for tile, fine in zip(slack, safe) if not fine}:
+            sweep.run(torch.float64, again)
     return result
 
 
-def _nearest_sums(lefts: list[Tensor], a: Block, rights: list[Tensor], b: Block) -> Tensor:
-    """AHD's numerator for two blocks. Minima are taken while the tile is in cache, roots after."""
-    sums = []
+class _Sweep:
+    """Fills ``result`` a tile of about ``cells`` instance pairs at a time; one triangle if ``a is b``."""
+
+    def __init__(self, a: Bags, b: Bags, result: Tensor, cells: int) -> None:
+        self.a, self.b, self.result, rows = a, b, result, math.isqrt(cells)
+        self.a_blocks = plan_blocks(a, rows)
+        self.b_blocks = self.a_blocks if a is b else plan_blocks(b, rows)
+        # Lifting a block costs as much as a thin tile, so the right side is lifted once, a band at a time.
+        self.band = max(1, 8 * cells // (rows * (b.width + 2) + 1))
+
+    def run(self, dtype: torch.dtype, only: Container[tuple[int, int]] | None = None) -> dict[tuple[int, int], Tensor]:
+        """In float32, returns for each tile a number that is positive if the tile can be trusted."""
+        a, b, same, tiles, slack = self.a, self.b, self.a is self.b, Tiles(), {}
+        # Any point amid the data will do as the origin.
+        centre = b.instances.detach()[:: math.ceil(len(b.instances) / 1024)].to(dtype).mean(0)
+        for first in range(0, len(self.b_blocks), self.band):
+            band = range(first, min(first + self.band, len(self.b_blocks)))
+            rights = {j: lift_block(b.instances, self.b_blocks[j], centre, right=True) for j in band}
+            for i, a_block in enumerate(self.a_blocks):
+                wanted = [j for j in band if not (same and j < i) and (only is None or (i, j) in only)]
+                lefts = lift_block(a.instances, a_block, centre) if wanted else []
+                for j in wanted:
+                    to_b, to_a = _minima(lefts, rights[j], tiles)
+                    if dtype == torch.float32:
+                        slack[i, j] = _slack(to_b, lefts, diagonal=same and i == j)
+                    self._store(to_b, a_block, to_a, self.b_blocks[j])
+        return slack
+
+    def _store(self, to_b: list[Tensor], a: Block, to_a: list[Tensor], b: Block) -> None:
+        dtype = self.result.dtype
+        sums = [(root(near.to(dtype)) * real[..., None]).sum(1) for near, real in zip(to_b, a.real)]
+        sums += [(root(near.to(dtype)) * real.T).sum(1) for near, real in zip(to_a, b.real)]
+        tile = sum(sums[1:], sums[0]) / (a.sizes[:, None] + b.sizes)
+        if a is b:
+            tile = tile.triu(1) + tile.triu(1).T
+        self.result[a.members[:, None], b.members] = tile
+        if self.a is self.b and a is not b:
+            self.result[b.members[:, None], a.members] = tile.T
+
+
+def _minima(lefts: list[Tensor], rights: list[Tensor], tiles: Tiles) -> tuple[list[Tensor], list[Tensor]]:
+    """Squared distances from each piece's instances to the other block's bags, taken while the tile is in cache.
+
+    Each is ``(a's bags, the piece's slots, b's bags)``.
+    """
+    to_b: dict[int, Tensor] = {}
     to_a: dict[int, Tensor] = {}
-    for left, a_real in zip(lefts, a.real):
-        to_b = None
-        for j, (right, b_real) in enumerate(zip(rights, b.real)):
-            tile = (left @ right.T).view(*a_real.shape, *b_real.shape)
-            over_b, over_a = minimum(tile, 2), minimum(tile, 0)
-            to_b = over_b if to_b is None else torch.minimum(to_b, over_b)
-            to_a[j] = torch.minimum(to_a[j], over_a) if j in to_a else over_a
-        assert to_b is not None
-        sums.append((root(to_b) * a_real[..., None]).sum(0))
-    sums += [(root(to_a[j]) * b_real).sum(1) for j, b_real in enumerate(b.real)]
-    return sum(sums[1:], sums[0])
+    for i, left in enumerate(lefts):
+        for j, right in enumerate(rights):
+            tile = tiles.product(left, right.flatten(0, 1)).unflatten(2, right.shape[:2])
+            for found, piece, near in ((to_b, i, minimum(tile, 2)), (to_a, j, minimum(tile, 1))):
+                found[piece] = torch.minimum(found[piece], near) if piece in found else near
+    return list(to_b.values()), list(to_a.values())
+
+
+def _slack(to_b: list[Tensor], lefts: list[Tensor], diagonal: bool) -> Tensor:
+    """How far the closest pair stays above `_TOO_CLOSE`. A bag against itself is set to zero anyway."""
+    slacks = []
+    for near, left in zip(to_b, lefts):
+        near = near.detach()
+        if diagonal:
+            near = near.masked_fill(torch.eye(len(near), device=near.device, dtype=torch.bool)[:, None], torch.inf)
+        slacks.append((near.amin(-1) - _TOO_CLOSE * left.detach()[..., -2]).amin())
+    return torch.stack(slacks).amin()

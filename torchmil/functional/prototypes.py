@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchmil.bags import Bags, as_bags
 from torchmil.errors import InputError, check_positive
-from torchmil.functional.tiles import lift, lift_block, minimum, plan_blocks, root
+from torchmil.functional.tiles import NARROW, Tiles, lift, lift_block, minimum, plan_blocks, root
 from torchmil.runtime import MIB, at_least_float32, chunk_budget, full_precision, spans
 
 
@@ -51,18 +51,14 @@ def nearest_squared(bags: Bags, prototypes: Tensor, memory_budget: int | None = 
     result = prototypes.new_empty((len(bags), len(prototypes)), dtype=dtype)
     if result.numel() == 0:
         return result
-    # In few dimensions near misses are the rule, and float64 costs little.
-    centre = prototypes.detach().mean(0).to(torch.float64 if bags.width <= 16 else dtype)
+    centre = prototypes.detach().mean(0).to(torch.float64 if bags.width <= NARROW else dtype)
     cells = chunk_budget(memory_budget, bags.device, cpu=12 * MIB) // (centre.element_size() * 3 // 2)
     columns = max(1, min(len(prototypes), math.isqrt(cells)))
     right = lift(prototypes, centre, right=True)
-    blocks, place = plan_blocks(bags, cells // max(columns, bags.width))
-    order = place.argsort()
-    for block in blocks:
+    tiles = Tiles()
+    for block in plan_blocks(bags, cells // max(columns, bags.width)):
         lefts = lift_block(bags.instances, block, centre)
-        count = block.span.stop - block.span.start
         for span in spans(len(prototypes), columns):
-            tiles = ((left @ right[span].T).unflatten(0, (-1, count)) for left in lefts)
-            nearest = reduce(torch.minimum, (minimum(tile, 0) for tile in tiles))
-            result[:, span].index_copy_(0, order[block.span], nearest.clamp_min(0).to(dtype))
+            nearest = reduce(torch.minimum, (minimum(tiles.product(left, right[span]), 1) for left in lefts))
+            result[:, span].index_copy_(0, block.members, nearest.clamp_min(0).to(dtype))
     return result

@@ -1,5 +1,6 @@
 """What the distance functions share: squared distances as one matrix product, over blocks of bags."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,9 @@ import torch
 from torch import Tensor
 
 from torchmil.bags import Bags
+
+_GROUPS = 8
+NARROW = 16  # in this few dimensions near misses are the rule, and float64 costs little
 
 
 def lift(x: Tensor, centre: Tensor, *, right: bool = False) -> Tensor:
@@ -27,10 +31,30 @@ def squared_distance(a: Tensor, b: Tensor) -> Tensor:
     return (lift(a, centre) @ lift(b, centre, right=True).mT).clamp_min(0)
 
 
+class Tiles:
+    """Squared distances between lifted rows, written into one reused buffer, which stays in cache."""
+
+    def __init__(self) -> None:
+        self._buffer: Tensor | None = None
+
+    def product(self, left: Tensor, right: Tensor) -> Tensor:
+        """``(bags, slots, D)`` and ``(N, D)`` to ``(bags, slots, N)``."""
+        if left.requires_grad or right.requires_grad or torch.compiler.is_compiling():
+            return left @ right.T
+        cells, groups = left.shape[0] * left.shape[1] * len(right), math.gcd(len(left), _GROUPS)
+        if self._buffer is None or len(self._buffer) < cells:
+            self._buffer = left.new_empty(cells)
+        # As a batch, threads divide the product by bags, just as they do the minima that follow. One
+        # plain product was up to four times slower, with the tile passing between the cores' caches.
+        out = self._buffer[:cells].view(groups, -1, len(right))
+        torch.bmm(left.view(groups, -1, left.shape[2]), right.T.expand(groups, -1, -1), out=out)
+        return out.view(*left.shape[:2], -1)
+
+
 def root(squared: Tensor) -> Tensor:
-    """A square root that is zero, with a zero gradient, at and below zero."""
+    """A square root that is zero, with a zero gradient, at and below zero. It may work in place."""
     if not squared.requires_grad:
-        return squared.clamp_min(0).sqrt_()
+        return squared.clamp_min_(0).sqrt_()
     zero = squared <= 0
     return squared.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
 
@@ -44,35 +68,40 @@ def minimum(x: Tensor, dim: int) -> Tensor:
 class Block:
     """Bags of similar size, padded by repeating their last instance, which changes no minimum.
 
-    Rows go slot by slot, not bag by bag, so that minima run over an outer axis and vectorise.
     A bag too large for one tile is alone in its block, and is cut into several pieces.
     """
 
-    span: slice  # the block's place in the order of sizes
-    pieces: list[Tensor]  # (slots, bags) rows of the instance matrix
-    real: list[Tensor]  # (slots, bags) false on padding
+    members: Tensor  # (bags,) their numbers
+    sizes: Tensor  # (bags,)
+    pieces: list[Tensor]  # (bags, slots) rows of the instance matrix
+    real: list[Tensor]  # (bags, slots) 1, or 0 on padding
 
 
-def plan_blocks(bags: Bags, rows: int) -> tuple[list[Block], Tensor]:
-    """Blocks of at most ``rows`` padded instances, and each bag's place in their order."""
+def plan_blocks(bags: Bags, rows: int) -> list[Block]:
+    """Blocks of at most ``rows`` padded instances, from the smallest bags to the largest."""
     rows = max(1, rows)
     order = np.argsort(bags.host_sizes, kind="stable")
     sizes = bags.host_sizes[order]
-    first, count, place = torch.as_tensor(
-        np.stack([bags.host_starts[order], sizes, np.argsort(order)]), device=bags.device
-    )
+    members, first, count = torch.as_tensor(np.stack([order, bags.host_starts[order], sizes]), device=bags.device)
     blocks, start = [], 0
     while start < len(sizes):
         ahead = sizes[start : start + rows]
         padded = ahead * np.arange(1, len(ahead) + 1)
-        span = slice(start, start + max(1, int(np.searchsorted(padded, rows, side="right"))))
-        slots = torch.arange(int(sizes[span.stop - 1]), device=bags.device)[:, None]
-        index = first[span] + torch.minimum(slots, count[span] - 1)
-        blocks.append(Block(span, list(index.split(rows)), list((slots < count[span]).split(rows))))
+        fitting = max(1, int(np.searchsorted(padded, rows, side="right")))
+        if _GROUPS < fitting < len(sizes) - start:
+            fitting -= fitting % _GROUPS
+        span = slice(start, start + fitting)
+        slots, last = torch.arange(int(sizes[span.stop - 1]), device=bags.device), count[span, None] - 1
+        index, real = first[span, None] + torch.minimum(slots, last), (slots <= last).float()
+        blocks.append(Block(members[span], count[span], list(index.split(rows, 1)), list(real.split(rows, 1))))
         start = span.stop
-    return blocks, place
+    return blocks
 
 
 def lift_block(x: Tensor, block: Block, centre: Tensor, *, right: bool = False) -> list[Tensor]:
-    """The lifted rows of each piece of a block."""
-    return [lift(x.index_select(0, piece.flatten()), centre, right=right) for piece in block.pieces]
+    """The lifted rows of each piece: ``(bags, slots, D + 2)``, or on the right ``(slots, bags, D + 2)``.
+
+    On the right, slots come first so that the minimum over them runs along an outer axis and vectorises.
+    """
+    pieces = [piece.T if right else piece for piece in block.pieces]
+    return [lift(x.index_select(0, p.flatten()), centre, right=right).unflatten(0, p.shape) for p in pieces]

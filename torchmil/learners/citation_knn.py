@@ -7,9 +7,10 @@ from torch import Tensor
 
 from torchmil.bags import Bags
 from torchmil.errors import check_count
+from torchmil.functional.hausdorff import average_hausdorff
 from torchmil.functional.prototypes import prototype_distance
 from torchmil.learners.base import Learner
-from torchmil.learners.locality import build_locality, distances, search_locality
+from torchmil.learners.locality import build_locality, search_locality
 from torchmil.learners.scaling import ScaledBags
 from torchmil.runtime import Device, spans
 
@@ -121,7 +122,7 @@ class CitationKNN(Learner):
     def _search(self, queries: Bags, training: Bags) -> Tensor:
         """``(queries, training bags)`` distances; infinite where the locality matrix skips a bag."""
         if not self.probes_:
-            return distances(queries, training, self._tile_budget)
+            return average_hausdorff(queries, training, memory_budget=self._tile_budget)
         return search_locality(
             queries, training, self.medoids_, self.locality_, self.probes_, self._tile_budget
         )

@@ -19,7 +19,7 @@ from torchmil.runtime import Device
 
 _DEFAULT_MEMBERS = (
     {"name": "set-kernel-gp"},
-    {"name": "gpmil", "settings": {"inducing": 128, "alpha": 1.0, "kl_weight": 0.2, "tolerance": 0.05}},
+    {"name": "gpmil", "settings": {"inducing": 64, "alpha": 1.0, "kl_weight": 0.2, "tolerance": 0.05}},
 )
 
 

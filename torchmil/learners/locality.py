@@ -11,11 +11,6 @@ from torchmil.runtime import Draws
 _SAMPLE = 2000  # bags among which the medoids are sought
 
 
-def distances(a: Bags, b: Bags, memory_budget: int | None) -> Tensor:
-    """AHD between scaled bags. In many dimensions near misses are rare, and float32 is enough."""
-    return average_hausdorff(a, b, exact=a.width <= 16, memory_budget=memory_budget)
-
-
 def build_locality(bags: Bags, count: int, seed: int, memory_budget: int | None) -> tuple[Tensor, Tensor]:
     """``count`` medoids, and a ``(count, bags)`` mask of each one's row.
 
@@ -25,8 +20,8 @@ def build_locality(bags: Bags, count: int, seed: int, memory_budget: int | None)
     count = min(count, len(bags))
     sample = Draws(seed, bags.device).subset(len(bags), max(_SAMPLE, 4 * count))
     some = bags[sample]
-    medoids = sample[_k_medoids(distances(some, some, memory_budget), count)]
-    to_bags = distances(bags[medoids], bags, memory_budget)
+    medoids = sample[_k_medoids(average_hausdorff(some, some, memory_budget=memory_budget), count)]
+    to_bags = average_hausdorff(bags[medoids], bags, memory_budget=memory_budget)
     nearest = to_bags.topk(min(len(bags), 2 * len(bags) // count), largest=False).indices
     rows = torch.zeros_like(to_bags, dtype=torch.bool).scatter_(1, nearest, True)
     return medoids, rows.scatter_(0, to_bags.argmin(0, keepdim=True), True)
@@ -49,11 +44,11 @@ def search_locality(
 
     All queries that probe a row are compared with it together, as one dense tile.
     """
-    probed = distances(queries, bags[medoids], memory_budget).topk(min(probes, len(medoids)), largest=False)
+    probed = average_hausdorff(queries, bags[medoids], memory_budget=memory_budget).topk(min(probes, len(medoids)), largest=False)
     plan, members = np.array(probed.indices.tolist()), rows.cpu().numpy()
     found = probed.values.new_full((len(queries), len(bags)), torch.inf)
     for row in np.unique(plan):
         asking, inside = np.flatnonzero((plan == row).any(1)), np.flatnonzero(members[row])
         cells = torch.as_tensor(asking[:, None] * len(bags) + inside, device=found.device)
-        found.view(-1)[cells] = distances(queries[asking], bags[inside], memory_budget)
+        found.view(-1)[cells] = average_hausdorff(queries[asking], bags[inside], memory_budget=memory_budget)
     return found

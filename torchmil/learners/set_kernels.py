@@ -3,13 +3,15 @@
 Both rest on the instance kernel k = exp(-d^2). Scaled instances have a mean squared distance of 2.
 """
 
+from itertools import product
+
 import torch
 from torch import Tensor
 
 from torchmil.bags import Bags
 from torchmil.functional.segments import bag_mean
 from torchmil.functional.tiles import lift, lift_block, plan_blocks, squared_distance
-from torchmil.learners.locality import distances
+from torchmil.functional.hausdorff import average_hausdorff
 from torchmil.runtime import MIB, chunk_budget, spans
 
 _SOFTNESS = 0.05  # of the assignment to landmarks, in squared distance
@@ -22,19 +24,13 @@ def _likeness_(squared: Tensor) -> Tensor:
 def self_likeness(bags: Bags, memory_budget: int | None) -> Tensor:
     """``(B,)``: the mean of k over the pairs within each bag."""
     origin = bags.instances.new_zeros(bags.width)
-    blocks, place = plan_blocks(bags, int((chunk_budget(memory_budget, bags.device) / 16) ** 0.5))
-    totals = []
-    for block in blocks:
+    totals = bags.instances.new_zeros(len(bags))
+    for block in plan_blocks(bags, int((chunk_budget(memory_budget, bags.device) / 16) ** 0.5)):
         lefts, rights = (lift_block(bags.instances, block, origin, right=side) for side in (False, True))
-        total = 0
-        for left, rows in zip(lefts, block.real):
-            for right, columns in zip(rights, block.real):
-                tile = left.view(*rows.shape, -1).transpose(0, 1) @ right.view(*columns.shape, -1).permute(
-                    1, 2, 0
-                )
-                total = total + (_likeness_(tile) * rows.T[:, :, None] * columns.T[:, None]).sum((1, 2))
-        totals.append(total)
-    return torch.cat(totals)[place] / bags.sizes.square()  # type: ignore[arg-type]
+        for (left, rows), (right, columns) in product(zip(lefts, block.real), zip(rights, block.real)):
+            pairs = _likeness_(left @ right.permute(1, 2, 0)) * rows[:, :, None] * columns[:, None]
+            totals.index_add_(0, block.members, pairs.sum((1, 2)))
+    return totals / bags.sizes.square()
 
 
 def exact_distances(a: Bags, b: Bags, b_likeness: Tensor, memory_budget: int | None) -> Tensor:
@@ -48,7 +44,7 @@ def exact_distances(a: Bags, b: Bags, b_likeness: Tensor, memory_budget: int | N
         tile = _likeness_(left @ lift(a.instances[span], origin, right=True).T)
         cross.index_add_(0, owners[span], bag_mean(tile, b.sizes).T)
     discrepancy = self_likeness(a, memory_budget)[:, None] + b_likeness - 2 * cross / a.sizes[:, None]
-    return torch.stack([discrepancy.clamp_min(0), distances(a, b, memory_budget)])
+    return torch.stack([discrepancy.clamp_min(0), average_hausdorff(a, b, memory_budget=memory_budget)])
 
 
 def landmark_whitening(landmarks: Tensor) -> Tensor:
