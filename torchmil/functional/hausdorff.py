@@ -66,7 +66,9 @@ class _Sweep:
         # Lifting a block costs as much as a thin tile, so the right side is lifted once, a band at a time.
         self.band = max(1, 8 * cells // (rows * (b.width + 2) + 1))
 
-    def run(self, dtype: torch.dtype, only: Container[tuple[int, int]] | None = None) -> dict[tuple[int, int], Tensor]:
+    def run(
+        self, dtype: torch.dtype, only: Container[tuple[int, int]] | None = None
+    ) -> dict[tuple[int, int], Tensor]:
         """In float32, returns for each tile a number that is positive if the tile can be trusted."""
         a, b, same, tiles, slack = self.a, self.b, self.a is self.b, Tiles(), {}
         # Any point amid the data will do as the origin.
@@ -117,6 +119,8 @@ def _slack(to_b: list[Tensor], lefts: list[Tensor], diagonal: bool) -> Tensor:
     for near, left in zip(to_b, lefts):
         near = near.detach()
         if diagonal:
-            near = near.masked_fill(torch.eye(len(near), device=near.device, dtype=torch.bool)[:, None], torch.inf)
+            near = near.masked_fill(
+                torch.eye(len(near), device=near.device, dtype=torch.bool)[:, None], torch.inf
+            )
         slacks.append((near.amin(-1) - _TOO_CLOSE * left.detach()[..., -2]).amin())
     return torch.stack(slacks).amin()

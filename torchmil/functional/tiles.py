@@ -82,7 +82,9 @@ def plan_blocks(bags: Bags, rows: int) -> list[Block]:
     rows = max(1, rows)
     order = np.argsort(bags.host_sizes, kind="stable")
     sizes = bags.host_sizes[order]
-    members, first, count = torch.as_tensor(np.stack([order, bags.host_starts[order], sizes]), device=bags.device)
+    members, first, count = torch.as_tensor(
+        np.stack([order, bags.host_starts[order], sizes]), device=bags.device
+    )
     blocks, start = [], 0
     while start < len(sizes):
         ahead = sizes[start : start + rows]
@@ -93,7 +95,9 @@ def plan_blocks(bags: Bags, rows: int) -> list[Block]:
         span = slice(start, start + fitting)
         slots, last = torch.arange(int(sizes[span.stop - 1]), device=bags.device), count[span, None] - 1
         index, real = first[span, None] + torch.minimum(slots, last), (slots <= last).float()
-        blocks.append(Block(members[span], count[span], list(index.split(rows, 1)), list(real.split(rows, 1))))
+        blocks.append(
+            Block(members[span], count[span], list(index.split(rows, 1)), list(real.split(rows, 1)))
+        )
         start = span.stop
     return blocks
 

@@ -56,7 +56,7 @@ def boost(
     cells = torch.arange(bins**pack, device=y.device)
     digits = cells[:, None] // bins ** torch.arange(pack - 1, -1, -1, device=y.device) % bins
     # Bin by bin, so that the sums over bins run over an outer axis.
-    to_marginals = (digits.T == torch.arange(bins, device=y.device)[:, None, None]).float().flatten(0, 1)
+    to_marginals = (torch.arange(bins, device=y.device)[:, None, None] == digits.T).float().flatten(0, 1)
     to_marginals = torch.block_diag(to_marginals, to_marginals)
     joint = sides.new_empty(terms, codes.shape[1], 2 * len(cells))
     weights, choices, answers = sides.sum(1), [], []

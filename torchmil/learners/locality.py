@@ -44,7 +44,9 @@ def search_locality(
 
     All queries that probe a row are compared with it together, as one dense tile.
     """
-    probed = average_hausdorff(queries, bags[medoids], memory_budget=memory_budget).topk(min(probes, len(medoids)), largest=False)
+    probed = average_hausdorff(queries, bags[medoids], memory_budget=memory_budget).topk(
+        min(probes, len(medoids)), largest=False
+    )
     plan, members = np.array(probed.indices.tolist()), rows.cpu().numpy()
     found = probed.values.new_full((len(queries), len(bags)), torch.inf)
     for row in np.unique(plan):

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchmil.bags import Bags
+from torchmil.functional.hausdorff import average_hausdorff
 from torchmil.functional.segments import bag_mean
 from torchmil.functional.tiles import lift, lift_block, plan_blocks, squared_distance
-from torchmil.functional.hausdorff import average_hausdorff
 from torchmil.runtime import MIB, chunk_budget, spans
 
 _SOFTNESS = 0.05  # of the assignment to landmarks, in squared distance

@@ -1,0 +1,40 @@
+"""Options and fixtures for the tests and the doctests."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=25,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="run the tests on this torch device, such as cuda")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return torch.zeros(1, device=request.config.getoption("--device")).device
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The public data sets. Tests that need them skip without TORCHMIL_DATA."""
+    if not os.environ.get("TORCHMIL_DATA"):
+        pytest.skip("TORCHMIL_DATA is not set")
+    return Path(os.environ["TORCHMIL_DATA"]).resolve()
+
+
+@pytest.fixture(autouse=True)
+def _same_random_inputs():
+    torch.manual_seed(0)

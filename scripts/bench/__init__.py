@@ -1,0 +1,1 @@
+"""What the benchmarks, the experiments and the tests share."""

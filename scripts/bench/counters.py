@@ -1,0 +1,89 @@
+"""Count, on any device, what decides speed on a GPU: dispatched ops and reads by the host."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torchmil
+
+_PACKAGE = str(Path(torchmil.__file__).parent)
+_READS = {
+    *("item", "__bool__", "__int__", "__float__", "__index__", "tolist", "numpy", "cpu", "nonzero", "unique"),
+    *("bincount", "masked_select", "linalg_eigh", "linalg_svd", "linalg_cholesky", "equal", "allclose"),
+}
+_FACTORIES = {
+    "zeros",
+    "ones",
+    "empty",
+    "full",
+    "arange",
+    "eye",
+    "tensor",
+    "as_tensor",
+    "rand",
+    "randn",
+    "randperm",
+    "linspace",
+}
+
+
+class Ops(TorchDispatchMode):
+    """Counts every dispatched op."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += 1
+        return func(*args, **(kwargs or {}))
+
+
+class Watch(TorchFunctionMode):
+    """Lists the host reads, and the tensors made without a device, that code under ``root`` asks for."""
+
+    def __init__(self, root: str = _PACKAGE) -> None:
+        super().__init__()
+        self.root = root
+        self.reads: list[str] = []
+        self.strays: list[str] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name, frame = kwargs or {}, getattr(func, "__name__", ""), sys._getframe(1)
+        while frame.f_back and frame.f_code.co_filename.endswith(
+            ("torch/overrides.py", "torch/_tensor.py", "torch/functional.py")
+        ):
+            frame = frame.f_back
+        if frame.f_code.co_filename.startswith(self.root):
+            place = f"{name} at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+            if _waits_for_device(name, args, kwargs):
+                self.reads.append(place)
+            if name in _FACTORIES and kwargs.get("device") is None:
+                self.strays.append(place)
+        return func(*args, **kwargs)
+
+
+def _waits_for_device(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    if name in ("__getitem__", "__setitem__"):
+        keys = args[1] if isinstance(args[1], tuple) else (args[1],)
+        return any(
+            isinstance(key, torch.Tensor) and (key.dtype == torch.bool or key.ndim == 0) for key in keys
+        )
+    if name == "repeat_interleave":
+        return "output_size" not in kwargs
+    return name in _READS or (name == "segment_reduce" and not kwargs.get("unsafe"))
+
+
+def count_ops(work: Callable[[], object]) -> int:
+    with Ops() as ops:
+        work()
+    return ops.count
+
+
+def watch(work: Callable[[], object]) -> Watch:
+    with Watch() as seen:
+        work()
+    return seen

@@ -1,0 +1,164 @@
+import csv
+import io
+import json
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+from PIL import Image
+from samples import planted
+
+import torchmil
+
+QUICK = ("--features", "dwt", "--regions", 6, "--learner", "citation-knn")
+
+
+def rows(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+def test_fit_annotate_and_evaluate_agree_with_the_library(cli, folder, annotator, tmp_path):
+    images, labels, model = folder / "images", folder / "labels.csv", tmp_path / "m.safetensors"
+    assert cli("fit", images, "--labels", labels, "--out", model, *QUICK).status == 0
+    table = rows(cli("annotate", model, images).out)
+    np.testing.assert_allclose(
+        [[float(row[t]) for t in annotator.terms_] for row in table],
+        annotator.predict_proba(images),
+        atol=1e-4,
+    )
+
+    done = cli(
+        "annotate",
+        model,
+        images / "m01.png",
+        images / "m02.png",
+        "--out",
+        tmp_path / "p.jsonl",
+        "--overlays",
+        tmp_path / "o",
+    )
+    records = [json.loads(line) for line in (tmp_path / "p.jsonl").read_text().splitlines()]
+    assert (done.status, done.out, [";".join(r["terms"]) for r in records]) == (
+        0,
+        "",
+        [row["terms"] for row in table[1:3]],
+    )
+    assert Image.open(tmp_path / "o" / "m01.png").size == (640, 480)
+
+    masks = ("--masks", folder / "masks", "--mask-values", folder / "values.csv")
+    scores = json.loads(cli("evaluate", model, images, "--labels", labels, *masks, "--json").out)
+    assert scores["map"] == pytest.approx(
+        annotator.learner_.score(*bags_and_labels(annotator, folder)), abs=0.01
+    )
+    assert scores["top_region_purity"] > 0.6 and list(scores["per_term"]) == annotator.terms_
+    text = cli("evaluate", model, images, "--labels", labels, "--report", tmp_path / "r.html").out
+    assert all(word in text for word in ("MAP", "ROC AUC", "Hamming", "calibration", "brick"))
+    assert "Worst mistakes" in (tmp_path / "r.html").read_text()
+
+
+def bags_and_labels(annotator, folder):
+    (batch,) = annotator._extractor.stream(torchmil.io.find_images(folder / "images"), range(30))
+    return batch.bags, torchmil.io.read_labels(folder / "labels.csv").matrix
+
+
+def test_compare_prints_each_pair(cli, folder):
+    options = ("--features", "dwt,size", "--learner", "citation-knn", "--folds", 3, "--groups", "Patient")
+    lines = cli("compare", folder / "images", "--labels", folder / "labels.csv", *options).out.splitlines()
+    assert [line.split()[:2] for line in lines[1:3]] == [["dwt", "citation-knn"], ["size", "citation-knn"]]
+
+
+def test_broken_images_are_listed_and_the_others_saved(cli, folder, model, tmp_path):
+    images = shutil.copytree(folder / "images", tmp_path / "images")
+    (images / "m04.png").write_bytes((images / "m04.png").read_bytes()[:500])
+    (images / "m09.png").write_bytes(b"")
+    annotated = cli("annotate", model, images, "--out", tmp_path / "p.csv")
+    fitted = cli("fit", images, "--labels", folder / "labels.csv", "--out", tmp_path / "m", *QUICK)
+    for result in (annotated, fitted):
+        assert (
+            result.status == 2
+            and "m04.png: truncated" in result.err
+            and "m09.png: the file is empty" in result.err
+        )
+    assert (
+        len(rows((tmp_path / "p.csv").read_text()))
+        == len(torchmil.load(tmp_path / "m").learner_.labels_)
+        == 28
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("fit nowhere --labels {labels}", "nowhere: no such file"),
+        ("fit {images} --labels nothing.csv", "nothing.csv: cannot read"),
+        ("fit {images}", "give --labels"),
+        ("fit {images} --labels {labels} --learner forest", "unknown learner 'forest'"),
+        ("fit {images} --labels {labels} --features hog", "unknown features 'hog'"),
+        ("fit {images} --labels {labels} --regions 0", "--regions"),
+        ("fit {images} --labels {labels} --groups ward", "no column 'ward'"),
+        ("fit {images} --labels {labels} --device cuda:99", "not available"),
+        ("fit {images} --labels {labels} --out {labels}", "would be replaced"),
+        ("fit {images} --labels {labels} --out {labels}/m.safetensors", "cannot write"),
+        ("annotate {labels} {images}", "not a torchmil file"),
+        ("annotate {model} {images} --out p.xlsx", ".csv or .jsonl"),
+        ("annotate {model} {images} --overlays {images} --out p.csv", "replace the images"),
+        ("annotate {model} {images} --report {labels}/r.html", "cannot write"),
+        ("evaluate {model} {images} --labels {labels} --masks {images}", "go together"),
+        ("extract {images} --out {labels}", "not a folder"),
+    ],
+)
+def test_a_mistake_is_one_line_before_any_work(cli, folder, model, arguments, message, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torchmil.NCut, "forward", lambda *_: pytest.fail("the work began"))
+    places = {"images": folder / "images", "labels": folder / "labels.csv", "model": model}
+    result = cli(*(word.format(**places) for word in arguments.split()))
+    assert (result.status, result.out, result.err.count("\n")) == (2, "", 1) and message in result.err
+    assert not list(tmp_path.iterdir())
+
+
+def test_slide_features_work_in_every_command(cli, tmp_path):
+    (slides := tmp_path / "slides").mkdir()
+    bags, y = planted(30, terms=1)
+    for i, bag in enumerate([*bags, np.zeros((0, 6))]):
+        with h5py.File(slides / f"s{i:02}.h5", "w") as file:
+            file["features"], file["coords"] = bag, 256 * np.arange(2 * len(bag)).reshape(-1, 2)
+    (tmp_path / "l.csv").write_text(
+        "slide_id,label\n" + "".join(f"s{i:02},{'tumour' if v else 'normal'}\n" for i, (v,) in enumerate(y))
+    )
+    labels, model = ("--labels", tmp_path / "l.csv"), tmp_path / "m"
+    assert cli("fit", slides, *labels, "--out", model, "--learner", "ebmil").status == 0
+    assert json.loads(cli("evaluate", model, slides, *labels, "--json").out)["map"] > 0.95
+    assert (
+        json.loads(cli("compare", slides, *labels, "--learner", "mi-boosting", "--json").out)[0]["roc_auc"]
+        > 0.7
+    )
+    result = cli(
+        "annotate", model, slides, "--instances", tmp_path / "i.csv", "--report", tmp_path / "r.html"
+    )
+    assert result.status == 2 and "s30.h5: the bag is empty" in result.err and len(rows(result.out)) == 30
+    instances = rows((tmp_path / "i.csv").read_text())
+    assert len(instances) == sum(map(len, bags)) and (instances[1]["x"], instances[1]["y"]) == ("512", "768")
+
+
+def test_a_bag_file_brings_its_own_labels(cli, tmp_path):
+    bags, y = planted(30, terms=1)
+    np.savetxt(
+        tmp_path / "b.csv", [[y[i, 0], i, *row] for i, bag in enumerate(bags) for row in bag], delimiter=","
+    )
+    assert cli("fit", tmp_path / "b.csv", "--out", tmp_path / "m", "--learner", "ebmil").status == 0
+    torchmil.CitationKNN().fit(bags, y[:, 0] == 1).save(tmp_path / "bare")
+    assert json.loads(cli("evaluate", tmp_path / "m", tmp_path / "b.csv", "--json").out)["map"] > 0.95
+    assert (
+        np.mean(
+            [
+                row["terms"] == "True"
+                for row in rows(cli("annotate", tmp_path / "bare", tmp_path / "b.csv").out)
+            ]
+            == y[:, 0]
+        )
+        > 0.9
+    )
+    assert (
+        "does not apply" in cli("fit", tmp_path / "b.csv", "--out", tmp_path / "m", "--features", "dwt").err
+    )

@@ -1,0 +1,69 @@
+"""Fixtures that several folders of tests share."""
+
+import csv
+from typing import NamedTuple
+
+import pytest
+from PIL import Image
+
+from torchmil import Annotator, CitationKNN, NCut
+from torchmil.cli import main
+from torchmil.demo import make_mosaics
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys, device):
+    """Run the command line in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = 0
+        try:
+            main([str(arguments[0]), "--device", str(device), *map(str, arguments[1:])])
+        except SystemExit as stop:
+            status = stop.code
+        return Result(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def mosaics():
+    return make_mosaics(30)
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory, mosaics):
+    """images/, masks/, labels.csv with a patient column, and values.csv. Not to be changed."""
+    root = tmp_path_factory.mktemp("mosaics")
+    (root / "images").mkdir()
+    (root / "masks").mkdir()
+    rows = [("image", "terms", "patient")]
+    for i, (image, terms, mask) in enumerate(zip(*mosaics)):
+        Image.fromarray(image[::2, ::2]).save(root / "images" / f"m{i:02}.png")
+        Image.fromarray(mask[::2, ::2].astype("uint8") + 1).save(root / "masks" / f"m{i:02}.png")
+        rows.append((f"m{i:02}.png", ";".join(terms), f"p{i // 3}"))
+    with (root / "labels.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    names = sorted({term for terms in mosaics.terms for term in terms})
+    (root / "values.csv").write_text(
+        "value,term\n" + "".join(f"{i},{name}\n" for i, name in enumerate(names, 1))
+    )
+    return root
+
+
+@pytest.fixture(scope="session")
+def annotator(folder, mosaics, device):
+    return Annotator(NCut(6), "dwt", CitationKNN(), device=device).fit(folder / "images", mosaics.terms)
+
+
+@pytest.fixture(scope="session")
+def model(annotator, folder):
+    annotator.save(folder / "model.safetensors")
+    return folder / "model.safetensors"

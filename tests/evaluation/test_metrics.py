@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+import torch
+from samples import planted, quick
+from sklearn import metrics
+
+from torchmil import Annotation, Bags, CitationKNN, NCut
+from torchmil.evaluation import MaskScorer, compare, score_terms
+from torchmil.io.shards import Cut
+
+
+def test_scores_equal_scikit_learns():
+    rng = np.random.default_rng(0)
+    confidence, thresholds = rng.random((80, 3)), np.array([0.3, 0.5, 0.6])
+    truth, predicted = rng.random((80, 3)) < confidence, confidence >= thresholds
+    precision, recall, f1, _ = metrics.precision_recall_fscore_support(truth, predicted, average="macro")
+    expected = {
+        "map": metrics.average_precision_score(truth, confidence),
+        "roc_auc": metrics.roc_auc_score(truth, confidence),
+        "precision": precision,
+        "recall": recall,
+        "f1": f1,
+        "hamming_loss": metrics.hamming_loss(truth, predicted),
+        "brier": metrics.brier_score_loss(truth.ravel(), confidence.ravel()),
+    }
+    scores = score_terms(truth, confidence, "abc", thresholds)
+    assert {key: scores[key] for key in expected} == pytest.approx(expected)
+
+
+def test_unknown_labels_count_for_nothing_and_left_out_terms_are_named():
+    scores = score_terms(
+        [[1, 0], [0, 0], [np.nan, np.nan]], [[0.85, 0.05], [0.85, 0.05], [0.99, 0.99]], ["a", "b"]
+    )
+    assert (scores["left_out"], scores["map"], scores["hamming_loss"]) == (["b"], 0.5, 0.25)
+    assert scores["calibration_error"] == pytest.approx((0.35 + 0.05) / 2)
+
+
+def test_purity_and_pixel_accuracy_by_hand():
+    cut = Cut(torch.tensor([[0, 0, 0, 0, 1, 1]]), (1, 6))
+    annotation = Annotation("x", ["a", "b"], {"a": 1, "b": 1}, np.array([[0.9, 0.2], [0.1, 0.3]]), None, cut)
+    scorer = MaskScorer(["a", "b"], {1: "a", 2: "B", 3: "other"})
+    scorer.add(annotation, np.array([[1, 1, 1, 0, 2, 3]]), np.array([1, 1]))
+    assert scorer.result() == {
+        "top_region_purity": 0.625,
+        "pixel_accuracy": 0.8,
+        "per_term": {"a": 0.75, "b": 0.5},
+    }
+
+
+def test_compare_cuts_each_image_once(folder, mosaics, monkeypatch, device):
+    cut, forward = [], NCut.forward
+    monkeypatch.setattr(
+        NCut, "forward", lambda self, images: cut.append(len(images)) or forward(self, images)
+    )
+    features, learners = ["size", "dwt+hsv_histogram"], ["citation-knn", quick("MIBoosting")]
+    rows = compare(
+        folder / "images", mosaics.terms, features=features, learners=learners, folds=3, device=device
+    )
+    assert sum(cut) == 30 and [row["features"] for row in rows] == [features[1]] * 2 + ["size"] * 2
+
+
+def test_groups_stop_a_patient_from_sitting_on_both_sides(device):
+    bags = Bags([bag for bag in planted(20)[0] for _ in range(5)])
+    groups = np.repeat(np.arange(20), 5)
+    terms = [["a"] * (group % 2) for group in groups]
+    leaky, honest = (
+        compare(bags, terms, learners=[CitationKNN(1, 1)], groups=g, device=device)[0] for g in (None, groups)
+    )
+    assert leaky["roc_auc"] > 0.99 and honest["roc_auc"] < 0.8

@@ -1,0 +1,130 @@
+"""The rules that make the CPU path a good GPU path, checked on any device."""
+
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from bench.counters import Watch, count_ops, watch
+from samples import LEARNER_NAMES, photos, planted, quick
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from torchmil import JSEG, Bags, NCut, RegionFeatures
+from torchmil.functional import average_hausdorff, haar_dwt, kmeans, prototype_distance
+from torchmil.functional.color import rgb_to_luv
+
+LARGE = 2**32
+
+
+def stage(name, count, device, budget=LARGE):
+    """A call of one stage on ``count`` images or bags."""
+    if name in ("hausdorff", "prototypes", "kmeans"):
+        x = torch.randn(count, 10, 32, generator=torch.Generator().manual_seed(0)).to(device)
+        bags = Bags(x)
+        return {
+            "hausdorff": partial(average_hausdorff, bags, memory_budget=budget),
+            "prototypes": partial(prototype_distance, bags, x[0] + 1, memory_budget=budget),
+            "kmeans": partial(kmeans, x, 3, memory_budget=budget),
+        }[name]
+    images = photos().repeat(16, 1, 1, 1)[:count].to(device)
+    if name in ("ncut", "pixels", "jseg"):
+        segmenter = JSEG() if name == "jseg" else NCut(nodes="pixels" if name == "pixels" else "superpixels")
+        segmenter.memory_budget = budget
+        return partial(segmenter, images)
+    return partial(RegionFeatures(name, memory_budget=budget), images, NCut()(images))
+
+
+STAGES = ["ncut", "dwt", "pool", "classic", "hausdorff", "prototypes", "kmeans"]
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_ops_do_not_grow_with_the_batch(name, device):
+    one, many = stage(name, 1, device), stage(name, 64, device)
+    one()
+    assert count_ops(many) == count_ops(one)
+
+
+@pytest.mark.parametrize("name", ["ncut", "pool", "classic"])
+def test_the_default_budget_holds_eight_small_images(name, device):
+    default, large = stage(name, 8, device, None), stage(name, 8, device)
+    large()
+    assert count_ops(default) == count_ops(large)
+
+
+def test_pixel_graph_ops_do_not_grow_with_copies_of_an_image(device):
+    cut, image = NCut(4, "pixels", memory_budget=LARGE), photos(32, 32)[:1].to(device)
+    assert count_ops(lambda: cut(image.repeat(6, 1, 1, 1))) == count_ops(
+        lambda: cut(image.repeat(2, 1, 1, 1))
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [("ncut", 10), ("pool", 2), ("classic", 2), ("hausdorff", 1), ("prototypes", 0), ("kmeans", 0)],
+)
+def test_host_reads_are_few(name, most, device):
+    assert len(watch(stage(name, 8, device)).reads) <= most
+
+
+@pytest.mark.parametrize("name", [*STAGES, "pixels", "jseg", "sift_keypoints"])
+def test_stages_name_a_device_for_every_tensor_and_leave_the_global_generator(name, device):
+    work, before = stage(name, 2, device), torch.get_rng_state()
+    assert watch(work).strays == []
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("name", LEARNER_NAMES)
+def test_learners_name_a_device_for_every_tensor(name, device):
+    bags, y = planted(20)
+    packed = Bags(bags).to(device)
+    assert watch(lambda: quick(name).fit(packed, y).instance_scores(packed)).strays == []
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [("EBMIL", "rounds"), ("MIBoosting", "rounds"), ("GPMIL", "max_steps"), ("DiverseDensity", "steps")],
+)
+def test_no_host_read_per_round_or_step(name, setting, device):
+    bags, y = planted(20)
+    few, many = (
+        watch(partial(quick(name, device=device, **{setting: n}).fit, bags, y)).reads for n in (4, 20)
+    )
+    assert len(many) == len(few)
+
+
+def test_the_watch_catches_planted_faults(device):
+    x = torch.ones(3, device=device)
+    with Watch(root=str(Path(__file__).parent)) as seen:
+        torch.zeros(2), x.sum().item(), x[x > 0], bool(x[0]), x.unique()
+    assert (len(seen.strays), len(seen.reads)) == (1, 4)
+
+
+@pytest.mark.parametrize("name", ["ncut", "classic", "hausdorff", "prototypes"])
+def test_autocast_and_fast_matrix_products_change_nothing(name, device):
+    work = stage(name, 4, device)
+    expected = work()
+    torch.set_float32_matmul_precision("medium")  # TF32 on a GPU, bfloat16 on a CPU that has it
+    try:
+        with torch.autocast(device.type, dtype=torch.bfloat16):
+            found = work()
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    if isinstance(found, Bags):
+        found, expected = found.instances, expected.instances
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_fixed_shape_maths_traces_on_a_fake_gpu():
+    with FakeTensorMode():
+        images, x = torch.empty(2, 3, 8, 8, device="meta"), torch.empty(6, 32, device="meta")
+        bags = Bags.from_packed(x, [2, 4])
+        results = [haar_dwt(images), rgb_to_luv(images), average_hausdorff(bags), prototype_distance(bags, x)]
+    assert [tuple(r.shape) for r in results] == [(2, 3, 4, 4, 4), (2, 3, 8, 8), (2, 2), (2, 6)]
+    assert {r.device.type for r in results} == {"meta"}
+
+
+def test_stateless_stages_trace_under_torch_compile(device):
+    images = photos(32, 32).to(device)
+    compiled = torch.compile(lambda x: haar_dwt(rgb_to_luv(x)), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(images), haar_dwt(rgb_to_luv(images)))
