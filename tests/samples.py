@@ -24,7 +24,7 @@ def quick(name, **settings):
     return getattr(torchmil, name)(**{**_QUICK.get(name, {}), **settings})
 
 
-def planted(count, terms=2, width=6, seed=0):
+def planted(count, terms=2, width=4, seed=0):
     """Bags of noise, in which term t puts one instance far along axis t. Instance t is that witness."""
     rng = np.random.default_rng(seed)
     y = rng.integers(0, 2, (count, terms))

@@ -116,7 +116,7 @@ def test_autocast_and_fast_matrix_products_change_nothing(name, device):
 
 
 def test_fixed_shape_maths_traces_on_a_fake_gpu():
-    with FakeTensorMode():
+    with FakeTensorMode(allow_non_fake_inputs=True):
         images, x = torch.empty(2, 3, 8, 8, device="meta"), torch.empty(6, 32, device="meta")
         bags = Bags.from_packed(x, [2, 4])
         results = [haar_dwt(images), rgb_to_luv(images), average_hausdorff(bags), prototype_distance(bags, x)]

@@ -126,8 +126,8 @@ class Annotator(BaseEstimator):
                 width = getattr(self.learner_, "n_features_in_", batch.bags.width)
                 if batch.bags.width != width:
                     raise InputError(
-                        f"{inputs.where}: {inputs.names[batch.positions[0]]!r} has {batch.bags.width} features "
-                        f"per instance, but the model was fitted on {width}"
+                        f"{inputs.where}: {inputs.names[batch.positions[0]]!r} has {batch.bags.width} "
+                        f"features per instance, but the model was fitted on {width}"
                     )
                 yield batch
                 bar.update(len(batch.positions))

@@ -8,7 +8,7 @@ from PIL import Image
 
 __all__ = ["TERMS", "Mosaics", "make_mosaics"]
 
-# term -> scikit-image's name for the photograph, and the part of it (left, top, right, bottom) that shows the term
+# term -> scikit-image's name for the photograph, and the box (left, top, right, bottom) that shows the term
 _PHOTOGRAPHS = {
     "brick": ("brick", (0, 0, 512, 512)),
     "cat": ("chelsea", (40, 0, 380, 300)),

@@ -198,7 +198,7 @@ def _restore_features(saved: Any, given: Any) -> Any:
         given = given.sources
     candidates = given if isinstance(given, list | tuple) else [given]
     own = [module for module in candidates if isinstance(module, nn.Module) and type(module) is not Backbone]
-    sources = []
+    sources: list[str | nn.Module] = []
     for source in saved:
         if isinstance(source, str):
             if source not in SOURCES:

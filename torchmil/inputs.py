@@ -228,7 +228,7 @@ def open_inputs(paths: Sequence[Path]) -> Inputs:
             if len(paths) > 1:
                 raise InputError(f"{path}: a bag file or a folder of extracted bags must be the only input")
             return Shards(path) if path.is_dir() else _open_bag_file(path)
-    files = {}
+    files: dict[str, Path] = {}
     for path in paths:
         if path.is_dir():
             files |= {

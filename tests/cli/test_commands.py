@@ -120,7 +120,7 @@ def test_a_mistake_is_one_line_before_any_work(cli, folder, model, arguments, me
 def test_slide_features_work_in_every_command(cli, tmp_path):
     (slides := tmp_path / "slides").mkdir()
     bags, y = planted(30, terms=1)
-    for i, bag in enumerate([*bags, np.zeros((0, 6))]):
+    for i, bag in enumerate([*bags, np.zeros((0, 4))]):
         with h5py.File(slides / f"s{i:02}.h5", "w") as file:
             file["features"], file["coords"] = bag, 256 * np.arange(2 * len(bag)).reshape(-1, 2)
     (tmp_path / "l.csv").write_text(

@@ -164,10 +164,14 @@ def test_the_public_samples_show_as_in_a_viewer(data):
                 read_image(path)
             continue
         found = read(path)
-        if path.stem.startswith("shapes") and found.shape == shapes.shape:
+        if path.stem.startswith("shapes") and "palette" not in path.stem and found.shape == shapes.shape:
             assert error(found, shapes).mean() < 4, path
         elif path.parent.name == "exif":
             assert error(found, read(path.with_stem(path.stem[:-1] + "1"))).mean() < 4, path
+        elif path.stem == "poppies":  # Pillow mishandles this file's orientation
+            with tifffile.TiffFile(path) as tiff:
+                stored = tiff.pages[0].colormap.T[tiff.asarray()] >> 8
+            assert error(found, np.rot90(stored, -1)).max() <= 1
         elif path.parent.name == "pngsuite":
             import imagecodecs
 

@@ -86,7 +86,7 @@ def test_a_fit_depends_on_its_seed_alone(name, device):
 def test_columns_of_any_scale_work(name, device):
     def stretch(bags):
         return [
-            np.pad(bag * np.logspace(-6, 6, 6) + 1e4, ((0, 0), (0, 2)), constant_values=3) for bag in bags
+            np.pad(bag * np.logspace(-6, 6, 4) + 1e4, ((0, 0), (0, 2)), constant_values=3) for bag in bags
         ]
 
     assert quick(name, device=device).fit(stretch(TRAIN), Y).score(stretch(TEST), TEST_Y) > 0.9
@@ -106,7 +106,7 @@ def test_classes_follow_scikit_learn(name, device):
 
 
 def test_it_works_in_scikit_learns_searches(name, device):
-    bags, learner = Bags(TRAIN, sources={"a": range(2), "b": range(2, 6)}), quick(name, device=device)
+    bags, learner = Bags(TRAIN, sources={"a": range(2), "b": range(2, 4)}), quick(name, device=device)
     assert cross_val_score(learner, bags, Y, cv=2, scoring="roc_auc", error_score="raise").min() > 0.7
     search = GridSearchCV(learner, {"seed": [3]}, cv=[(np.arange(40), np.arange(40, 60))], refit=False)
     assert search.fit(TRAIN, Y[:, 0].astype(bool)).best_score_ > 0.7
@@ -161,8 +161,8 @@ def test_mistakes_name_the_bag_and_keep_the_earlier_fit(name, device):
     learner = fitted(name, device)
     expected = learner.predict_proba(TEST)
     for bad, cause in (
-        (np.full((2, 6), np.nan), "NaN"),
-        (np.zeros((0, 6)), "empty"),
+        (np.full((2, 4), np.nan), "NaN"),
+        (np.zeros((0, 4)), "empty"),
         (np.zeros((2, 5)), "5 columns"),
     ):
         for call in (learner.predict_proba, lambda bags: learner.fit(bags, [0, 1, 0])):

@@ -69,7 +69,7 @@ def test_the_locality_matrix_lists_every_bag_and_is_exact_when_all_rows_are_prob
 def test_gpmil_is_less_sure_far_from_the_data_and_stops_by_itself(device):
     bags, y = planted(60)
     learner = GPMIL(inducing=24, device=device).fit(bags, y)
-    near, far = (learner.predict_uncertainty(given).mean() for given in (bags, [np.full((3, 6), -30.0)]))
+    near, far = (learner.predict_uncertainty(given).mean() for given in (bags, [np.full((3, 4), -30.0)]))
     assert far > 1.5 * near and learner.steps_ < learner.max_steps
 
 
@@ -77,7 +77,7 @@ def test_gpmil_does_not_judge_by_size(device):
     rng = np.random.default_rng(0)
     bags, y = planted(60, terms=1)
     learner = quick("GPMIL", device=device).fit(bags, y)
-    small, large = learner.predict_proba([rng.normal(size=(4, 6)), rng.normal(size=(5000, 6))])[:, 0]
+    small, large = learner.predict_proba([rng.normal(size=(4, 4)), rng.normal(size=(5000, 4))])[:, 0]
     assert large < 0.3 and abs(large - small) < 0.2
 
 

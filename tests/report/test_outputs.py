@@ -98,12 +98,8 @@ def test_the_report_works_in_a_browser_with_thousands_of_images(browser, mosaics
     margin = np.abs(confidence - cuts) / np.where(confidence >= cuts, 1 - cuts, cuts)
     assert page.locator(".card h2").first.inner_text() == results[margin.min(1).argmin()].name
     page.wait_for_function("document.querySelector('canvas').width === 192")
-    assert (
-        page.evaluate(
-            "new Set(document.querySelector('canvas').getContext('2d').getImageData(0, 0, 192, 144).data).size"
-        )
-        > 20
-    )
+    pixels = "document.querySelector('canvas').getContext('2d').getImageData(0, 0, 192, 144).data"
+    assert page.evaluate(f"new Set({pixels}).size") > 20
 
     page.select_option("#term", label=HOSTILE)
     having = sum(HOSTILE in (*result.terms, *truth) for result, truth in zip(results, terms))
@@ -113,7 +109,7 @@ def test_the_report_works_in_a_browser_with_thousands_of_images(browser, mosaics
     page.click("[data-tab=plots]")
     assert page.locator("#plots img:visible").count() == 1
     page.click("[data-tab=prototypes]")
-    assert page.locator("#prototypes img:visible").count() >= 1
+    page.locator("#prototypes img:visible").first.wait_for(timeout=5000)
     page.select_option("#term", "-1")
     page.click("[data-tab=mistakes]")
     mistaken = sum(set(result.terms) != set(truth) for result, truth in zip(results, terms))

@@ -66,9 +66,7 @@ class Failures:
 
     def finish(self) -> None:
         if self.count and not self.quiet:
-            say(
-                f"{self.count} could not be read and {'was' if self.count == 1 else 'were'} left out; see above"
-            )
+            say(f"Left out {self.count} that could not be read; see above")
             raise typer.Exit(2)
 
 

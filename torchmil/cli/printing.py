@@ -52,6 +52,11 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
+def _print_left_out(of: str, terms: list[str]) -> None:
+    if terms:
+        print(f"Left out of {of}, for lack of a positive or a negative image: {listing(terms, 1000)}")
+
+
 def print_scores(scores: dict[str, Any]) -> None:
     """Each term's scores, then the overall ones."""
     keys = [key for key in _HEADINGS if key != "brier" and key in next(iter(scores["per_term"].values()))]
@@ -59,10 +64,7 @@ def print_scores(scores: dict[str, Any]) -> None:
     print_table([["term", *(_HEADINGS[key] for key in keys)], *rows])
     print(f"\nOverall, on {scores['images']} images:")
     print_table([[heading, scores[key]] for key, heading in _HEADINGS.items() if key in scores])
-    if scores["left_out"]:
-        print(
-            f"Left out of the means, for lack of a positive or a negative image: {listing(scores['left_out'], 1000)}"
-        )
+    _print_left_out("the means", scores["left_out"])
     if scores["not_in_model"]:
         print(f"Left out, since the model does not know them: {listing(scores['not_in_model'], 1000)}")
 
@@ -84,10 +86,7 @@ def print_comparison(rows: list[dict[str, Any]]) -> None:
         [["features", "learner", *(_HEADINGS[key] for key in keys), "seconds per fit"], *lines],
         text_columns=2,
     )
-    if done[0]["left_out"]:
-        print(
-            f"Left out of some folds, for lack of a positive or a negative image: {listing(done[0]['left_out'], 1000)}"
-        )
+    _print_left_out("some folds", done[0]["left_out"])
     for row in rows:
         if "error" in row:
             say(f"warning: skipped {row['learner']} on {row['features']}: {row['error']}")

@@ -34,9 +34,8 @@ def assess(
     learned = set(map(term_key, terms))
     unknown = [term for term in labels.terms if term_key(term) not in learned]
     if unknown and len(unknown) == len(labels.terms):
-        raise InputError(
-            f"{labels.path or inputs.where}: has the terms {listing(unknown)}; the model knows {listing(terms)}"
-        )
+        where = labels.path or inputs.where
+        raise InputError(f"{where}: has the terms {listing(unknown)}; the model knows {listing(terms)}")
     truth = dict(zip(labelled.positions, labelled.labels.matrix_for(terms)))
     scorer, mask_files = None, {}
     if masks is not None:
@@ -56,8 +55,8 @@ def assess(
     scores = score_terms(read, list(confidences.values()), terms, annotator.thresholds_)
     scores["not_in_model"] = unknown
     if scorer is not None:
-        where = scorer.result()
-        for term, purity in where.pop("per_term").items():
+        located = scorer.result()
+        for term, purity in located.pop("per_term").items():
             scores["per_term"][term]["top_region_purity"] = purity
-        scores |= where
+        scores |= located
     return scores

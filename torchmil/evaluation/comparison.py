@@ -41,7 +41,7 @@ def compare(
     on_error: OnError | None = None,
     progress: Progress = None,
 ) -> list[dict[str, Any]]:
-    """Cross-validate every pair of features and learner, on the same folds. Images are cut and described once.
+    """Cross-validate every pair of features and learner, on the same folds and one extraction.
 
     Args:
         images, terms, groups, on_error: as in ``Annotator.fit``. No group sits on both sides of a fold.

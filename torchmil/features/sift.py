@@ -1,6 +1,7 @@
 """SIFT descriptors from kornia, pooled per region."""
 
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,8 +22,7 @@ def _build(dense: bool, device: torch.device) -> nn.Module:
 
     with seeded(0), torch.inference_mode(False):  # their layers draw weights that are then overwritten
         if dense:
-            # This padding centres descriptor (i, j) on the 4x4 cell (i, j), in line with the mask.
-            module = DenseSIFTDescriptor(stride=4, padding=4)
+            module = DenseSIFTDescriptor()
         else:
             module = SIFTFeatureScaleSpace(_KEYPOINTS, descriptor_backend="pyramid")
         return module.requires_grad_(False).eval().to(device)
@@ -31,7 +31,16 @@ def _build(dense: bool, device: torch.device) -> nn.Module:
 def sift(maps: RegionMaps) -> Tensor:
     """128: the mean of upright RootSIFT descriptors 32 pixels wide, on a grid of 8 pixels."""
     half_size = pad_to_multiple(maps.first_level[:, :1] / 200, 4)
-    return maps.pool(_build(True, half_size.device)(half_size), 8)
+    dense: Any = _build(True, half_size.device)
+    # kornia's forward pools at every pixel, one orientation at a time; the grid needs a sixteenth of that.
+    kernel = dense.bin_pooling_kernel.weight.expand(8, -1, -1, -1)
+    cells = F.conv2d(dense.get_gradient_histograms(half_size), kernel, stride=4, padding=2, groups=8)
+    # This padding centres descriptor (i, j) on the 4x4 cell (i, j), in line with the mask.
+    windows = F.pad(cells, (1, 1, 1, 1)).unfold(2, 4, 1).unfold(3, 4, 1)
+    descriptors = windows.permute(0, 1, 4, 5, 2, 3).flatten(1, 3)
+    length = descriptors.square().sum(1, keepdim=True).sqrt().clamp_min(1e-12)
+    clipped = (descriptors / length).clamp_max(dense.clipval)
+    return maps.pool((clipped / clipped.sum(1, keepdim=True).clamp_min(1e-12) + dense.eps).sqrt(), 8)
 
 
 def sift_keypoints(maps: RegionMaps) -> Tensor:

@@ -99,7 +99,7 @@ class _Sweep:
 
 
 def _minima(lefts: list[Tensor], rights: list[Tensor], tiles: Tiles) -> tuple[list[Tensor], list[Tensor]]:
-    """Squared distances from each piece's instances to the other block's bags, taken while the tile is in cache.
+    """Squared distances from each piece's instances to the other block's bags, taken tile by tile.
 
     Each is ``(a's bags, the piece's slots, b's bags)``.
     """

@@ -101,7 +101,8 @@ def read_arff(path: Path) -> Labelled:
     bag = relational[0]
     # The bag's name stands just before it; MEKA puts labels before that, Weka and Mulan after the bag.
     label_at = [i for i in range(len(attributes)) if i not in (bag - 1, bag)]
-    parts, names, labels = [], [], []
+    names: list[str] = []
+    parts, labels = [], []
     for where, line in lines:
         if line.startswith("{"):
             raise InputError(f"{where}: sparse ARFF rows are not supported")

@@ -90,7 +90,7 @@ def class_targets(
 def _group(
     x: np.ndarray, owners: Sequence[str], labels: Sequence[str] | None, name: str, path: Path
 ) -> Labelled:
-    """Gather instances by bag. Where 0/1 labels differ within a bag they are the instances': any 1 decides."""
+    """Gather instances by bag. 0/1 labels that differ within a bag are the instances': any 1 decides."""
     rows: dict[str, list[int]] = {}
     for row, owner in enumerate(owners):
         rows.setdefault(owner, []).append(row)

@@ -84,7 +84,8 @@ def read_rows(path: Path) -> list[Row]:
         cells += len(row)
         if len(row) > MAX_TABLE_COLUMNS or cells > MAX_TABLE_CELLS:
             raise InputError(
-                f"{path}, line {line}: over the limit of {MAX_TABLE_COLUMNS:,} columns or {MAX_TABLE_CELLS:,} cells"
+                f"{path}, line {line}: over the limit of {MAX_TABLE_COLUMNS:,} columns "
+                f"or {MAX_TABLE_CELLS:,} cells"
             )
         if any(row := [clean(cell) for cell in row]):
             table.append(Row(line, row))

@@ -180,8 +180,9 @@ class Learner(EstimatorModule):
         """Say at once that a fit would take hours."""
         if operations > _CPU_REACH * (1 if data.device.type == "cpu" else 100):
             raise InputError(
-                f"{type(self).__name__} would need about {operations:.0e} operations for {data.total:,} instances "
-                f"of {data.width} features, which is out of reach; GPMIL, AttentionMIL and Ensemble fit bags this large"
+                f"{type(self).__name__} would need about {operations:.0e} operations for {data.total:,} "
+                f"instances of {data.width} features, which is out of reach; "
+                "GPMIL, AttentionMIL and Ensemble fit bags this large"
             )
 
     def _scaled(self, bags: Bags) -> ScaledBags:

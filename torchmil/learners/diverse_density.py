@@ -37,7 +37,7 @@ class DiverseDensity(Learner):
         *,
         starts: int = 8,
         steps: int = 100,
-        learning_rate: float = 0.05,
+        learning_rate: float = 0.1,
         standardize: bool = True,
         seed: int = 0,
         device: Device = None,

@@ -1,6 +1,6 @@
 """Existence-based multiple-instance learning (Yuan, Wang and Song)."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -50,6 +50,7 @@ class EBMIL(Learner):
         max_prototypes: a term with more positive instances than this uses a random sample of them.
     """
 
+    sources_: list[Any]  # [name, first column, end]; lists, as JSON gives them back
     choices_: Tensor  # (T, rounds) rows among the kept prototypes
     edges_: Tensor  # (T, rounds, bins - 1)
     answers_: Tensor  # (T, rounds, bins)
@@ -138,7 +139,7 @@ class EBMIL(Learner):
         search = PrototypeSearch(data, labels, self.max_prototypes, self.opposite, self.seed)
         found = []
         for _, start, stop in self.sources_:
-            columns, delta2 = slice(start, stop), None  # type: ignore[misc]
+            columns, delta2 = slice(start, stop), None
             if self.delta2_ is not None:
                 spread = (
                     data.rows(data.sample(1024, np.random.default_rng(self.seed)))[:, columns].square().sum(1)
@@ -162,7 +163,7 @@ class EBMIL(Learner):
         keys, choices = np.unique(keys, axis=0, return_inverse=True)
         self.choices_ = torch.as_tensor(choices.reshape(self.answers_.shape[:2]), device=data.device)
         for i, (_, start, stop) in enumerate(self.sources_):
-            kept = keys[keys[:, 0] == i, 2 : 2 + stop - start]  # type: ignore[operator]
+            kept = keys[keys[:, 0] == i, 2 : 2 + stop - start]
             setattr(self, f"prototypes_{i}_", torch.as_tensor(kept.astype(np.float32), device=data.device))
         row = keys[:, 1].astype(np.int64)
         bag = np.searchsorted(data.sizes.cumsum(), row, side="right")

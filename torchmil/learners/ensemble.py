@@ -57,9 +57,8 @@ class Ensemble(Learner):
             return [
                 build(m).set_params(seed=self.seed, standardize=self.standardize) for m in _DEFAULT_MEMBERS
             ]
-        if not isinstance(self.members, Sequence) or not all(
-            isinstance(m, Learner) for m in self.members or [None]
-        ):
+        given = self.members if isinstance(self.members, Sequence) else ()
+        if not given or not all(isinstance(member, Learner) for member in given):
             raise InputError(f"members must be a list of one or more torchmil learners, got {self.members!r}")
         return [clone(member) for member in self.members]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchmil.bags import Bags
@@ -100,6 +101,8 @@ class GPMIL(Learner):
             seed=self.seed,
         )
         gp.mean_module.constant.copy_(y.nanmean(0).logit())
+        if gp.mixing is not None:
+            gp.mixing.copy_(_mixing_from_labels(y, gp.mixing))
         count = len(labelled_bags(y))
         elbo = BagELBO(self.likelihood_, gp, count, self.kl_weight)
         with seeded(self.seed):
@@ -181,6 +184,15 @@ class GPMIL(Learner):
         found = self._by_chunks(lambda chunk: self._bag_draws(chunk).std(0), packed, len(packed))
         deviation = torch.zeros_like(found).index_copy_(1, self.learned_, found[:, self.learned_])
         return give(deviation.repeat(1, 2) if self.classes_.shape == (2,) else deviation)
+
+
+def _mixing_from_labels(y: Tensor, noise: Tensor) -> Tensor:
+    """Start from the labels' principal components: from a wrong sign, a rare term would not recover."""
+    labels = F.normalize((y - y.nanmean(0)).nan_to_num().double(), dim=0)
+    values, vectors = torch.linalg.eigh(labels.T @ labels)
+    components = (vectors * values.clamp_min(0).sqrt()).flip(1)[:, : noise.shape[1]]
+    components = components * components.gather(0, components.abs().argmax(0, keepdim=True)).sign()
+    return F.normalize(F.pad(components, (0, noise.shape[1] - components.shape[1])) + 0.1 * noise, dim=1)
 
 
 def _antithetic(draws: Draws, rows: int) -> Tensor:

@@ -92,7 +92,8 @@ class EstimatorModule(ClassifierMixin, BaseEstimator, nn.Module):
             if any("." in key for key in state):
                 self._build_children(state)
                 for child in self.children():
-                    child.to(device).requires_grad_(False).eval()
+                    child.to(device).eval()
+                self.requires_grad_(False)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def settings(self) -> dict[str, Any]:

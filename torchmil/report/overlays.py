@@ -76,7 +76,7 @@ def heat_map(annotation: Annotation, term: str, *, side: int = 640) -> Image.Ima
 
 
 def _owners(scores: np.ndarray) -> np.ndarray:
-    """For each region, the term that it speaks for, or -1. A term always gets its best region, if it is free."""
+    """For each region, the term that it speaks for, or -1. A term gets its best region if that is free."""
     if not scores.size:
         return np.full(len(scores), -1)
     strong = np.where(scores >= 0.6 * scores.max(0), scores, -1)

@@ -1,5 +1,7 @@
 """Leading eigenvectors of D^-1/2 W D^-1/2, batched over images."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -46,25 +48,24 @@ def pixel_eigenvectors(
     start: Tensor,
     count: int,
     *,
-    degree: int = 40,
     tolerance: float = 2e-5,
-    limit: int = 20,
+    products: int = 1000,
 ) -> tuple[Tensor, Tensor]:
     """Chebyshev-filtered subspace iteration (Zhou and Saad), which needs only products with the graph.
 
     ``start (B, k, length)`` is a rough solution with a few more than ``count`` vectors. An image is
-    done, and stays as it is, once a filter of ``degree`` products moves its eigenvalues by less than
-    ``tolerance``. Returns what `dense_eigenvectors` does.
+    done, and stays as it is, once a filter moves its eigenvalues by less than ``tolerance``, and
+    after ``products`` products at the latest. Returns what `dense_eigenvectors` does.
     """
     basis = start * graph.degree.sqrt()[:, None]
     values = basis.new_full(basis.shape[:2], -1.0)
     done = torch.zeros(len(basis), 1, dtype=torch.bool, device=basis.device)
-    # Damp the spectrum below 1 - gap. The gap bounds the gain at cosh(degree x sqrt(2 gap)) = cosh(4.5),
-    # so that the last vectors of the block survive in float32 whatever their eigenvalues.
-    gap = 0.5 * (4.5 / degree) ** 2
-    if basis.shape[1] * 32 > graph.height * graph.width:  # a tiny image, whose wanted values lie far below 1
-        degree, gap, limit = 4, 0.9, 40 * limit
-    for _ in range(limit):
+    # Damp the spectrum below 1 - gap. By Weyl's law the block's eigenvalues lie above that even in a flat
+    # image, and edges only raise them. The degree bounds the gain at cosh(degree x sqrt(2 gap)) = cosh(4.5),
+    # so that the last vectors of the block survive in float32.
+    gap = min(0.9, max(0.006, 1.5 * graph.radius**2 * basis.shape[1] / (graph.height * graph.width)))
+    degree = round(4.5 / math.sqrt(2 * gap))
+    for _ in range(products // degree):
         fresh = _orthonormal(_chebyshev(graph, basis, degree, -1.0, 1 - gap))
         ritz, rotation = _rayleigh_ritz(fresh, graph.add_product_(torch.zeros_like(fresh), fresh))
         settled = (ritz - values)[:, :count].abs().amax(1, keepdim=True) < tolerance

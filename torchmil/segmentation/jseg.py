@@ -60,7 +60,9 @@ class JSEG(Segmenter):
     def _segment(self, images: Tensor) -> Tensor:
         height, width = bounded_size(images.shape[-2], images.shape[-1], _PIXELS)
         luv = shrink_to_luv(images, height, width)
-        smooth = F.avg_pool2d(luv, 3, 1, 1, count_include_pad=False).flatten(2).mT.round()
+        smooth = F.avg_pool2d(luv, 3, 1, 1, count_include_pad=False).flatten(2).mT.round().double()
+        # Whole numbers tie in distance, and rounding, which depends on the batch, would then decide.
+        smooth += 1e-3 * torch.sin(smooth + smooth.roll(1, -1) * 2**0.5 + smooth.roll(2, -1) * 3**0.5)
         palette = kmeans(smooth[:, :: 1 + height * width // 4096], self.colors, seed=self.seed)
         classes = squared_distance(smooth, palette).argmin(-1).view(-1, height, width)
         scales = torch.stack([j_image(classes, self.colors, window) for window in self.windows], 1)

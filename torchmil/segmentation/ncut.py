@@ -37,7 +37,7 @@ class NCut(Segmenter):
         seed: for the eigensolver's starting vectors.
         memory_budget: bytes of working memory, which sets how many images are cut at once.
 
-    >>> image = torch.zeros(1, 3, 32, 32)
+    >>> image = torch.zeros(1, 3, 40, 40)
     >>> image[..., 20:] = 1
     >>> NCut(regions=2)(image)[0, 0, 18:22].tolist()
     [0, 0, 1, 1]
@@ -107,7 +107,7 @@ class NCut(Segmenter):
         )
 
     def _pixel_spectrum(self, luv: Tensor) -> tuple[PixelGraph, Tensor, Tensor]:
-        """The pixel graph and its leading eigenpairs, refined from those of the graph summed over superpixels."""
+        """The pixel graph and its leading eigenpairs, refined from those of its sum over superpixels."""
         height, width = luv.shape[-2:]
         graph = PixelGraph(luv, max(1, round(self.reach)), self.contrast)
         grid = Grid.plan(height, width, max(2 * self.superpixels, 4 * self.regions))
