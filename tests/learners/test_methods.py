@@ -114,7 +114,9 @@ def test_ebmil_learns_a_and_b_and_no_c_only_with_opposite_prototypes(device):
 
 def test_ebmil_by_the_papers_rules(device):
     (train, y), (test, truth) = planted(60), planted(40, seed=1)
-    learner = EBMIL("paper", criterion="error", binning="width", shrinkage=1, device=device).fit(train, y)
+    learner = EBMIL("paper", criterion="error", binning="width", shrinkage=1, sweeps=None, device=device).fit(
+        train, y
+    )
     assert learner.score(test, truth) > 0.9
     assert learner.answers_.any(2).sum(1).tolist() == np.ceil(1.1 * y.sum(0)).tolist()
 

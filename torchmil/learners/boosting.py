@@ -28,47 +28,55 @@ def bin_columns(columns: Tensor, edges: Tensor) -> Tensor:
 
 
 def _joint_codes(binned: Tensor, positive: Tensor, bins: int, pack: int) -> Tensor:
-    """``(G, C / pack, N)``: the label and the bins of ``pack`` columns as the digits of one number."""
-    binned = torch.cat([binned, binned[:, :1].expand(-1, -binned.shape[1] % pack, -1)], 1)
+    """``(turns, G, C / pack, N)``: the label and the bins of ``pack`` columns as the digits of one number."""
+    binned = torch.cat([binned, binned[:, :, :1].expand(-1, -1, -binned.shape[2] % pack, -1)], 2)
     codes = positive[:, None].to(torch.int16)
-    for digit in binned.unflatten(1, (-1, pack)).unbind(2):
+    for digit in binned.unflatten(2, (-1, pack)).unbind(3):
         codes = codes * bins + digit
     return codes.long()
 
 
 def boost(
-    binned: Tensor, y: Tensor, bins: int, rounds: int, criterion: str = "z", shrinkage: float = 1.0
+    binned: Tensor,
+    y: Tensor,
+    bins: int,
+    rounds: int,
+    criterion: str = "z",
+    shrinkage: float = 1.0,
+    turns: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """Boost each of G terms over its own ``(G, C, N)`` binned columns, for labels ``(G, N)``.
 
     A weak learner answers h = 1/2 log((W+ + eps) / (W- + eps)) in each bin of one column. Each round
     takes the column of least weighted error, or of least Z = sum sqrt(W+ W-) (Schapire and Singer).
+    The columns are ``turns`` equal runs, and each round chooses within the next run.
 
     Returns the chosen columns ``(G, rounds)`` and their answers ``(G, rounds, bins)``.
     """
-    terms, columns, count = binned.shape
+    terms, columns, count = len(binned), binned.shape[1] // turns, binned.shape[2]
     sides = torch.stack([y == 0, y == 1], 1).float()  # unknown labels are on neither
     sign = sides[:, 1] - sides[:, 0]
     epsilon = 1 / sides.sum((1, 2))[:, None]
     # One scatter fills the joint histograms of several columns, which cuts its work by that factor.
     pack = max(1, min(int(math.log(max(2, count / 3), bins)), int(math.log(256.5, bins))))
-    codes = _joint_codes(binned, y == 1, bins, pack)
+    codes = _joint_codes(binned.unflatten(1, (turns, columns)).transpose(0, 1), y == 1, bins, pack)
     cells = torch.arange(bins**pack, device=y.device)
     digits = cells[:, None] // bins ** torch.arange(pack - 1, -1, -1, device=y.device) % bins
     # Bin by bin, so that the sums over bins run over an outer axis.
     to_marginals = (torch.arange(bins, device=y.device)[:, None, None] == digits.T).float().flatten(0, 1)
     to_marginals = torch.block_diag(to_marginals, to_marginals)
-    joint = sides.new_empty(terms, codes.shape[1], 2 * len(cells))
+    joint = sides.new_empty(terms, codes.shape[2], 2 * len(cells))
     weights, choices, answers = sides.sum(1), [], []
-    for _ in range(rounds):
+    for turn in (number % turns for number in range(rounds)):
         weights = (sides * (0.5 * F.normalize(sides * weights[:, None], 1, -1, 1e-30))).sum(1)
-        joint.zero_().scatter_add_(2, codes, weights[:, None].expand_as(codes))
+        joint.zero_().scatter_add_(2, codes[turn], weights[:, None].expand_as(codes[turn]))
         mass = (to_marginals @ joint.flatten(0, 1).T).view(2, bins, pack, terms, -1)
         loss = (mass[0] * mass[1]).sqrt_() if criterion == "z" else torch.minimum(mass[0], mass[1])
         # Rounded, so that columns that tie go to the first, however their sums were added up.
         choice = loss.sum(0).mul_(2**18).round_().permute(1, 2, 0).flatten(1)[:, :columns].argmin(1)
         term = torch.arange(terms, device=y.device)
         negative, positive = mass[:, :, choice % pack, term, choice // pack].mT
+        choice = choice + turn * columns
         answer = shrinkage * 0.5 * ((positive + epsilon) / (negative + epsilon)).log()
         weights = (weights * (-sign * answer.gather(1, binned[term, choice].long())).exp()).clamp_min_(1e-15)
         choices.append(choice)

@@ -42,7 +42,10 @@ class EBMIL(Learner):
         bins: bins per weak learner, from 2 to 256.
         criterion: choose columns by Schapire and Singer's "z", or by weighted "error" as in the paper.
         shrinkage: the factor on each round's answers. The paper has 1.
-        binning: "quantile", or "width" for equal steps of the similarity exp(-d^2 / delta2).
+        sweeps: the rounds take turns on random shares of the columns, so that each column is seen this
+            many times in all, which curbs overfitting. None shows every round every column, as in the paper.
+        binning: "quantile" with both classes weighted alike, or "width" for equal steps of the
+            similarity exp(-d^2 / delta2).
         delta2: for "width", as a multiple of a source's mean squared distance between instances.
             By default cross-validated.
         opposite: whether to use opposite prototypes.
@@ -62,7 +65,8 @@ class EBMIL(Learner):
         *,
         bins: int = 4,
         criterion: Literal["z", "error"] = "z",
-        shrinkage: float = 0.5,
+        shrinkage: float = 0.25,
+        sweeps: int | None = 2,
         binning: Literal["quantile", "width"] = "quantile",
         delta2: float | None = None,
         opposite: bool = True,
@@ -76,11 +80,12 @@ class EBMIL(Learner):
         super().__init__(standardize, seed, device, memory_budget)
         self.rounds, self.bins, self.criterion, self.shrinkage = rounds, bins, criterion, shrinkage
         self.binning, self.delta2, self.opposite = binning, delta2, opposite
-        self.per_source, self.max_prototypes = per_source, max_prototypes
+        self.sweeps, self.per_source, self.max_prototypes = sweeps, per_source, max_prototypes
 
     def _check_settings(self) -> None:
         if self.rounds != "paper":
             check_count("rounds", self.rounds)
+        check_count("sweeps", self.sweeps, optional=True)
         check_count("bins", self.bins, 2)
         if self.bins > 256:
             raise InputError(f"bins must be at most 256, got {self.bins}")
@@ -146,10 +151,13 @@ class EBMIL(Learner):
                 )
                 delta2 = self.delta2_ * 2 * float(spread.mean()) + 1e-12
             found.append(search.candidates(columns, self.bins, delta2, self._tile_budget))
-        binned = torch.cat([candidates.binned[search.own] for candidates in found], 1)
-        choice, answers = boost(binned, y.T, self.bins, rounds, self.criterion, self.shrinkage)
-        source, row = choice // search.own.shape[1], search.own.gather(1, choice % search.own.shape[1])
-        edges = torch.stack([candidates.edges for candidates in found])[source, row]
+        turns = 1 if self.sweeps is None else -(-rounds // self.sweeps)
+        dealt = torch.as_tensor(search.turns(len(found), turns), device=y.device).flatten(1)
+        binned = torch.cat([candidates.binned for candidates in found])[dealt]
+        choice, answers = boost(binned, y.T, self.bins, rounds, self.criterion, self.shrinkage, turns)
+        column, pairs = dealt.gather(1, choice), len(search.prototype)
+        source, row = column // pairs, torch.as_tensor(search.prototype, device=y.device)[column % pairs]
+        edges = torch.cat([candidates.edges for candidates in found])[column]
         vectors = edges.new_zeros(*row.shape, max(candidates.vectors.shape[1] for candidates in found))
         for i, candidates in enumerate(found):
             vectors[..., : candidates.vectors.shape[1]] += candidates.vectors[row] * (source == i)[..., None]

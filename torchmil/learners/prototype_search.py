@@ -14,6 +14,7 @@ from torchmil.runtime import spans
 
 _RUNS = (0.8, 1.0, 1.2)  # k over the number of positive bags; the paper has 40, 50 and 60 for 50
 _MOST_CENTRES = 128
+_FEWEST_PER_TURN = 4
 _CLUSTERED = 4096  # instances that k-means sees
 
 
@@ -34,23 +35,23 @@ def centre_counts(positives: np.ndarray) -> np.ndarray:
 
 @dataclass
 class Candidates:
-    """For one source, the prototypes of a chunk of terms. Positive ones that terms share are mapped once."""
+    """For one source: the prototypes, and a column for each pair of a term and one of its prototypes."""
 
-    vectors: Tensor  # (P, the source's width)
-    edges: Tensor  # (P, bins - 1), on the squared distance
-    binned: Tensor  # (P, bags)
+    vectors: Tensor  # (prototypes, the source's width)
+    edges: Tensor  # (pairs, bins - 1), on the squared distance
+    binned: Tensor  # (pairs, bags)
 
 
 class PrototypeSearch:
-    """The candidates of some terms.
+    """The candidates of some terms. A positive prototype that several terms share is mapped once.
 
     Attributes:
-        origins: ``(P,)`` the training instance that each prototype is, or -1 for a k-means centre.
-        own: ``(terms, C)`` each term's prototypes, padded with its first.
+        origins: ``(prototypes,)`` the training instance that each is, or -1 for a k-means centre.
+        prototype, term: ``(pairs,)`` the two sides of each pair, in the order of the prototypes.
     """
 
     def __init__(self, data: ScaledBags, y: np.ndarray, limit: int, opposite: bool, seed: int) -> None:
-        self.data, self.seed = data, seed
+        self.data, self.y, self.seed = data, y, seed
         rows = [positive_rows(data, labels, limit, seed) for labels in y.T]
         shared = np.unique(np.concatenate(rows))
         self.positives = data.rows(shared)
@@ -73,9 +74,22 @@ class PrototypeSearch:
         self.origins = torch.as_tensor(
             np.pad(shared, (0, total - len(shared)), constant_values=-1), device=data.device
         )
-        longest = max(map(len, own))
-        padded = [np.pad(mine, (0, longest - len(mine)), constant_values=mine[0]) for mine in own]
-        self.own = torch.as_tensor(np.stack(padded), device=data.device)
+        order = np.argsort(np.concatenate(own), kind="stable")
+        self.prototype = np.concatenate(own)[order]
+        self.term = np.repeat(np.arange(len(own)), list(map(len, own)))[order]
+
+    def turns(self, sources: int, count: int) -> np.ndarray:
+        """``(terms, count, width)``: each term's columns, dealt at random into ``count`` turns.
+
+        A column's number is source x pairs + pair. Short turns repeat their last, which changes no choice.
+        """
+        dealt = []
+        for term in range(self.y.shape[1]):
+            columns = np.add.outer(len(self.term) * np.arange(sources), np.flatnonzero(self.term == term))
+            shuffled = np.random.default_rng(self.seed).permutation(columns.ravel())
+            dealt.append(np.resize(shuffled, (count, max(_FEWEST_PER_TURN, -(-len(shuffled) // count)))))
+        width = max(turns.shape[1] for turns in dealt)
+        return np.stack([np.pad(turns, ((0, 0), (0, width - turns.shape[1])), "edge") for turns in dealt])
 
     def _vectors(self, columns: slice, tile_budget: int | None) -> Tensor:
         parts = [self.positives[:, columns]]
@@ -96,18 +110,31 @@ class PrototypeSearch:
     def candidates(
         self, columns: slice, bins: int, delta2: float | None, tile_budget: int | None
     ) -> Candidates:
-        """Quantile bins, or with ``delta2`` bins of equal width in exp(-d^2 / delta2)."""
-        vectors, edges, binned = self._vectors(columns, tile_budget), [], []
-        for span in spans(len(vectors), self.data.budget // (16 * len(self.data))):
-            chunks = self.data.chunks(columns=columns)
-            squared = torch.cat(
-                [nearest_squared(chunk, vectors[span], tile_budget) for chunk in chunks]
-            ).T.contiguous()
-            edges.append(
-                quantile_edges(squared, bins) if delta2 is None else _even_edges(squared, bins, delta2)
+        """Class-balanced quantile bins, or with ``delta2`` bins of equal width in exp(-d^2 / delta2)."""
+        data, vectors, edges, binned = self.data, self._vectors(columns, tile_budget), [], []
+        balanced = torch.as_tensor(_balanced_sample(self.y, max(32, 4 * bins)), device=data.device)
+        for span in spans(len(self.term), data.budget // (32 * len(data))):
+            first, last = self.prototype[span][[0, -1]]
+            mapped = [
+                nearest_squared(chunk, vectors[first : last + 1], tile_budget).T
+                for chunk in data.chunks(columns=columns)
+            ]
+            rows, terms = torch.as_tensor(
+                np.stack([self.prototype[span] - first, self.term[span]]), device=data.device
             )
+            squared = torch.cat(mapped, 1).index_select(0, rows)
+            if delta2 is None:
+                edges.append(quantile_edges(squared.gather(1, balanced[terms]), bins))
+            else:
+                edges.append(_even_edges(squared, bins, delta2))
             binned.append(bin_columns(squared, edges[-1]))
         return Candidates(vectors, torch.cat(edges), torch.cat(binned))
+
+
+def _balanced_sample(y: np.ndarray, count: int) -> np.ndarray:
+    """``(terms, 2 count)``: as many positive bags as negative, so that a rare term gets bins of its own."""
+    sides = [np.flatnonzero(labels == side) for labels in y.T for side in (0, 1)]
+    return np.reshape([bags[np.arange(count) * len(bags) // count] for bags in sides], (y.shape[1], -1))
 
 
 def _even_edges(squared: Tensor, bins: int, delta2: float) -> Tensor:

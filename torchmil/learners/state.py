@@ -98,7 +98,8 @@ class EstimatorModule(ClassifierMixin, BaseEstimator, nn.Module):
 
     def settings(self) -> dict[str, Any]:
         """The arguments that a model file keeps. The device and the budget belong to the machine."""
-        return {k: v for k, v in self.get_params(deep=False).items() if k not in ("device", "memory_budget")}
+        arguments = BaseEstimator.get_params(self, deep=False)
+        return {name: value for name, value in arguments.items() if name not in ("device", "memory_budget")}
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically, for ``torchmil.load``."""
