@@ -13,8 +13,10 @@ from sklearn.metrics import roc_auc_score
 
 from torchmil import EBMIL, GPMIL, Bags, CitationKNN, Ensemble, InputError, OneNormSVM, SetKernelGP
 from torchmil.evaluation import score_terms
+from torchmil.functional import average_hausdorff
 from torchmil.learners.boosting import boost
 from torchmil.learners.calibration import Calibrator, choose_thresholds
+from torchmil.learners.locality import build_locality, search_locality
 from torchmil.learners.one_norm_svm import _solve
 from torchmil.learners.scaling import ScaledBags, fit_scaling
 from torchmil.learners.set_kernel_gp import _ridge
@@ -64,6 +66,18 @@ def test_the_locality_matrix_lists_every_bag_and_is_exact_when_all_rows_are_prob
         and local.locality_.float().mean() < 0.3
         and local.score(test, truth) > 0.95
     )
+
+
+@pytest.mark.parametrize("largest", [5, 400])
+def test_a_shortlist_holds_true_distances_and_most_of_the_nearest(device, largest):
+    bags, queries = (
+        Bags(given).to(device)
+        for given in (ragged([largest, *[3, 4, 5] * 200], 2), ragged([2, 6] * 10, 2, 1))
+    )
+    found, listed = search_locality(queries, bags, build_locality(bags, 40, 0, None), 20, 60, None)
+    exact = average_hausdorff(queries, bags)
+    torch.testing.assert_close(found, exact.gather(1, listed), atol=1e-4, rtol=0)
+    assert (exact.topk(5, largest=False).indices[..., None] == listed[:, None]).any(2).float().mean() > 0.8
 
 
 def test_gpmil_is_less_sure_far_from_the_data_and_stops_by_itself(device):

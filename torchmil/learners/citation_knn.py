@@ -10,7 +10,7 @@ from torchmil.errors import check_count
 from torchmil.functional.hausdorff import average_hausdorff
 from torchmil.functional.prototypes import prototype_distance
 from torchmil.learners.base import Learner
-from torchmil.learners.locality import build_locality, search_locality
+from torchmil.learners.locality import Locality, build_locality, search_locality
 from torchmil.learners.scaling import ScaledBags
 from torchmil.runtime import Device, spans
 
@@ -30,16 +30,19 @@ class CitationKNN(Learner):
         references, citers: R and C. By default chosen by leave-one-out, with C = R + 2.
         locality: search only the rows of the locality matrix that belong to a bag's nearest medoids.
             Approximate, and far faster with thousands of training bags.
-        medoids: rows of that matrix; by default the square root of the number of training bags.
-        probes: how many rows a query searches.
+        medoids: rows of that matrix; by default twice the square root of the number of training bags.
+        probes: how many rows a query searches; by default a quarter of them.
+        shortlist: how many bags of those rows, the likeliest by their distances to the medoids, are compared.
     """
 
     instances_: Tensor
     sizes_: Tensor
     labels_: Tensor
     radii_: Tensor  # each training bag's distance to its C-th nearest
-    medoids_: Tensor
+    medoids_: Tensor  # these four are a Locality
     locality_: Tensor
+    projection_: Tensor
+    places_: Tensor
 
     def __init__(
         self,
@@ -48,7 +51,8 @@ class CitationKNN(Learner):
         *,
         locality: bool = False,
         medoids: int | None = None,
-        probes: int = 4,
+        probes: int | None = None,
+        shortlist: int = 512,
         standardize: bool = True,
         seed: int = 0,
         device: Device = None,
@@ -56,21 +60,23 @@ class CitationKNN(Learner):
     ) -> None:
         super().__init__(standardize, seed, device, memory_budget)
         self.references, self.citers = references, citers
-        self.locality, self.medoids, self.probes = locality, medoids, probes
+        self.locality, self.medoids, self.probes, self.shortlist = locality, medoids, probes, shortlist
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor:
         check_count("references", self.references, optional=True)
         check_count("citers", self.citers, 0, optional=True)
         check_count("medoids", self.medoids, optional=True)
-        check_count("probes", self.probes)
-        searched = min(1.0, 4 * self.probes / len(data) ** 0.5) if self.locality else 1.0
+        check_count("probes", self.probes, optional=True)
+        check_count("shortlist", self.shortlist)
+        medoids = self.medoids or round(2 * len(data) ** 0.5)
+        searched = min(1.0, 2 * (medoids + self.shortlist) / len(data)) if self.locality else 1.0
         self._refuse_beyond_reach(data, 2.0 * searched * data.total**2 * (data.width + 32))
         bags = data.whole()
         self.instances_, self.sizes_, self.labels_ = bags.instances, bags.sizes, y
-        self.probes_ = self.probes if self.locality else 0
+        self.search_ = [self.probes or max(4, medoids // 4), self.shortlist] if self.locality else None
         if self.locality:
-            count = self.medoids or round(len(bags) ** 0.5)
-            self.medoids_, self.locality_ = build_locality(bags, count, self.seed, self._tile_budget)
+            built = build_locality(bags, medoids, self.seed, self._tile_budget)
+            self.medoids_, self.locality_, self.projection_, self.places_ = built
         near, index, radii = self._neighbours_of_training_bags(bags, groups)
         closeness = torch.cat([_closeness(near[s], y[index[s]]) for s in self._spans(len(bags))])
         best_loss, best = torch.full_like(near[0, 0], torch.inf), torch.zeros_like(y)
@@ -110,43 +116,61 @@ class CitationKNN(Learner):
         group = own if groups is None else torch.as_tensor(groups, device=bags.device)
         parts = []
         for span in self._spans(len(bags)):
-            found = self._search(bags if span.stop - span.start == len(bags) else bags[span], bags)
-            found.scatter_(1, own[span, None], torch.inf)
-            anyone = outside = found.topk(count, largest=False)
+            found, listed = self._search(bags if span.stop - span.start == len(bags) else bags[span], bags)
+            anyone = outside = _nearest(
+                found.masked_fill_(own[span, None] == listed, torch.inf), listed, count
+            )
             if groups is not None:
-                outside = found.masked_fill_(group[span, None] == group, torch.inf).topk(count, largest=False)
-            parts.append((*outside, anyone.values))
+                outside = _nearest(
+                    found.masked_fill_(group[span, None] == group[listed], torch.inf), listed, count
+                )
+            parts.append((*outside, anyone[0]))
         near, index, radii = map(torch.cat, zip(*parts))
         return near, index, radii
 
-    def _search(self, queries: Bags, training: Bags) -> Tensor:
-        """``(queries, training bags)`` distances; infinite where the locality matrix skips a bag."""
-        if not self.probes_:
-            return average_hausdorff(queries, training, memory_budget=self._tile_budget)
-        return search_locality(
-            queries, training, self.medoids_, self.locality_, self.probes_, self._tile_budget
+    def _search(self, queries: Bags, training: Bags) -> tuple[Tensor, Tensor]:
+        """Each query's distances, and the bags that they are to: a row per query, or one row of all bags."""
+        if self.search_ is None:
+            everyone = torch.arange(len(training), device=training.device)
+            return average_hausdorff(queries, training, memory_budget=self._tile_budget), everyone
+        locality, (probes, shortlist) = (
+            Locality(self.medoids_, self.locality_, self.projection_, self.places_),
+            self.search_,
         )
+        return search_locality(queries, training, locality, probes, shortlist, self._tile_budget)
 
-    def _vote(self, found: Tensor, citers: bool) -> Tensor:
-        near, index = found.topk(min(found.shape[1], max(_NEIGHBOURS, self.references_)), largest=False)
+    def _vote(self, found: Tensor, listed: Tensor, citers: bool) -> Tensor:
+        near, index = _nearest(found, listed, max(_NEIGHBOURS, self.references_))
         votes = _reference_votes(near, index, self.labels_, self.references_)
         if citers:
             # The margin lets a copy of the C-th neighbour in, however the two distances were rounded.
-            cited = (found <= self.radii_.clamp_max(1e30) * (1 + 1e-5)).float()
-            votes += (cited @ _ballots(self.labels_).flatten(1)).view_as(votes)
+            cited = (found <= self.radii_.clamp_max(1e30)[listed] * (1 + 1e-5)).float()
+            ballots = _ballots(self.labels_).flatten(1)
+            if listed.ndim == 1:
+                votes += (cited @ ballots).view_as(votes)
+            else:
+                votes += F.embedding_bag(listed, ballots, mode="sum", per_sample_weights=cited).view_as(votes)
         return _confidence(votes, _closeness(near, self.labels_[index]))
 
     def _predict(self, bags: Bags) -> Tensor:
         training = Bags.from_packed(self.instances_, self.sizes_)
-        return torch.cat([self._vote(self._search(bags[s], training), True) for s in self._spans(len(bags))])
+        return torch.cat([self._vote(*self._search(bags[s], training), True) for s in self._spans(len(bags))])
 
     def _score_instances(self, bags: Bags) -> Tensor:
         training = Bags.from_packed(self.instances_, self.sizes_)
+        everyone = torch.arange(len(training), device=training.device)
         matches = (
             prototype_distance(training, bags.instances[span], memory_budget=self._tile_budget).T
             for span in self._spans(len(bags.instances))
         )
-        return torch.cat([self._vote(found, False) for found in matches])
+        return torch.cat([self._vote(found, everyone, False) for found in matches])
+
+
+def _nearest(found: Tensor, listed: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """``count`` distances in rising order, and their bags. Where there are too few, the rest are infinite."""
+    near, place = found.topk(min(count, found.shape[1]), largest=False)
+    spare = (0, count - near.shape[1])
+    return F.pad(near, spare, value=torch.inf), F.pad(listed.expand_as(found).gather(1, place), spare)
 
 
 def _ballots(labels: Tensor) -> Tensor:
