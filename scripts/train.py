@@ -194,10 +194,8 @@ def train(options: argparse.Namespace, device: torch.device, rank: int, world: i
                 found = torch.cat(
                     [model.predict(x.to(device)).cpu() for x, _ in DataLoader(held_out, options.batch_size)]
                 )
-                print(
-                    f"validation MAP {score_terms(held_out.targets.numpy(), found.numpy(), data.terms)['map']}",
-                    flush=True,
-                )
+                scores = score_terms(held_out.targets.numpy(), found.numpy(), data.terms)
+                print(f"validation MAP {scores['map']}", flush=True)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

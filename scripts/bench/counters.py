@@ -1,13 +1,15 @@
-"""Count, on any device, what decides speed on a GPU: dispatched ops and reads by the host."""
+"""Count, on any device, what decides speed on a GPU: dispatched ops, reads by the host, and memory."""
 
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import torchmil
 
@@ -40,6 +42,22 @@ class Ops(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.count += 1
         return func(*args, **(kwargs or {}))
+
+
+class Allocations(TorchDispatchMode):
+    """The most bytes that the tensors made inside it hold at one time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.held: WeakSet[torch.UntypedStorage] = WeakSet()
+        self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if all(returned.alias_info is None for returned in func._schema.returns):
+            self.held.update(x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor))
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self.held))
+        return result
 
 
 class Watch(TorchFunctionMode):
@@ -87,3 +105,9 @@ def watch(work: Callable[[], object]) -> Watch:
     with Watch() as seen:
         work()
     return seen
+
+
+def peak_bytes(work: Callable[[], object]) -> int:
+    with Allocations() as allocations:
+        work()
+    return allocations.peak

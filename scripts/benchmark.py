@@ -1,0 +1,27 @@
+"""Time torchmil and its peers in one run, and print Markdown tables.
+
+TORCHMIL_DATA=data python scripts/benchmark.py [PART...] [--device cuda]
+"""
+
+from bench.jobs import jobs
+from bench.options import parser_of_parts
+from bench.scale import scale
+from bench.stages import batches, compiled, stages
+from bench.timing import Clock, hardware
+
+from torchmil.runtime import resolve_device
+
+PARTS = (stages, batches, jobs, compiled, scale)
+
+
+def main() -> None:
+    options = parser_of_parts(__doc__, PARTS, PARTS[:3]).parse_args()
+    clock = Clock(resolve_device(options.device))
+    print(hardware(clock.device))
+    print(f"Matrix products: {clock.flops / 1e9:.0f} GFLOP/s. Copies: {clock.bytes / 1e9:.0f} GB/s.")
+    for part in options.parts:
+        part(clock)
+
+
+if __name__ == "__main__":
+    main()

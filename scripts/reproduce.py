@@ -1,0 +1,36 @@
+"""Measure accuracy and repeat the papers' experiments, and print Markdown tables.
+
+TORCHMIL_DATA=data python scripts/reproduce.py [PART...] [--device cuda]
+"""
+
+import tempfile
+import warnings
+from pathlib import Path
+
+from bench.accuracy import accuracy, cuts
+from bench.bag_sets import bags
+from bench.datasets import Extractions
+from bench.options import parser_of_parts
+from bench.papers import paper1, paper2
+from bench.timing import hardware
+
+from torchmil.runtime import resolve_device
+
+PARTS = (accuracy, cuts, paper1, paper2, bags)
+
+
+def main() -> None:
+    parser = parser_of_parts(__doc__, PARTS, PARTS)
+    parser.add_argument("--repeats", type=int, help="fewer splits and seeds, for a quick look")
+    parser.add_argument("--cache", type=Path, help="a folder in which to keep the extracted bags")
+    options = parser.parse_args()
+    device = resolve_device(options.device)
+    print(hardware(device))
+    warnings.filterwarnings("ignore", "no (positive|negative) example|Label .* is present in all")
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in options.parts:
+            part(Extractions(options.cache or Path(scratch), device), options.repeats)
+
+
+if __name__ == "__main__":
+    main()
