@@ -25,20 +25,22 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
 
 
 def _colour(index: int) -> Colour:
-    """Steps of the golden angle keep any number of terms' hues apart."""
-    red, green, blue = colorsys.hsv_to_rgb((0.13 + 0.381966 * index) % 1, 0.75 - 0.15 * (index % 2), 1.0)
+    """Steps of the golden angle spread the hues. Those that come close, 5, 8 or 13 apart, differ in tone."""
+    tone = ((0.8, 1.0), (0.45, 1.0), (0.62, 0.8))[index % 3]
+    red, green, blue = colorsys.hsv_to_rgb((0.13 + 0.381966 * index) % 1, *tone)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
-def _canvas(annotation: Annotation, side: int) -> tuple[np.ndarray, np.ndarray]:
+def _canvas(annotation: Annotation, side: int) -> tuple[Image.Image, np.ndarray]:
     picture = annotation._picture(side)
-    return np.asarray(picture, dtype=np.float32), annotation._regions_at(picture.height, picture.width)
+    return picture, annotation._regions_at(picture.height, picture.width)
 
 
 def _borders(labels: np.ndarray) -> np.ndarray:
-    from skimage.segmentation import find_boundaries
-
-    return np.asarray(find_boundaries(labels, mode="thick"))
+    """scikit-image's thick boundaries, without its filters, which take longer than annotating does."""
+    around = np.pad(labels, 1, mode="edge")
+    neighbours = around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]
+    return np.asarray(np.any([labels != neighbour for neighbour in neighbours], axis=0))
 
 
 def overlay(annotation: Annotation, *, side: int = 640) -> Image.Image:
@@ -46,15 +48,15 @@ def overlay(annotation: Annotation, *, side: int = 640) -> Image.Image:
 
     ``side`` is the longer side of the result, in pixels.
     """
-    pixels, regions = _canvas(annotation, side)
+    picture, regions = _canvas(annotation, side)
     shown = annotation.terms[:_MOST_LABELS]
     columns = [list(annotation.scores).index(term) for term in shown]
-    colours = np.array([*map(_colour, columns), (255, 255, 255)], dtype=np.float32)
-    owner = _owners(annotation.region_scores[:, columns])[regions]
-    strength = np.where(owner < 0, 0, 0.3).astype(np.float32)
-    strength[_borders(regions)] = 0.5
-    strength[_borders(owner) & (owner >= 0)] = 1
-    picture = Image.fromarray((pixels + strength[..., None] * (colours[owner] - pixels)).astype(np.uint8))
+    colours = np.array([*map(_colour, columns), (255, 255, 255)], dtype=np.uint8)
+    owner = _owners(annotation.region_scores[:, columns]).astype(np.int8).take(regions)
+    opacity = (owner >= 0) * np.uint8(76)
+    opacity[_borders(regions)] = 128
+    opacity[_borders(owner) & (owner >= 0)] = 255
+    picture.paste(Image.fromarray(colours.take(owner, 0)), mask=Image.fromarray(opacity))
     taken: list[Box] = []
     for term, column in zip(shown, columns):
         name = " ".join(term.split())
@@ -68,11 +70,12 @@ def overlay(annotation: Annotation, *, side: int = 640) -> Image.Image:
 def heat_map(annotation: Annotation, term: str, *, side: int = 640) -> Image.Image:
     """The image coloured by each region's score for one term: dark at 0, bright at 1."""
     annotation.top_region(term)  # checks the term
-    pixels, regions = _canvas(annotation, side)
+    picture, regions = _canvas(annotation, side)
     scores = annotation.region_scores[:, list(annotation.scores).index(term)]
     stops = np.linspace(0, 1, len(HEAT))
     colours = np.stack([np.interp(scores, stops, channel) for channel in zip(*HEAT)], 1)
-    return Image.fromarray((0.4 * pixels.mean(2, keepdims=True) + 0.6 * colours[regions]).astype(np.uint8))
+    heat = Image.fromarray(colours.astype(np.uint8).take(regions, 0))
+    return Image.blend(picture.convert("L").convert("RGB"), heat, 0.6)
 
 
 def _owners(scores: np.ndarray) -> np.ndarray:
