@@ -114,7 +114,7 @@ class RegionFeatures(nn.Module):
         if lowest < 0:
             raise InputError(f"regions must be numbered from 0, got {lowest}")
         count = highest + 1
-        per_image = regions[0].numel() * (160 + 2 * count)
+        per_image = regions[0].numel() * (128 + 2 * count)
         step = chunk_budget(self.memory_budget, images.device) // per_image
         parts, areas = [], []
         for span in spans(len(images), step):

@@ -52,7 +52,7 @@ def nearest_squared(bags: Bags, prototypes: Tensor, memory_budget: int | None = 
     if result.numel() == 0:
         return result
     centre = prototypes.detach().mean(0).to(torch.float64 if bags.width <= NARROW else dtype)
-    cells = chunk_budget(memory_budget, bags.device, cpu=12 * MIB) // (centre.element_size() * 3 // 2)
+    cells = chunk_budget(memory_budget, bags.device, cpu=6 * MIB) // (centre.element_size() * 3 // 2)
     columns = max(1, min(len(prototypes), math.isqrt(cells)))
     right = lift(prototypes, centre, right=True)
     tiles = Tiles()

@@ -52,7 +52,7 @@ class CitationKNN(Learner):
         locality: bool = False,
         medoids: int | None = None,
         probes: int | None = None,
-        shortlist: int = 512,
+        shortlist: int = 384,
         standardize: bool = True,
         seed: int = 0,
         device: Device = None,
