@@ -10,6 +10,7 @@ from PIL import Image
 from samples import planted
 
 import torchmil
+from torchmil.cli import main
 
 QUICK = ("--features", "dwt", "--regions", 6, "--learner", "citation-knn")
 
@@ -162,3 +163,13 @@ def test_a_bag_file_brings_its_own_labels(cli, tmp_path):
     assert (
         "does not apply" in cli("fit", tmp_path / "b.csv", "--out", tmp_path / "m", "--features", "dwt").err
     )
+
+
+def test_piped_results_are_utf8_in_any_locale(tmp_path, monkeypatch, device):
+    (tmp_path / "b.csv").write_text("1,a,1.0\n0,b,5.0\n")
+    bags, y = planted(10, terms=1)
+    torchmil.CitationKNN().fit([bag[:, :1] for bag in bags], y, terms=["опухоль"]).save(tmp_path / "m")
+    pipe = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    monkeypatch.setattr("sys.stdout", pipe)
+    main(["annotate", str(tmp_path / "m"), str(tmp_path / "b.csv"), "--device", str(device)])
+    assert pipe.buffer.getvalue().decode().startswith("image,terms,опухоль")

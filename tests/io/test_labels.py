@@ -13,6 +13,8 @@ SAME = {
     "quoted commas": CLEAN.replace("café;NA", '"café, NA"'),
     "long": "file,label\na.jpg,café\na.jpg,NA\nb.jpg,NA\nc.jpg,\n",
     "0/1": "image,café,NA\na.jpg,1,1\nb.jpg,0,1.0\nc.jpg,0,0\n",
+    "number formats": "image;café;NA\na.jpg;1,00;1.0E+00\nb.jpg;0,00;+1\nc.jpg;-0;0.000\n",
+    "pasted": f"```csv\n{CLEAN}```\n",
     "yes/no": "image;café;NA\na.jpg;Yes;TRUE\nb.jpg;no;yes\nc.jpg;false;No\n",
     "marks": "image\tcafé\tNA\na.jpg\tx\tX\nb.jpg\t\tx\nc.jpg\n",
     "semicolons": 'image;terms\na.jpg;"café;NA"\nb.jpg;NA\nc.jpg;\n',

@@ -1,5 +1,6 @@
 """The commands and their arguments. The work is imported on demand, so ``--help`` never waits for torch."""
 
+import io
 import signal
 import sys
 import warnings
@@ -214,6 +215,8 @@ def _fail(message: str, status: int = 2) -> NoReturn:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. A user's mistake is one line on stderr, and exit status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # any term prints in any locale, and piped CSV is UTF-8
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     # A polite kill unwinds like Ctrl-C, so that partial files are removed.
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:

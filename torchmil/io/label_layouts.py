@@ -22,8 +22,8 @@ _VALUE_HEADERS = ("present", "value", "presence")
 _DETAIL_HEADER = (
     r"(patient|case|subject|donor|group|fold|split|site|batch|row|index|slide|unnamed)(id|no|number|\d*)|id|"
 )
-_YES = {"1", "+1", "1.0", "1,0", "1.00", "yes", "y", "true", "t", "x", "✓", "✔", "wahr", "vrai", "ja"}
-_NO = {"0", "-1", "0.0", "0,0", "0.00", "-1.0", "no", "n", "false", "f", "falsch", "faux", "nein"}
+_YES = {"1", "yes", "y", "true", "t", "x", "✓", "✔", "wahr", "vrai", "ja"}
+_NO = {"0", "-1", "no", "n", "false", "f", "falsch", "faux", "nein"}
 _UNKNOWN = {"?", "na", "n/a", "#n/a", "nan", "null", "none", "unknown"}
 _MARKS = _YES | _NO | _UNKNOWN
 
@@ -32,6 +32,19 @@ _MARKS = _YES | _NO | _UNKNOWN
 def term_key(term: str) -> str:
     """What the spellings of one term have in common."""
     return " ".join(term.split()).casefold()
+
+
+@lru_cache(maxsize=1024)
+def _mark(cell: str) -> str:
+    """A cell without letter case, and a number in one spelling.
+
+    >>> [_mark(cell) for cell in ("+1", "1,00", "0.00E+00", "-1.0", "Yes")]
+    ['1', '1', '0', '-1', 'yes']
+    """
+    try:
+        return repr(float(cell.replace(",", ".")) + 0.0).removesuffix(".0")
+    except ValueError:
+        return cell.casefold()
 
 
 def check_size(images: int, terms: int, path: Path) -> None:
@@ -145,7 +158,7 @@ def _find_header(rows: list[Row]) -> int | None:
 
 def _split_header(rows: list[Row], path: Path) -> tuple[list[str], list[Row], int]:
     rows = [
-        row for row in rows if not row.cells[0].startswith("# ") or any(map(is_image_header, row.cells))
+        row for row in rows if not row.cells[0].startswith(("# ", "```")) or any(map(is_image_header, row.cells))
     ] or rows
     at = _find_header(rows)
     if at is None:
@@ -179,7 +192,7 @@ def _image_column(header: list[str], body: list[Row]) -> int:
 
     def rank(i: int) -> tuple[bool, ...]:
         key, cells = header_key(header[i]), [row.cells[i] for row in body[:200]]
-        named = is_image_header(key) and not all(cell.casefold() in _MARKS or not cell for cell in cells)
+        named = is_image_header(key) and not all(_mark(cell) in _MARKS or not cell for cell in cells)
         files = sum(map(_is_file_name, cells)) > len(cells) / 2
         return (
             files,
@@ -187,7 +200,7 @@ def _image_column(header: list[str], body: list[Row]) -> int:
             named or key == "image",
             key in ("name", "id", "sample", "sampleid"),
             key not in _TERM_HEADERS and not re.fullmatch(r"index|row|unnamed\d*|", key),
-            key not in _TERM_HEADERS and not all(cell.casefold() in _MARKS for cell in cells),
+            key not in _TERM_HEADERS and not all(_mark(cell) in _MARKS for cell in cells),
         )
 
     return max(range(len(header)), key=rank)
@@ -199,7 +212,7 @@ def _mark_columns(
     """The columns that hold only marks. One that nearly does has a slip in it, and is an error."""
     keys = [header_key(cell) for cell in header]
     lists_terms = any(
-        keys[i] in _TERM_HEADERS and any(cell and cell.casefold() not in _MARKS for cell in columns[i])
+        keys[i] in _TERM_HEADERS and any(cell and _mark(cell) not in _MARKS for cell in columns[i])
         for i in others
     )
     marked = []
@@ -209,7 +222,7 @@ def _mark_columns(
         ):
             continue
         filled = [(row.line, cell) for row, cell in zip(body, columns[i]) if cell]
-        odd = [(line, cell) for line, cell in filled if cell.casefold() not in _MARKS]
+        odd = [(line, cell) for line, cell in filled if _mark(cell) not in _MARKS]
         if not odd:
             marked.append(i)
         elif not lists_terms and len(odd) <= len(filled) / 2 and keys[i] not in ("sex", "gender"):
@@ -223,12 +236,12 @@ def _mark_columns(
 def _is_detail(key: str, cells: list[str]) -> bool:
     """A case or a group may be a term; a patient or a fold is not, even when it holds 0 and 1."""
     return key not in ("case", "group", "slide", "row") or any(
-        c and c.casefold() not in _MARKS for c in cells
+        c and _mark(c) not in _MARKS for c in cells
     )
 
 
 def _value(cell: str, blank: float) -> float:
-    mark = cell.casefold()
+    mark = _mark(cell)
     return 1.0 if mark in _YES else 0.0 if mark in _NO else math.nan if mark else blank
 
 
@@ -237,7 +250,7 @@ def _read_wide(
 ) -> None:
     if twice := [key for key, n in Counter(term_key(header[i]) for i in marked).items() if n > 1]:
         raise InputError(f"{path}: the header has {listing(twice)} twice")
-    used = {row.cells[i].casefold() for row in body for i in marked}
+    used = {_mark(row.cells[i]) for row in body for i in marked}
     if {"0", "-1"} <= used:
         raise InputError(f"{path}: has both 0 and -1, so either could mean absent; leave unknown cells blank")
     blank = marks.default = math.nan if used & _NO else 0.0
@@ -257,7 +270,7 @@ def _read_lists(
     separator = "[;|\n]" if any(re.search(r"[;|]", cell) for cell in cells) else "[,\n]"
     if value in used:
         value = None
-    if value is not None and any(row.cells[value].casefold() in _NO for row in body):
+    if value is not None and any(_mark(row.cells[value]) in _NO for row in body):
         marks.default = math.nan
     for line, row in body:
         for term in (term for i in used for term in _split_terms(row[i], separator)):
