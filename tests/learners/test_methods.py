@@ -268,3 +268,11 @@ def test_a_learner_goes_on_in_smaller_chunks_when_memory_runs_out(device, monkey
 
     monkeypatch.setattr(EBMIL, "_predict", cramped)
     np.testing.assert_allclose(learner.predict_proba(bags), expected, atol=1e-6)
+
+
+def test_the_set_kernel_turns_to_extremes_where_they_decide(device):
+    rng, y = np.random.default_rng(0), np.arange(120) % 2
+    bags = rng.uniform(-1, 1, (120, 40, 12))
+    bags[y == 1, rng.integers(40, size=(12, 1)), np.arange(12)[:, None]] = 1.3  # one high value per column
+    model = SetKernelGP(device=device).fit(list(bags[:80]), y[:80])
+    assert model.minimax_ > 0 and model.score(list(bags[80:]), y[80:]) > 0.9

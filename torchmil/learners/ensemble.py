@@ -21,6 +21,7 @@ _DEFAULT_MEMBERS = (
     {"name": "set-kernel-gp"},
     {"name": "gpmil", "settings": {"inducing": 64, "alpha": 1.0, "kl_weight": 0.2, "tolerance": 0.05}},
 )
+_FEW_BAGS, _FEW_INSTANCES = 256, 16384  # up to here Citation-kNN adds accuracy, and costs little
 
 
 class Ensemble(Learner):
@@ -31,7 +32,7 @@ class Ensemble(Learner):
     Instances are scored by the members that model them, if there are any.
 
     Args:
-        members: unfitted learners.
+        members: unfitted learners. To the two defaults, a small training set adds `CitationKNN`.
         folds: for the members that have no leave-one-out prediction in closed form.
 
     Attributes:
@@ -52,11 +53,10 @@ class Ensemble(Learner):
         super().__init__(standardize, seed, device, memory_budget)
         self.members, self.folds = members, folds
 
-    def _unfitted_members(self) -> list[Any]:
+    def _unfitted_members(self, small: bool = False) -> list[Any]:
         if self.members is None:
-            return [
-                build(m).set_params(seed=self.seed, standardize=self.standardize) for m in _DEFAULT_MEMBERS
-            ]
+            kinds: list[Any] = [*_DEFAULT_MEMBERS, *small * [{"name": "citation-knn"}]]
+            return [build(kind).set_params(seed=self.seed, standardize=self.standardize) for kind in kinds]
         given = self.members if isinstance(self.members, Sequence) else ()
         if not given or not all(isinstance(member, Learner) for member in given):
             raise InputError(f"members must be a list of one or more torchmil learners, got {self.members!r}")
@@ -72,7 +72,7 @@ class Ensemble(Learner):
             raise InputError("all bags are in one group, so none can be held out to calibrate on")
         labels = y.cpu().numpy()
         folds = assign_folds(labels, groups, self.folds, self.seed)
-        members, scores = self._unfitted_members(), []
+        members, scores = self._unfitted_members(len(data) <= _FEW_BAGS and data.total <= _FEW_INSTANCES), []
         for member in members:
             member.set_params(
                 device=str(data.device), memory_budget=member.memory_budget or self._tile_budget

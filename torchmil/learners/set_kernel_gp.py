@@ -15,15 +15,16 @@ from torchmil.learners.targets import assign_folds
 from torchmil.runtime import Device
 
 _NOISES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+_MINIMAX_SHARES = (0.0, 0.4, 0.8)
 _LANDMARKS = 256
 
 
 class SetKernelGP(Learner):
     """GP regression on the labels with a kernel between bags, then a logistic link.
 
-    The kernel is the mean of exp(-MMD^2 / scale) and exp(-AHD / scale), each scale being that
-    distance's mean between training bags. AHD can make it indefinite, so its spectrum is clipped.
-    The noise level and the link come from closed-form leave-one-out predictions.
+    The kernel mixes exp(-distance / its mean) for three distances: MMD^2 and AHD in equal parts, and the
+    L1 distance between the columns' extremes. AHD can make it indefinite, so its spectrum is clipped. The
+    share of the third, the noise level and the link come from closed-form leave-one-out predictions.
 
     Args:
         inducing: with more training bags than this, a random subset of them carries the model.
@@ -38,6 +39,7 @@ class SetKernelGP(Learner):
     landmarks_: Tensor
     whitening_: Tensor
     summaries_: Tensor
+    extremes_: Tensor
     scales_: Tensor
     weights_: Tensor
     mean_: Tensor
@@ -61,21 +63,19 @@ class SetKernelGP(Learner):
         check_positive("noise", self.noise, optional=True)
         labels = y.cpu().numpy()
         chosen = _inducing_bags(labels, self.inducing, np.random.default_rng(self.seed))
-        between = self._fit_distances(data, chosen)
         rows = torch.as_tensor(chosen, device=y.device)
-        self.scales_ = between[:, rows].mean((1, 2)).clamp_min(1e-6)
-        kernel = self._kernel(between)
-        # Nystrom features over the inducing bags; with all bags inducing, the exact GP.
-        values, vectors = torch.linalg.eigh((kernel[rows] + kernel[rows].T) / 2)
-        # Directions within reach of the most negative eigenvalue are artefacts of the indefiniteness.
-        floor = (-values[0]).clamp_min(1e-5)
-        to_features = vectors * torch.where(values > floor, values.clamp_min(1e-5).rsqrt(), 0)
-        self.mean_ = y.nanmean(0)
-        noises = kernel.new_tensor(_NOISES if self.noise is None else [self.noise])
+        extremes = torch.cat([set_kernels.extremes(chunk) for chunk in data.chunks(data.width)])
+        self.extremes_ = extremes[rows]
+        between = torch.cat([self._fit_distances(data, chosen), self._minimax(extremes)])
+        self.scales_, self.mean_ = between[:, rows].mean((1, 2)).clamp_min(1e-6), y.nanmean(0)
+        targets = (y - self.mean_).double()
+        noises = targets.new_tensor(_NOISES if self.noise is None else [self.noise])
         folds = None if groups is None or groups.max() == 0 else assign_folds(labels, groups, 10, self.seed)
-        weights, held_out = _ridge(kernel @ to_features, (y - self.mean_).double(), noises, folds)
-        best = int((held_out + self.mean_ - y).square().nanmean((1, 2)).argmin())
-        self.noise_, self.weights_ = float(noises[best]), to_features @ weights[best]
+        fits = [_regress(self._kernel(between, s), rows, targets, noises, folds) for s in _MINIMAX_SHARES]
+        weights, held_out = map(torch.cat, zip(*fits))
+        best = int((held_out - targets).square().nanmean((1, 2)).argmin())
+        self.minimax_, self.noise_ = _MINIMAX_SHARES[best // len(noises)], float(noises[best % len(noises)])
+        self.weights_ = weights[best].clone()
         self.link_ = Calibrator(1, y.shape[1], y.device, per_term=False)
         return self.link_.fit((held_out[best] + self.mean_ - 0.5).float()[None], y)
 
@@ -106,8 +106,13 @@ class SetKernelGP(Learner):
         inducing = Bags.from_packed(self.instances_, self.sizes_)
         return set_kernels.exact_distances(bags, inducing, self.likeness_, self._tile_budget)
 
-    def _kernel(self, between: Tensor) -> Tensor:
-        return (between / -self.scales_[:, None, None]).exp_().mean(0).double()
+    def _minimax(self, extremes: Tensor) -> Tensor:
+        return torch.cdist(extremes, self.extremes_, p=1)[None]
+
+    def _kernel(self, between: Tensor, minimax: float) -> Tensor:
+        """From the three distances. Where its share is zero, the third may be left out."""
+        kernels = (between / -self.scales_[: len(between), None, None]).exp_().double()
+        return torch.lerp(kernels[:2].mean(0), kernels[-1], minimax)
 
     def _build_children(self, state: dict[str, Tensor]) -> None:
         self.link_ = Calibrator(1, len(self.learned_), self.learned_.device, per_term=False)
@@ -116,7 +121,10 @@ class SetKernelGP(Learner):
         return 8 * len(self.weights_) + 8 * _LANDMARKS
 
     def _predict(self, bags: Bags) -> Tensor:
-        latent = self._kernel(self._distances(bags)) @ self.weights_ + self.mean_
+        between = self._distances(bags)
+        if self.minimax_:
+            between = torch.cat([between, self._minimax(set_kernels.extremes(bags))])
+        latent = self._kernel(between, self.minimax_) @ self.weights_ + self.mean_
         return self.link_((latent - 0.5).float()[None]).sigmoid()
 
 
@@ -125,6 +133,18 @@ def _inducing_bags(y: np.ndarray, count: int, rng: np.random.Generator) -> np.nd
     marks = np.concatenate([y == 1, y == 0], axis=1)
     rarity = (marks / np.maximum(marks.sum(0), 1)).max(1) + 1 / len(y)
     return np.sort(rng.choice(len(y), min(count, len(y)), replace=False, p=rarity / rarity.sum()))
+
+
+def _regress(
+    kernel: Tensor, rows: Tensor, targets: Tensor, noises: Tensor, folds: np.ndarray | None
+) -> tuple[Tensor, Tensor]:
+    """`_ridge` on Nystrom features over the inducing ``rows``; with all bags inducing, the exact GP."""
+    values, vectors = torch.linalg.eigh((kernel[rows] + kernel[rows].T) / 2)
+    # Directions within reach of the most negative eigenvalue are artefacts of the indefiniteness.
+    floor = (-values[0]).clamp_min(1e-5)
+    to_features = vectors * torch.where(values > floor, values.clamp_min(1e-5).rsqrt(), 0)
+    weights, held_out = _ridge(kernel @ to_features, targets, noises, folds)
+    return to_features @ weights, held_out
 
 
 def _ridge(

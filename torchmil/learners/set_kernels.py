@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchmil.bags import Bags
 from torchmil.functional.hausdorff import average_hausdorff
-from torchmil.functional.segments import bag_mean
+from torchmil.functional.segments import bag_max, bag_mean
 from torchmil.functional.tiles import lift, lift_block, plan_blocks, squared_distance
 from torchmil.runtime import MIB, chunk_budget, spans
 
@@ -67,3 +67,8 @@ def summarize(bags: Bags, landmarks: Tensor, whitening: Tensor) -> Tensor:
 def summary_distances(a: Tensor, b: Tensor) -> Tensor:
     """``(2, A, B)`` squared distances between summaries, which stand in for `exact_distances`."""
     return squared_distance(a.double(), b.double()).float()
+
+
+def extremes(bags: Bags) -> Tensor:
+    """``(B, 2 D)``: each column's largest value and negated smallest, for Gartner's minimax kernel."""
+    return torch.cat([bag_max(bags.instances, bags.sizes), bag_max(-bags.instances, bags.sizes)], 1)
