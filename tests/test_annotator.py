@@ -14,6 +14,7 @@ import torchmil
 from torchmil import Annotator, Bags, CitationKNN, InputError, NCut, RegionFeatures
 from torchmil.demo import TERMS, make_mosaics
 from torchmil.evaluation import MaskScorer, score_terms
+from torchmil.features import sift
 from torchmil.io import find_images, read_labels
 
 
@@ -78,6 +79,47 @@ def test_labels_find_their_files_by_name(annotator, folder, device):
     shuffled = Annotator(NCut(6), "dwt", CitationKNN(), device=device).fit(paths[::-1], labels)
     np.testing.assert_allclose(shuffled.predict_proba(paths), annotator.predict_proba(paths), atol=1e-4)
     assert not hasattr(shuffled.learner, "classes_") and shuffled.learner_ is not shuffled.learner
+
+
+def test_paths_and_labels_meet_by_name_in_any_container(annotator, folder, mosaics, device):
+    paths = find_images(folder / "images")
+    by_name = {path.name: ";".join(terms) for path, terms in zip(paths, mosaics.terms)}
+    for images, terms in (
+        (np.array([str(path) for path in paths[::-1]]), by_name),
+        (torch.utils.data.Subset(paths, range(29, -1, -1)), folder / "labels.csv"),
+    ):
+        fitted = Annotator(NCut(6), "dwt", CitationKNN(), device=device).fit(images, terms)
+        np.testing.assert_allclose(fitted.predict_proba(paths), annotator.predict_proba(paths), atol=1e-4)
+
+
+def test_a_list_of_feature_files_stands_in_for_images(tmp_path, device):
+    bags, y = planted(12)
+    paths = [tmp_path / f"{i}.npy" for i in range(12)]
+    for path, bag in zip(paths, bags):
+        np.save(path, bag)
+    annotator = Annotator(learner=CitationKNN(), device=device).fit(paths, [["a"] * row[0] for row in y])
+    np.testing.assert_allclose(annotator.predict_proba(paths), annotator.predict_proba(Bags(bags)), atol=1e-5)
+
+
+def test_thresholds_can_be_set_and_are_saved(model, mosaics, tmp_path, device):
+    annotator = torchmil.load(model, device)
+    annotator.thresholds_ = 0
+    annotator.save(tmp_path / "m")
+    assert len(torchmil.load(tmp_path / "m", device).annotate(mosaics.images[:1])[0].terms) == 7
+    with pytest.raises(InputError, match="or 7 of them"):
+        annotator.thresholds_ = [0.5, 0.5]
+
+
+@pytest.mark.parametrize("name", ["Ensemble", "AttentionMIL"])
+def test_a_default_dtype_of_float64_does_no_harm(name, mosaics, device):
+    sift._build.cache_clear()
+    torch.set_default_dtype(torch.float64)
+    try:
+        annotator = Annotator(features="classic+sift_keypoints", learner=quick(name), size=64, device=device)
+        found = annotator.fit(mosaics.images[:8], mosaics.terms[:8]).predict_proba(mosaics.images[:2])
+    finally:
+        torch.set_default_dtype(torch.float32)
+    np.testing.assert_allclose(annotator.predict_proba(mosaics.images[:2]), found, atol=0.02)
 
 
 def test_saving_and_pickling_keep_everything(annotator, model, mosaics, device):
@@ -149,6 +191,9 @@ def test_mistakes_are_explained(annotator, mosaics):
         Annotator().annotate(mosaics.images)
     with pytest.raises(InputError, match="30 images but terms for 1"):
         Annotator().fit(mosaics.images, [["a"]])
+    for stage in ({"learner": CitationKNN}, {"segmenter": NCut}):
+        with pytest.raises(InputError, match="such as"):
+            Annotator(**stage).fit(mosaics.images, mosaics.terms)
     with pytest.raises(InputError, match=r"pass \[image\]"):
         annotator.annotate(mosaics.images[0])
 

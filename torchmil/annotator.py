@@ -46,7 +46,7 @@ class Annotator(BaseEstimator):
 
     Attributes:
         terms_: the terms, in column order.
-        thresholds_: the confidence that each term needs.
+        thresholds_: the confidence that each term needs. Assign to it to trade precision for recall.
         learner_: the fitted learner.
     """
 
@@ -71,7 +71,9 @@ class Annotator(BaseEstimator):
         self.batch_size, self.device, self.seed, self.progress = batch_size, device, seed, progress
 
     def fit(self, images: Any, terms: Any, *, groups: Any = None, on_error: OnError | None = None) -> Self:
-        """Learn from one list of terms per image, or from `Labels`, which are matched to files by name.
+        """Learn from one list of terms per image, or from `Labels`, a table's path or a dict by image name.
+
+        Those three are matched to files by name. Images in memory have no names, and go by position.
 
         Args:
             groups: one name per entry of ``terms``, such as a patient; inner folds never split a group.
@@ -84,7 +86,7 @@ class Annotator(BaseEstimator):
             raise InputError("no image has any term, so there is nothing to learn")
         device = resolve_device(self.device)
         learner = Ensemble(seed=self.seed) if self.learner is None else clone(self.learner, safe=False)
-        if not hasattr(learner, "predict_proba"):
+        if isinstance(learner, type) or not hasattr(learner, "predict_proba"):
             raise InputError(f"learner must be a learner such as GPMIL(), got {self.learner!r}")
         extractor = self._new_extractor(inputs)
         batch = inputs.load(extractor, labelled.positions, on_error, self.progress)
@@ -100,6 +102,10 @@ class Annotator(BaseEstimator):
     def _new_extractor(self, inputs: Inputs) -> Extractor | None:
         if isinstance(inputs, Shards):
             extractor = Extractor.read(inputs.folder.folder / EXTRACTOR_FILE)
+            features = extractor.features if self.features == "classic" else self.features
+            asked = Extractor(self.segmenter or extractor.segmenter, features, extractor.size)
+            if asked.fingerprint() != extractor.fingerprint():
+                raise InputError(f"{inputs.where}: extracted with another segmenter or other features")
         elif isinstance(inputs, Images):
             segmenter = NCut(seed=self.seed) if self.segmenter is None else self.segmenter
             extractor = Extractor(segmenter, self.features, self.size)
@@ -117,6 +123,14 @@ class Annotator(BaseEstimator):
         return to_numpy(getattr(self.learner_, "thresholds_", np.full(len(self.terms_), 0.5))).astype(
             np.float32
         )
+
+    @thresholds_.setter
+    def thresholds_(self, values: Any) -> None:
+        given, count = np.asarray(values, dtype=np.float32), len(self.thresholds_)
+        if given.shape not in ((), (count,)) or not ((given >= 0) & (given <= 1)).all():
+            raise InputError(f"thresholds must be one number in 0..1, or {count} of them; got {values!r}")
+        device = getattr(getattr(self.learner_, "thresholds_", None), "device", "cpu")
+        self.learner_.thresholds_ = torch.tensor(np.resize(given, count), device=device)
 
     def _batches(
         self, inputs: Inputs, positions: Sequence[int], on_error: OnError | None, progress: Progress

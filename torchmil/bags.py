@@ -275,6 +275,8 @@ def collate(batch: Sequence[Any]) -> Any:
     if isinstance(first, tuple | list):
         if first and all(isinstance(value, int | float) for value in first):
             return torch.tensor(batch, device="cpu")
+        if all(isinstance(value, str) for item in batch for value in item):
+            return list(batch)  # each item's terms
         return tuple(collate(field) for field in zip(*batch, strict=True))
     return default_collate(list(batch))
 

@@ -41,7 +41,7 @@ class Extractor(nn.Module):
     def __init__(self, segmenter: Any, features: Any, size: int) -> None:
         super().__init__()
         check_count("size", size)
-        if not callable(segmenter):
+        if isinstance(segmenter, type) or not callable(segmenter):
             raise InputError(f"segmenter must be a module such as NCut(), got {segmenter!r}")
         self.segmenter, self.size = copy.deepcopy(segmenter), size
         features = copy.deepcopy(features)

@@ -2,13 +2,14 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import IterableDataset
 
 from torchmil.bags import Bags, bag_spans
 from torchmil.errors import InputError, OnError, listing
@@ -16,7 +17,7 @@ from torchmil.extraction import Batch, Extractor
 from torchmil.io.bag_files import BAG_FILE_SUFFIXES, read_bags
 from torchmil.io.feature_files import read_feature_files
 from torchmil.io.folders import FEATURE_SUFFIXES, IMAGE_SUFFIXES, find_feature_files, find_files, match_names
-from torchmil.io.labels import Labels
+from torchmil.io.labels import Labels, read_labels
 from torchmil.io.shards import ShardFolder, is_shard_folder
 from torchmil.learners.targets import encode_groups
 from torchmil.progress import Progress, progress_bar
@@ -80,7 +81,7 @@ class Inputs:
 
     def pair(self, terms: Any, groups: Any = None) -> Labelled:
         """Join `Labels` by name, where both sides have names; lists of terms go by position."""
-        labels = terms if isinstance(terms, Labels) else Labels.from_terms(terms)
+        labels = _as_labels(terms)
         groups = encode_groups(groups, len(labels))
         numbered = labels.path is None and labels.images == [str(i) for i in range(len(labels))]
         if self.named and not numbered and labels.images != self.names:
@@ -99,8 +100,6 @@ class Images(Inputs):
 
     def __init__(self, items: Any, names: list[str] | None = None, where: object = "the images") -> None:
         self.items, self.where = items, where
-        if names is None and isinstance(items, list | tuple) and all(map(_is_path, items)):
-            names = [os.fspath(item) for item in items]
         self.named = names is not None
         self.names = [str(i) for i in range(len(items))] if names is None else names
 
@@ -172,7 +171,7 @@ class Shards(Inputs):
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.where = ShardFolder(folder), folder
-        self.names = self.folder.names
+        self.names = self.folder.names + self.folder.unreadable
         self._checked: Extractor | None = None
 
     def batches(
@@ -189,6 +188,11 @@ class Shards(Inputs):
                 bags, cuts = self.folder.read(file)
                 yield Batch(mine.tolist(), bags[mine - start], [cuts[i] for i in mine - start])
             start += len(names)
+        for position in wanted[wanted >= start].tolist():
+            error = InputError(f"{self.where}: {self.names[position]!r} could not be read for extraction")
+            if on_error is None:
+                raise error
+            on_error(position, error)
 
 
 def _is_path(item: object) -> bool:
@@ -205,13 +209,24 @@ def as_inputs(source: Any) -> Inputs:
         return open_inputs([Path(source)])
     if isinstance(source, Image.Image) or (isinstance(source, np.ndarray | Tensor) and _is_one_image(source)):
         raise InputError("expected a sequence of images, got a single image: pass [image]")
-    if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
-        if not isinstance(source, Iterable):
-            raise InputError(f"expected a sequence or a Dataset of images, got {type(source).__name__}")
+    indexed = all(hasattr(source, name) for name in ("__len__", "__getitem__"))
+    if isinstance(source, Mapping) or not (indexed or isinstance(source, Iterable)):
+        raise InputError(f"expected a sequence or a Dataset of images, got {type(source).__name__}")
+    # A pandas column's index need not count from 0.
+    if not indexed or isinstance(source, IterableDataset) or hasattr(source, "iloc"):
         source = list(source)
-    elif hasattr(source, "iloc"):  # a pandas column, whose index need not count from 0
-        source = list(source)
-    return Images(source)
+    if not len(source) or not all(_is_path(source[i]) for i in range(len(source))):
+        return Images(source)
+    names = [os.fspath(source[i]) for i in range(len(source))]
+    return _files(list(map(Path, names)), names, "the files")
+
+
+def _as_labels(terms: Any) -> Labels:
+    if _is_path(terms):
+        return read_labels(terms)
+    if isinstance(terms, Mapping):
+        return Labels.from_terms(terms.values(), list(map(str, terms)))
+    return terms if isinstance(terms, Labels) else Labels.from_terms(terms)
 
 
 def _is_one_image(array: np.ndarray | Tensor) -> bool:
@@ -236,13 +251,16 @@ def open_inputs(paths: Sequence[Path]) -> Inputs:
             }
         else:
             files[path.as_posix()] = path
-    features = [name for name, file in files.items() if file.suffix.lower() in FEATURE_SUFFIXES]
-    where = ", ".join(map(str, paths[:3]))
+    return _files(list(files.values()), list(files), ", ".join(map(str, paths[:3])))
+
+
+def _files(paths: list[Path], names: list[str], where: str) -> Inputs:
+    features = [name for name, path in zip(names, paths) if path.suffix.lower() in FEATURE_SUFFIXES]
     if not features:
-        return Images(list(files.values()), list(files), where)
-    if len(features) < len(files):
+        return Images(paths, names, where)
+    if len(features) < len(paths):
         raise InputError(f"cannot mix images with feature files such as {listing(features, 3)}")
-    return FeatureFiles(list(files.values()), list(files), where)
+    return FeatureFiles(paths, names, where)
 
 
 def _list(folder: Path) -> list[str]:
@@ -252,7 +270,9 @@ def _list(folder: Path) -> list[str]:
         raise InputError(f"{folder}: no images or feature files in this folder")
     if others:
         warnings.warn(
-            f"{folder}: holds both images and feature files; ignoring {listing(others, 3)}", stacklevel=2
+            f"{folder}: holds both images and feature files; ignoring {listing(others, 3)}. "
+            "To use those, give their own folder",
+            stacklevel=2,
         )
     return names
 

@@ -53,7 +53,8 @@ def extract_to_folder(
                 on_error(position, error)
             bar.update(len(outcome.names) + len(outcome.failures))
     shards = {outcome.file: outcome.names for outcome in outcomes if outcome.names}
-    ranks.first(lambda: _finish(folder, fingerprint, shards))
+    unreadable = [images.names[position] for outcome in outcomes for position, _ in outcome.failures]
+    ranks.first(lambda: _finish(folder, fingerprint, shards, unreadable))
     return sum(map(len, shards.values())), sum(len(outcome.names) for outcome in outcomes if outcome.reused)
 
 
@@ -115,11 +116,11 @@ def _shard(images: Images, run: range, extractor: Extractor, fingerprint: str, f
     return _Outcome(file, names, False, failures)
 
 
-def _finish(folder: Path, fingerprint: str, shards: dict[str, list[str]]) -> None:
+def _finish(folder: Path, fingerprint: str, shards: dict[str, list[str]], unreadable: list[str]) -> None:
     """Switch to the new list in one step; only then remove outdated shards, and what kills left behind."""
     if not shards:
         raise InputError("none of the images could be read")
-    write_manifest(folder, fingerprint, shards)
+    write_manifest(folder, fingerprint, shards, unreadable)
     for path in folder.iterdir():
         left_behind = (
             path.name.startswith((".shard-", f".{EXTRACTOR_FILE}", f".{MANIFEST_FILE}"))

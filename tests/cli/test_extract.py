@@ -96,6 +96,17 @@ def test_changes_are_noticed_and_configurations_never_mix(cli, many, model, tmp_
     assert torch.equal(read_bags(bags)[0].instances, after.instances)
 
 
+def test_an_image_that_failed_extraction_is_left_out_of_fitting(cli, folder, tmp_path):
+    images, bags = shutil.copytree(folder / "images", tmp_path / "images"), tmp_path / "bags"
+    (images / "m03.png").write_bytes(b"")
+    assert cli("extract", images, "--out", bags, *OPTIONS).status == 2
+    options = ("--labels", folder / "labels.csv", "--learner", "citation-knn", "--out", tmp_path / "m")
+    fitted = cli("fit", bags, *options)
+    assert fitted.status == 2 and "'m03.png' could not be read" in fitted.err and "from 29 bags" in fitted.out
+    with pytest.raises(torchmil.InputError, match="other features"):
+        torchmil.Annotator(features="lbp").fit(bags, folder / "labels.csv")
+
+
 def write_labels(folder, names):
     (folder / "l.csv").write_text(
         "image,terms\n" + "".join(f"{name},t{i % 2}\n" for i, name in enumerate(names))

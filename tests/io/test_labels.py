@@ -24,6 +24,10 @@ SAME = {
     "wide with others": ",image,patient,café,NA\n0,a.jpg,1,1,1\n1,b.jpg,0,0,1\n2,c.jpg,1,0,0\n",
     "excel's hint": "sep=;\nimage;terms\na.jpg;café|NA\nb.jpg;NA\nc.jpg;\n",
     "pandas lists": "image,terms\na.jpg,\"['café', 'NA']\"\nb.jpg,['NA']\nc.jpg,[]\n",
+    "tuples": "image,terms\na.jpg,\"('café', 'NA')\"\nb.jpg,\"('NA',)\"\nc.jpg,()\n",
+    "long with marks": "image,term,label\na.jpg,café,1\na.jpg,NA,1\nb.jpg,café,0\nb.jpg,NA,1\nc.jpg,café,0\nc.jpg,NA,0\n",
+    "wide with sex": "image,sex,café,NA\na.jpg,F,1,1\nb.jpg,F,0,1\nc.jpg,F,0,0\n",
+    "columns.json": '{"image": ["a.jpg", "b.jpg", "c.jpg"], "terms": [["café", "NA"], ["NA"], []]}',
     "mapping.json": '{"a.jpg": ["café", "NA"], "b.jpg": "NA", "c.jpg": []}',
     "records.json": '[{"image": "a.jpg", "terms": ["café", "NA"]}, {"image": "b.jpg", "terms": ["NA"]}, {"image": "c.jpg"}]',
     "lines.jsonl": '{"file": "a.jpg", "tags": "café;NA"}\n\n{"file": "b.jpg", "tags": "NA"}\n{"file": "c.jpg", "tags": null}\n',
@@ -86,10 +90,21 @@ def test_a_blank_is_unknown_only_beside_explicit_zeros(table):
     np.testing.assert_equal(table("image,a,b\nx,1,\ny,?,1\n").matrix, [[1, 0], [np.nan, 1]])
 
 
+def test_a_term_without_a_column_is_unknown_beside_explicit_zeros(table):
+    np.testing.assert_equal(table("image,a\nx,1\ny,0\n").select([0]).matrix_for(["b", "A"]), [[np.nan, 1]])
+    assert table("image,terms\nx,a\n").matrix_for(["b", "A"]).tolist() == [[0, 1]]
+
+
+def test_marks_beside_a_column_of_terms_get_a_warning(table):
+    with pytest.warns(UserWarning, match="from 'diagnosis', not from the marks in 'target'"):
+        assert table("image,target,diagnosis\nx.jpg,1,LUAD\ny.jpg,0,normal\n").terms == ["LUAD", "normal"]
+
+
 def test_text_stays_text_and_spellings_merge(table):
     labels = table("image,terms,Patient\n007,None;Blue  Sky,p\n008,blue sky,p\n1e3,BLUE SKY;blue sky,q\n")
     assert (labels.images, labels.terms) == (["007", "008", "1e3"], ["blue sky", "None"])
     assert labels.column("patient") == ["p", "p", "q"]
+    assert table("image,subtype,notes\na.jpg,acinar,\nb.jpg,solid,\n").terms == ["acinar", "solid"]
     assert table("image,label\na,0\nb,1\nc,2\n").terms == ["0", "1", "2"]
 
 
@@ -104,6 +119,7 @@ def test_text_stays_text_and_spellings_merge(table):
         ("image,terms\na.jpg,sky\n,cow\n", "line 3: the image's name is missing"),
         ("image,colour,shape\na.jpg,red,round\n", "no terms"),
         ('{"a.jpg": ["sky"],\n "b.jpg": }', "line 2: not valid JSON"),
+        ('{"image": "a.jpg", "labels": [0, 1, 0]}', "line 1: a list of 0 and 1"),
         ("image,terms\n", "no rows"),
         ("", "empty"),
         ("image" + ",a" * 200_000, "over the limit"),

@@ -11,7 +11,7 @@ from torchmil.annotation import encode
 from torchmil.annotator import Annotator
 from torchmil.cli.printing import plain, print_comparison, print_json, print_scores, say
 from torchmil.demo import TERMS, make_mosaics
-from torchmil.errors import InputError, check_choice
+from torchmil.errors import InputError, check_choice, listing
 from torchmil.evaluation import comparison
 from torchmil.evaluation.assessment import assess
 from torchmil.extraction import Extractor
@@ -48,7 +48,7 @@ class Stages(NamedTuple):
         settings = {"seed": self.seed} | ({"regions": self.regions} if self.regions else {})
         return {
             "segmenter": build({"name": self.segmenter or "ncut", "settings": settings}),
-            "features": (self.features or "classic").split("+"),
+            "features": self.features or "classic",
             "size": self.size or 384,
         }
 
@@ -123,7 +123,9 @@ def fit(
     annotator.fit(inputs, labels, groups=labels.column(groups) if groups else None, on_error=failures)
     annotator.save(out)
     kind = "images" if isinstance(inputs, Images) else "bags"
-    print(plain(f"Learned {len(labels.terms)} terms from {len(labels) - failures.count} {kind}; wrote {out}"))
+    print(
+        plain(f"Learned {listing(labels.terms, 30)} from {len(labels) - failures.count} {kind}; wrote {out}")
+    )
     failures.finish()
 
 
@@ -134,6 +136,10 @@ def annotate(model: Path, images: list[Path], outputs: Outputs, batch_size: int 
     _check_outputs([path, outputs.instances, outputs.report], model, *images)
     if outputs.overlays:
         check_writable(outputs.overlays, folder=True)
+        if any(folder.resolve() in outputs.overlays.resolve().parents for folder in images):
+            say(
+                f"warning: {outputs.overlays} lies among the images, so later runs will read the overlays too"
+            )
     with join_ranks(device) as ranks:
         inputs, failures = open_inputs(images), Failures(quiet=ranks.rank > 0)
         annotator = _model(model, batch_size, ranks.device)

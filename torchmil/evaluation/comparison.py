@@ -13,7 +13,7 @@ from torchmil.bags import Bags
 from torchmil.errors import InputError, OnError, check_count
 from torchmil.evaluation.metrics import score_terms
 from torchmil.extraction import Extractor
-from torchmil.features.region_features import PRESETS, RegionFeatures
+from torchmil.features.region_features import RegionFeatures, expand
 from torchmil.inputs import Images, Inputs, as_inputs
 from torchmil.io.labels import Labels
 from torchmil.learners.targets import assign_folds, to_numpy
@@ -95,16 +95,14 @@ def _resolve(
     if not isinstance(inputs, Images):
         if not features:
             return {"all": None}, None
-        return {
-            spec: [s for part in spec.split("+") for s in PRESETS.get(part, [part])] for spec in features
-        }, None
+        return {spec: expand(spec) for spec in features}, None
     features = features or ("dwt", "classic")
     parts = {
-        part: RegionFeatures(part) for part in dict.fromkeys(p for spec in features for p in spec.split("+"))
+        part: RegionFeatures(part) for part in dict.fromkeys(p for spec in features for p in expand(spec))
     }
     extractor = Extractor(segmenter, [source for part in parts.values() for source in part.sources], size)
     return {
-        spec: [name for part in spec.split("+") for name in parts[part].names] for spec in features
+        spec: [name for part in expand(spec) for name in parts[part].names] for spec in features
     }, extractor
 
 

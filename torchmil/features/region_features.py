@@ -1,5 +1,6 @@
 """Describe every region of a batch of images."""
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -73,7 +74,7 @@ class RegionFeatures(nn.Module):
         self.networks = nn.ModuleDict()  # by position among the sources
         single = isinstance(spec, str | Path | nn.Module) or not isinstance(spec, Sequence)
         for item in [spec] if single else spec:  # type: ignore[union-attr]
-            for source in PRESETS.get(item, [item]) if isinstance(item, str) else [item]:
+            for source in expand(item) if isinstance(item, str) else [item]:
                 self._add(source)
         if not self.names:
             raise InputError("features must name at least one source")
@@ -134,6 +135,12 @@ class RegionFeatures(nn.Module):
 
     def extra_repr(self) -> str:
         return repr(self.names)
+
+
+def expand(spec: str) -> list[str]:
+    """The sources behind a preset, or behind names joined by "+"."""
+    parts = [spec] if os.path.isdir(spec) else spec.split("+")
+    return [source for part in parts for source in PRESETS.get(part, [part])]
 
 
 def _describe(source: str | nn.Module, maps: RegionMaps) -> Tensor:

@@ -25,7 +25,7 @@ def _build(dense: bool, device: torch.device) -> nn.Module:
             module = DenseSIFTDescriptor()
         else:
             module = SIFTFeatureScaleSpace(_KEYPOINTS, descriptor_backend="pyramid")
-        return module.requires_grad_(False).eval().to(device)
+        return module.requires_grad_(False).eval().to(device, torch.float32)
 
 
 def sift(maps: RegionMaps) -> Tensor:

@@ -119,6 +119,8 @@ def read_arff(path: Path) -> Labelled:
     blocks, terms = [], []
     for i, column in zip(label_at, zip(*labels)):
         name = attributes[i].name
+        if len(label_at) == 1 and name.lower() in ("class", "label"):
+            name = "positive"  # as in the formats that give it no name
         block, found = class_targets(column, name, attributes[i].values or ())
         if block is not None:
             blocks.append(block)

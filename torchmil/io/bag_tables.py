@@ -126,6 +126,8 @@ def read_instance_table(path: Path) -> Labelled:
     label = next(
         (i for i, key in enumerate(keys) if key in ("label", "class", "baglabel", "y", "target")), None
     )
+    if bag is None and {"image", "terms"} <= set(keys):
+        raise InputError(f"{path}: a table of labels, where images or bags were expected")
     name, skipped = "positive", []
     if bag is not None or (
         width > 2 and all(math.isnan(_number(cell)) and cell != "?" for cell in first[2:width])

@@ -20,8 +20,10 @@ _TERM_HEADERS = (
 )
 _VALUE_HEADERS = ("present", "value", "presence")
 _DETAIL_HEADER = (
-    r"(patient|case|subject|donor|group|fold|split|site|batch|row|index|slide|unnamed)(id|no|number|\d*)|id|"
+    r"(patient|case|subject|donor|group|fold|split|site|batch|row|index|slide|unnamed)(id|no|number|\d*)"
+    r"|id|sex|gender|is(valid|train|test)|"
 )
+_LIST_ITEM = r"'([^']*)'|\"([^\"]*)\"|(\d+)\b"
 _YES = {"1", "yes", "y", "true", "t", "x", "✓", "✔", "wahr", "vrai", "ja"}
 _NO = {"0", "-1", "no", "n", "false", "f", "falsch", "faux", "nein"}
 _UNKNOWN = {"?", "na", "n/a", "#n/a", "nan", "null", "none", "unknown"}
@@ -106,10 +108,20 @@ def parse_table(rows: list[Row], path: Path) -> Marks:
     marks = Marks()
     for name in columns[image]:
         marks.images.setdefault(name, {})
-    if named or numbered or (not marked and len(free) == 1):
+    filled = [i for i in marked if any(columns[i])]
+    if named or numbered or (not filled and len(free) == 1):
         used = named[:1] or numbered or free
-        value = next((i for i in marked if keys[i] in _VALUE_HEADERS), None)
+        # Only with a row per (image, term) can a label be that of the pair.
+        headers = _VALUE_HEADERS + ("label", "target") * (len(marks.images) < len(body))
+        value = next((i for i in filled if keys[i] in headers and i not in used), None)
         _read_lists(marks, body, image, used, value, path)
+        skipped = [header[i] for i in filled if i not in (*used, value)]
+        if skipped and keys[used[0]] != "terms":
+            warnings.warn(
+                f"{path}: the terms are read from {header[used[0]]!r}, not from the marks in "
+                f"{listing(skipped)}; name that column 'terms' if this is right, or else remove it",
+                stacklevel=3,
+            )
     elif marked:
         used = marked
         _read_wide(marks, header, body, image, marked, path)
@@ -158,7 +170,9 @@ def _find_header(rows: list[Row]) -> int | None:
 
 def _split_header(rows: list[Row], path: Path) -> tuple[list[str], list[Row], int]:
     rows = [
-        row for row in rows if not row.cells[0].startswith(("# ", "```")) or any(map(is_image_header, row.cells))
+        row
+        for row in rows
+        if not row.cells[0].startswith(("# ", "```")) or any(map(is_image_header, row.cells))
     ] or rows
     at = _find_header(rows)
     if at is None:
@@ -225,19 +239,17 @@ def _mark_columns(
         odd = [(line, cell) for line, cell in filled if _mark(cell) not in _MARKS]
         if not odd:
             marked.append(i)
-        elif not lists_terms and len(odd) <= len(filled) / 2 and keys[i] not in ("sex", "gender"):
+        elif not lists_terms and len(odd) <= len(filled) / 2:
             raise InputError(
                 f"{path}, line {odd[0][0]}: {odd[0][1]!r} in the column {header[i]!r} is not a mark; "
-                "use 1/0, yes/no, true/false, x or a blank"
+                "use 1/0, yes/no, true/false, x or a blank, or remove the column if it is no term"
             )
     return marked
 
 
 def _is_detail(key: str, cells: list[str]) -> bool:
     """A case or a group may be a term; a patient or a fold is not, even when it holds 0 and 1."""
-    return key not in ("case", "group", "slide", "row") or any(
-        c and _mark(c) not in _MARKS for c in cells
-    )
+    return key not in ("case", "group", "slide", "row") or any(c and _mark(c) not in _MARKS for c in cells)
 
 
 def _value(cell: str, blank: float) -> float:
@@ -268,12 +280,13 @@ def _read_lists(
     """One row per image or per (image, term). Commas separate terms only if nothing else does."""
     cells = [row.cells[i] for row in body for i in used]
     separator = "[;|\n]" if any(re.search(r"[;|]", cell) for cell in cells) else "[,\n]"
-    if value in used:
-        value = None
     if value is not None and any(_mark(row.cells[value]) in _NO for row in body):
         marks.default = math.nan
     for line, row in body:
-        for term in (term for i in used for term in _split_terms(row[i], separator)):
+        terms = [term for i in used for term in _split_terms(row[i], separator)]
+        if set(terms) <= {"0", "1"} and len(set(terms)) < len(terms):
+            raise InputError(f"{path}, line {line}: a list of 0 and 1 names no terms; give each a column")
+        for term in terms:
             if not marks.add(row[image], term, 1.0 if value is None else _value(row[value], marks.default)):
                 raise InputError(
                     f"{path}, line {line}: contradicts an earlier row on {row[image]!r}, {term!r}"
@@ -283,10 +296,8 @@ def _read_lists(
 def _split_terms(cell: str, separator: str) -> list[str]:
     if cell.endswith(LIST_MARK):
         terms = cell.split(LIST_MARK)
-    elif cell == "[]" or (
-        cell[:2] in ("['", '["') and cell[-2:] in ("']", '"]')
-    ):  # a list, as pandas prints it
-        terms = [single or double for single, double in re.findall(r"'([^']*)'|\"([^\"]*)\"", cell)]
+    elif re.fullmatch(rf"[\[(](?:(?:{_LIST_ITEM})[, ]*)*[\])]", cell):  # a list, as pandas prints it
+        terms = ["".join(groups) for groups in re.findall(_LIST_ITEM, cell)]
     else:
         terms = re.split(separator, cell)
     return [term for term in map(clean, terms) if term]

@@ -1,8 +1,9 @@
 """Which terms each image has."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,7 @@ class Labels:
         matrix: ``(images, terms)`` float32: 1 present, 0 absent, NaN unknown.
         columns: the table's other columns, such as a patient's id, with one text per image.
         path: the file that they were read from, for messages.
+        unmentioned: what holds for any other term: 0, or NaN for a table with explicit negatives.
     """
 
     images: list[str]
@@ -30,6 +32,7 @@ class Labels:
     matrix: np.ndarray
     columns: dict[str, list[str]] = field(default_factory=dict)
     path: Path | None = None
+    unmentioned: float = 0.0
 
     def __post_init__(self) -> None:
         self.matrix = np.asarray(self.matrix, dtype=np.float32)
@@ -43,14 +46,12 @@ class Labels:
     def from_terms(
         cls, terms: Iterable[Iterable[str] | str], images: Sequence[str] | None = None
     ) -> "Labels":
-        """From one list of terms per image. A lone string is one term.
+        """From one list of terms per image. A lone string is split at semicolons, as in a table.
 
         >>> Labels.from_terms([["sky", "cow"], "sky", []]).matrix.tolist()
         [[1.0, 1.0], [0.0, 1.0], [0.0, 0.0]]
         """
-        rows = [
-            [row] if isinstance(row, str) or not isinstance(row, Iterable) else list(row) for row in terms
-        ]
+        rows = [_as_list(row) for row in terms]
         for i, row in enumerate(rows):
             if not all(isinstance(term, str) for term in row):
                 raise InputError(
@@ -70,7 +71,9 @@ class Labels:
     def select(self, rows: Sequence[int] | np.ndarray) -> "Labels":
         """The labels of some of the images."""
         columns = {name: [values[i] for i in rows] for name, values in self.columns.items()}
-        return Labels([self.images[i] for i in rows], self.terms, self.matrix[list(rows)], columns, self.path)
+        return replace(
+            self, images=[self.images[i] for i in rows], matrix=self.matrix[list(rows)], columns=columns
+        )
 
     def column(self, name: str) -> list[str]:
         """One of the other columns, by its header in any letter case. Every image must have a value."""
@@ -85,12 +88,18 @@ class Labels:
         raise InputError(f"{self.path or 'the labels'}: no column {name!r}; those beside the terms: {others}")
 
     def matrix_for(self, terms: Sequence[str]) -> np.ndarray:
-        """The columns of ``terms``, matched in any letter case. A term that is never mentioned is absent."""
+        """The columns of ``terms``, matched in any letter case. Others are filled with ``unmentioned``."""
         place = {term_key(term): i for i, term in enumerate(self.terms)} | {
             t: i for i, t in enumerate(self.terms)
         }
-        padded = np.pad(self.matrix, ((0, 0), (0, 1)))
+        padded = np.pad(self.matrix, ((0, 0), (0, 1)), constant_values=self.unmentioned)
         return padded[:, [place.get(term, place.get(term_key(term), -1)) for term in terms]]
+
+
+def _as_list(row: object) -> list[Any]:
+    if isinstance(row, str):
+        return [term for term in map(str.strip, row.split(";")) if term]
+    return list(row) if isinstance(row, Iterable) else [row]
 
 
 def read_labels(path: PathLike) -> Labels:
@@ -108,7 +117,8 @@ def read_labels(path: PathLike) -> Labels:
     matrix = np.full((len(marks.images), len(keys)), marks.default, dtype=np.float32)
     for row, found in enumerate(marks.images.values()):
         matrix[row, [column[key] for key in found]] = list(found.values())
-    return Labels(list(marks.images), [spelling[key] for key in keys], matrix, marks.other_columns(), path)
+    terms = [spelling[key] for key in keys]
+    return Labels(list(marks.images), terms, matrix, marks.other_columns(), path, marks.default)
 
 
 def _read_class_folders(folder: Path) -> Marks:

@@ -59,10 +59,17 @@ def read_shard(path: Path, fingerprint: str) -> tuple[Bags, list[Cut]]:
     return bags, [Cut(tensors[f"regions.{i}"], tuple(size)) for i, size in enumerate(record["image_sizes"])]
 
 
-def write_manifest(folder: Path, fingerprint: str, shards: dict[str, list[str]]) -> None:
-    """Written last: it says that the extraction is complete, and which images each shard holds."""
+def write_manifest(
+    folder: Path, fingerprint: str, shards: dict[str, list[str]], unreadable: list[str]
+) -> None:
+    """Written last: it says that the extraction is complete, and which images each shard holds, or none."""
     listed = [{"file": file, "images": images} for file, images in shards.items()]
-    manifest = {"format_version": FORMAT_VERSION, "extractor": fingerprint, "shards": listed}
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "extractor": fingerprint,
+        "shards": listed,
+        "unreadable": unreadable,
+    }
     write_bytes(folder / MANIFEST_FILE, to_json(manifest).encode())
 
 
@@ -84,6 +91,7 @@ class ShardFolder:
             check_version(path, manifest["format_version"])
             self.fingerprint: str = manifest["extractor"]
             self.shards: dict[str, list[str]] = {s["file"]: list(s["images"]) for s in manifest["shards"]}
+            self.unreadable = list(map(str, manifest["unreadable"]))
             if not all(map(SHARD_NAME.fullmatch, self.shards)):
                 raise ValueError("it lists a file that is not a shard")
         except InputError:

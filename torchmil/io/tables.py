@@ -208,7 +208,9 @@ def _json_records(text: str, path: Path) -> list[tuple[int, Any]]:
         if len(lists) == 1:
             value = lists[0]
         elif any(map(is_image_header, value)):
-            value = [value]
+            lengths = {len(item) if isinstance(item, list) else 0 for item in value.values()}
+            by_column = len(lengths) == 1 and 0 not in lengths
+            value = [dict(zip(value, row)) for row in zip(*value.values())] if by_column else [value]
         else:
             value = [{"image": image, "terms": terms} for image, terms in value.items()]
     return list(enumerate(value, 1)) if isinstance(value, list) else values

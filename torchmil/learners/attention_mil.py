@@ -73,7 +73,7 @@ class AttentionMIL(Learner):
         draws = Draws(self.seed, data.device)
 
         def loss(bags: Bags, labels: Tensor) -> Tensor:
-            kept = (draws.uniform(len(bags.instances), self.hidden) >= self.dropout) / (1 - self.dropout)
+            kept = draws.uniform(len(bags.instances), self.hidden).ge_(self.dropout) / (1 - self.dropout)
             logits = self.pool_(bags.with_instances(self._encode(bags) * kept))
             losses = F.binary_cross_entropy_with_logits(logits, labels.nan_to_num(), reduction="none")
             return (losses * ~labels.isnan()).sum() / len(bags)
