@@ -47,9 +47,8 @@ class LabelledImages(Dataset):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         image = read_image(self.paths[index], self.size)[None]
-        return F.interpolate(image, (self.size, self.size), mode="bilinear", antialias=True)[0], self.targets[
-            index
-        ]
+        image = F.interpolate(image, (self.size, self.size), mode="bilinear", antialias=True)
+        return image[0], self.targets[index]
 
 
 def small_encoder() -> nn.Module:
@@ -73,10 +72,8 @@ class Model(nn.Module):
         )
         with torch.no_grad():
             instances = self.features(first_images, self.cut(first_images)).instances
-            self.neck = nn.Sequential(nn.Linear(instances.shape[1], WIDTH), nn.LayerNorm(WIDTH)).to(
-                instances.device
-            )
-            points = self.neck(instances)
+            self.neck = nn.Sequential(nn.Linear(instances.shape[1], WIDTH), nn.LayerNorm(WIDTH))
+            points = self.neck.to(instances.device)(instances)
         points = points.repeat(-(-INDUCING // len(points)), 1)
         self.gp = InstanceGP(kmeans(points + 0.01 * torch.randn_like(points), INDUCING), terms)
         self.likelihood = SoftmaxBagLikelihood(0.5, size_correction=True)
@@ -169,9 +166,8 @@ def train(options: argparse.Namespace, device: torch.device, rank: int, world: i
 
     for epoch in range(done, options.epochs):
         sampler.set_epoch(epoch)
-        torch.manual_seed(
-            hash((options.seed, epoch, rank)) % 2**32
-        )  # a resumed run draws what an unbroken one would
+        # So that a resumed run draws what an unbroken one would.
+        torch.manual_seed(hash((options.seed, epoch, rank)) % 2**32)
         total = torch.zeros((), device=device)
         for images, targets in loader:
             with torch.autocast(device.type, half, enabled=device.type == "cuda"):

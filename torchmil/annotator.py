@@ -120,9 +120,8 @@ class Annotator(BaseEstimator):
     @property
     def thresholds_(self) -> np.ndarray:
         self._check_fitted()
-        return to_numpy(getattr(self.learner_, "thresholds_", np.full(len(self.terms_), 0.5))).astype(
-            np.float32
-        )
+        found = getattr(self.learner_, "thresholds_", np.full(len(self.terms_), 0.5))
+        return to_numpy(found).astype(np.float32)
 
     @thresholds_.setter
     def thresholds_(self, values: Any) -> None:

@@ -48,10 +48,8 @@ class Extractions:
 
     def shards(self, name: str, features: str | Sequence[str], segmenter: Any = None) -> Path:
         extractor = Extractor(segmenter or NCut(), features, 384).place(self.device, None)
-        out, images = (
-            self.cache / f"{name}-{extractor.fingerprint()[:12]}",
-            as_inputs(folder(name) / "images"),
-        )
+        out = self.cache / f"{name}-{extractor.fingerprint()[:12]}"
+        images = as_inputs(folder(name) / "images")
         assert isinstance(images, Images)
         extract_to_folder(images, extractor, out, Ranks(self.device), _stop, None)
         return out
@@ -61,10 +59,7 @@ class Extractions:
     ) -> list[tuple[Bags, np.ndarray]]:
         """The bags and the label matrix of the training split, and of the test split."""
         shards = self.shards(name, features, segmenter)
-        bags, inputs, terms = (
-            read_bags(shards)[0].to(self.device),
-            as_inputs(shards),
-            labels(name, "train").terms,
-        )
+        bags, inputs = read_bags(shards)[0].to(self.device), as_inputs(shards)
+        terms = labels(name, "train").terms
         paired = [inputs.pair(labels(name, split)) for split in ("train", "test")]
         return [(bags[pair.positions], pair.labels.matrix_for(terms)) for pair in paired]

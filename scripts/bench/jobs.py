@@ -62,12 +62,8 @@ def _crop_bags(split: str, count: int, device: torch.device) -> tuple[Bags, np.n
     photographs = [
         read_image(datasets.folder("corel1000") / "images" / name)[:, ::2, ::2] for name in labels.images
     ]
-    chosen, cut, describe, parts = (
-        rng.integers(len(photographs), size=count),
-        NCut(superpixels=64),
-        RegionFeatures("dwt"),
-        [],
-    )
+    chosen = rng.integers(len(photographs), size=count)
+    cut, describe, parts = NCut(superpixels=64), RegionFeatures("dwt"), []
     for batch in np.array_split(chosen, count // 100):
         corners = [[rng.integers(side - 63) for side in photographs[i].shape[1:]] for i in batch]
         crops = torch.stack(
@@ -78,10 +74,8 @@ def _crop_bags(split: str, count: int, device: torch.device) -> tuple[Bags, np.n
 
 
 def _locality(clock: Clock) -> None:
-    (bags, y), (queries, _) = (
-        _crop_bags("train", 20_000, clock.device),
-        _crop_bags("test", 1000, clock.device),
-    )
+    bags, y = _crop_bags("train", 20_000, clock.device)
+    queries, _ = _crop_bags("test", 1000, clock.device)
     local = CitationKNN(locality=True).fit(bags, y)
     exact = copy.copy(local)
     exact.search_ = None

@@ -70,10 +70,8 @@ def _paper_2_split(train: Bags, y: np.ndarray, test: Bags) -> dict[str, torch.Te
 def paper2(extractions: Extractions, repeats: int | None) -> None:
     """Tables V and VI on corel1000, over ten random half splits."""
     scores: dict[tuple[str, str], list[float]] = defaultdict(list)
-    segmenters, splits = (
-        {"JSEG": JSEG(), "NCut": NCut()},
-        StratifiedShuffleSplit(repeats or 10, test_size=0.5, random_state=0),
-    )
+    segmenters = {"JSEG": JSEG(), "NCut": NCut()}
+    splits = StratifiedShuffleSplit(repeats or 10, test_size=0.5, random_state=0)
     for cut, segmenter in segmenters.items():
         parts, matrices = zip(*extractions.splits("corel1000", "pool", segmenter))
         bags, y = Bags.cat(parts), np.concatenate(matrices)

@@ -64,10 +64,8 @@ def _many_terms(learner: str, settings: dict[str, Any], device: Device) -> None:
 
 def _slide_bags(sizes: np.ndarray, seed: int) -> tuple[Bags, np.ndarray]:
     """Mixtures of 16 tissue types. In every other bag, 2% of the instances are of a seventeenth."""
-    types, generator = (
-        torch.randn(17, 1024, generator=torch.Generator().manual_seed(0)),
-        torch.Generator().manual_seed(seed),
-    )
+    types = torch.randn(17, 1024, generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(seed)
     bags = Bags.from_packed(torch.randn(int(sizes.sum()), 1024, generator=generator), sizes)
     y = np.arange(len(sizes)) % 2
     for bag, positive in zip(bags, y):
@@ -78,10 +76,8 @@ def _slide_bags(sizes: np.ndarray, seed: int) -> tuple[Bags, np.ndarray]:
 
 
 def _slides(learner: str, device: Device) -> None:
-    (bags, y), (unseen, truth) = (
-        _slide_bags(np.linspace(2000, 50_000, 100).astype(int), 1),
-        _slide_bags(np.full(20, 2000), 2),
-    )
+    bags, y = _slide_bags(np.linspace(2000, 50_000, 100).astype(int), 1)
+    unseen, truth = _slide_bags(np.full(20, 2000), 2)
 
     def work() -> str:
         model = getattr(torchmil, learner)(device=device).fit(bags, y)

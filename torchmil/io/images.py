@@ -103,10 +103,8 @@ def _decode(path: PathLike, size: int | None, draft: bool) -> tuple[Image.Image,
                 picture.draft(None, (int(width * scale) + 1, int(height * scale) + 1))
             rgb = _to_rgb(picture)
             orientation = picture.getexif().get(_ORIENTATION)
-            return upright(rgb, orientation), (width, height) if orientation in (5, 6, 7, 8) else (
-                height,
-                width,
-            )
+            turned = orientation in (5, 6, 7, 8)
+            return upright(rgb, orientation), (width, height) if turned else (height, width)
     except InputError as error:
         raise type(error)(f"{path}: {error}") from error
     except MemoryError as error:

@@ -50,12 +50,8 @@ class Learner(EstimatorModule):
 
     def __init__(self, standardize: bool, seed: int, device: Device, memory_budget: int | None) -> None:
         torch.nn.Module.__init__(self)
-        self.standardize, self.seed, self.device, self.memory_budget = (
-            standardize,
-            seed,
-            device,
-            memory_budget,
-        )
+        self.standardize, self.seed = standardize, seed
+        self.device, self.memory_budget = device, memory_budget
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor | None:
         """Learn ``y (B, T)``. Return held-out probabilities for the training bags if they come cheaply."""

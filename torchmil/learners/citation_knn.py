@@ -133,10 +133,8 @@ class CitationKNN(Learner):
         if self.search_ is None:
             everyone = torch.arange(len(training), device=training.device)
             return average_hausdorff(queries, training, memory_budget=self._tile_budget), everyone
-        locality, (probes, shortlist) = (
-            Locality(self.medoids_, self.locality_, self.projection_, self.places_),
-            self.search_,
-        )
+        locality = Locality(self.medoids_, self.locality_, self.projection_, self.places_)
+        probes, shortlist = self.search_
         return search_locality(queries, training, locality, probes, shortlist, self._tile_budget)
 
     def _vote(self, found: Tensor, listed: Tensor, citers: bool) -> Tensor:

@@ -101,9 +101,8 @@ class EBMIL(Learner):
         sources = data.sources if self.per_source else {"all": slice(0, data.width)}
         self.sources_ = [[name, run.start, run.stop] for name, run in sources.items()]
         positives = (labels == 1).sum(0)
-        columns = np.minimum(data.sizes @ (labels == 1), self.max_prototypes) + centre_counts(positives).sum(
-            0
-        )
+        columns = np.minimum(data.sizes @ (labels == 1), self.max_prototypes)
+        columns += centre_counts(positives).sum(0)
         # The factor leaves room for the passes that follow the mapping, once per source.
         self._refuse_beyond_reach(data, 5.0 * columns.sum() * data.total * (data.width + 8 * len(sources)))
         self.delta2_ = self._choose_delta2(data, labels, groups) if self.binning == "width" else None

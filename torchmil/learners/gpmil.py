@@ -72,12 +72,8 @@ class GPMIL(Learner):
         memory_budget: int | None = None,
     ) -> None:
         super().__init__(standardize, seed, device, memory_budget)
-        self.inducing, self.alpha, self.size_correction, self.latents = (
-            inducing,
-            alpha,
-            size_correction,
-            latents,
-        )
+        self.inducing, self.latents = inducing, latents
+        self.alpha, self.size_correction = alpha, size_correction
         self.kl_weight, self.learn_inducing, self.batch_size = kl_weight, learn_inducing, batch_size
         self.learning_rate, self.max_steps, self.tolerance = learning_rate, max_steps, tolerance
 
@@ -115,10 +111,8 @@ class GPMIL(Learner):
                 window=min(100, max(25, count // self.batch_size)),
             )
         draws = Draws(self.seed, data.device)
-        self.frequencies_, self.phases_ = (
-            draws.normal(data.width, _WAVES),
-            draws.uniform(_WAVES) * 2 * math.pi,
-        )
+        self.frequencies_ = draws.normal(data.width, _WAVES)
+        self.phases_ = draws.uniform(_WAVES) * 2 * math.pi
         self.wave_noise_, self.inducing_noise_ = (_antithetic(draws, n) for n in (_WAVES, len(points)))
 
     def _optimizer(self, width: int) -> torch.optim.Optimizer:

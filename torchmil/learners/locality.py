@@ -68,10 +68,8 @@ def search_locality(
     to_medoids = average_hausdorff(queries, bags[locality.medoids], memory_budget=memory_budget)
     nearest = to_medoids.topk(min(probes, len(locality.medoids)), largest=False).indices
     centre, rows = locality.places.mean(0), locality.rows.view(torch.uint8)
-    left, right = (
-        lift(to_medoids.square() @ locality.projection, centre),
-        lift(locality.places, centre, right=True),
-    )
+    left = lift(to_medoids.square() @ locality.projection, centre)
+    right = lift(locality.places, centre, right=True)
     budget, parts = chunk_budget(memory_budget, bags.device, cpu=16 * MIB), []
     for span in spans(len(queries), budget // (8 * len(bags))):
         inside = reduce(torch.Tensor.bitwise_or_, (rows.index_select(0, row) for row in nearest[span].T))
@@ -98,8 +96,7 @@ def _listed_distances(queries: Bags, bags: Bags, index: Tensor, budget: int) -> 
         listed = bags.instances.index_select(0, members.flatten()).unflatten(0, members.shape)
         tile = torch.baddbmm(norms[members][:, None], padded[span], listed.mT, alpha=-2)
         tile = tile.add_(padded[span].square().sum(2, keepdim=True)).unflatten(2, (longest, -1))
-        total = (root(tile.amin(2)) * real[span, :, None]).sum(1) + (
-            root(tile.amin(1)) * (slots < sizes)
-        ).sum(1)
+        total = (root(tile.amin(2)) * real[span, :, None]).sum(1)
+        total += (root(tile.amin(1)) * (slots < sizes)).sum(1)
         parts.append(total / (queries.sizes[span, None] + sizes[:, 0]))
     return torch.cat(parts)

@@ -44,12 +44,8 @@ class OneNormSVM(Learner):
         memory_budget: int | None = None,
     ) -> None:
         super().__init__(standardize, seed, device, memory_budget)
-        self.prototypes, self.penalty, self.delta2, self.max_prototypes = (
-            prototypes,
-            penalty,
-            delta2,
-            max_prototypes,
-        )
+        self.prototypes, self.max_prototypes = prototypes, max_prototypes
+        self.penalty, self.delta2 = penalty, delta2
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> None:
         check_choice("prototypes", self.prototypes, ("positive", "all"))

@@ -60,10 +60,8 @@ class PrototypeSearch:
         if opposite:
             sample = data.sample(_CLUSTERED, np.random.default_rng(seed))
             negative = y[np.searchsorted(data.sizes.cumsum(), sample, side="right")].T == 0
-            self.sample, self.negative = (
-                data.rows(sample),
-                torch.as_tensor(negative, device=data.device).float(),
-            )
+            self.sample = data.rows(sample)
+            self.negative = torch.as_tensor(negative, device=data.device).float()
             self.counts = np.minimum(centre_counts((y == 1).sum(0)), negative.sum(1))
             starts = total + self.counts.cumsum().reshape(self.counts.shape) - self.counts
             own = [

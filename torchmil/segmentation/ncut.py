@@ -102,9 +102,8 @@ class NCut(Segmenter):
         colour = luv.flatten(2).mT
         neighbours = pixel_neighbours(len(luv), height, width, luv.device)
         vectors = graph.unflatten(vectors).flatten(2)
-        return self._label(vectors, colour, neighbours, torch.ones_like(colour[..., 0])).view(
-            -1, height, width
-        )
+        area = torch.ones_like(colour[..., 0])
+        return self._label(vectors, colour, neighbours, area).view(-1, height, width)
 
     def _pixel_spectrum(self, luv: Tensor) -> tuple[PixelGraph, Tensor, Tensor]:
         """The pixel graph and its leading eigenpairs, refined from those of its sum over superpixels."""
