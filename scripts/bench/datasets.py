@@ -20,7 +20,7 @@ from torchmil.sharding import extract_to_folder
 
 def folder(name: str) -> Path:
     if not os.environ.get("TORCHMIL_DATA"):
-        sys.exit(f"This part needs the data set {name}: set TORCHMIL_DATA (see docs/benchmarks.md)")
+        sys.exit(f"This part needs the data set {name}: set TORCHMIL_DATA (see docs/experiments.md)")
     return Path(os.environ["TORCHMIL_DATA"]) / name
 
 
