@@ -18,7 +18,8 @@ def main() -> None:
     options = parser_of_parts(__doc__, PARTS, PARTS[:3]).parse_args()
     clock = Clock(resolve_device(options.device))
     print(hardware(clock.device))
-    print(f"Matrix products: {clock.flops / 1e9:.0f} GFLOP/s. Copies: {clock.bytes / 1e9:.0f} GB/s.")
+    flops, copied = clock.rates()
+    print(f"Matrix products: {flops / 1e9:.0f} GFLOP/s. Copies: {copied / 1e9:.0f} GB/s.")
     for part in options.parts:
         part(clock)
 

@@ -42,10 +42,12 @@ class Stage:
 
     def report(self, clock: Clock) -> None:
         theirs = {name: measure() for name, measure in self.peers.items()}
-        ours = clock.median(self.work, 3) / self.items
+        # A shared machine's speed drifts, so the rates are the better of those just before and just after.
+        before, ours, after = clock.rates(), clock.median(self.work, 3) / self.items, clock.rates()
+        flops, copied = map(max, before, after)
         with FlopCounterMode(display=False) as counter:
             self.work()
-        floor = max((counter.get_total_flops() + self.flops) / clock.flops, self.bytes / clock.bytes)
+        floor = max((counter.get_total_flops() + self.flops) / flops, self.bytes / copied)
         against = [(name, duration(seconds), f"{seconds / ours:.1f}x") for name, seconds in theirs.items()]
         first, *others = against or [("", "", "")]
         counts = count_ops(self.work), len(watch(self.work).reads), round(peak_bytes(self.work) / 2**20)

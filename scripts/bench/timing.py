@@ -17,11 +17,16 @@ class Clock:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        side, floats = (2048, 2**24) if device.type == "cpu" else (8192, 2**28)
-        a, b = torch.randn(2, side, side, device=device)
-        self.flops = 2 * side**3 / self.median(lambda: a @ b)
-        source, target = torch.zeros(2, floats, device=device)
-        self.bytes = 8 * floats / self.median(lambda: target.copy_(source))
+
+    def rates(self) -> tuple[float, float]:
+        """Operations per second in a matrix product, and bytes per second in a copy, just now."""
+        side, floats = (2048, 2**24) if self.device.type == "cpu" else (8192, 2**28)
+        a, b, product = torch.randn(3, side, side, device=self.device)
+        source, target = torch.zeros(2, floats, device=self.device)
+        return (
+            2 * side**3 / self.median(lambda: torch.mm(a, b, out=product), 1),
+            8 * floats / self.median(lambda: target.copy_(source), 0.3),
+        )
 
     def once(self, work: Callable[[], object]) -> float:
         self._wait()
