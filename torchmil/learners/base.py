@@ -112,7 +112,7 @@ class Learner(EstimatorModule):
     def _fit_matrix(self, bags: Bags, y: np.ndarray, groups: np.ndarray | None) -> Tensor | None:
         """Fit a checked label matrix. Returns what `_fit` does, for all terms."""
         device = bags.device if self.device is None else resolve_device(self.device)
-        check_finite(bags, min(4 * MIB, self._budget(device)))
+        check_finite(bags)
         positive, negative = (y == 1).any(0), (y == 0).any(0)
 
         def attempt() -> Tensor | None:
@@ -195,9 +195,12 @@ class Learner(EstimatorModule):
             return self.fallback_.repeat(rows, 1)
 
         def work() -> Tensor:
-            return torch.cat(
-                [function(chunk) for chunk in self._scaled(bags).chunks(self._floats_per_instance())]
-            )
+            # Filled in place: small results kept between large temporaries would fragment the heap.
+            result, done = self.fallback_.new_empty(rows, len(self.learned_)), 0
+            for part in map(function, self._scaled(bags).chunks(self._floats_per_instance())):
+                result[done : done + len(part)] = part
+                done += len(part)
+            return result
 
         return self._all_terms(self._within_memory(work, self.centre_.device))
 
@@ -224,7 +227,7 @@ class Learner(EstimatorModule):
                 raise InputError(
                     f"{packed.label(0)} has {packed.width} columns, but {self.n_features_in_} were fitted"
                 )
-            check_finite(packed, min(4 * MIB, self._budget(packed.device)))
+            check_finite(packed)
         return packed, (lambda out: out.to(packed.device)) if as_tensors else (lambda out: out.cpu().numpy())
 
     def _columns(self, per_term: Tensor) -> Tensor:

@@ -112,10 +112,14 @@ class EBMIL(Learner):
             else np.full_like(positives, self.rounds)
         )
 
-        chunks = _term_chunks(columns, data.budget // (6 * len(sources) * len(data)))
-        parts = [self._fit_terms(data, y[:, terms], labels[:, terms], int(rounds.max())) for terms in chunks]
-        order = torch.as_tensor(np.argsort(np.concatenate(chunks)), device=y.device)
-        source, origin, vectors, edges, answers, scores = (torch.cat(field)[order] for field in zip(*parts))
+        # Filled in place: small results kept between large temporaries would fragment the heap.
+        fields: list[Tensor] = []
+        for terms in _term_chunks(columns, data.budget // (6 * len(sources) * len(data))):
+            parts = self._fit_terms(data, y[:, terms], labels[:, terms], int(rounds.max()))
+            fields = fields or [part.new_empty(y.shape[1], *part.shape[1:]) for part in parts]
+            for field, part in zip(fields, parts):
+                field[torch.as_tensor(terms, device=y.device)] = part
+        source, origin, vectors, edges, answers, scores = fields
         taken = (
             torch.arange(answers.shape[1], device=y.device)
             < torch.as_tensor(rounds, device=y.device)[:, None]
@@ -128,11 +132,8 @@ class EBMIL(Learner):
     def _choose_delta2(self, data: ScaledBags, y: np.ndarray, groups: np.ndarray | None) -> float:
         if self.delta2 is not None:
             return self.delta2
-        folds, truth, losses = (
-            assign_folds(y, groups, 3, self.seed),
-            torch.as_tensor(y, device=data.device),
-            [],
-        )
+        folds = assign_folds(y, groups, 3, self.seed)
+        truth, losses = torch.as_tensor(y, device=data.device), []
         for delta2 in _WIDTHS:
             held_out = clone(self).set_params(delta2=delta2)._held_out(data.raw, y, groups, folds)
             losses.append((held_out - truth).square().nanmean())

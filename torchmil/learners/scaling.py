@@ -11,11 +11,10 @@ from torchmil.errors import InputError
 from torchmil.runtime import spans
 
 
-def check_finite(bags: Bags, budget: int) -> None:
+def check_finite(bags: Bags) -> None:
     """Name the first bag that holds NaN or infinity."""
-    x = bags.instances
-    step = budget // (4 * bags.width)
-    bad = torch.cat([(x[span] * 0).sum(1).isnan() for span in spans(len(x), step)])
+    x = bags.instances.detach()
+    bad = ~(x.amin(1).isfinite() & x.amax(1).isfinite())  # needs nothing as large as x
     if bad.any():
         raise InputError(f"{bags.label(int(bags.bag_index[bad][0]))} contains NaN or infinite values")
 
