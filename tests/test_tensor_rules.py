@@ -128,3 +128,6 @@ def test_stateless_stages_trace_under_torch_compile(device):
     images = photos(32, 32).to(device)
     compiled = torch.compile(lambda x: haar_dwt(rgb_to_luv(x)), backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(compiled(images), haar_dwt(rgb_to_luv(images)))
+    describe, regions = RegionFeatures("dwt"), NCut(3)(images)
+    found = torch.compile(describe, backend="aot_eager")(images, regions)
+    torch.testing.assert_close(found.instances, describe(images, regions).instances, rtol=1e-4, atol=1e-4)

@@ -197,6 +197,7 @@ def compiled(clock: Clock) -> None:
         ('"pool"', RegionFeatures("pool"), (images, regions), len(images)),
         ("`average_hausdorff`, 200 bags", average_hausdorff, (bags,), 1),
     ):
+        torch.compiler.reset()  # or earlier stages use up the allowance of recompilations
         fast = partial(torch.compile(function), *given)
         first = clock.once(fast)
         times = (clock.median(work) / items for work in (partial(function, *given), fast))
