@@ -1,12 +1,25 @@
 """The maps that feature sources share, each computed once per batch, and their reduction by region."""
 
-from functools import cached_property
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchmil.functional.color import rgb_to_hsv, rgb_to_luv, unit_rgb
 from torchmil.functional.wavelets import haar_dwt, pad_to_multiple
+
+
+def _once(compute: Callable[["RegionMaps"], Any]) -> Any:
+    """``functools.cached_property`` without its lock, at which ``torch.compile`` would stop fusing."""
+    name = compute.__name__
+
+    def get(maps: "RegionMaps") -> Any:
+        if name not in maps._maps:
+            maps._maps[name] = compute(maps)
+        return maps._maps[name]
+
+    return property(get, doc=compute.__doc__)
 
 
 class RegionMaps:
@@ -18,21 +31,22 @@ class RegionMaps:
     def __init__(self, images: Tensor, regions: Tensor, count: int) -> None:
         self.images, self.regions, self.count = images, regions, count
         self.batch, self.height, self.width = regions.shape
+        self._maps: dict[str, Any] = {}
         self._coverage: dict[tuple[int, int, int], Tensor] = {}
 
-    @cached_property
+    @_once
     def rgb(self) -> Tensor:
         return unit_rgb(self.images).float()
 
-    @cached_property
+    @_once
     def luv(self) -> Tensor:
         return rgb_to_luv(self.images).float()
 
-    @cached_property
+    @_once
     def hsv(self) -> Tensor:
         return rgb_to_hsv(self.rgb)
 
-    @cached_property
+    @_once
     def pyramid(self) -> list[Tensor]:
         """Three Haar levels of lightness, each ``(B, 4, h, w)``."""
         levels = [self.first_level]
@@ -40,11 +54,11 @@ class RegionMaps:
             levels.append(haar_dwt(levels[-1][:, :1])[:, 0])
         return levels
 
-    @cached_property
+    @_once
     def first_level(self) -> Tensor:
         return haar_dwt(pad_to_multiple(self.luv[:, :1], 2))[:, 0]
 
-    @cached_property
+    @_once
     def ones(self) -> Tensor:
         return torch.ones((), device=self.regions.device, dtype=torch.float32).expand_as(self.regions)
 
@@ -56,23 +70,23 @@ class RegionMaps:
         sums = values.new_zeros(self.batch, values.shape[1], self.count, self.width)
         return sums.scatter_add_(2, self.regions[:, None].expand_as(values), values)
 
-    @cached_property
+    @_once
     def column_areas(self) -> Tensor:
         return self.column_sums(self.ones[:, None])[:, 0]
 
-    @cached_property
+    @_once
     def area(self) -> Tensor:
         """``(B, count, 1)`` pixels, and at least one."""
         return self.column_areas.sum(-1, keepdim=True).clamp_min(1)
 
-    @cached_property
+    @_once
     def centroid(self) -> Tensor:
         """``(B, count, 2)`` mean row and column."""
         row = self.mean(self.axis(self.height)[:, None].expand_as(self.regions)[:, None])
         column = (self.column_areas * self.axis(self.width)).sum(-1, keepdim=True) / self.area
         return torch.cat([row, column], -1)
 
-    @cached_property
+    @_once
     def mean_luv(self) -> Tensor:
         return self.mean(self.luv)
 

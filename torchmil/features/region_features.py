@@ -145,9 +145,19 @@ def expand(spec: str) -> list[str]:
 
 def _describe(source: str | nn.Module, maps: RegionMaps) -> Tensor:
     if isinstance(source, str):
-        return full_precision(SOURCES[source][0])(maps)
+        return _built_in(source, maps)
     cells = source(maps.rgb)  # under the caller's autocast
     if not isinstance(cells, Tensor) or cells.ndim != 4 or len(cells) != maps.batch:
         found = tuple(cells.shape) if isinstance(cells, Tensor) else type(cells).__name__
         raise InputError(f"{type(source).__name__} must return a (B, C, h, w) feature map, got {found}")
-    return full_precision(maps.pool)(cells.float())
+    return _pooled(cells, maps)
+
+
+@full_precision
+def _built_in(name: str, maps: RegionMaps) -> Tensor:
+    return SOURCES[name][0](maps)
+
+
+@full_precision
+def _pooled(cells: Tensor, maps: RegionMaps) -> Tensor:
+    return maps.pool(cells.float())
