@@ -63,7 +63,13 @@ def join_ranks(device: Device) -> Iterator[Ranks]:
         resolved = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
         torch.cuda.set_device(resolved)
     # Only small Python objects travel, so gloo serves for GPUs too.
-    dist.init_process_group("gloo", timeout=timedelta(hours=6))
+    stdout = os.dup(1)
+    os.dup2(2, 1)  # torch 2.9's gloo greets on stdout, where the predictions go
+    try:
+        dist.init_process_group("gloo", timeout=timedelta(hours=6))
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
     try:
         yield Ranks(resolved, dist.get_rank(), dist.get_world_size())
     finally:
