@@ -102,10 +102,11 @@ class Annotator(BaseEstimator):
     def _new_extractor(self, inputs: Inputs) -> Extractor | None:
         if isinstance(inputs, Shards):
             extractor = Extractor.read(inputs.folder.folder / EXTRACTOR_FILE)
-            features = extractor.features if self.features == "classic" else self.features
-            asked = Extractor(self.segmenter or extractor.segmenter, features, extractor.size)
-            if asked.fingerprint() != extractor.fingerprint():
-                raise InputError(f"{inputs.where}: extracted with another segmenter or other features")
+            if self.segmenter is not None or self.features != "classic":
+                features = extractor.features if self.features == "classic" else self.features
+                asked = Extractor(self.segmenter or extractor.segmenter, features, extractor.size)
+                if asked.fingerprint() != inputs.folder.fingerprint:
+                    raise InputError(f"{inputs.where}: extracted with another segmenter or other features")
         elif isinstance(inputs, Images):
             segmenter = NCut(seed=self.seed) if self.segmenter is None else self.segmenter
             extractor = Extractor(segmenter, self.features, self.size)

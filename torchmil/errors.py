@@ -63,6 +63,11 @@ def listing(items: Iterable[object], limit: int = 8) -> str:
     return ", ".join(names[:limit]) + more
 
 
+def reraise(position: int, error: InputError) -> None:
+    """The `OnError` that stops at the first failure."""
+    raise error
+
+
 def one_line(error: BaseException) -> str:
     """Another library's error as a short cause."""
     return " ".join(str(error).split())[:300] or type(error).__name__

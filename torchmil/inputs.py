@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from torchmil.bags import Bags, bag_spans
-from torchmil.errors import InputError, OnError, listing
+from torchmil.errors import InputError, OnError, listing, reraise
 from torchmil.extraction import Batch, Extractor
 from torchmil.io.bag_files import BAG_FILE_SUFFIXES, read_bags
 from torchmil.io.feature_files import read_feature_files
@@ -190,9 +191,7 @@ class Shards(Inputs):
             start += len(names)
         for position in wanted[wanted >= start].tolist():
             error = InputError(f"{self.where}: {self.names[position]!r} could not be read for extraction")
-            if on_error is None:
-                raise error
-            on_error(position, error)
+            (on_error or reraise)(position, error)
 
 
 def _is_path(item: object) -> bool:
@@ -215,9 +214,9 @@ def as_inputs(source: Any) -> Inputs:
     # A pandas column's index need not count from 0.
     if not indexed or isinstance(source, IterableDataset) or hasattr(source, "iloc"):
         source = list(source)
-    if not len(source) or not all(_is_path(source[i]) for i in range(len(source))):
+    names = [os.fspath(path) for path in takewhile(_is_path, (source[i] for i in range(len(source))))]
+    if not names or len(names) < len(source):
         return Images(source)
-    names = [os.fspath(source[i]) for i in range(len(source))]
     return _files(list(map(Path, names)), names, "the files")
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmil import Bags, InputError, Labels, NCut
+from torchmil import Bags, Labels, NCut
+from torchmil.errors import reraise
 from torchmil.extraction import Extractor
 from torchmil.inputs import Images, as_inputs
 from torchmil.io import find_images, read_bags, read_image, read_labels
@@ -36,10 +37,6 @@ def photographs(count: int) -> Tensor:
     return torch.stack([found[i * len(found) // count] for i in range(count)])
 
 
-def _stop(position: int, error: InputError) -> None:
-    raise error
-
-
 class Extractions:
     """Shards under ``cache``, as ``torchmil extract`` writes them. Those already there are reused."""
 
@@ -51,7 +48,7 @@ class Extractions:
         out = self.cache / f"{name}-{extractor.fingerprint()[:12]}"
         images = as_inputs(folder(name) / "images")
         assert isinstance(images, Images)
-        extract_to_folder(images, extractor, out, Ranks(self.device), _stop, None)
+        extract_to_folder(images, extractor, out, Ranks(self.device), reraise, None)
         return out
 
     def splits(

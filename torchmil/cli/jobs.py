@@ -11,7 +11,7 @@ from torchmil.annotation import encode
 from torchmil.annotator import Annotator
 from torchmil.cli.printing import plain, print_comparison, print_json, print_scores, say
 from torchmil.demo import TERMS, make_mosaics
-from torchmil.errors import InputError, check_choice, listing
+from torchmil.errors import InputError, check_choice, listing, reraise
 from torchmil.evaluation import comparison
 from torchmil.evaluation.assessment import assess
 from torchmil.extraction import Extractor
@@ -143,14 +143,10 @@ def annotate(model: Path, images: list[Path], outputs: Outputs, batch_size: int 
     with join_ranks(device) as ranks:
         inputs, failures = open_inputs(images), Failures(quiet=ranks.rank > 0)
         annotator = _model(model, batch_size, ranks.device)
-        done = write_annotations(annotator, inputs, outputs, ranks, failures if len(inputs) > 1 else _raise)
+        done = write_annotations(annotator, inputs, outputs, ranks, failures if len(inputs) > 1 else reraise)
     if ranks.rank == 0 and (written := [str(path) for path in vars(outputs).values() if path]):
         say(f"Annotated {done} of {len(inputs)}; wrote {', '.join(written)}")
     failures.finish()
-
-
-def _raise(position: int, error: InputError) -> None:
-    raise error
 
 
 def evaluate(
@@ -230,7 +226,7 @@ def demo(out: Path, device: str, seed: int) -> None:
     print_scores(assess(annotator, test, read_labels(out / "test.csv"), masks, None, page.add))
     page.write(out / "report.html")
     write_annotations(
-        annotator, test, Outputs(out / "predictions.csv", overlays=out / "overlays"), ranks, _raise
+        annotator, test, Outputs(out / "predictions.csv", overlays=out / "overlays"), ranks, reraise
     )
     print()
     print(plain(f"See which region earned each term: {out / 'overlays'} and {out / 'report.html'}"))

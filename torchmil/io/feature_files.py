@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torchmil.bags import Bags
-from torchmil.errors import InputError, OnError, import_extra, one_line
+from torchmil.errors import InputError, OnError, import_extra, one_line, reraise
 from torchmil.io.limits import MAX_BAG_VALUES
 
 
@@ -66,12 +66,7 @@ def _tensor(values: Any) -> Tensor:
 
 def read_feature_files(paths: Sequence[Path], names: Sequence[str], on_error: OnError | None = None) -> Bags:
     """Read the shapes first and then fill one matrix, so that the features are never held twice."""
-
-    def failed(position: int, error: InputError) -> None:
-        if on_error is None:
-            raise error
-        on_error(position, error)
-
+    failed = on_error or reraise
     shapes, dtype = {}, None
     for i, path in enumerate(paths):
         try:

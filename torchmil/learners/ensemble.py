@@ -55,7 +55,9 @@ class Ensemble(Learner):
 
     def _unfitted_members(self, small: bool = False) -> list[Any]:
         if self.members is None:
-            kinds: list[Any] = [*_DEFAULT_MEMBERS, *small * [{"name": "citation-knn"}]]
+            kinds: Sequence[Any] = (
+                (*_DEFAULT_MEMBERS, {"name": "citation-knn"}) if small else _DEFAULT_MEMBERS
+            )
             return [build(kind).set_params(seed=self.seed, standardize=self.standardize) for kind in kinds]
         given = self.members if isinstance(self.members, Sequence) else ()
         if not given or not all(isinstance(member, Learner) for member in given):
