@@ -22,6 +22,11 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="run the tests on this torch device, such as cuda")
 
 
+def pytest_configure(config):
+    if config.getoption("--device") == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+
 @pytest.fixture(scope="session")
 def device(request):
     return torch.zeros(1, device=request.config.getoption("--device")).device

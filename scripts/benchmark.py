@@ -4,18 +4,20 @@ TORCHMIL_DATA=data python scripts/benchmark.py [PART...] [--device cuda]
 """
 
 from bench.jobs import jobs
+from bench.kernels import kernels
 from bench.options import parser_of_parts
+from bench.release import release
 from bench.scale import scale
 from bench.stages import batches, compiled, stages
 from bench.timing import Clock, hardware
 
 from torchmil.runtime import resolve_device
 
-PARTS = (stages, batches, jobs, compiled, scale)
+PARTS = (release, stages, kernels, jobs, batches, compiled, scale)
 
 
 def main() -> None:
-    options = parser_of_parts(__doc__, PARTS, PARTS[:3]).parse_args()
+    options = parser_of_parts(__doc__, PARTS, PARTS[:4]).parse_args()
     clock = Clock(resolve_device(options.device))
     print(hardware(clock.device))
     flops, copied = clock.rates()

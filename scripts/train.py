@@ -26,7 +26,7 @@ from torchmil.inputs import Images, open_inputs
 from torchmil.io import read_image, read_labels
 from torchmil.io.atomic import atomic_path, check_writable
 from torchmil.nn import BagELBO, InstanceGP, SoftmaxBagLikelihood
-from torchmil.runtime import resolve_device
+from torchmil.ranks import local_device
 
 WIDTH, INDUCING = 64, 64  # of the GP's input, and its inducing points
 
@@ -153,7 +153,8 @@ def train(options: argparse.Namespace, device: torch.device, rank: int, world: i
     scaler = torch.amp.GradScaler(device.type, enabled=half == torch.float16)
     parts, done = {"model": model, "optimizer": optimizer, "scaler": scaler}, 0
     if options.checkpoint.exists():
-        saved = torch.load(options.checkpoint, map_location=device, weights_only=True)
+        # On the host: Adam keeps its step counts there, and would otherwise read each back at every step.
+        saved = torch.load(options.checkpoint, map_location="cpu", weights_only=True)
         if (saved["terms"], saved["encoder"]) != (data.terms, options.encoder):
             raise InputError(f"{options.checkpoint}: was trained with other terms or another encoder")
         for name, part in parts.items():
@@ -198,11 +199,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parse(arguments)
     rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     try:
-        device = resolve_device(options.device)
+        device = local_device(options.device)
         if world > 1:
-            if device.type == "cuda":
-                device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-                torch.cuda.set_device(device)
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         train(options, device, rank, world)
     except InputError as error:

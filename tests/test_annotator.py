@@ -14,8 +14,8 @@ import torchmil
 from torchmil import Annotator, Bags, CitationKNN, InputError, NCut, RegionFeatures
 from torchmil.demo import TERMS, make_mosaics
 from torchmil.evaluation import MaskScorer, score_terms
-from torchmil.features import sift
 from torchmil.io import find_images, read_labels
+from torchmil.kernels import texture
 
 
 def test_the_defaults_get_terms_and_regions_right(device):
@@ -112,7 +112,7 @@ def test_thresholds_can_be_set_and_are_saved(model, mosaics, tmp_path, device):
 
 @pytest.mark.parametrize("name", ["Ensemble", "AttentionMIL"])
 def test_a_default_dtype_of_float64_does_no_harm(name, mosaics, device):
-    sift._build.cache_clear()
+    texture._descriptor.cache_clear()
     torch.set_default_dtype(torch.float64)
     try:
         annotator = Annotator(features="classic+sift_keypoints", learner=quick(name), size=64, device=device)

@@ -13,10 +13,11 @@ ROOT = Path(__file__).parents[1]
 # Each may import only from its own line and those above it.
 LAYERS = [
     {"errors", "runtime", "progress", "registry", "ranks", "bags", "demo"},
+    {"kernels"},
     {"functional", "io"},
     {"nn"},
     {"segmentation", "features", "learners"},
-    {"extraction", "inputs", "sharding", "exemplars", "annotation", "annotator", "loading"},
+    {"prefetch", "extraction", "inputs", "sharding", "exemplars", "annotation", "annotator", "loading"},
     {"evaluation", "report"},
     {"cli", "__main__", "__init__"},
 ]

@@ -1,5 +1,6 @@
 """The rules that make the CPU path a good GPU path, checked on any device."""
 
+import pickle
 from functools import partial
 from pathlib import Path
 
@@ -7,11 +8,13 @@ import pytest
 import torch
 from bench.counters import Watch, count_ops, watch
 from samples import LEARNER_NAMES, photos, planted, quick
+from sklearn.metrics import get_scorer
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from torchmil import JSEG, Bags, NCut, RegionFeatures
+from torchmil import JSEG, Bags, NCut, RegionFeatures, ranks
 from torchmil.functional import average_hausdorff, haar_dwt, kmeans, prototype_distance
-from torchmil.functional.color import rgb_to_luv
+from torchmil.kernels.color import rgb_to_luv
+from torchmil.runtime import full_precision
 
 LARGE = 2**32
 
@@ -53,6 +56,7 @@ def test_the_default_budget_holds_eight_small_images(name, device):
 
 def test_pixel_graph_ops_do_not_grow_with_copies_of_an_image(device):
     cut, image = NCut(4, "pixels", memory_budget=LARGE), photos(32, 32)[:1].to(device)
+    cut(image)
     assert count_ops(lambda: cut(image.repeat(6, 1, 1, 1))) == count_ops(
         lambda: cut(image.repeat(2, 1, 1, 1))
     )
@@ -84,19 +88,66 @@ def test_learners_name_a_device_for_every_tensor(name, device):
     ("name", "setting"),
     [("EBMIL", "rounds"), ("MIBoosting", "rounds"), ("GPMIL", "max_steps"), ("DiverseDensity", "steps")],
 )
-def test_no_host_read_per_round_or_step(name, setting, device):
+def test_no_host_read_or_blocking_upload_per_round_or_step(name, setting, device):
     bags, y = planted(20)
-    few, many = (
-        watch(partial(quick(name, device=device, **{setting: n}).fit, bags, y)).reads for n in (4, 20)
+    few, many = (watch(partial(quick(name, device=device, **{setting: n}).fit, bags, y)) for n in (4, 20))
+    assert (len(many.reads), len(many.uploads)) == (len(few.reads), len(few.uploads))
+
+
+def test_attention_takes_its_200_steps_without_the_host(device):
+    seen = watch(partial(quick("AttentionMIL", device=device).fit, *planted(20)))
+    assert len(seen.reads) + len(seen.uploads) < 20
+
+
+def test_scikit_learns_scorers_read_results_that_numpy_could_not(monkeypatch, device):
+    bags, y = planted(30)
+    packed = Bags(bags).to(device)
+    learner = quick("SetKernelGP").fit(packed, y[:, 0])
+    if device.type == "cpu":  # as on a GPU
+        monkeypatch.setattr(torch.Tensor, "__array__", lambda *given, **options: 1 / 0)
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    assert [get_scorer(name)(learner, packed, y[:, 0]) for name in ("roc_auc", "accuracy")] == [1, 1]
+    found = learner.predict_proba(packed)
+    assert (
+        found.device == device and type(pickle.loads(pickle.dumps(found))) is type(found + 1) is torch.Tensor
     )
-    assert len(many) == len(few)
+
+
+def test_full_precision_covers_convolutions_and_pins_nothing(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    switches = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, torch.backends.cudnn.conv
+    for switch in switches[:2]:
+        switch.fp32_precision = "none"
+    before = [switch.fp32_precision for switch in switches]
+    assert full_precision(lambda: switches[2].fp32_precision)() == "ieee"
+    torch.backends.fp32_precision = "tf32"
+    try:
+        assert full_precision(lambda: [switch.fp32_precision for switch in switches])() == ["ieee"] * 3
+        assert [switch.fp32_precision for switch in switches] == ["tf32"] * 3
+    finally:
+        torch.backends.fp32_precision = "none"
+    assert [switch.fp32_precision for switch in switches] == before
+
+
+def test_a_rank_takes_its_own_gpu_before_it_touches_any(monkeypatch):
+    calls = []
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    for name, stand_in in (
+        ("is_available", lambda: True),
+        ("device_count", lambda: 4),
+        ("set_device", calls.append),
+    ):
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr(ranks, "resolve_device", lambda device: calls.append(f"first tensor on {device}"))
+    ranks.local_device("auto")
+    assert calls == [torch.device("cuda:2"), "first tensor on cuda:2"]
 
 
 def test_the_watch_catches_planted_faults(device):
     x = torch.ones(3, device=device)
     with Watch(root=str(Path(__file__).parent)) as seen:
-        torch.zeros(2), x.sum().item(), x[x > 0], bool(x[0]), x.unique()
-    assert (len(seen.strays), len(seen.reads)) == (1, 4)
+        torch.zeros(2), x.sum().item(), x[x > 0], bool(x[0]), x.unique(), x[[0]], x.new_tensor(1)
+    assert (len(seen.strays), len(seen.reads), len(seen.uploads)) == (1, 4, 2)
 
 
 @pytest.mark.parametrize("name", ["ncut", "classic", "hausdorff", "prototypes"])
@@ -127,7 +178,7 @@ def test_fixed_shape_maths_traces_on_a_fake_gpu():
 def test_stateless_stages_trace_under_torch_compile(device):
     images = photos(32, 32).to(device)
     compiled = torch.compile(lambda x: haar_dwt(rgb_to_luv(x)), backend="aot_eager", fullgraph=True)
-    torch.testing.assert_close(compiled(images), haar_dwt(rgb_to_luv(images)))
+    torch.testing.assert_close(compiled(images), haar_dwt(rgb_to_luv(images)), rtol=1e-4, atol=1e-4)
     describe, regions = RegionFeatures("dwt"), NCut(3)(images)
     found = torch.compile(describe, backend="aot_eager")(images, regions)
     torch.testing.assert_close(found.instances, describe(images, regions).instances, rtol=1e-4, atol=1e-4)

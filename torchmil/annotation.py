@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 import torchmil
+from torchmil.io.images import Picture
 from torchmil.io.shards import Cut
 from torchmil.segmentation.base import enlarge
 
@@ -29,7 +30,7 @@ class Annotation:
     region_scores: np.ndarray = field(repr=False)
     coords: np.ndarray | None = field(default=None, repr=False)
     _cut: Cut | None = field(default=None, repr=False)
-    _jpeg: bytes | None = field(default=None, repr=False)  # the image at the working size
+    _source: Picture | None = field(default=None, repr=False)
 
     @property
     def regions(self) -> np.ndarray | None:
@@ -51,9 +52,9 @@ class Annotation:
         if self._cut is None:
             raise torchmil.InputError(f"{self.name} is a bag of features, so there is no picture to draw on")
         height, width = (max(1, round(length * side / max(self._cut.size))) for length in self._cut.size)
-        if self._jpeg is None:
+        if self._source is None:
             return Image.new("RGB", (width, height), "grey")
-        return Image.open(io.BytesIO(self._jpeg)).resize((width, height), Image.Resampling.BICUBIC)
+        return self._source.open().resize((width, height), Image.Resampling.BICUBIC)
 
     def _repr_png_(self) -> bytes | None:
         return None if self._cut is None else encode(torchmil.report.overlay(self, side=420), "PNG")

@@ -6,11 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from PIL import Image
 from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import NotFittedError
 
-from torchmil.annotation import Annotation, encode
+from torchmil.annotation import Annotation
 from torchmil.errors import InputError, OnError
 from torchmil.exemplars import Exemplar, find_exemplars
 from torchmil.extraction import Batch, Extractor
@@ -137,12 +136,7 @@ class Annotator(BaseEstimator):
     ) -> Iterator[Batch]:
         with progress_bar(len(positions), "annotating", progress) as bar:
             for batch in inputs.batches(self._extractor, positions, on_error):
-                width = getattr(self.learner_, "n_features_in_", batch.bags.width)
-                if batch.bags.width != width:
-                    raise InputError(
-                        f"{inputs.where}: {inputs.names[batch.positions[0]]!r} has {batch.bags.width} "
-                        f"features per instance, but the model was fitted on {width}"
-                    )
+                self._check_width(inputs, batch)
                 yield batch
                 bar.update(len(batch.positions))
 
@@ -175,29 +169,39 @@ class Annotator(BaseEstimator):
     def _annotations(
         self, inputs: Inputs, positions: Sequence[int], on_error: OnError | None, progress: Progress
     ) -> Iterator[tuple[int, Annotation]]:
-        thresholds = self.thresholds_
         for batch in self._batches(inputs, positions, on_error, progress):
-            bags, edges = batch.bags, batch.bags.host_starts[1:]
-            confidences = to_numpy(self.learner_.predict_proba(bags)).astype(np.float32)
-            by_region = torch.cat(
-                [torch.as_tensor(part, device=bags.device) for part in self.learner_.instance_scores(bags)]
+            yield from zip(batch.positions, self._annotate_batch(inputs, batch))
+
+    def _check_width(self, inputs: Inputs, batch: Batch) -> None:
+        width = getattr(self.learner_, "n_features_in_", batch.bags.width)
+        if batch.bags.width != width:
+            raise InputError(
+                f"{inputs.where}: {inputs.names[batch.positions[0]]!r} has {batch.bags.width} "
+                f"features per instance, but the model was fitted on {width}"
             )
-            region_scores = np.split(by_region.float().cpu().numpy(), edges)
-            coords = None if bags.coords is None else np.split(to_numpy(bags.coords), edges)
-            for i, (position, row) in enumerate(zip(batch.positions, confidences)):
-                picture = batch.pictures and Image.fromarray(batch.pictures[i].permute(1, 2, 0).numpy())
-                yield (
-                    position,
-                    Annotation(
-                        inputs.names[position],
-                        [self.terms_[t] for t in np.argsort(-row, kind="stable") if row[t] >= thresholds[t]],
-                        dict(zip(self.terms_, row.tolist())),
-                        region_scores[i],
-                        None if coords is None else coords[i],
-                        None if batch.cuts is None else batch.cuts[i],
-                        encode(picture, "JPEG", quality=88) if picture else None,
-                    ),
-                )
+
+    def _annotate_batch(self, inputs: Inputs, batch: Batch) -> list[Annotation]:
+        self._check_width(inputs, batch)
+        bags, edges, thresholds = batch.bags, batch.bags.host_starts[1:], self.thresholds_
+        if isinstance(self.learner_, Learner):
+            confidences, by_region = map(to_numpy, self.learner_.predict_with_instances(bags))
+        else:
+            confidences = to_numpy(self.learner_.predict_proba(bags))
+            by_region = np.concatenate([to_numpy(part) for part in self.learner_.instance_scores(bags)])
+        region_scores = np.split(by_region.astype(np.float32), edges)
+        coords = None if bags.coords is None else np.split(to_numpy(bags.coords), edges)
+        return [
+            Annotation(
+                inputs.names[position],
+                [self.terms_[t] for t in np.argsort(-row, kind="stable") if row[t] >= thresholds[t]],
+                dict(zip(self.terms_, row.tolist())),
+                region_scores[i],
+                None if coords is None else coords[i],
+                None if batch.cuts is None else batch.cuts[i],
+                None if batch.pictures is None else batch.pictures[i],
+            )
+            for i, (position, row) in enumerate(zip(batch.positions, confidences.astype(np.float32)))
+        ]
 
     def to(self, device: Device) -> Self:
         """Move to another device."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from torchmil.errors import InputError
+from torchmil.runtime import upload
 
 Columns = range | slice | Sequence[int]
 
@@ -92,7 +93,7 @@ class Bags:
         if coords is not None and len(coords) != len(instances):
             raise InputError(f"got {len(coords)} coords for {len(instances)} instances")
         self.instances = instances if instances.is_floating_point() else instances.float()
-        self.sizes = torch.as_tensor(self.host_sizes, device=instances.device)
+        self.sizes = upload(self.host_sizes, instances.device)
         self.sources = _as_sources(sources, instances.shape[1])
         self.coords = None if coords is None else coords.to(instances.device)
         self.shared_units = frozenset(shared_units) & set(self.sources)
@@ -220,7 +221,7 @@ class Bags:
         if isinstance(key, slice) and key.step in (None, 1) and len(index):
             rows = slice(starts[0], starts[-1] + sizes[-1])
         else:
-            rows = torch.as_tensor(packed_rows(starts, sizes), device=self.device)
+            rows = upload(packed_rows(starts, sizes), self.device)
         names = None if self.names is None else [self.names[i] for i in index]
         return self._like(
             self.instances[rows], sizes, names, None if self.coords is None else self.coords[rows]

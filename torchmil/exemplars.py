@@ -46,7 +46,7 @@ def find_exemplars(
             for position, cut, picture in zip(batch.positions, batch.cuts or (), batch.pictures or ()):
                 for region in (region for owner, region in wanted if owner == position):
                     inside = cut.regions.numpy() == region
-                    pictures[position, region] = _spotlight(picture.permute(1, 2, 0).numpy(), inside)
+                    pictures[position, region] = _spotlight(np.asarray(picture.open()), inside)
     return [
         Exemplar(
             term,

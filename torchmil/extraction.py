@@ -1,10 +1,9 @@
 """Images to bags, streamed: decode ahead, group by shape, cut, describe."""
 
 import copy
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from os import PathLike
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,17 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from torchmil.bags import Bags
-from torchmil.errors import InputError, MissingExtraError, OnError, check_count
+from torchmil.errors import InputError, OnError, check_count
 from torchmil.features.backbones import Backbone
 from torchmil.features.region_features import SOURCES, RegionFeatures
-from torchmil.io.images import load_image
+from torchmil.io.images import Picture
 from torchmil.io.model_files import checksum, read_file, write_file
 from torchmil.io.shards import Cut
+from torchmil.prefetch import Window, prefetch
 from torchmil.registry import build, describe
 from torchmil.runtime import shrinking, spans
 from torchmil.segmentation.base import Segmenter
-
-_Decoded = tuple[Tensor, tuple[int, int]]
 
 
 class Batch(NamedTuple):
@@ -32,7 +30,7 @@ class Batch(NamedTuple):
     positions: list[int]
     bags: Bags
     cuts: Sequence[Cut] | None = None
-    pictures: Sequence[Tensor] | None = None
+    pictures: Sequence[Picture] | None = None
 
 
 class Extractor(nn.Module):
@@ -53,7 +51,10 @@ class Extractor(nn.Module):
     def place(self, device: torch.device, batch_size: int | None) -> "Extractor":
         """Move to a device. Small batches suit a CPU's caches, and large ones a GPU."""
         check_count("batch_size", batch_size, optional=True)
-        self.device, self.batch_size = device, batch_size or (8 if device.type == "cpu" else 64)
+        self.device, self.batch_size = (
+            device,
+            batch_size or (max(16, torch.get_num_threads()) if device.type == "cpu" else 64),
+        )
         return self.to(device)
 
     def description(self) -> dict[str, Any]:
@@ -101,58 +102,31 @@ class Extractor(nn.Module):
             regions = _renumber(regions, images)
         return self.features(images, regions), regions
 
+    @property
+    def window(self) -> int:
+        """How many images to decode at a time: enough that those of one shape fill batches."""
+        return max(32, 2 * (self.batch_size or 1))
+
     def stream(
-        self, images: Any, positions: Sequence[int], on_error: OnError | None = None
-    ) -> Iterator[Batch]:
-        """The images at ``positions``, in order, a window at a time. The next window decodes meanwhile."""
-        windows = [positions[span] for span in spans(len(positions), max(32, 2 * (self.batch_size or 1)))]
-        pool = ThreadPoolExecutor(1 if self.device.type == "cpu" else 8)
+        self, images: Any, blocks: Iterable[Sequence[int]], on_error: OnError | None = None
+    ) -> Iterator[list[Batch]]:
+        """The batches of each block of positions. Decoding runs ahead, from one block into the next."""
+        step = self.window
+        ahead, behind = tee([block[span] for span in spans(len(block), step)] for block in blocks)
+        with closing(
+            prefetch(images, chain.from_iterable(ahead), self.size, self.device, on_error)
+        ) as windows:
+            for block in behind:
+                yield [self._extract(window) for window in islice(windows, len(block)) if window.stacks]
 
-        def begin(window: Sequence[int]) -> list[Future[_Decoded]]:
-            # Only files go to the threads: a Dataset need not be safe to use from several.
-            return [
-                pool.submit(load_image, item, self.size)
-                if isinstance(item, str | PathLike)
-                else self._now(item, i)
-                for i, item in ((i, _without_label(images[i])) for i in window)
-            ]
-
-        try:
-            ahead = begin(windows[0]) if windows else []
-            for number, window in enumerate(windows, 1):
-                current, ahead = ahead, begin(windows[number]) if number < len(windows) else []
-                decoded = {}
-                for position, future in zip(window, current):
-                    try:
-                        decoded[position] = future.result()
-                    except InputError as error:
-                        if on_error is None or isinstance(error, MissingExtraError):
-                            raise
-                        on_error(position, error)
-                if decoded:
-                    yield self._extract(decoded)
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-    def _now(self, image: Any, position: int) -> Future[_Decoded]:
-        future: Future[_Decoded] = Future()
-        try:
-            future.set_result(load_image(image, self.size))
-        except InputError as error:
-            future.set_exception(InputError(f"image {position}: {error}"))
-        return future
-
-    def _extract(self, decoded: dict[int, _Decoded]) -> Batch:
-        by_shape = defaultdict(list)
-        for position, (picture, _) in decoded.items():
-            by_shape[picture.shape].append(position)
-        order = [position for group in by_shape.values() for position in group]
+    def _extract(self, window: Window) -> Batch:
+        order = [position for group, _ in window.stacks for position in group]
 
         def attempt(batch_size: int) -> tuple[Bags, dict[int, Tensor]]:
             parts, regions = [], []
-            for group in by_shape.values():
-                for span in spans(len(group), batch_size):
-                    bags, cut = self(torch.stack([decoded[i][0] for i in group[span]]).to(self.device))
+            for _, pixels in window.stacks:
+                for batch in pixels.tensor_split(-(-len(pixels) // batch_size)):
+                    bags, cut = self(batch)
                     parts.append(bags)
                     regions += cut.to(torch.uint8 if bags.host_sizes.max() <= 256 else torch.int32).cpu()
             return Bags.cat(parts), dict(zip(order, regions))
@@ -160,16 +134,11 @@ class Extractor(nn.Module):
         (bags, regions), self.batch_size = shrinking(attempt, self.batch_size or 1)
         place = {position: i for i, position in enumerate(order)}
         return Batch(
-            list(decoded),
-            bags[np.array([place[position] for position in decoded])],
-            [Cut(regions[position], size) for position, (_, size) in decoded.items()],
-            [picture for picture, _ in decoded.values()],
+            list(window.originals),
+            bags[np.array([place[position] for position in window.originals])],
+            [Cut(regions[position], size) for position, (size, _) in window.originals.items()],
+            [picture for _, picture in window.originals.values()],
         )
-
-
-def _without_label(item: Any) -> Any:
-    """A Dataset's item may be (image, label)."""
-    return item[0] if isinstance(item, tuple) and item else item
 
 
 def _makes_bags(features: Any) -> bool:

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from torchmil.io.labels import Labels, read_labels
 from torchmil.io.shards import ShardFolder, is_shard_folder
 from torchmil.learners.targets import encode_groups
 from torchmil.progress import Progress, progress_bar
+from torchmil.runtime import spans
 
 
 class Labelled(NamedTuple):
@@ -63,6 +64,12 @@ class Inputs:
     ) -> Iterator[Batch]:
         """The inputs at ``positions``, in that order and in bounded batches, without those that fail."""
         raise NotImplementedError
+
+    def blocks(
+        self, extractor: Extractor | None, blocks: Iterable[Sequence[int]], on_error: OnError | None
+    ) -> Iterator[list[Batch]]:
+        """The batches of each block of positions. They do not depend on the other blocks."""
+        return (list(self.batches(extractor, block, on_error)) for block in blocks)
 
     def load(
         self,
@@ -107,9 +114,15 @@ class Images(Inputs):
     def batches(
         self, extractor: Extractor | None, positions: Sequence[int], on_error: OnError | None
     ) -> Iterator[Batch]:
+        windows = [positions[span] for span in spans(len(positions), extractor.window if extractor else 1)]
+        return chain.from_iterable(self.blocks(extractor, windows, on_error))
+
+    def blocks(
+        self, extractor: Extractor | None, blocks: Iterable[Sequence[int]], on_error: OnError | None
+    ) -> Iterator[list[Batch]]:
         if extractor is None:
             raise InputError("this model was fitted on bags of features, so it cannot read images")
-        return extractor.stream(self.items, positions, on_error)
+        return extractor.stream(self.items, blocks, on_error)
 
 
 class PackedBags(Inputs):

@@ -1,10 +1,13 @@
 """Sharing work between the processes that ``torchrun`` starts. With one process, all of it is trivial."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import chain, islice, repeat
 from typing import Any, TypeVar
 
 import torch
@@ -44,24 +47,101 @@ class Ranks:
         """Run on rank 0 alone, and give all ranks its result."""
         return self.everyone(lambda: work() if self.rank == 0 else None)[0]  # type: ignore[return-value]
 
-    def share(self, jobs: Sequence[Job], work: Callable[[Job], R]) -> Iterator[R]:
-        """Deal the jobs out in turn; every rank gets all results, in the jobs' order."""
-        for start in range(0, len(jobs), self.world):
-            turn = jobs[start : start + self.world]
-            results = self.everyone(lambda turn=turn: [work(job) for job in turn[self.rank : self.rank + 1]])  # type: ignore[misc]
-            yield from (result for part in results for result in part)
+    def share(
+        self,
+        jobs: Sequence[Job],
+        work: Callable[[list[Job]], Iterable[R]],
+        costs: Sequence[float] | None = None,
+        ahead: int = 16,
+    ) -> Iterator[R]:
+        """Deal out the jobs. Rank 0 gets every result, in the jobs' order, and the others get none.
+
+        Args:
+            work: takes all of this rank's jobs, so that it can read ahead, and yields a result for each.
+            costs: how long each job takes, in any unit. By default they are alike.
+            ahead: how many results a rank may have waiting before it pauses for the slowest.
+        """
+        if self.world == 1:
+            yield from work(list(jobs))
+            return
+        hands = deal([1] * len(jobs) if costs is None else costs, self.world)
+        mine = _results_or_error(hands[self.rank], lambda: work([jobs[i] for i in hands[self.rank]]))
+        arrived: dict[int, R] = {}
+        given = 0
+        for results in self._gather_meanwhile(islice(chain(mine, repeat({})), max(map(len, hands))), ahead):
+            arrived |= results
+            while given in arrived:
+                yield arrived.pop(given)
+                given += 1
+
+    def _gather_meanwhile(self, parts: Iterable[Any], ahead: int) -> Iterator[dict[int, Any]]:
+        """Gather each part on a thread of its own, while this thread makes the next."""
+        failures: list[Any] = [None]
+
+        def gather(part: Any) -> dict[int, Any]:
+            gathered: list[Any] = [{}] * self.world
+            if failures[0] is None:
+                dist.gather_object(part, gathered if self.rank == 0 else None)
+                failures[0] = next((each for each in gathered if isinstance(each, InputError)), None)
+                dist.broadcast_object_list(failures)
+            if failures[0] is not None:
+                raise failures[0]
+            return {job: result for each in gathered for job, result in each.items()}
+
+        courier, sent = ThreadPoolExecutor(1), deque[Future[dict[int, Any]]]()
+        try:
+            for part in parts:
+                sent.append(courier.submit(gather, part))
+                while sent and (sent[0].done() or len(sent) > ahead):
+                    yield sent.popleft().result()
+            while sent:
+                yield sent.popleft().result()
+        finally:
+            courier.shutdown(wait=False, cancel_futures=True)
+
+
+def deal(costs: Sequence[float], ranks: int) -> list[list[int]]:
+    """Each rank's jobs: a job goes to the rank that has the least to do so far.
+
+    >>> deal([5, 1, 1, 1, 4, 1], 2)
+    [[0, 5], [1, 2, 3, 4]]
+    """
+    hands: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [0.0] * ranks
+    for job, cost in enumerate(costs):
+        rank = loads.index(min(loads))
+        hands[rank].append(job)
+        loads[rank] += cost
+    return hands
+
+
+def _results_or_error(
+    numbers: list[int], work: Callable[[], Iterable[R]]
+) -> Iterator[dict[int, R] | InputError]:
+    try:
+        yield from ({number: result} for number, result in zip(numbers, work()))
+    except InputError as error:
+        yield error
+
+
+def local_device(device: Device = "auto") -> torch.device:
+    """This process's device. Under ``torchrun``, "auto" and "cuda" mean the GPU of its local rank.
+
+    That GPU becomes the current one before anything runs, so no other gets a context.
+    """
+    if device in (None, "auto", "cuda") and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+    return resolve_device(device)
 
 
 @contextmanager
 def join_ranks(device: Device) -> Iterator[Ranks]:
     """Join torchrun's group, if there is one, and take the local rank's GPU."""
-    resolved = resolve_device(device)
+    resolved = local_device(device)
     if int(os.environ.get("WORLD_SIZE", "1")) < 2 or "RANK" not in os.environ:
         yield Ranks(resolved)
         return
-    if resolved.type == "cuda" and device in ("auto", "cuda"):
-        resolved = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-        torch.cuda.set_device(resolved)
     # Only small Python objects travel, so gloo serves for GPUs too.
     stdout = os.dup(1)
     os.dup2(2, 1)  # torch 2.9's gloo greets on stdout, where the predictions go

@@ -3,9 +3,10 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,6 +48,12 @@ def chunk_budget(memory_budget: int | None, device: torch.device, cpu: int = 64 
     return cpu if device.type == "cpu" else 1024 * MIB
 
 
+def images_per_chunk(memory_budget: int | None, device: torch.device, bytes_per_image: int) -> int:
+    """How many images a stage takes at once. By default, a CPU's budget grows with its threads."""
+    threads = 2 if torch.compiler.is_compiling() else max(2, torch.get_num_threads())
+    return max(1, chunk_budget(memory_budget, device, cpu=128 * MIB * threads) // bytes_per_image)
+
+
 def spans(total: int, step: int) -> list[slice]:
     """Slices of ``step`` items, and at least one, that cover ``total``.
 
@@ -67,29 +74,60 @@ def can_read(x: Tensor) -> bool:
     return type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta and not torch.compiler.is_compiling()
 
 
+def upload(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
+    """Host values on a device. To a GPU they go through pinned memory, so that the host does not wait."""
+    tensor = torch.as_tensor(values, device="cpu") if isinstance(values, np.ndarray) else values
+    if device.type == "cuda" and tensor.is_cpu and can_read(tensor) and not tensor.requires_grad:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def constant(values: tuple[Any, ...], like: Tensor, dtype: torch.dtype) -> Tensor:
+    """A table on the device of ``like``, uploaded once. It is shared, and must not be changed."""
+    if not can_read(like):
+        return torch.tensor(values, device=like.device, dtype=dtype)
+    return _constant(values, like.device, dtype)
+
+
+@cache
+def _constant(values: tuple[Any, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return upload(torch.tensor(values, device="cpu", dtype=dtype), device)
+
+
 @contextmanager
-def _exact_matmul() -> Iterator[None]:
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    found = [backend.fp32_precision for backend in backends]
-    if all(setting in ("none", "ieee") for setting in found):
+def _exact_products() -> Iterator[None]:
+    """Switch matrix products and convolutions to IEEE float32."""
+    backends: Any = torch.backends
+    products = [backends.cuda.matmul, backends.mkldnn.matmul]
+    switches = [*products, backends.mkldnn.conv, *([backends.cudnn.conv] * torch.cuda.is_available())]
+    before = [switch.fp32_precision for switch in switches]
+    with ExitStack() as stack:
+        # From the top down: a switch that follows its parent is never set, so it goes on following.
+        for switch in [backends, backends.cudnn, *switches] if set(before) - {"none", "ieee"} else []:
+            if switch.fp32_precision == "ieee":
+                continue
+            stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+            if switch in products and (legacy := _legacy_precision()) != "highest":
+                # torch has an old switch for both products too, and fails while old and new disagree.
+                for product, found in zip(products, before):
+                    follows = product.fp32_precision == "ieee" != found
+                    stack.callback(setattr, product, "fp32_precision", "none" if follows else found)
+                stack.callback(torch.set_float32_matmul_precision, legacy)
+                torch.set_float32_matmul_precision("highest")
+            switch.fp32_precision = "ieee"
         yield
-        return
-    # torch has an old and a new switch, and refuses to read the old one while they disagree.
+
+
+def _legacy_precision() -> str:
     try:
-        legacy = torch.get_float32_matmul_precision()
-    except RuntimeError:
-        legacy = "highest"
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(legacy)
-        for backend, setting in zip(backends, found):
-            backend.fp32_precision = setting
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # only the new switches are in use
+        return "highest"
 
 
 def full_precision(function: Callable[P, R]) -> Callable[P, R]:
-    """Run with autocast and TF32 matrix products off, and put the caller's settings back."""
+    """Run with autocast and TF32 off, and put the caller's settings back."""
 
     @wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -103,7 +141,7 @@ def full_precision(function: Callable[P, R]) -> Callable[P, R]:
             for kind in ("cpu", "cuda"):
                 if torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, enabled=False))
-            stack.enter_context(_exact_matmul())
+            stack.enter_context(_exact_products())
             return function(*args, **kwargs)
 
     return wrapper
@@ -117,14 +155,18 @@ class Draws:
         self.device = device
 
     def normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self.generator, device="cpu", dtype=torch.float32).to(self.device)
+        return upload(
+            torch.randn(shape, generator=self.generator, device="cpu", dtype=torch.float32), self.device
+        )
 
     def uniform(self, *shape: int) -> Tensor:
-        return torch.rand(shape, generator=self.generator, device="cpu", dtype=torch.float32).to(self.device)
+        return upload(
+            torch.rand(shape, generator=self.generator, device="cpu", dtype=torch.float32), self.device
+        )
 
     def subset(self, total: int, count: int) -> Tensor:
         """Up to ``count`` different indices below ``total``."""
-        return torch.randperm(total, generator=self.generator, device="cpu")[:count].to(self.device)
+        return upload(torch.randperm(total, generator=self.generator, device="cpu")[:count], self.device)
 
 
 @contextmanager

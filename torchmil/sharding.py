@@ -7,6 +7,8 @@ is up to date, a changed image renames its shard, and no order of kills or ranks
 import hashlib
 import zlib
 from collections.abc import Iterator
+from functools import partial
+from itertools import tee
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,14 +42,16 @@ class _Outcome(NamedTuple):
 def extract_to_folder(
     images: Images, extractor: Extractor, folder: Path, ranks: Ranks, on_error: OnError, progress: Progress
 ) -> tuple[int, int]:
-    """Bring ``folder`` up to date. Returns how many bags it holds, and how many were already there."""
+    """Bring ``folder`` up to date. Returns how many bags it holds, and how many were already there.
+
+    Only rank 0 gets these counts, and is told of the failures.
+    """
     fingerprint = extractor.fingerprint()
     ranks.first(lambda: _claim(folder, extractor))
-    outcomes = []
+    runs, outcomes = list(_runs(images.names)), []
     with progress_bar(len(images), "extracting", progress if ranks.rank == 0 else False) as bar:
-        for outcome in ranks.share(
-            list(_runs(images.names)), lambda run: _shard(images, run, extractor, fingerprint, folder)
-        ):
+        work = partial(_shards, images, extractor, fingerprint, folder)
+        for outcome in ranks.share(runs, work, list(map(len, runs)), ahead=len(runs)):
             outcomes.append(outcome)
             for position, error in outcome.failures:
                 on_error(position, error)
@@ -97,23 +101,40 @@ def _content_hash(path: Path) -> str:
         return "unreadable"  # decoding will name the cause
 
 
-def _shard(images: Images, run: range, extractor: Extractor, fingerprint: str, folder: Path) -> _Outcome:
+def _plan(images: Images, fingerprint: str, folder: Path, run: range) -> tuple[range, str, bool]:
+    """A run, its shard's name, and whether that shard is already whole."""
     members = [(images.names[i], _content_hash(Path(images.items[i]))) for i in run]
     file = f"shard-{hashlib.sha256(to_json([fingerprint, members]).encode()).hexdigest()[:24]}.safetensors"
     try:
-        names = read_shard(folder / file, fingerprint)[0].names or []
-        if len(names) == len(run):  # otherwise its failures are tried, and reported, again
-            return _Outcome(file, names, True, [])
+        # A shard with failures is not whole, so they are tried, and reported, again.
+        return run, file, len(read_shard(folder / file, fingerprint)[0]) == len(run)
     except InputError:
-        pass  # absent or damaged
+        return run, file, False  # absent or damaged
+
+
+def _shards(
+    images: Images, extractor: Extractor, fingerprint: str, folder: Path, runs: list[range]
+) -> Iterator[_Outcome]:
+    """One stream of images serves all the runs, so decoding never stops between shards."""
+    plans, ahead = tee(map(partial(_plan, images, fingerprint, folder), runs))
     failures: list[tuple[int, InputError]] = []
-    batches = list(images.batches(extractor, run, lambda *failure: failures.append(failure)))
-    names = [images.names[i] for batch in batches for i in batch.positions]
-    if names:
-        bags = Bags.cat([batch.bags for batch in batches])
-        bags.names = names
-        write_shard(folder / file, bags, [cut for batch in batches for cut in batch.cuts or ()], fingerprint)
-    return _Outcome(file, names, False, failures)
+    blocks = images.blocks(
+        extractor,
+        (() if whole else run for run, _, whole in ahead),
+        lambda *failure: failures.append(failure),
+    )
+    for (run, file, whole), batches in zip(plans, blocks):
+        names = [
+            images.names[i] for i in (run if whole else (i for batch in batches for i in batch.positions))
+        ]
+        if batches:
+            bags = Bags.cat([batch.bags for batch in batches])
+            bags.names = names
+            write_shard(
+                folder / file, bags, [cut for batch in batches for cut in batch.cuts or ()], fingerprint
+            )
+        yield _Outcome(file, names, whole, failures.copy())
+        failures.clear()
 
 
 def _finish(folder: Path, fingerprint: str, shards: dict[str, list[str]], unreadable: list[str]) -> None:

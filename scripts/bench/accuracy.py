@@ -24,10 +24,10 @@ from bench.tables import heading, row
 from torchmil import JSEG, Annotator, NCut
 from torchmil.evaluation.assessment import assess
 from torchmil.functional import average_hausdorff
-from torchmil.functional.color import rgb_to_luv
 from torchmil.inputs import as_inputs
 from torchmil.io import find_images, read_image
 from torchmil.io.shards import ShardFolder
+from torchmil.kernels.color import rgb_to_luv
 from torchmil.registry import learner_named
 
 RESNET, DINO = "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"

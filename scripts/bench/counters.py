@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -61,12 +62,19 @@ class Allocations(TorchDispatchMode):
 
 
 class Watch(TorchFunctionMode):
-    """Lists the host reads, and the tensors made without a device, that code under ``root`` asks for."""
+    """Lists what the code under ``root`` asks for that would be slow or wrong on a GPU.
+
+    Attributes:
+        reads: where the host would wait for a result.
+        uploads: where it would wait to copy its own values to the device. `runtime.upload` does not.
+        strays: tensors made without a device.
+    """
 
     def __init__(self, root: str = _PACKAGE) -> None:
         super().__init__()
         self.root = root
         self.reads: list[str] = []
+        self.uploads: list[str] = []
         self.strays: list[str] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -75,13 +83,29 @@ class Watch(TorchFunctionMode):
             ("torch/overrides.py", "torch/_tensor.py", "torch/functional.py")
         ):
             frame = frame.f_back
-        if frame.f_code.co_filename.startswith(self.root):
+        if frame.f_code.co_filename.startswith(self.root) and not _is_cpu_kernel(frame.f_code.co_filename):
             place = f"{name} at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
             if _waits_for_device(name, args, kwargs):
                 self.reads.append(place)
+            if _copies_from_host(name, args, kwargs) and frame.f_code.co_name != "upload":
+                self.uploads.append(place)
             if name in _FACTORIES and kwargs.get("device") is None:
                 self.strays.append(place)
         return func(*args, **kwargs)
+
+
+def _is_cpu_kernel(file: str) -> bool:
+    return Path(file).parent == Path(_PACKAGE, "kernels", "cpu")
+
+
+def _copies_from_host(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """The text "cpu" marks a tensor that is meant for the host; a device object may be a GPU."""
+    if name in ("__getitem__", "__setitem__"):
+        keys = args[1] if isinstance(args[1], tuple) else (args[1],)
+        return any(isinstance(key, list | np.ndarray) for key in keys)
+    if name in ("tensor", "as_tensor"):
+        return not isinstance(args[0], torch.Tensor) and kwargs.get("device") != "cpu"
+    return name == "new_tensor"
 
 
 def _waits_for_device(name: str, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -27,12 +27,7 @@ def _python(*arguments: str) -> None:
 
 
 def _start_up(clock: Clock) -> None:
-    torch_seconds = clock.median(partial(_python, "-c", "import torch"))
-    for name, arguments in (
-        ("import torchmil", ("-c", "import torchmil")),
-        ("torchmil --help", ("-m", "torchmil", "--help")),
-    ):
-        _compare(f"`{name}`", clock.median(partial(_python, *arguments)), "`import torch`", torch_seconds)
+    row("`torchmil --help`", duration(clock.median(partial(_python, "-m", "torchmil", "--help"))), "", "", "")
     with tempfile.TemporaryDirectory() as out:
         demo = partial(_python, "-m", "torchmil", "demo", "--out", out, "--device", str(clock.device))
         row("`torchmil demo`", duration(clock.once(demo)), "", "", "")

@@ -19,7 +19,7 @@ from bench.timing import Clock
 from torchmil import Annotator, Bags, NCut, RegionFeatures
 from torchmil.features.region_features import PRESETS
 from torchmil.functional import average_hausdorff, prototype_distance
-from torchmil.functional.color import rgb_to_luv
+from torchmil.kernels.color import rgb_to_luv
 from torchmil.learners.boosting import bin_columns, boost, quantile_edges
 
 COLUMNS = ("Stage", "Ours", "Peer", "Its time", "Ratio", "Floor", "Ops", "Host reads", "Peak MiB")

@@ -59,7 +59,7 @@ def test_fit_annotate_and_evaluate_agree_with_the_library(cli, folder, annotator
 
 
 def bags_and_labels(annotator, folder):
-    (batch,) = annotator._extractor.stream(torchmil.io.find_images(folder / "images"), range(30))
+    ((batch,),) = annotator._extractor.stream(torchmil.io.find_images(folder / "images"), [range(30)])
     return batch.bags, torchmil.io.read_labels(folder / "labels.csv").matrix
 
 

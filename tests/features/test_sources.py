@@ -7,7 +7,7 @@ from samples import numpy, photos
 
 from torchmil import InputError, NCut, RegionFeatures
 from torchmil.features.region_features import PRESETS, SOURCES
-from torchmil.functional.color import rgb_to_luv
+from torchmil.kernels.color import rgb_to_luv
 
 
 @pytest.fixture(scope="module")

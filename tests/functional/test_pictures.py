@@ -6,7 +6,7 @@ import torch
 from samples import numpy, photos
 
 from torchmil.functional import haar_dwt
-from torchmil.functional.color import rgb_to_hsv, rgb_to_luv
+from torchmil.kernels.color import rgb_to_hsv, rgb_to_luv
 
 
 @pytest.mark.parametrize("shape", [(8, 6), (7, 5), (1, 1), (1, 4)])

@@ -43,7 +43,7 @@ def test_shards_of_the_first_format_are_what_their_extractor_makes_today(device)
             Extractor.read(folder / "extractor.safetensors").place(device, None),
             read_bags(folder)[0],
         )
-        (fresh,) = extractor.stream(find_images(FIRST / "images"), range(len(stored)))
+        ((fresh,),) = extractor.stream(find_images(FIRST / "images"), [range(len(stored))])
         cuts = [cut for _, cuts in ShardFolder(folder) for cut in cuts]
         alike = [i for i, cut in enumerate(cuts) if (cut.regions == fresh.cuts[i].regions).all()]
         assert (

@@ -5,12 +5,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from samples import quick
 
 from torchmil import Annotation, Annotator, NCut
-from torchmil.annotation import encode
 from torchmil.io import read_labels
+from torchmil.io.images import Picture
 from torchmil.io.shards import Cut
 from torchmil.report import Report, heat_map, overlay
 from torchmil.report.writers import csv_writer, overlay_names
@@ -20,7 +19,7 @@ HOSTILE = "</script><img src=x onerror=window.hit=1>$\\frac$"
 
 def halves(name="x", terms=("left",)):
     scores = np.array([[0.9], [0.0]])
-    grey = encode(Image.new("RGB", (2, 1), (90, 90, 90)), "JPEG")
+    grey = Picture(torch.full((3, 1, 2), 90, dtype=torch.uint8), 2)
     return Annotation(
         name,
         list(terms),

@@ -8,10 +8,10 @@ from scipy.sparse.linalg import eigsh
 from skimage.measure import label
 
 from torchmil import JSEG, InputError, NCut
-from torchmil.functional.color import rgb_to_luv
+from torchmil.kernels.color import rgb_to_luv
+from torchmil.kernels.superpixels import Grid, slic
 from torchmil.segmentation.eigensolvers import dense_eigenvectors
 from torchmil.segmentation.jseg import j_image
-from torchmil.segmentation.superpixels import Grid, slic
 
 
 @pytest.fixture(params=["superpixels", "pixels", "jseg"])

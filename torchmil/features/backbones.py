@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchmil.errors import InputError, import_extra, one_line
-from torchmil.runtime import seeded
+from torchmil.runtime import constant, seeded
 
 LIBRARIES = ("timm", "hf", "torchvision")
 Settings = dict[str, Any]
@@ -79,7 +79,9 @@ class Backbone(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         height, width = self.input_size(images.shape[-2], images.shape[-1])
         x = F.interpolate(images, (height, width), mode=self.settings["interpolation"], antialias=True)
-        mean, std = (x.new_tensor(self.settings[key])[:, None, None] for key in ("mean", "std"))
+        mean, std = (
+            constant(tuple(self.settings[key]), x, x.dtype)[:, None, None] for key in ("mean", "std")
+        )
         x = ((x.clamp(0, 1) - mean) / std).contiguous(memory_format=torch.channels_last)
         if x.is_cuda and not torch.is_autocast_enabled("cuda"):
             half = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16

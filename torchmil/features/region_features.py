@@ -15,7 +15,8 @@ from torchmil.features import color, patterns, shape, sift, wavelets
 from torchmil.features.backbones import LIBRARIES, Backbone
 from torchmil.features.maps import RegionMaps
 from torchmil.functional.color import check_images
-from torchmil.runtime import chunk_budget, full_precision, spans
+from torchmil.kernels.regions import Partition, pool
+from torchmil.runtime import full_precision, images_per_chunk, spans, upload
 
 # Model files refer to sources by name, so what a name computes never changes: a variant gets a new name.
 # The flag marks sources whose columns share one unit.
@@ -116,15 +117,15 @@ class RegionFeatures(nn.Module):
             raise InputError(f"regions must be numbered from 0, got {lowest}")
         count = highest + 1
         per_image = regions[0].numel() * (128 + 2 * count)
-        step = chunk_budget(self.memory_budget, images.device) // per_image
+        step = images_per_chunk(self.memory_budget, images.device, per_image)
         parts, areas = [], []
         for span in spans(len(images), step):
-            maps = RegionMaps(images[span], regions[span], count)
+            maps = RegionMaps(images[span], Partition(regions[span], count))
             columns = [_describe(source, maps) for source in self.sources]
             parts.append(torch.cat(columns, -1))
-            areas.append(maps.column_areas.sum(-1))
+            areas.append(maps.shapes[..., 0])
         present = np.array(torch.cat(areas).tolist()) > 0  # sizes the output
-        rows = torch.as_tensor(np.flatnonzero(present), device=images.device)
+        rows = upload(np.flatnonzero(present), images.device)
         edges = np.cumsum([0, *(column.shape[-1] for column in columns)]).tolist()
         return Bags.from_packed(
             torch.cat(parts).flatten(0, 1).index_select(0, rows),
@@ -147,7 +148,7 @@ def _describe(source: str | nn.Module, maps: RegionMaps) -> Tensor:
     if isinstance(source, str):
         return _built_in(source, maps)
     cells = source(maps.rgb)  # under the caller's autocast
-    if not isinstance(cells, Tensor) or cells.ndim != 4 or len(cells) != maps.batch:
+    if not isinstance(cells, Tensor) or cells.ndim != 4 or len(cells) != len(maps.images):
         found = tuple(cells.shape) if isinstance(cells, Tensor) else type(cells).__name__
         raise InputError(f"{type(source).__name__} must return a (B, C, h, w) feature map, got {found}")
     return _pooled(cells, maps)
@@ -160,4 +161,4 @@ def _built_in(name: str, maps: RegionMaps) -> Tensor:
 
 @full_precision
 def _pooled(cells: Tensor, maps: RegionMaps) -> Tensor:
-    return maps.pool(cells.float())
+    return pool(cells.float(), maps.regions)

@@ -1,8 +1,6 @@
 """Bags against prototypes: the feature mapping of EBMIL and MILES."""
 
-import math
 from collections.abc import Iterable
-from functools import reduce
 from typing import Any
 
 import torch
@@ -10,8 +8,9 @@ from torch import Tensor
 
 from torchmil.bags import Bags, as_bags
 from torchmil.errors import InputError, check_positive
-from torchmil.functional.tiles import NARROW, Tiles, lift, lift_block, minimum, plan_blocks, root
-from torchmil.runtime import MIB, at_least_float32, chunk_budget, full_precision, spans
+from torchmil.kernels.distances import nearest_instances
+from torchmil.kernels.tiles import root
+from torchmil.runtime import at_least_float32, full_precision
 
 
 def prototype_distance(
@@ -19,7 +18,7 @@ def prototype_distance(
 ) -> Tensor:
     """``(B, P)``: the distance from each of ``prototypes (P, D)`` to each bag's nearest instance.
 
-    Differentiable. Above 16 dimensions it multiplies in the input's precision, so in float32 a
+    Differentiable. Wide data goes through a matrix product in the input's precision, so in float32 a
     distance below about 0.2% of the prototypes' spread may come out as zero.
 
     >>> prototype_distance([torch.tensor([[0.0, 0.0], [3.0, 0.0]])], torch.tensor([[3.0, 4.0]]))
@@ -47,18 +46,8 @@ def nearest_squared(bags: Bags, prototypes: Tensor, memory_budget: int | None = 
     prototypes = at_least_float32(torch.as_tensor(prototypes, device=bags.device))
     if prototypes.ndim != 2 or prototypes.shape[1] != bags.width:
         raise InputError(f"prototypes must have the shape (P, {bags.width}), got {tuple(prototypes.shape)}")
-    dtype = torch.promote_types(prototypes.dtype, bags.instances.dtype)
-    result = prototypes.new_empty((len(bags), len(prototypes)), dtype=dtype)
-    if result.numel() == 0:
-        return result
-    centre = prototypes.detach().mean(0).to(torch.float64 if bags.width <= NARROW else dtype)
-    cells = chunk_budget(memory_budget, bags.device, cpu=6 * MIB) // (centre.element_size() * 3 // 2)
-    columns = max(1, min(len(prototypes), math.isqrt(cells)))
-    right = lift(prototypes, centre, right=True)
-    tiles = Tiles()
-    for block in plan_blocks(bags, cells // max(columns, bags.width)):
-        lefts = lift_block(bags.instances, block, centre)
-        for span in spans(len(prototypes), columns):
-            nearest = reduce(torch.minimum, (minimum(tiles.product(left, right[span]), 1) for left in lefts))
-            result[:, span].index_copy_(0, block.members, nearest.clamp_min(0).to(dtype))
-    return result
+    check_positive("memory_budget", memory_budget, optional=True)
+    if not len(bags) or not len(prototypes):
+        dtype = torch.promote_types(prototypes.dtype, bags.instances.dtype)
+        return prototypes.new_empty((len(bags), len(prototypes)), dtype=dtype)
+    return nearest_instances(bags, prototypes, memory_budget)

@@ -2,6 +2,7 @@
 
 import io
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,7 @@ def load_image(image: Any, size: int | None) -> tuple[Tensor, tuple[int, int]]:
 
     Returns the ``(3, h, w)`` uint8 tensor, and the image's own height and width.
     """
-    if isinstance(image, str | os.PathLike):
+    if isinstance(image, str | os.PathLike | bytes):
         picture, original = _decode(image, size, draft=True)
     else:
         picture = _from_memory(image)
@@ -61,8 +62,31 @@ def load_image(image: Any, size: int | None) -> tuple[Tensor, tuple[int, int]]:
     return _to_tensor(picture), original
 
 
+class Picture:
+    """An image as it was read, kept in case someone looks at it: its file's bytes, or else its pixels."""
+
+    def __init__(self, stored: bytes | Tensor, size: int) -> None:
+        self._stored, self._size = stored, size
+
+    def open(self) -> Image.Image:
+        """The RGB picture, at the working size."""
+        pixels = load_image(self._stored, self._size)[0] if isinstance(self._stored, bytes) else self._stored
+        return Image.fromarray(pixels.permute(1, 2, 0).numpy())
+
+
+def load_with_picture(image: Any, size: int) -> tuple[Tensor, tuple[int, int], Picture]:
+    """`load_image`, and whichever is the smaller of the file and the pixels, as a `Picture`."""
+    pixels, original = load_image(image, size)
+    stored: bytes | Tensor = pixels
+    if isinstance(image, str | os.PathLike):
+        with suppress(OSError):
+            stored = Path(image).read_bytes() if 0 < os.path.getsize(image) < pixels.numel() else pixels
+    return pixels, original, Picture(stored, size)
+
+
 def _to_tensor(picture: Image.Image) -> Tensor:
-    return torch.from_numpy(np.array(np.asarray(picture).transpose(2, 0, 1), order="C"))
+    planes = bytearray().join(picture.tobytes("raw", band) for band in "RGB")
+    return torch.from_numpy(np.frombuffer(planes, np.uint8).reshape(3, picture.height, picture.width))
 
 
 def _from_memory(image: Any) -> Image.Image:
@@ -81,9 +105,10 @@ def _from_memory(image: Any) -> Image.Image:
     return from_array(image)
 
 
-def _decode(path: PathLike, size: int | None, draft: bool) -> tuple[Image.Image, tuple[int, int]]:
+def _decode(source: PathLike | bytes, size: int | None, draft: bool) -> tuple[Image.Image, tuple[int, int]]:
+    path = "the bytes" if isinstance(source, bytes) else source
     try:
-        with Path(path).open("rb") as file:
+        with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
             start = file.read(4)
             file.seek(0)
             if start in _TIFF_MARKS:

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from torchmil.bags import Bags
 from torchmil.errors import InputError, check_count, check_positive
-from torchmil.functional.segments import spread
+from torchmil.functional.segments import bag_sum, spread
 from torchmil.learners.base import Learner
 from torchmil.learners.descent import descend, labelled_bags, minibatches
 from torchmil.learners.scaling import ScaledBags
 from torchmil.nn.pooling import GatedAttentionPool
-from torchmil.runtime import Device, Draws, seeded
+from torchmil.runtime import Device, seeded
 
 
 class AttentionMIL(Learner):
@@ -70,10 +70,11 @@ class AttentionMIL(Learner):
             )
         self._make_layers(self.hidden)
         self.pool_.classifier.bias.copy_(y.nanmean(0).logit())
-        draws = Draws(self.seed, data.device)
+        generator = torch.Generator(data.device).manual_seed(int(self.seed))
 
         def loss(bags: Bags, labels: Tensor) -> Tensor:
-            kept = draws.uniform(len(bags.instances), self.hidden).ge_(self.dropout) / (1 - self.dropout)
+            chances = bags.instances.new_empty(len(bags.instances), self.hidden).uniform_(generator=generator)
+            kept = chances.ge_(self.dropout) / (1 - self.dropout)
             logits = self.pool_(bags.with_instances(self._encode(bags) * kept))
             losses = F.binary_cross_entropy_with_logits(logits, labels.nan_to_num(), reduction="none")
             return (losses * ~labels.isnan()).sum() / len(bags)
@@ -92,7 +93,12 @@ class AttentionMIL(Learner):
         return self.pool_(bags.with_instances(self._encode(bags))).sigmoid()
 
     def _score_instances(self, bags: Bags) -> Tensor:
-        """An instance's own logit, moved by how much more or less attention it gets than an even share."""
+        return self._predict_and_score(bags)[1]
+
+    def _predict_and_score(self, bags: Bags) -> tuple[Tensor, Tensor]:
+        """An instance scores its own logit, moved by how much more attention it gets than an even share."""
         log_weights, logits = self.pool_.instance_terms(bags.with_instances(self._encode(bags)))
+        pooled = bag_sum(log_weights.clamp_min(-60).exp() * logits, bags.sizes)
         evidence = logits + log_weights + spread(bags.sizes, bags.sizes, len(logits)).log()[:, None]
-        return 0.5 + evidence / (2 * (2 + evidence.abs()))  # unlike a sigmoid, it keeps large values apart
+        # Unlike a sigmoid, this keeps large values apart.
+        return pooled.sigmoid(), 0.5 + evidence / (2 * (2 + evidence.abs()))

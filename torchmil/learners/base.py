@@ -15,8 +15,17 @@ from torchmil.errors import InputError, check_count, listing
 from torchmil.learners.calibration import choose_thresholds
 from torchmil.learners.scaling import ScaledBags, check_finite, fit_scaling
 from torchmil.learners.state import EstimatorModule
-from torchmil.learners.targets import encode_groups, encode_targets, indicator_matrix, to_numpy
-from torchmil.runtime import MIB, Device, chunk_budget, full_precision, resolve_device, shrinking, spans
+from torchmil.learners.targets import encode_groups, encode_targets, indicator_matrix, readable, to_numpy
+from torchmil.runtime import (
+    MIB,
+    Device,
+    chunk_budget,
+    full_precision,
+    resolve_device,
+    shrinking,
+    spans,
+    upload,
+)
 
 BagsLike = Bags | Iterable[Any]
 R = TypeVar("R")
@@ -70,6 +79,10 @@ class Learner(EstimatorModule):
         singles = Bags.from_packed(bags.instances, np.ones(len(bags.instances), dtype=np.int64))
         step = self._budget(bags.device) // (4 * self._floats_per_instance())
         return torch.cat([self._predict(singles[span]) for span in spans(len(singles), step)])
+
+    def _predict_and_score(self, bags: Bags) -> tuple[Tensor, Tensor]:
+        """`_predict` and `_score_instances`, for learners to override where the two share work."""
+        return self._predict(bags), self._score_instances(bags)
 
     def fit(self, bags: BagsLike, y: Any, *, groups: Any = None, terms: Sequence[str] | None = None) -> Self:
         """Fit all terms together.
@@ -189,26 +202,35 @@ class Learner(EstimatorModule):
 
     @full_precision
     @torch.no_grad()
-    def _by_chunks(self, function: Callable[[Bags], Tensor], bags: Bags, rows: int) -> Tensor:
-        """``(rows, all terms)`` from a function of scaled chunks that answers for the learned terms."""
+    def _by_chunks(
+        self, function: Callable[[Bags], Sequence[Tensor]], bags: Bags, *rows: int
+    ) -> list[Tensor]:
+        """``(rows, all terms)`` matrices, from a function that answers for a scaled chunk's learned terms."""
         if not len(self.learned_) or not len(bags):
-            return self.fallback_.repeat(rows, 1)
+            return [self.fallback_.repeat(count, 1) for count in rows]
 
-        def work() -> Tensor:
+        def work() -> list[Tensor]:
             # Filled in place: small results kept between large temporaries would fragment the heap.
-            result, done = self.fallback_.new_empty(rows, len(self.learned_)), 0
-            for part in map(function, self._scaled(bags).chunks(self._floats_per_instance())):
-                result[done : done + len(part)] = part
-                done += len(part)
-            return result
+            results, done = (
+                [self.fallback_.new_empty(count, len(self.learned_)) for count in rows],
+                [0] * len(rows),
+            )
+            for parts in map(function, self._scaled(bags).chunks(self._floats_per_instance())):
+                for i, part in enumerate(parts):
+                    results[i][done[i] : done[i] + len(part)] = part
+                    done[i] += len(part)
+            return results
 
-        return self._all_terms(self._within_memory(work, self.centre_.device))
+        return list(map(self._all_terms, self._within_memory(work, self.centre_.device)))
 
     def _term_probabilities(self, bags: Bags) -> Tensor:
-        return self._by_chunks(self._predict, bags, len(bags))
+        return self._by_chunks(lambda chunk: [self._predict(chunk)], bags, len(bags))[0]
 
     def _term_scores(self, bags: Bags) -> Tensor:
-        return self._by_chunks(self._score_instances, bags, len(bags.instances))
+        return self._by_chunks(lambda chunk: [self._score_instances(chunk)], bags, len(bags.instances))[0]
+
+    def _term_answers(self, bags: Bags) -> list[Tensor]:
+        return self._by_chunks(self._predict_and_score, bags, len(bags), len(bags.instances))
 
     def _accept(self, bags: BagsLike) -> tuple[Bags, Callable[[Tensor], Any]]:
         """Checked bags, and the function that hands a result back in the form that they came in."""
@@ -228,13 +250,15 @@ class Learner(EstimatorModule):
                     f"{packed.label(0)} has {packed.width} columns, but {self.n_features_in_} were fitted"
                 )
             check_finite(packed)
-        return packed, (lambda out: out.to(packed.device)) if as_tensors else (lambda out: out.cpu().numpy())
+        return packed, (lambda out: readable(out.to(packed.device))) if as_tensors else (
+            lambda out: out.cpu().numpy()
+        )
 
     def _columns(self, per_term: Tensor) -> Tensor:
         return torch.cat([1 - per_term, per_term], 1) if self.classes_.shape == (2,) else per_term
 
-    def _probabilities(self, bags: Bags) -> Tensor:
-        columns = self._columns(self._term_probabilities(bags))
+    def _probabilities(self, per_term: Tensor) -> Tensor:
+        columns = self._columns(per_term)
         if self.classes_.ndim == 1 and len(self.classes_) > 2:
             columns = columns.clamp_min(1e-30)
             return columns / columns.sum(1, keepdim=True)
@@ -243,7 +267,7 @@ class Learner(EstimatorModule):
     def predict_proba(self, bags: BagsLike) -> Any:
         """``(B, T)`` probabilities, or ``(B, classes)`` after a 1-D ``y``."""
         packed, give = self._accept(bags)
-        return give(self._probabilities(packed))
+        return give(self._probabilities(self._term_probabilities(packed)))
 
     def forward(self, bags: BagsLike) -> Any:
         """The same as `predict_proba`."""
@@ -252,12 +276,12 @@ class Learner(EstimatorModule):
     def predict(self, bags: BagsLike) -> Any:
         """``(B, T)`` of 0 and 1 by ``thresholds_``, or the likeliest class after a 1-D ``y``."""
         packed, give = self._accept(bags)
-        probabilities = self._probabilities(packed)
+        probabilities = self._probabilities(self._term_probabilities(packed))
         if self.classes_.ndim == 2:
             return give((probabilities >= self.thresholds_).long())
         best = give(probabilities.argmax(1))
         if isinstance(best, Tensor) and self.classes_.dtype.kind in "biuf":
-            return torch.as_tensor(self.classes_, device=best.device)[best]
+            return give(upload(self.classes_, best.device)[best])
         return self.classes_[to_numpy(best)]
 
     def instance_scores(self, bags: BagsLike) -> list[Any]:
@@ -265,6 +289,12 @@ class Learner(EstimatorModule):
         packed, give = self._accept(bags)
         scores = give(self._columns(self._term_scores(packed)))
         return [scores[start : start + size] for start, size in zip(packed.host_starts, packed.host_sizes)]
+
+    def predict_with_instances(self, bags: BagsLike) -> tuple[Any, Any]:
+        """`predict_proba` and `instance_scores` in one pass, the second as one ``(instances, T)`` matrix."""
+        packed, give = self._accept(bags)
+        per_term, scores = self._term_answers(packed)
+        return give(self._probabilities(per_term)), give(self._columns(scores))
 
     def score(self, bags: BagsLike, y: Any) -> float:
         """Accuracy after a 1-D ``y``; otherwise the mean average precision of the terms that ``y`` has."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchmil.bags import Bags, bag_spans
 from torchmil.learners.scaling import ScaledBags
+from torchmil.runtime import upload
 
 _BAG_CAP = 1024  # a larger bag is a fresh random sample of its instances at every step
 _STEP_INSTANCES = 8192
@@ -26,7 +27,7 @@ def minibatches(
     while True:
         for batch in np.array_split(rng.permutation(labelled), -(-len(labelled) // size)):
             for span in bag_spans(np.minimum(data.sizes[batch], _BAG_CAP), _STEP_INSTANCES):
-                yield data.take(batch[span], _BAG_CAP, rng), y[torch.as_tensor(batch[span], device=y.device)]
+                yield data.take(batch[span], _BAG_CAP, rng), y[upload(batch[span], y.device)]
 
 
 def descend(

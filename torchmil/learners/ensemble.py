@@ -114,11 +114,28 @@ class Ensemble(Learner):
             _logits([m._term_probabilities(bags) for m in self._fitted_members()])
         ).sigmoid()
 
+    def _locators(self) -> list[int]:
+        """The members that score the instances."""
+        members = self._fitted_members()
+        return [i for i, member in enumerate(members) if member._models_instances] or list(
+            range(len(members))
+        )
+
+    def _blend(self, scores: dict[int, Tensor]) -> Tensor:
+        total = torch.stack([score * self.weights_[i] for i, score in scores.items()]).sum(0)
+        return (total / torch.stack([self.weights_[i] for i in scores]).sum()).clamp_max(1)
+
     def _score_instances(self, bags: Bags) -> Tensor:
-        pairs = list(zip(self._fitted_members(), self.weights_))
-        pairs = [pair for pair in pairs if pair[0]._models_instances] or pairs
-        scores = torch.stack([member._term_scores(bags) * weight for member, weight in pairs]).sum(0)
-        return (scores / torch.stack([weight for _, weight in pairs]).sum()).clamp_max(1)
+        return self._blend({i: self._fitted_members()[i]._term_scores(bags) for i in self._locators()})
+
+    def _predict_and_score(self, bags: Bags) -> tuple[Tensor, Tensor]:
+        locators = self._locators()
+        answers = [
+            member._term_answers(bags) if i in locators else [member._term_probabilities(bags)]
+            for i, member in enumerate(self._fitted_members())
+        ]
+        probabilities = self.calibrator_(_logits([answer[0] for answer in answers])).sigmoid()
+        return probabilities, self._blend({i: answers[i][1] for i in locators})
 
 
 class _Unscaled(ScaledBags):

@@ -143,10 +143,13 @@ class GPMIL(Learner):
         waves = torch.addmm(self.phases_, x, self.frequencies_ / self.gp_.lengthscale).cos_()
         return waves @ self.wave_noise_ * math.sqrt(2 / len(self.phases_))
 
-    def _bag_draws(self, bags: Bags) -> Tensor:
+    def _project(self, bags: Bags) -> tuple[Tensor, Tensor]:
+        whitening = self.gp_.whitening()
+        return self.gp_.project(bags.instances, whitening), whitening
+
+    def _bag_draws(self, bags: Bags, projection: Tensor, whitening: Tensor) -> Tensor:
         """``(draws, B, T)`` probabilities. Matheron's rule turns prior functions into posterior ones."""
-        gp, whitening = self.gp_, self.gp_.whitening()
-        projection = gp.project(bags.instances, whitening)
+        gp = self.gp_
         at_inducing = torch.linalg.solve_triangular(
             whitening, self._prior_draws(gp.inducing_points), upper=False
         )
@@ -161,11 +164,18 @@ class GPMIL(Learner):
         return torch.cat(parts, -1)
 
     def _predict(self, bags: Bags) -> Tensor:
-        return self._bag_draws(bags).mean(0)
+        return self._bag_draws(bags, *self._project(bags)).mean(0)
 
     def _score_instances(self, bags: Bags) -> Tensor:
+        return self._expected_sigmoid(self._project(bags)[0])
+
+    def _predict_and_score(self, bags: Bags) -> tuple[Tensor, Tensor]:
+        projection, whitening = self._project(bags)
+        return self._bag_draws(bags, projection, whitening).mean(0), self._expected_sigmoid(projection)
+
+    def _expected_sigmoid(self, projection: Tensor) -> Tensor:
         """E[sigmoid(f)], by MacKay's approximation."""
-        posterior = self.gp_(bags.instances)
+        posterior = self.gp_.posterior(projection)
         variance = posterior.lazy_covariance_matrix.diagonal()
         return (posterior.mean / (1 + math.pi / 8 * variance).sqrt()).sigmoid().T
 
@@ -175,7 +185,9 @@ class GPMIL(Learner):
         With more than two classes, it is that of each class against the rest.
         """
         packed, give = self._accept(bags)
-        found = self._by_chunks(lambda chunk: self._bag_draws(chunk).std(0), packed, len(packed))
+        found = self._by_chunks(
+            lambda chunk: [self._bag_draws(chunk, *self._project(chunk)).std(0)], packed, len(packed)
+        )[0]
         deviation = torch.zeros_like(found).index_copy_(1, self.learned_, found[:, self.learned_])
         return give(deviation.repeat(1, 2) if self.classes_.shape == (2,) else deviation)
 

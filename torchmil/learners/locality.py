@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torchmil.bags import Bags
 from torchmil.functional.hausdorff import average_hausdorff
-from torchmil.functional.tiles import lift, root
+from torchmil.kernels.distances import listed_distances
+from torchmil.kernels.tiles import lift
 from torchmil.runtime import MIB, Draws, chunk_budget, spans
 
 _SAMPLE = 2000  # bags among which the medoids are sought
@@ -76,27 +77,6 @@ def search_locality(
         estimate = (left[span] @ right.T).clamp_min_(1e-30).div_(inside.float())  # infinite outside the rows
         parts.append(estimate.topk(min(shortlist, len(bags)), largest=False, sorted=False))
     estimate, index = map(torch.cat, zip(*parts))
-    return _listed_distances(queries, bags, index, budget).masked_fill_(estimate.isinf(), torch.inf), index
-
-
-def _listed_distances(queries: Bags, bags: Bags, index: Tensor, budget: int) -> Tensor:
-    """`average_hausdorff` between each query and its own row of ``index``."""
-    longest = int(bags.host_sizes.max())
-    each = 4 * index.shape[1] * longest * (2 * bags.width + int(queries.host_sizes.max()))
-    if each > 4 * budget or longest > 8 * bags.host_sizes.mean():  # too large, or too uneven, to pad
-        pairs = ((queries[i : i + 1], bags[row]) for i, row in enumerate(index))
-        return torch.cat([average_hausdorff(*pair, memory_budget=budget) for pair in pairs])
-    slots, starts = torch.arange(longest, device=bags.device)[:, None], bags.sizes.cumsum(0) - bags.sizes
-    padded, real = queries.padded()
-    padded, parts = torch.where(real[..., None], padded, padded[:, :1]), []  # a repeat changes no minimum
-    norms = bags.instances.square().sum(1)
-    for span in spans(len(queries), budget // each):
-        sizes = bags.sizes[index[span]][:, None]
-        members = (starts[index[span]][:, None] + torch.minimum(slots, sizes - 1)).flatten(1)
-        listed = bags.instances.index_select(0, members.flatten()).unflatten(0, members.shape)
-        tile = torch.baddbmm(norms[members][:, None], padded[span], listed.mT, alpha=-2)
-        tile = tile.add_(padded[span].square().sum(2, keepdim=True)).unflatten(2, (longest, -1))
-        total = (root(tile.amin(2)) * real[span, :, None]).sum(1)
-        total += (root(tile.amin(1)) * (slots < sizes)).sum(1)
-        parts.append(total / (queries.sizes[span, None] + sizes[:, 0]))
-    return torch.cat(parts)
+    return listed_distances(queries, bags, index, memory_budget).masked_fill_(
+        estimate.isinf(), torch.inf
+    ), index

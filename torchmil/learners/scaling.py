@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchmil.bags import Bags, bag_spans, packed_rows
 from torchmil.errors import InputError
-from torchmil.runtime import spans
+from torchmil.runtime import spans, upload
 
 
 def check_finite(bags: Bags) -> None:
@@ -64,12 +64,12 @@ class ScaledBags:
 
     def _scale(self, x: Tensor, columns: slice = slice(None)) -> Tensor:
         dtype = torch.promote_types(x.dtype, torch.float32)
-        centred = x[:, columns].to(self.device) - self.centre[columns].to(dtype)
+        centred = upload(x[:, columns], self.device) - self.centre[columns].to(dtype)
         return centred.mul_(self.factor[columns].to(dtype)).float()
 
     def rows(self, index: np.ndarray) -> Tensor:
         """Instances by row number."""
-        return self._scale(self.raw.instances.index_select(0, torch.as_tensor(index, device=self.raw.device)))
+        return self._scale(self.raw.instances.index_select(0, upload(index, self.raw.device)))
 
     def rows_of(self, bags: np.ndarray) -> np.ndarray:
         """The row numbers of some bags' instances."""

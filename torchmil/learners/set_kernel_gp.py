@@ -95,6 +95,8 @@ class SetKernelGP(Learner):
         inducing = Bags.from_packed(data.rows(data.rows_of(chosen)), data.sizes[chosen])
         self.instances_, self.sizes_ = inducing.instances, inducing.sizes
         self.likeness_ = set_kernels.self_likeness(inducing, self._tile_budget)
+        if len(chosen) == len(data):  # one triangle is enough
+            return set_kernels.exact_distances(inducing, inducing, self.likeness_, self._tile_budget)
         return torch.cat([self._distances(chunk) for chunk in data.chunks(len(chosen))], 1)
 
     def _summaries(self, bags: Bags) -> Tensor:

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from torchmil.bags import Bags
-from torchmil.functional.hausdorff import average_hausdorff
 from torchmil.functional.segments import bag_max, bag_mean
-from torchmil.functional.tiles import lift, lift_block, plan_blocks, squared_distance
-from torchmil.runtime import MIB, chunk_budget, spans
+from torchmil.kernels.distances import FADED, bag_distances
+from torchmil.kernels.tiles import lift_block, plan_blocks, squared_distance
+from torchmil.runtime import chunk_budget
 
 _SOFTNESS = 0.05  # of the assignment to landmarks, in squared distance
 
 
 def _likeness_(squared: Tensor) -> Tensor:
-    return squared.clamp_(0, 30).neg_().exp_()
+    return squared.clamp_(0, FADED).neg_().exp_()
 
 
 def self_likeness(bags: Bags, memory_budget: int | None) -> Tensor:
@@ -35,16 +35,9 @@ def self_likeness(bags: Bags, memory_budget: int | None) -> Tensor:
 
 def exact_distances(a: Bags, b: Bags, b_likeness: Tensor, memory_budget: int | None) -> Tensor:
     """``(2, A, B)``: the squared distance between the bags' mean embeddings under k (MMD), and AHD."""
-    origin = b.instances.new_zeros(b.width)
-    left, owners = lift(b.instances, origin), a.bag_index
-    cross = left.new_zeros(len(a), len(b))
-    for span in spans(
-        len(a.instances), max(64, chunk_budget(memory_budget, a.device, 16 * MIB) // (4 * len(left)))
-    ):
-        tile = _likeness_(left @ lift(a.instances[span], origin, right=True).T)
-        cross.index_add_(0, owners[span], bag_mean(tile, b.sizes).T)
-    discrepancy = self_likeness(a, memory_budget)[:, None] + b_likeness - 2 * cross / a.sizes[:, None]
-    return torch.stack([discrepancy.clamp_min(0), average_hausdorff(a, b, memory_budget=memory_budget)])
+    hausdorff, cross = bag_distances(a, b, True, memory_budget)
+    own = b_likeness if a is b else self_likeness(a, memory_budget)
+    return torch.stack([(own[:, None] + b_likeness - 2 * cross).clamp_min(0), hausdorff])
 
 
 def landmark_whitening(landmarks: Tensor) -> Tensor:

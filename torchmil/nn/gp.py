@@ -13,8 +13,8 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor, nn
 
 from torchmil.errors import InputError, check_count, check_positive
-from torchmil.functional.tiles import squared_distance
-from torchmil.runtime import Draws, at_least_float32, full_precision
+from torchmil.kernels.tiles import squared_distance
+from torchmil.runtime import Draws, at_least_float32, full_precision, upload
 
 _JITTER = 1e-3  # of the unit-variance kernel; it also bounds the growth of rounding errors
 
@@ -51,7 +51,8 @@ class InducedCovariance(LinearOperator):
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
         (count, inducing), terms = self.projection.shape, len(self.scale)
         # Terms share their noise. The likelihood treats each term alone, so no expectation changes.
-        noise = torch.randn(inducing + count, num_samples, 1, device="cpu").to(self.projection)
+        noise = upload(torch.randn(inducing + count, num_samples, 1, device="cpu"), self.projection.device)
+        noise = noise.to(self.projection.dtype)
         values = (noise[:inducing] * self.scale.T[:, None]).flatten(1)
         draws = (self.projection @ values).view(count, num_samples, terms)
         draws = torch.addcmul(draws, noise[inducing:] * self.residual.sqrt()[:, None, None], self.gain[:, 0])
@@ -75,13 +76,7 @@ class _SharedStrategy(VariationalStrategy):
         x = x.to(self.inducing_points.dtype)
         if prior:
             return self.model.forward(x)
-        projection = self.model.project(x, self.model.whitening())
-        mean, scale, gain = self.model.inducing_posterior()
-        residual = (1 - projection.square().sum(1)).clamp_min(_JITTER)
-        return MultivariateNormal(
-            (projection @ mean.T + self.model.mean_module.constant).T,
-            InducedCovariance(projection, scale, residual, gain),
-        )
+        return self.model.posterior(self.model.project(x, self.model.whitening()))
 
 
 class InstanceGP(ApproximateGP):
@@ -159,6 +154,15 @@ class InstanceGP(ApproximateGP):
     def project(self, x: Tensor, whitening: Tensor) -> Tensor:
         """A = k(x, Z) L^-T, ``(n, M)``: how the whitened inducing values bear on each instance."""
         return torch.linalg.solve_triangular(whitening, self._correlation(x).T, upper=False).T
+
+    def posterior(self, projection: Tensor) -> MultivariateNormal:
+        """The posterior over the instances that `project` gave ``(n, M)`` for."""
+        mean, scale, gain = self.inducing_posterior()
+        residual = (1 - projection.square().sum(1)).clamp_min(_JITTER)
+        return MultivariateNormal(
+            (projection @ mean.T + self.mean_module.constant).T,
+            InducedCovariance(projection, scale, residual, gain),
+        )
 
     def inducing_posterior(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each term's mean and deviation of the inducing values ``(T, M)``, and prior deviation ``(T, 1)``.

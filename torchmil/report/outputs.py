@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torchmil.annotation import Annotation, encode
@@ -42,21 +42,24 @@ def write_annotations(
     """Returns how many were annotated. Each rank draws its own overlays; rank 0 writes the rest."""
     pictures = _overlay_paths(inputs, outputs.overlays)
 
-    def work(block: slice) -> tuple[list[Annotation], list[tuple[int, InputError]]]:
-        results, failures = [], []
-        positions = range(block.start, block.stop)
-        for position, result in annotator._annotations(
-            inputs, positions, lambda *failure: failures.append(failure), False
-        ):
-            if pictures:
-                write_bytes(pictures[position], encode(overlay(result), "PNG", compress_level=1))
-            results.append(result)
-        return results, failures
+    def work(blocks: list[range]) -> Iterator[tuple[list[Annotation], list[tuple[int, InputError]]]]:
+        failures: list[tuple[int, InputError]] = []
+        for batches in inputs.blocks(annotator._extractor, blocks, lambda *failure: failures.append(failure)):
+            results = []
+            for batch in batches:
+                for position, result in zip(batch.positions, annotator._annotate_batch(inputs, batch)):
+                    if pictures:
+                        write_bytes(pictures[position], encode(overlay(result), "PNG", compress_level=1))
+                    # Only the report needs pictures, which are most of what would travel to rank 0.
+                    results.append(result if outputs.report else replace(result, _cut=None, _source=None))
+            yield results, failures.copy()
+            failures.clear()
 
     # The same blocks for any number of ranks, so the same batches, and the same rounding.
-    blocks = spans(
-        len(inputs), 1 if isinstance(inputs, FeatureFiles) else 128 if ranks.device.type == "cpu" else 1024
-    )
+    largest = 1 if isinstance(inputs, FeatureFiles) else 128
+    blocks = [
+        range(len(inputs))[span] for span in spans(len(inputs), min(largest, max(8, len(inputs) // 16)))
+    ]
     leader, done = ranks.rank == 0, 0
     with (
         _writers(annotator, outputs if leader else None) as writers,
@@ -70,7 +73,7 @@ def write_annotations(
                     write(result)
             done += len(results)
             bar.update(len(results) + len(failures))
-        if not done:
+        if not ranks.first(lambda: done):
             raise InputError(f"{inputs.where}: nothing could be read")
     return done
 

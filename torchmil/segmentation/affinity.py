@@ -6,9 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchmil.functional.tiles import lift
-
-_LOWEST_EXPONENT = -20.0  # below this, products turn denormal, which CPUs handle slowly
+from torchmil.kernels.spectral import FAINTEST, affinity
 
 
 def neighbour_contrast(colour: Tensor, neighbours: Tensor) -> Tensor:
@@ -32,17 +30,9 @@ def typical_contrast(planes: Tensor) -> Tensor:
     return _median(torch.cat(steps, 1)).sqrt()
 
 
-def _pairwise_squared(x: Tensor) -> Tensor:
-    centre = x.mean(1, keepdim=True)
-    return lift(x, centre) @ lift(x, centre, right=True).mT
-
-
 def superpixel_affinity(colour: Tensor, centre: Tensor, area: Tensor, scale: Tensor, reach: float) -> Tensor:
     """W = (exp(-colour distance / scale) + 1e-5) x Gaussian(distance; reach) x both areas, ``(B, N, N)``."""
-    likeness = _pairwise_squared(colour / scale[:, None, None]).clamp_(0, _LOWEST_EXPONENT**2)
-    likeness = likeness.sqrt_().neg_().exp_().add_(1e-5)
-    nearness = _pairwise_squared(centre / (math.sqrt(2) * reach)).neg_().clamp_(_LOWEST_EXPONENT, 0).exp_()
-    return likeness.mul_(nearness).mul_(area[:, :, None]).mul_(area[:, None, :])
+    return affinity(colour / scale[:, None, None], centre / (math.sqrt(2) * reach), area)
 
 
 class PixelGraph:
@@ -74,7 +64,7 @@ class PixelGraph:
         for plane, shift, (dy, dx) in zip(self.weights.unbind(1), self.shifts, offsets):
             distance = (colour[..., shift:] - colour[..., :-shift]).square_().sum(1).sqrt_()
             # The floor ties odd pixels to their neighbours; each would otherwise claim an eigenvector.
-            likeness = (-distance / scale).clamp_min_(_LOWEST_EXPONENT).exp_().add_(3e-3)
+            likeness = (-distance / scale).clamp_min_(-FAINTEST).exp_().add_(3e-3)
             nearness = math.exp(-(dy * dy + dx * dx) / (2 * radius * radius))
             plane[:, :-shift] = likeness * real[:, shift:] * real[:, :-shift] * nearness
             self.degree += plane

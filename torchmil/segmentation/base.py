@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchmil.functional.color import check_images, rgb_to_luv, unit_rgb
-from torchmil.runtime import chunk_budget, full_precision
+from torchmil.functional.color import check_images
+from torchmil.kernels.color import rgb_to_luv, unit_rgb
+from torchmil.runtime import full_precision, images_per_chunk
 
 
 class Segmenter(nn.Module):
@@ -32,8 +33,8 @@ class Segmenter(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         check_images(images)
         height, width = images.shape[-2:]
-        step = chunk_budget(self.memory_budget, images.device) // self._bytes_per_image(height, width)
-        regions = torch.cat([self._segment(part) for part in images.split(max(1, step))])
+        step = images_per_chunk(self.memory_budget, images.device, self._bytes_per_image(height, width))
+        regions = torch.cat([self._segment(part) for part in images.split(step)])
         return enlarge(regions, height, width)
 
     def extra_repr(self) -> str:
@@ -51,21 +52,21 @@ def shrink_to_luv(images: Tensor, height: int, width: int) -> Tensor:
     if images.dtype != torch.uint8:
         images = unit_rgb(images).mul(255).round_()
     if images.shape[-2:] == (2 * height, 2 * width):  # the usual case, where a plain mean is far quicker
-        rows = images[..., 0::2, :].to(torch.int16) + images[..., 1::2, :].to(torch.int16)
-        images = (rows[..., 0::2] + rows[..., 1::2]).float().div_(4).round_()
-    elif images.shape[-2:] != (height, width):
+        return rgb_to_luv(images.to(torch.uint8), True)
+    if images.shape[-2:] != (height, width):
         images = F.interpolate(images.float(), (height, width), mode="bilinear", antialias=True).round_()
     return rgb_to_luv(images.to(torch.uint8))
 
 
 def enlarge(regions: Tensor, height: int, width: int) -> Tensor:
     """Nearest-neighbour resampling of ``(..., h, w)`` labels. Enlarging keeps regions connected."""
-    for dim, size in ((-1, width), (-2, height)):
-        if regions.shape[dim] != size:
-            centres = 2 * torch.arange(size, device=regions.device) + 1
-            index = centres * regions.shape[dim] // (2 * size)
-            if dim == -1:
-                regions = regions.gather(-1, index.expand(*regions.shape[:-1], -1))
-            else:
-                regions = regions.index_select(-2, index)
-    return regions
+    *leading, rows, columns = regions.shape
+    y, x = (
+        (2 * torch.arange(new, device=regions.device) + 1) * old // (2 * new)
+        for old, new in ((rows, height), (columns, width))
+    )
+    wide = regions.gather(-1, x.expand(*leading, rows, -1)).reshape(-1, width)
+    firsts = torch.arange(0, len(wide), rows, device=regions.device)
+    return wide.index_select(0, (firsts[:, None] + y).flatten()).view(
+        *leading, height, width
+    )  # whole rows copy fastest

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchmil.kernels.small_matrices import nearest_rotation
+
 
 def discretize(vectors: Tensor, rounds: int = 4) -> Tensor:
     """``(B, p, N)`` eigenvectors to ``(B, N)`` labels, by Yu and Shi's rotation.
@@ -14,9 +16,9 @@ def discretize(vectors: Tensor, rounds: int = 4) -> Tensor:
     points = F.normalize(vectors, dim=1, eps=1e-30)
     target = _pivots(points)
     for _ in range(rounds):
-        scores = _nearest_rotation(target) @ points
+        scores = nearest_rotation(target) @ points
         target = scores.ge_(scores.amax(1, keepdim=True)) @ points.mT
-    return (_nearest_rotation(target) @ points).mT.argmax(-1)
+    return (nearest_rotation(target) @ points).mT.argmax(-1)
 
 
 def _pivots(points: Tensor) -> Tensor:
@@ -32,8 +34,3 @@ def _pivots(points: Tensor) -> Tensor:
         rest = torch.baddbmm(rest, direction, direction.mT @ rest, alpha=-1)
         strength = rest.square().sum(1)
     return points.gather(2, torch.cat(chosen, 2)).mT
-
-
-def _nearest_rotation(matrix: Tensor) -> Tensor:
-    left, _, right = torch.linalg.svd(matrix)
-    return left @ right

@@ -1,45 +1,35 @@
 """Leading eigenvectors of D^-1/2 W D^-1/2, batched over images."""
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from torchmil.runtime import Draws
+from torchmil.kernels.small_matrices import rayleigh_ritz
+from torchmil.kernels.spectral import inverse_iteration, orthonormal
+from torchmil.runtime import Draws, can_read
 from torchmil.segmentation.affinity import PixelGraph
 
 
-def _orthonormal(rows: Tensor) -> Tensor:
-    """Cholesky QR of ``(B, k, N)``. Unlike Householder QR it is batched on a GPU; float64 makes it safe."""
-    rows64 = rows.double()
-    gram = rows64 @ rows64.mT
-    gram.diagonal(dim1=1, dim2=2).mul_(1 + 1e-12).add_(1e-30)
-    factor = torch.linalg.cholesky_ex(gram).L
-    return torch.linalg.solve_triangular(factor, rows64, upper=False).to(rows.dtype)
-
-
-def _rayleigh_ritz(basis: Tensor, product: Tensor) -> tuple[Tensor, Tensor]:
-    """Ritz values, largest first, and the rotation that takes the basis to their vectors."""
-    values, rotation = torch.linalg.eigh(basis.double() @ product.double().mT)
-    return values.flip(-1).to(basis.dtype), rotation.flip(-1).mT.to(basis.dtype)
+@cache
+def _random_start(rows: int, nodes: int, seed: int, device: torch.device) -> Tensor:
+    """Kept on the device, so that a cut uploads nothing and can be captured as a CUDA graph."""
+    with torch.inference_mode(False):
+        return Draws(seed, device).normal(rows, nodes)
 
 
 def dense_eigenvectors(weights: Tensor, count: int, seed: int, solves: int = 4) -> tuple[Tensor, Tensor]:
     """Shift and invert: one Cholesky factor, a few block solves, then Rayleigh-Ritz.
 
-    Takes ``(B, N, N)`` weights, which it overwrites. Returns the ``(B, count)`` eigenvalues and the
+    Takes ``(B, N, N)`` weights. Returns the ``(B, count)`` eigenvalues and the
     ``(B, count, N)`` eigenvectors mapped back by D^-1/2.
     """
-    shift, nodes = 1.002, weights.shape[-1]
-    inverse_root = weights.sum(-1).rsqrt_()[:, None]
-    shifted = weights.mul_(inverse_root).mul_(-inverse_root.mT)
-    shifted.diagonal(dim1=1, dim2=2).add_(shift)
-    factor = torch.linalg.cholesky_ex(shifted).L
-    basis = Draws(seed, weights.device).normal(min(nodes, 2 * count + 4), nodes).expand(len(weights), -1, -1)
-    for _ in range(solves):
-        half = torch.linalg.solve_triangular(factor, basis.mT, upper=False)
-        basis = _orthonormal(torch.linalg.solve_triangular(factor.mT, half, upper=True).mT)
-    values, rotation = _rayleigh_ritz(basis, shift * basis - basis @ shifted)
+    nodes, inverse_root = weights.shape[-1], weights.sum(-1).rsqrt_()[:, None]
+    draw = _random_start if can_read(weights) else _random_start.__wrapped__
+    start = draw(min(nodes, 2 * count + 4), nodes, seed, weights.device)
+    basis = inverse_iteration(weights, inverse_root[:, 0], start, solves)
+    values, rotation = rayleigh_ritz(basis, (basis * inverse_root) @ weights * inverse_root)
     return values[:, :count], (rotation[:, :count] @ basis) * inverse_root
 
 
@@ -66,8 +56,8 @@ def pixel_eigenvectors(
     gap = min(0.9, max(0.006, 1.5 * graph.radius**2 * basis.shape[1] / (graph.height * graph.width)))
     degree = round(4.5 / math.sqrt(2 * gap))
     for _ in range(products // degree):
-        fresh = _orthonormal(_chebyshev(graph, basis, degree, -1.0, 1 - gap))
-        ritz, rotation = _rayleigh_ritz(fresh, graph.add_product_(torch.zeros_like(fresh), fresh))
+        fresh = orthonormal(_chebyshev(graph, basis, degree, -1.0, 1 - gap))
+        ritz, rotation = rayleigh_ritz(fresh, graph.add_product_(torch.zeros_like(fresh), fresh))
         settled = (ritz - values)[:, :count].abs().amax(1, keepdim=True) < tolerance
         basis = torch.where(done[..., None], basis, rotation @ fresh)
         values = torch.where(done, values, ritz)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from torchmil.errors import check_count, check_positive
 from torchmil.functional.kmeans import kmeans
-from torchmil.functional.tiles import squared_distance
+from torchmil.kernels.superpixels import coordinates
+from torchmil.kernels.tiles import squared_distance
 from torchmil.segmentation.base import Segmenter, bounded_size, shrink_to_luv
-from torchmil.segmentation.superpixels import coordinates
 
 _PIXELS = 16384
 

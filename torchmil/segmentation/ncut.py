@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from torchmil.errors import check_choice, check_count, check_positive
+from torchmil.kernels.regions import Partition, region_moments, region_shapes
+from torchmil.kernels.superpixels import Grid, slic, touching
 from torchmil.runtime import Draws
 from torchmil.segmentation.affinity import (
     PixelGraph,
@@ -17,7 +19,6 @@ from torchmil.segmentation.base import Segmenter, bounded_size, enlarge, shrink_
 from torchmil.segmentation.connectivity import keep_largest, pixel_neighbours
 from torchmil.segmentation.discretize import discretize
 from torchmil.segmentation.eigensolvers import dense_eigenvectors, pixel_eigenvectors
-from torchmil.segmentation.superpixels import Grid, describe, slic, touching
 
 _PIXEL_GRAPH_LIMIT = 32768
 
@@ -88,11 +89,13 @@ class NCut(Segmenter):
         grid = Grid.plan(images.shape[-2], images.shape[-1], self.superpixels)
         luv = shrink_to_luv(images, *grid.size)
         superpixels = slic(luv, grid, self.compactness)
-        colour, centre, area = describe(luv, superpixels, grid)
+        nodes = Partition(superpixels, grid.nodes)
+        colour, shapes = region_moments(luv, nodes)[:, :, 0], region_shapes(nodes)
+        pixels, centre, area = shapes[..., 0], shapes[..., 1:] / grid.cell, shapes[..., 0] / grid.cell**2
         scale = self.contrast * typical_contrast(colour.mT.unflatten(2, (grid.rows, grid.columns)))
         weights = superpixel_affinity(colour, centre, area, scale.clamp_min(0.25), self.reach)
         _, vectors = dense_eigenvectors(weights, min(self.regions, grid.nodes), self.seed)
-        regions = self._label(vectors, colour, touching(superpixels, grid), area)
+        regions = self._label(vectors, colour, touching(superpixels, grid), pixels)
         return regions.gather(1, superpixels.flatten(1)).view_as(superpixels)
 
     def _cut_pixels(self, images: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchmil.bags import Bags
+from torchmil.runtime import upload
 
 _GROUPS = 8
 NARROW = 16  # in this few dimensions near misses are the rule, and float64 costs little
@@ -82,9 +83,7 @@ def plan_blocks(bags: Bags, rows: int) -> list[Block]:
     rows = max(1, rows)
     order = np.argsort(bags.host_sizes, kind="stable")
     sizes = bags.host_sizes[order]
-    members, first, count = torch.as_tensor(
-        np.stack([order, bags.host_starts[order], sizes]), device=bags.device
-    )
+    members, first, count = upload(np.stack([order, bags.host_starts[order], sizes]), bags.device)
     blocks, start = [], 0
     while start < len(sizes):
         ahead = sizes[start : start + rows]

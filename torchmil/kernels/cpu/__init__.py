@@ -1,0 +1,1 @@
+"""The Numba versions. Each function here takes and returns what its reference does."""

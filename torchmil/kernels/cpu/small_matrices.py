@@ -1,0 +1,1 @@
+"""Nothing is compiled here: on a CPU the references already run in LAPACK."""

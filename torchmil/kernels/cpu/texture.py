@@ -1,0 +1,137 @@
+"""Local binary patterns and dense SIFT, a row at a time."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import float32 as f32
+from numpy import uint64 as u64  # an unsigned index needs no test for wrapping, so its loop vectorises
+from torch import Tensor
+
+from torchmil.kernels.cpu.compiling import clear, exact
+from torchmil.kernels.cpu.threads import in_parallel
+from torchmil.kernels.texture import ARCTANGENT, PATTERN_OF_CODE, SIFT_CLIP, SIFT_EPSILON
+
+_PATTERN_OF_CODE = np.array(PATTERN_OF_CODE, dtype=np.uint8)
+_EIGHTHS = (np.array(ARCTANGENT) * 4 / np.pi).astype(f32)
+_TENT = np.array([0.25, 0.75, 0.75, 0.25], dtype=f32)  # a pixel's weight across its cell
+
+
+@exact
+def _padded(plane: Any, white: Any, out: Any) -> None:
+    """``plane / white``, one pixel in from the top left of ``out``, with its edges repeated all around."""
+    height, width = plane.shape
+    for y in range(len(out)):
+        source, row = plane[min(max(y - 1, 0), height - 1)], out[y]
+        for x in range(width):
+            row[x + 1] = source[x] / white
+        row[0] = row[1]
+        for x in range(width + 1, len(row)):
+            row[x] = row[width]
+
+
+def binary_patterns(planes: Tensor, margin: float) -> Tensor:
+    patterns = planes.new_empty(planes[:, 0].shape, dtype=torch.uint8)
+    scratch = [((planes.shape[2] + 2, planes.shape[3] + 2), f32)]
+    in_parallel(
+        _patterns,
+        len(planes),
+        4 * patterns.numel(),
+        planes.contiguous(),
+        f32(margin),
+        patterns,
+        scratch=scratch,
+    )
+    return patterns
+
+
+@exact
+def _patterns(start: int, stop: int, planes: Any, margin: Any, patterns: Any, light: Any) -> None:
+    height, width = planes.shape[2:]
+    for image in range(start, stop):
+        _padded(planes[image, 0], f32(1), light)
+        for y in range(height):
+            up, row, down, out = light[y], light[y + 1], light[y + 2], patterns[image, y]
+            for x in range(width):
+                bar = row[x + 1] + margin
+                upper = (
+                    (up[x] > bar) | (up[x + 1] > bar) << 1 | (up[x + 2] > bar) << 2 | (row[x + 2] > bar) << 3
+                )
+                lower = (
+                    (down[x + 2] > bar)
+                    | (down[x + 1] > bar) << 1
+                    | (down[x] > bar) << 2
+                    | (row[x] > bar) << 3
+                )
+                out[x] = upper | lower << 4
+            for x in range(width):
+                out[x] = _PATTERN_OF_CODE[out[x]]
+
+
+def dense_sift(planes: Tensor, white: float) -> Tensor:
+    descriptors = planes.new_empty(len(planes), 128, (planes.shape[2] + 3) // 4, (planes.shape[3] + 3) // 4)
+    rows, columns = descriptors.shape[2:]
+    cells = 8 * (rows + 3), columns + 3  # by row, then orientation; with an empty border
+    scratch = [((4 * rows + 2, 4 * columns + 2), f32), ((4, 4 * columns), f32), (cells, f32)]
+    in_parallel(
+        _sift, len(planes), descriptors.numel(), planes.contiguous(), f32(white), descriptors, scratch=scratch
+    )
+    return descriptors
+
+
+@exact
+def _direction(dy: Any, dx: Any) -> Any:
+    """atan2 in eighths of a turn, 0..8."""
+    t = min(abs(dx), abs(dy)) / max(abs(dx), abs(dy), f32(1e-30))
+    angle = f32(0)
+    for i in range(9):
+        angle = angle * (t * t) + _EIGHTHS[i]
+    angle = f32(2) - angle * t if abs(dy) > abs(dx) else angle * t
+    angle = f32(4) - angle if dx < 0 else angle
+    return f32(8) - angle if dy < 0 else angle
+
+
+@exact
+def _sift(
+    start: int, stop: int, planes: Any, white: Any, descriptors: Any, grey: Any, lines: Any, cells: Any
+) -> None:
+    rows, columns = descriptors.shape[2:]
+    magnitude, angle, length, total = lines[0], lines[1], lines[2], lines[3]
+    for image in range(start, stop):
+        _padded(planes[image, 0], white, grey)
+        clear(cells)
+        for y in range(4 * rows):
+            up, row, down = grey[y], grey[y + 1], grey[y + 2]
+            for x in range(4 * columns):
+                dx, dy = (row[x + 2] - row[x]) * f32(0.5), (down[x + 1] - up[x + 1]) * f32(0.5)
+                squared = dx * dx + dy * dy
+                magnitude[x] = np.sqrt(squared + f32(SIFT_EPSILON)) if squared > 0 else f32(0)
+                angle[x] = _direction(dy, dx + f32(SIFT_EPSILON))
+            base, weight = 8 * ((y + 6) >> 2), _TENT[(y + 2) & 3]
+            for x in range(4 * columns):
+                lower, vote = np.int32(angle[x]), magnitude[x] * weight * _TENT[(x + 2) & 3]
+                share = (angle[x] - f32(lower)) * vote
+                cells[u64(base + (lower & 7)), (x + 6) >> 2] += vote - share
+                cells[u64(base + ((lower + 1) & 7)), (x + 6) >> 2] += share
+        for y in range(rows):
+            for x in range(columns):
+                length[x] = total[x] = 0
+            for c in range(128):
+                source, shift = u64(8 * (y + (c >> 2 & 3)) + (c >> 4)), c & 3
+                for x in range(columns):
+                    length[x] += cells[source, x + shift] * cells[source, x + shift]
+            for x in range(columns):
+                length[x] = f32(1) / max(np.sqrt(length[x]), f32(1e-12))
+            for c in range(128):
+                source, shift = u64(8 * (y + (c >> 2 & 3)) + (c >> 4)), c & 3
+                for x in range(columns):
+                    clipped = min(cells[source, x + shift] * length[x], f32(SIFT_CLIP))
+                    descriptors[image, c, y, x] = clipped
+                    total[x] += clipped
+            for x in range(columns):
+                total[x] = f32(1) / max(total[x], f32(1e-12))
+            for c in range(128):
+                for x in range(columns):
+                    descriptors[image, c, y, x] = np.sqrt(
+                        descriptors[image, c, y, x] * total[x] + f32(SIFT_EPSILON)
+                    )

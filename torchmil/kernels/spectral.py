@@ -1,0 +1,47 @@
+"""The dense graph of superpixels, and the subspace of its leading eigenvectors."""
+
+import torch
+from torch import Tensor
+
+from torchmil.kernels.dispatch import kernel
+from torchmil.kernels.tiles import squared_distance
+
+FAINTEST = 20.0  # beyond exp(-20), products turn denormal, which CPUs handle slowly
+FLOOR = 1e-5  # of the likeness, so that an odd superpixel stays tied to its neighbours
+SHIFT = 1.002  # just above the largest eigenvalue, which is 1
+
+
+@kernel
+def affinity(colour: Tensor, place: Tensor, area: Tensor) -> Tensor:
+    """``(B, N, N)``: W = (exp(-|colour difference|) + 1e-5) x exp(-|place difference|^2) x both areas.
+
+    ``colour`` is ``(B, N, 3)``, ``place`` ``(B, N, 2)`` and ``area`` ``(B, N)``.
+    """
+    likeness = squared_distance(colour, colour).sqrt_().clamp_max_(FAINTEST).neg_().exp_().add_(FLOOR)
+    nearness = squared_distance(place, place).clamp_max_(FAINTEST).neg_().exp_()
+    return likeness.mul_(nearness).mul_(area[:, :, None]).mul_(area[:, None, :])
+
+
+def orthonormal(rows: Tensor) -> Tensor:
+    """Cholesky QR of ``(B, k, N)``. Unlike Householder QR it is batched on a GPU; float64 makes it safe."""
+    rows64 = rows.double()
+    gram = rows64 @ rows64.mT
+    gram.diagonal(dim1=1, dim2=2).mul_(1 + 1e-12).add_(1e-30)
+    factor = torch.linalg.cholesky_ex(gram).L
+    return torch.linalg.solve_triangular(factor, rows64, upper=False).to(rows.dtype)
+
+
+@kernel
+def inverse_iteration(weights: Tensor, scale: Tensor, start: Tensor, solves: int) -> Tensor:
+    """``(B, k, N)`` orthonormal rows: those of ``start (k, N)``, times (1.002 I - S W S)^-1 ``solves`` times.
+
+    W is ``weights (B, N, N)``, and S has ``scale (B, N)`` on its diagonal. On a GPU this is already a few
+    batched calls of cuSOLVER and cuBLAS, so it has no Triton version.
+    """
+    shifted = (weights * scale[:, None]).mul_(-scale[..., None])
+    shifted.diagonal(dim1=1, dim2=2).add_(SHIFT)
+    factor, basis = torch.linalg.cholesky_ex(shifted).L, start.expand(len(weights), -1, -1)
+    for _ in range(solves):
+        half = torch.linalg.solve_triangular(factor, basis.mT, upper=False)
+        basis = orthonormal(torch.linalg.solve_triangular(factor.mT, half, upper=True).mT)
+    return basis
