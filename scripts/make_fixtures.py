@@ -14,7 +14,7 @@ from torchmil.cli import main
 from torchmil.demo import make_mosaics
 from torchmil.features.region_features import SOURCES
 from torchmil.io.model_files import FORMAT_VERSION
-from torchmil.registry import LEARNERS, learner_named
+from torchmil.learners import LEARNERS, learner_named
 
 SMALL = {
     "gpmil": {"inducing": 8},

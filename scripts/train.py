@@ -19,14 +19,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from torchmil import Bags, InputError, NCut, RegionFeatures
+from torchmil import Bags, InputError, NCut, RegionFeatures, local_device
 from torchmil.evaluation import score_terms
 from torchmil.functional import kmeans
-from torchmil.inputs import Images, open_inputs
-from torchmil.io import read_image, read_labels
-from torchmil.io.atomic import atomic_path, check_writable
+from torchmil.io import atomic_path, check_writable, read_image, read_labels
 from torchmil.nn import BagELBO, InstanceGP, SoftmaxBagLikelihood
-from torchmil.ranks import local_device
 
 WIDTH, INDUCING = 64, 64  # of the GP's input, and its inducing points
 
@@ -35,11 +32,8 @@ class LabelledImages(Dataset):
     """Square uint8 images, so that they stack, and their rows of labels."""
 
     def __init__(self, folder: Path, table: Path, size: int, terms: list[str] | None = None) -> None:
-        inputs = open_inputs([folder])
-        if not isinstance(inputs, Images):
-            raise InputError(f"{folder}: expected a folder of images")
-        positions, labels, _ = inputs.pair(read_labels(table))
-        self.paths, self.size, self.terms = [inputs.items[i] for i in positions], size, terms or labels.terms
+        labels = read_labels(table)
+        self.paths, self.size, self.terms = labels.paths_in(folder), size, terms or labels.terms
         self.targets = torch.from_numpy(labels.matrix_for(self.terms))
 
     def __len__(self) -> int:

@@ -5,9 +5,9 @@ import torch
 from skimage import data
 
 import torchmil
-from torchmil.registry import LEARNERS
+from torchmil.learners import LEARNERS
 
-LEARNER_NAMES = list(LEARNERS.values())
+LEARNER_NAMES = [LEARNERS[name].__name__ for name in LEARNERS]
 _QUICK = {
     "GPMIL": {"inducing": 16, "max_steps": 40},
     "EBMIL": {"rounds": 20},

@@ -12,9 +12,11 @@ from torch.utils.data import Dataset
 
 import torchmil
 from torchmil import Annotator, Bags, CitationKNN, InputError, NCut, RegionFeatures
+from torchmil.bags.layouts import tiles_of
 from torchmil.demo import TERMS, make_mosaics
 from torchmil.evaluation import MaskScorer, score_terms
 from torchmil.io import find_images, read_labels
+from torchmil.io.bags.shards import read_shard, write_shard
 from torchmil.kernels import texture
 
 
@@ -49,7 +51,7 @@ def test_every_form_and_size_of_image_keeps_its_place(annotator, folder):
         [path, large, Image.open(path), *others, array, torch.tensor(array).permute(2, 0, 1) / 255]
     )
     assert [r.regions.shape for r in results[1:6]] == [(3000, 4000), (72, 96), (1, 1), (1, 3), (96, 72)]
-    assert results[1]._cut.regions.shape == (288, 384) and results[1].regions.dtype == np.int64
+    assert results[1].layout.ids.shape == (288, 384) and results[1].regions.dtype == np.int64
     for result in results:
         assert (
             result.region_scores.shape == (result.regions.max() + 1, 7)
@@ -214,3 +216,27 @@ def test_results_and_models_display_in_a_notebook(mosaics):
     page = annotator._repr_mimebundle_()["text/html"]
     assert "&lt;b&gt;$x$" in page and "CitationKNN" in page
     assert Image.open(io.BytesIO(annotator.annotate(mosaics.images[:1])[0]._repr_png_())).size == (420, 315)
+
+
+class Means(torch.nn.Module):
+    @torch.no_grad()
+    def forward(self, images, regions):
+        means = RegionFeatures("dwt")(images, regions)
+        return Bags(list(means), coords=[torch.arange(2 * len(bag)).view(-1, 2) for bag in means])
+
+
+def test_a_stage_of_your_own_may_have_a_decorated_forward(mosaics):
+    annotator = Annotator(NCut(3), Means(), CitationKNN()).fit(mosaics.images[:4], ["a", "b"] * 2)
+    assert annotator.annotate(mosaics.images[:1])[0].coords.tolist() == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_coordinates_survive_in_a_shard(tmp_path):
+    bags = Bags([torch.ones(2, 3)], names=["slide"], coords=[[[0, 224], [448, 0]]])
+    write_shard(tmp_path / "shard", bags, tiles_of(bags), "fingerprint")
+    stored, (layout,) = read_shard(tmp_path / "shard", "fingerprint")
+    assert stored.coords.tolist() == layout.coords.tolist() == [[0, 224], [448, 0]]
+
+
+def test_labels_show_as_one_line():
+    labels = torchmil.Labels.from_terms([list("abcdef")] * 1000)
+    assert repr(labels) == "Labels(1000 images, 6 terms: 'a', 'b', 'c', 'd' and 2 more)"

@@ -2,13 +2,17 @@
 
 import re
 import shlex
+import sys
+from doctest import ELLIPSIS, OutputChecker
 from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from pin_release import flags
 
 import torchmil
+from torchmil.io import Labels, read_labels
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,17 +36,31 @@ def workplace(folder, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
-def test_python_examples_run(page, workplace, capsys):
-    exec("\n".join(blocks(page, "python")), {})
-    assert capsys.readouterr().out
+def test_python_examples_give_what_their_comments_say(page, workplace, mosaics):
+    """A line such as ``print(x)  # 3`` must print 3, where "..." stands for any text."""
+    code, printed = "\n".join(blocks(page, "python")), {}
+
+    def record(*values):
+        printed.setdefault(sys._getframe(1).f_lineno, " ".join(map(str, values)))
+
+    exec(code, {"print": record})
+    claims = {n: line.partition("  # ")[2] for n, line in enumerate(code.split("\n"), 1) if "print(" in line}
+    assert claims and all(claim.strip(". ") for claim in claims.values())
+    for number, claim in claims.items():
+        assert OutputChecker().check_output(claim, printed[number], ELLIPSIS), (claim, printed[number])
 
 
-def test_the_readmes_commands_run(workplace, cli):
+def test_the_readmes_commands_give_the_right_terms(workplace, cli, mosaics):
     lines = [line for block in blocks(PAGES[0], "sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("torchmil ")]
-    assert len(commands) >= 3
-    for command in commands:
-        assert cli(*command).status == 0, command
+    results = {command[0]: cli(*command) for command in commands}
+    assert {name: result.status for name, result in results.items()} == {
+        "fit": 0,
+        "evaluate": 0,
+        "annotate": 0,
+    }
+    assert float(results["evaluate"].out.split("\nMAP")[1].split()[0]) > 0.95
+    assert (read_labels("predictions.csv").matrix == Labels.from_terms(mosaics.terms).matrix).mean() > 0.95
     assert len(list((workplace / "overlays").iterdir())) == 30
 
 
@@ -52,10 +70,18 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_every_public_name_is_documented():
+@pytest.mark.parametrize("module", ["", "functional", "nn", "io", "evaluation", "report", "demo"])
+def test_every_public_name_is_in_the_manual(module):
     text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    modules = [torchmil, torchmil.functional, torchmil.nn, torchmil.io, torchmil.evaluation, torchmil.report]
-    assert [name for module in modules for name in module.__all__ if name not in text] == []
+    # Each name must begin a piece of code, alone or after its module.
+    shown = {name.rpartition(".")[2] for name in re.findall(r"`([\w.]+)[`(]", text)}
+    assert set(getattr(torchmil, module, torchmil).__all__) - shown == set()
+
+
+def test_every_flag_is_in_the_manual():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    offered = {flag for options in flags().values() for flag in options if flag.startswith("--")}
+    assert offered - set(re.findall(r"--[\w-]+", text)) == set()
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)

@@ -7,20 +7,12 @@ import sys
 import zipfile
 from pathlib import Path
 
+from pin_release import public_names
+
 import torchmil
+from torchmil.learners import LEARNERS
 
 ROOT = Path(__file__).parents[1]
-# Each may import only from its own line and those above it.
-LAYERS = [
-    {"errors", "runtime", "progress", "registry", "ranks", "bags", "demo"},
-    {"kernels"},
-    {"functional", "io"},
-    {"nn"},
-    {"segmentation", "features", "learners"},
-    {"prefetch", "extraction", "inputs", "sharding", "exemplars", "annotation", "annotator", "loading"},
-    {"evaluation", "report"},
-    {"cli", "__main__", "__init__"},
-]
 
 
 def python(*arguments, **options):
@@ -41,16 +33,19 @@ def test_help_and_import_do_not_load_torch():
     assert "--labels" in out and "'torch'" not in out and "'numpy'" not in out
 
 
-def test_imports_run_one_way():
-    level = {name: i for i, layer in enumerate(LAYERS) for name in layer}
-    for path in (ROOT / "torchmil").rglob("*.py"):
-        home = path.relative_to(ROOT / "torchmil").parts[0].removesuffix(".py")
-        imports = [
-            node.module for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom)
-        ]
-        used = {module.split(".")[1] for module in imports if module.startswith("torchmil.")}
-        assert all(level[name] <= level[home] for name in used), path
-        assert not {"features", "learners"} <= {home, *used} or level[home] > level["features"], path
+def test_the_training_script_uses_only_public_names():
+    nodes = ast.walk(ast.parse((ROOT / "scripts" / "train.py").read_bytes()))
+    imports = [
+        node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("torchmil")
+    ]
+    used = {f"{node.module}.{alias.name}" for node in imports for alias in node.names}
+    assert used and used <= set(public_names())
+
+
+def test_every_learner_file_is_a_public_class():
+    assert [
+        name for name in LEARNERS if getattr(torchmil, LEARNERS[name].__name__, None) is not LEARNERS[name]
+    ] == []
 
 
 def test_a_built_wheel_runs_the_demo_outside_the_checkout(tmp_path, device):

@@ -11,10 +11,10 @@ from samples import LEARNER_NAMES, photos, planted, quick
 from sklearn.metrics import get_scorer
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from torchmil import JSEG, Bags, NCut, RegionFeatures, ranks
+from torchmil import JSEG, Bags, NCut, RegionFeatures
 from torchmil.functional import average_hausdorff, haar_dwt, kmeans, prototype_distance
 from torchmil.kernels.color import rgb_to_luv
-from torchmil.runtime import full_precision
+from torchmil.runtime import devices, full_precision
 
 LARGE = 2**32
 
@@ -138,8 +138,8 @@ def test_a_rank_takes_its_own_gpu_before_it_touches_any(monkeypatch):
         ("set_device", calls.append),
     ):
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    monkeypatch.setattr(ranks, "resolve_device", lambda device: calls.append(f"first tensor on {device}"))
-    ranks.local_device("auto")
+    monkeypatch.setattr(devices, "resolve_device", lambda device: calls.append(f"first tensor on {device}"))
+    devices.local_device("auto")
     assert calls == [torch.device("cuda:2"), "first tensor on cuda:2"]
 
 

@@ -10,19 +10,19 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import NotFittedError
 
 from torchmil.annotation import Annotation
+from torchmil.decisions.tasks import Task, Terms
 from torchmil.errors import InputError, OnError
-from torchmil.exemplars import Exemplar, find_exemplars
 from torchmil.extraction import Batch, Extractor
-from torchmil.inputs import Images, Inputs, Shards, as_inputs
+from torchmil.extraction.files import differences
+from torchmil.inputs import Inputs, as_inputs
+from torchmil.inputs.exemplars import Exemplar, find_exemplars
 from torchmil.io.atomic import PathLike
-from torchmil.io.model_files import write_file
-from torchmil.io.shards import EXTRACTOR_FILE
-from torchmil.learners.base import Learner
+from torchmil.learners.core.base import Learner
 from torchmil.learners.ensemble import Ensemble
-from torchmil.learners.targets import to_numpy
-from torchmil.progress import Progress, progress_bar
-from torchmil.registry import describe
+from torchmil.persistence import Model, read_model, write_model
 from torchmil.runtime import Device, resolve_device
+from torchmil.runtime.arrays import to_numpy
+from torchmil.runtime.progress import Progress, progress_bar
 from torchmil.segmentation.ncut import NCut
 
 
@@ -47,12 +47,14 @@ class Annotator(BaseEstimator):
         terms_: the terms, in column order.
         thresholds_: the confidence that each term needs. Assign to it to trade precision for recall.
         learner_: the fitted learner.
+        extractor_: the module from images to bags and regions, or None after fitting on plain bags.
+        exemplars_: the training regions that an `EBMIL` chose as prototypes.
     """
 
     terms_: list[str]
     learner_: Any
-    _extractor: Extractor | None
-    _exemplars: list[Exemplar]
+    extractor_: Extractor | None
+    exemplars_: list[Exemplar]
 
     def __init__(
         self,
@@ -94,24 +96,41 @@ class Annotator(BaseEstimator):
         if isinstance(learner, Learner):
             learner.device, options["terms"] = learner.device or str(device), labels.terms
         learner.fit(batch.bags, labels.matrix, **options)
-        self._exemplars = find_exemplars(learner, inputs, batch.positions, extractor)
-        self.learner_, self.terms_, self._extractor = learner, list(labels.terms), extractor
-        return self
+        exemplars = find_exemplars(learner, inputs, batch.positions, extractor)
+        return self._keep(Model(learner, labels.terms, extractor, exemplars))
 
     def _new_extractor(self, inputs: Inputs) -> Extractor | None:
-        if isinstance(inputs, Shards):
-            extractor = Extractor.read(inputs.folder.folder / EXTRACTOR_FILE)
-            if self.segmenter is not None or self.features != "classic":
-                features = extractor.features if self.features == "classic" else self.features
-                asked = Extractor(self.segmenter or extractor.segmenter, features, extractor.size)
-                if asked.fingerprint() != inputs.folder.fingerprint:
-                    raise InputError(f"{inputs.where}: extracted with another segmenter or other features")
-        elif isinstance(inputs, Images):
+        if inputs.has_pixels:
             segmenter = NCut(seed=self.seed) if self.segmenter is None else self.segmenter
             extractor = Extractor(segmenter, self.features, self.size)
+        elif (stored := inputs.stored_extractor()) is not None:
+            extractor, features = stored, stored.features if self.features == "classic" else self.features
+            if differences(Extractor(self.segmenter or stored.segmenter, features, stored.size), stored):
+                raise InputError(f"{inputs.where}: extracted with another segmenter or other features")
         else:
             return None
         return extractor.place(resolve_device(self.device), self.batch_size)
+
+    @classmethod
+    def from_model(cls, model: Model) -> Self:
+        """A fitted Annotator from its parts."""
+        stages = model.extractor and {
+            name: getattr(model.extractor, name) for name in ("segmenter", "features", "size")
+        }
+        return cls._keep(
+            cls(**stages or {}, learner=clone(model.learner, safe=False), seed=model.seed), model
+        )
+
+    def _keep(self, model: Model) -> Self:
+        self.learner_, self.terms_ = model.learner, list(model.terms)
+        self.extractor_, self.exemplars_ = model.extractor, list(model.exemplars)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        renamed = {"_extractor": "extractor_", "_exemplars": "exemplars_"}  # since the first release
+        super().__setstate__(
+            vars(Annotator()) | {renamed.get(name, name): value for name, value in state.items()}
+        )
 
     def _check_fitted(self) -> None:
         if not hasattr(self, "learner_"):
@@ -131,24 +150,24 @@ class Annotator(BaseEstimator):
         device = getattr(getattr(self.learner_, "thresholds_", None), "device", "cpu")
         self.learner_.thresholds_ = torch.tensor(np.resize(given, count), device=device)
 
-    def _batches(
-        self, inputs: Inputs, positions: Sequence[int], on_error: OnError | None, progress: Progress
-    ) -> Iterator[Batch]:
-        with progress_bar(len(positions), "annotating", progress) as bar:
-            for batch in inputs.batches(self._extractor, positions, on_error):
-                self._check_width(inputs, batch)
+    @property
+    def _task(self) -> Task:
+        return self.learner_.task if isinstance(self.learner_, Learner) else Terms()
+
+    def _batches(self, inputs: Inputs, positions: Sequence[int], on_error: OnError | None) -> Iterator[Batch]:
+        with progress_bar(len(positions), "annotating", self.progress) as bar:
+            for batch in inputs.batches(self.extractor_, positions, on_error):
                 yield batch
                 bar.update(len(batch.positions))
 
     def predict_proba(self, images: Any) -> np.ndarray:
         """``(images, terms)`` confidences."""
         self._check_fitted()
-        inputs = as_inputs(images)
-        parts = [
-            to_numpy(self.learner_.predict_proba(batch.bags))
-            for batch in self._batches(inputs, range(len(inputs)), None, self.progress)
-        ]
-        return np.concatenate([np.zeros((0, len(self.terms_))), *parts]).astype(np.float32)
+        inputs, parts = as_inputs(images), [np.zeros((0, len(self.terms_)))]
+        for batch in self._batches(inputs, range(len(inputs)), None):
+            self._check_width(inputs, batch)
+            parts.append(self._task.term_columns(to_numpy(self.learner_.predict_proba(batch.bags))))
+        return np.concatenate(parts).astype(np.float32)
 
     def predict(self, images: Any) -> np.ndarray:
         """``(images, terms)`` of 0 and 1, by ``thresholds_``."""
@@ -160,17 +179,18 @@ class Annotator(BaseEstimator):
 
     def iter_annotate(self, images: Any, *, on_error: OnError | None = None) -> Iterator[Annotation]:
         """The same as `annotate`, one at a time and in flat memory."""
+        return (result for _, result in self.enumerate_annotations(images, on_error=on_error))
+
+    def enumerate_annotations(
+        self, images: Any, positions: Sequence[int] | None = None, *, on_error: OnError | None = None
+    ) -> Iterator[tuple[int, Annotation]]:
+        """As `iter_annotate`, with each image's position, and for only the rising ``positions`` if given."""
         self._check_fitted()
         inputs = as_inputs(images)
+        batches = self._batches(inputs, range(len(inputs)) if positions is None else positions, on_error)
         return (
-            result for _, result in self._annotations(inputs, range(len(inputs)), on_error, self.progress)
+            pair for batch in batches for pair in zip(batch.positions, self.annotate_batch(inputs, batch))
         )
-
-    def _annotations(
-        self, inputs: Inputs, positions: Sequence[int], on_error: OnError | None, progress: Progress
-    ) -> Iterator[tuple[int, Annotation]]:
-        for batch in self._batches(inputs, positions, on_error, progress):
-            yield from zip(batch.positions, self._annotate_batch(inputs, batch))
 
     def _check_width(self, inputs: Inputs, batch: Batch) -> None:
         width = getattr(self.learner_, "n_features_in_", batch.bags.width)
@@ -180,11 +200,13 @@ class Annotator(BaseEstimator):
                 f"features per instance, but the model was fitted on {width}"
             )
 
-    def _annotate_batch(self, inputs: Inputs, batch: Batch) -> list[Annotation]:
+    def annotate_batch(self, inputs: Inputs, batch: Batch) -> list[Annotation]:
+        """The annotations of bags that have already been read from ``inputs``."""
         self._check_width(inputs, batch)
         bags, edges, thresholds = batch.bags, batch.bags.host_starts[1:], self.thresholds_
         if isinstance(self.learner_, Learner):
-            confidences, by_region = map(to_numpy, self.learner_.predict_with_instances(bags))
+            answers = self.learner_.predict_with_instances(bags)
+            confidences, by_region = (self._task.term_columns(to_numpy(answer)) for answer in answers)
         else:
             confidences = to_numpy(self.learner_.predict_proba(bags))
             by_region = np.concatenate([to_numpy(part) for part in self.learner_.instance_scores(bags)])
@@ -197,8 +219,8 @@ class Annotator(BaseEstimator):
                 dict(zip(self.terms_, row.tolist())),
                 region_scores[i],
                 None if coords is None else coords[i],
-                None if batch.cuts is None else batch.cuts[i],
-                None if batch.pictures is None else batch.pictures[i],
+                batch.layouts[i],
+                batch.pictures[i] if batch.pictures else None,
             )
             for i, (position, row) in enumerate(zip(batch.positions, confidences.astype(np.float32)))
         ]
@@ -210,38 +232,23 @@ class Annotator(BaseEstimator):
         if hasattr(self, "learner_"):
             if hasattr(self.learner_, "to"):
                 self.learner_.to(resolved)
-            if self._extractor is not None:
-                self._extractor.place(resolved, self.batch_size)
+            if self.extractor_ is not None:
+                self.extractor_.place(resolved, self.batch_size)
         return self
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically, with all that ``torchmil.load`` needs to annotate."""
         self._check_fitted()
-        if not isinstance(self.learner_, torch.nn.Module):
-            raise InputError(f"{type(self.learner_).__name__} is not a torch module, so it cannot be saved")
-        tensors = dict(self.learner_.state_dict(prefix="learner."))
-        if self._extractor is not None:
-            tensors |= self._extractor.state_dict(prefix="extractor.")
-        for i, exemplar in enumerate(self._exemplars):
-            if exemplar.picture:
-                tensors[f"exemplar.{i}"] = torch.frombuffer(bytearray(exemplar.picture), dtype=torch.uint8)
-        record = {
-            "terms": self.terms_,
-            "seed": self.seed,
-            "learner": describe(self.learner_),
-            "extractor": self._extractor and self._extractor.description(),
-            "exemplars": [exemplar._replace(picture=None)._asdict() for exemplar in self._exemplars],
-        }
-        write_file(path, "annotator", record, tensors)
+        write_model(path, Model(self.learner_, self.terms_, self.extractor_, self.exemplars_, self.seed))
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, str]:
         """In a notebook, a fitted Annotator shows its stages and its terms."""
         if not hasattr(self, "learner_"):
             return dict(super()._repr_mimebundle_(**kwargs))
         rows = {"learner": repr(self.learner_)}
-        if self._extractor is not None:
-            features = getattr(self._extractor.features, "names", [type(self._extractor.features).__name__])
-            rows = {"regions": repr(self._extractor.segmenter), "features": ", ".join(features), **rows}
+        if self.extractor_ is not None:
+            features = getattr(self.extractor_.features, "names", [type(self.extractor_.features).__name__])
+            rows = {"regions": repr(self.extractor_.segmenter), "features": ", ".join(features), **rows}
         rows["terms (threshold)"] = ", ".join(
             f"{t} ({cut:.2f})" for t, cut in zip(self.terms_, self.thresholds_)
         )
@@ -251,3 +258,24 @@ class Annotator(BaseEstimator):
             f'<table class="tex2jax_ignore mathjax_ignore"><caption>Fitted Annotator</caption>{body}</table>'
         )
         return {"text/plain": repr(self), "text/html": table}
+
+
+def load(
+    path: PathLike,
+    device: Device = "auto",
+    *,
+    segmenter: Any = None,
+    features: Any = None,
+    learner: Any = None,
+) -> Any:
+    """The `Annotator` or the learner that ``save`` wrote. Nothing is unpickled or downloaded.
+
+    Args:
+        path: the model file.
+        device: where to put the model. "auto" takes a GPU if there is one.
+        segmenter, features, learner: a file cannot hold code, so pass again any stage of your own that
+            the model was made with. A copy of it gets the saved weights.
+    """
+    resolved = resolve_device(device)
+    found = read_model(path, segmenter, features, learner)
+    return (Annotator.from_model(found) if isinstance(found, Model) else found).to(resolved)

@@ -1,52 +1,62 @@
-"""The one table from saved names to classes. A file can name nothing that is not listed here."""
+"""From saved names to classes. A file can name nothing that a registry does not list."""
 
-from typing import Any
+from collections.abc import Iterable, Iterator
+from importlib import import_module
+from typing import Any, NoReturn
 
-import torchmil
 from torchmil.errors import InputError
-
-LEARNERS = {
-    "ensemble": "Ensemble",
-    "citation-knn": "CitationKNN",
-    "gpmil": "GPMIL",
-    "ebmil": "EBMIL",
-    "set-kernel-gp": "SetKernelGP",
-    "attention-mil": "AttentionMIL",
-    "diverse-density": "DiverseDensity",
-    "one-norm-svm": "OneNormSVM",
-    "mi-boosting": "MIBoosting",
-}
-SEGMENTERS = {"ncut": "NCut", "jseg": "JSEG"}
-_CLASSES = LEARNERS | SEGMENTERS
 
 Description = dict[str, Any]
 
 
-def describe(stage: object) -> Description:
-    """A learner's or a segmenter's name and every setting; for a user's own class, just that it is one."""
-    for name, class_name in _CLASSES.items():
-        if type(stage).__name__ == class_name and type(stage) is getattr(torchmil, class_name):
-            return {"name": name, "settings": stage.settings()}  # type: ignore[attr-defined]
-    return {"own": type(stage).__name__}
+class Registry:
+    """The stages in one package, imported on demand.
 
+    The module ``citation_knn`` holds the class ``CitationKNN``, whose name in files and commands is
+    "citation-knn". A class has ``settings()``, which gives its constructor's arguments.
+    """
 
-def build(description: Description) -> Any:
-    """The unfitted object that `describe` described."""
-    if "own" in description:
-        raise InputError(f"made with your own {description['own']}: pass one to torchmil.load again")
-    if description["name"] not in _CLASSES:
-        raise InputError(
-            f"names a stage, {description['name']!r}, that this version of torchmil does not have"
+    def __init__(self, package: str, modules: Iterable[str]) -> None:
+        self._modules = {module.replace("_", "-"): f"{package}.{module}" for module in modules}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._modules)
+
+    def __getitem__(self, name: str) -> Any:
+        members = vars(import_module(self._modules[name])).items()
+        return next(
+            value for key, value in members if key.lower() == _plain(name) and isinstance(value, type)
         )
-    settings = dict(description.get("settings", {}))
-    if settings.get("members"):
-        settings["members"] = [build(member) for member in settings["members"]]
-    return getattr(torchmil, _CLASSES[description["name"]])(**settings)
+
+    def find(self, name: str) -> str | None:
+        """The registered name, given that or the class's in any letter case."""
+        return next((key for key in self if _plain(key) == _plain(name)), None)
+
+    def describe(self, stage: Any) -> Description:
+        """A stage's name and settings; for a user's own class, just that it is one."""
+        name = self.find(type(stage).__name__)
+        if name is None or type(stage) is not self[name]:
+            return {"own": type(stage).__name__}
+        return {"name": name, "settings": stage.settings()}
+
+    def build(self, description: Description) -> Any:
+        """The unfitted object that `describe` described."""
+        if "own" in description:
+            missing_stage(description)
+        if description["name"] not in self._modules:
+            raise InputError(
+                f"names a stage, {description['name']!r}, that this version of torchmil does not have"
+            )
+        settings = dict(description.get("settings", {}))
+        if settings.get("members"):
+            settings["members"] = [self.build(member) for member in settings["members"]]
+        return self[description["name"]](**settings)
 
 
-def learner_named(name: str) -> Any:
-    """A default learner, by its name on the command line or by its class's."""
-    for key in LEARNERS:
-        if key.replace("-", "") == name.lower().replace("-", "").replace("_", ""):
-            return build({"name": key})
-    raise InputError(f"unknown learner {name!r}: use {', '.join(LEARNERS)}")
+def missing_stage(description: Description) -> NoReturn:
+    """A file cannot hold a user's code."""
+    raise InputError(f"made with your own {description['own']}: pass one to torchmil.load again")
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("-", "").replace("_", "")

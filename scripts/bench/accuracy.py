@@ -26,9 +26,9 @@ from torchmil.evaluation.assessment import assess
 from torchmil.functional import average_hausdorff
 from torchmil.inputs import as_inputs
 from torchmil.io import find_images, read_image
-from torchmil.io.shards import ShardFolder
+from torchmil.io.bags.shards import ShardFolder
 from torchmil.kernels.color import rgb_to_luv
-from torchmil.registry import learner_named
+from torchmil.learners import learner_named
 
 RESNET, DINO = "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"
 _ALL = ("ensemble", "citation-knn", "gpmil", "ebmil")

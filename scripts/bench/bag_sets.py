@@ -9,7 +9,7 @@ from bench import datasets
 from bench.tables import heading, row, spread
 from torchmil import OneNormSVM
 from torchmil.io import read_bags
-from torchmil.registry import LEARNERS, learner_named
+from torchmil.learners import LEARNERS
 
 # Accuracy in % on MUSK1, Elephant and COREL 2000. docs/experiments.md has the sources.
 PUBLISHED = {
@@ -44,7 +44,7 @@ def bags(extractions: datasets.Extractions, repeats: int | None) -> None:
     runs = range(repeats or 3)
     folds = [StratifiedKFold(10, shuffle=True, random_state=run) for run in runs]
     halves = [StratifiedShuffleSplit(1, test_size=0.5, random_state=run) for run in range(repeats or 5)]
-    models = {name: learner_named(key) for key, name in LEARNERS.items()}
+    models = {LEARNERS[name].__name__: LEARNERS[name]() for name in LEARNERS}
     models['OneNormSVM(prototypes="all")'] = OneNormSVM(prototypes="all")
     heading("Bag files", "Learner", "MUSK1, %", "Elephant, %", "COREL 2000, %", "birds, MAP")
     for name, model in models.items():

@@ -13,10 +13,11 @@ from torch import Tensor
 from torchmil import Bags, Labels, NCut
 from torchmil.errors import reraise
 from torchmil.extraction import Extractor
-from torchmil.inputs import Images, as_inputs
+from torchmil.extraction.files import fingerprint
+from torchmil.inputs import as_inputs
+from torchmil.inputs.sharding import extract_to_folder
 from torchmil.io import find_images, read_bags, read_image, read_labels
-from torchmil.ranks import Ranks
-from torchmil.sharding import extract_to_folder
+from torchmil.runtime.ranks import Ranks
 
 
 def folder(name: str) -> Path:
@@ -45,9 +46,8 @@ class Extractions:
 
     def shards(self, name: str, features: str | Sequence[str], segmenter: Any = None) -> Path:
         extractor = Extractor(segmenter or NCut(), features, 384).place(self.device, None)
-        out = self.cache / f"{name}-{extractor.fingerprint()[:12]}"
+        out = self.cache / f"{name}-{fingerprint(extractor)[:12]}"
         images = as_inputs(folder(name) / "images")
-        assert isinstance(images, Images)
         extract_to_folder(images, extractor, out, Ranks(self.device), reraise, None)
         return out
 

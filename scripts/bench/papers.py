@@ -12,7 +12,7 @@ from bench.datasets import Extractions
 from bench.tables import heading, row, spread
 from torchmil import EBMIL, GPMIL, JSEG, Bags, CitationKNN, DiverseDensity, MIBoosting, NCut, OneNormSVM
 from torchmil.evaluation.comparison import select_sources
-from torchmil.learners.scaling import ScaledBags, fit_scaling
+from torchmil.learners.core.scaling import ScaledBags, fit_scaling
 
 # Paper 2's MAP on COREL's 20 categories.
 TABLE_V = {

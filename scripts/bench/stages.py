@@ -1,9 +1,11 @@
 """Each stage against its peers and its floor."""
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -20,7 +22,7 @@ from torchmil import Annotator, Bags, NCut, RegionFeatures
 from torchmil.features.region_features import PRESETS
 from torchmil.functional import average_hausdorff, prototype_distance
 from torchmil.kernels.color import rgb_to_luv
-from torchmil.learners.boosting import bin_columns, boost, quantile_edges
+from torchmil.learners.core.boosting import bin_columns, boost, quantile_edges
 
 COLUMNS = ("Stage", "Ours", "Peer", "Its time", "Ratio", "Floor", "Ops", "Host reads", "Peak MiB")
 
@@ -45,7 +47,7 @@ class Stage:
         # A shared machine's speed drifts, so the rates are the better of those just before and just after.
         before, ours, after = clock.rates(), clock.median(self.work, 3) / self.items, clock.rates()
         flops, copied = map(max, before, after)
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False) as counter, patch.dict(os.environ, TORCHMIL_KERNELS="reference"):
             self.work()
         floor = max((counter.get_total_flops() + self.flops) / flops, self.bytes / copied)
         against = [(name, duration(seconds), f"{seconds / ours:.1f}x") for name, seconds in theirs.items()]
@@ -61,7 +63,7 @@ def _arrays(images: Tensor) -> list[np.ndarray]:
 
 
 def _batch(clock: Clock) -> Tensor:
-    return datasets.photographs(8 if clock.device.type == "cpu" else 64).to(clock.device)
+    return datasets.photographs(16 if clock.device.type == "cpu" else 64).to(clock.device)
 
 
 def _cuts(clock: Clock, skimage_seconds: float) -> Iterator[Stage]:

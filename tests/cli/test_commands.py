@@ -11,6 +11,7 @@ from samples import planted
 
 import torchmil
 from torchmil.cli import main
+from torchmil.extraction.streaming import stream
 
 QUICK = ("--features", "dwt", "--regions", 6, "--learner", "citation-knn")
 
@@ -59,7 +60,7 @@ def test_fit_annotate_and_evaluate_agree_with_the_library(cli, folder, annotator
 
 
 def bags_and_labels(annotator, folder):
-    ((batch,),) = annotator._extractor.stream(torchmil.io.find_images(folder / "images"), [range(30)])
+    ((batch,),) = stream(annotator.extractor_, torchmil.io.find_images(folder / "images"), [range(30)])
     return batch.bags, torchmil.io.read_labels(folder / "labels.csv").matrix
 
 

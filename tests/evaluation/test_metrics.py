@@ -5,8 +5,8 @@ from samples import planted, quick
 from sklearn import metrics
 
 from torchmil import Annotation, Bags, CitationKNN, NCut
+from torchmil.bags.layouts import RegionMap
 from torchmil.evaluation import MaskScorer, compare, score_terms
-from torchmil.io.shards import Cut
 
 
 def test_scores_equal_scikit_learns():
@@ -36,7 +36,7 @@ def test_unknown_labels_count_for_nothing_and_left_out_terms_are_named():
 
 
 def test_purity_and_pixel_accuracy_by_hand():
-    cut = Cut(torch.tensor([[0, 0, 0, 0, 1, 1]]), (1, 6))
+    cut = RegionMap(torch.tensor([[0, 0, 0, 0, 1, 1]]), (1, 6))
     annotation = Annotation("x", ["a", "b"], {"a": 1, "b": 1}, np.array([[0.9, 0.2], [0.1, 0.3]]), None, cut)
     scorer = MaskScorer(["a", "b"], {1: "a", 2: "B", 3: "other"})
     scorer.add(annotation, np.array([[1, 1, 1, 0, 2, 3]]), np.array([1, 1]))

@@ -7,6 +7,7 @@ from samples import photos
 
 import torchmil
 from torchmil import Annotator, CitationKNN, InputError, NCut, RegionFeatures
+from torchmil.extraction.files import describe, fingerprint
 from torchmil.features.backbones import Backbone
 
 
@@ -80,8 +81,8 @@ def test_a_model_file_holds_its_backbone(library, tmp_path, device):
     (tmp_path / "net").rename(tmp_path / "gone")
     loaded = torchmil.load(tmp_path / "model.safetensors", device)
     assert loaded.predict_proba(images) == pytest.approx(annotator.predict_proba(images), abs=1e-5)
-    assert loaded._extractor.fingerprint() == annotator._extractor.fingerprint()
-    assert str(tmp_path) not in json.dumps(loaded._extractor.description())
+    assert fingerprint(loaded.extractor_) == fingerprint(annotator.extractor_)
+    assert str(tmp_path) not in json.dumps(describe(loaded.extractor_))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from samples import photos
 
 from torchmil import InputError
 from torchmil.io import find_images, read_image
-from torchmil.io.images import load_image
+from torchmil.io.images.reading import load_image
 
 RGB = photos(32, 48)[0].permute(1, 2, 0).numpy().copy()
 GREY = RGB[..., 1].copy()
@@ -102,7 +102,7 @@ def test_a_pyramid_gives_the_smallest_level_that_covers_the_size(tmp_path, monke
         256,
         512,
     ]
-    monkeypatch.setattr("torchmil.io.tiff.MAX_PIXELS", 70_000)
+    monkeypatch.setattr("torchmil.io.images.tiff.MAX_PIXELS", 70_000)
     assert len(read(tmp_path / "slide.tif")) == 256
 
 

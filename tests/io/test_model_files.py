@@ -14,7 +14,6 @@ from torchmil import InputError
 from torchmil.io import read_bags
 from torchmil.io.atomic import atomic_path, check_writable
 from torchmil.io.model_files import read_file, write_file
-from torchmil.registry import LEARNERS
 
 FIRST = Path(__file__).parents[1] / "fixtures" / "format-1"
 
@@ -24,7 +23,7 @@ def record_of(path):
         return json.loads(file.metadata()["torchmil"])
 
 
-@pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.parametrize("name", [path.stem for path in sorted(FIRST.glob("*.safetensors"))])
 def test_models_of_the_first_format_predict_as_they_did(name, device):
     expected = json.loads((FIRST / "expected.json").read_text())[name]
     results = torchmil.load(FIRST / f"{name}.safetensors", device).annotate(FIRST / "bags")
@@ -34,18 +33,19 @@ def test_models_of_the_first_format_predict_as_they_did(name, device):
 
 
 def test_shards_of_the_first_format_are_what_their_extractor_makes_today(device):
-    from torchmil.extraction import Extractor
+    from torchmil.extraction.files import read_extractor
+    from torchmil.extraction.streaming import stream
     from torchmil.io import find_images
-    from torchmil.io.shards import ShardFolder
+    from torchmil.io.bags.shards import ShardFolder
 
     for folder in (FIRST / "bags", FIRST / "every-source"):
         extractor, stored = (
-            Extractor.read(folder / "extractor.safetensors").place(device, None),
+            read_extractor(folder / "extractor.safetensors").extractor.place(device, None),
             read_bags(folder)[0],
         )
-        ((fresh,),) = extractor.stream(find_images(FIRST / "images"), [range(len(stored))])
+        ((fresh,),) = stream(extractor, find_images(FIRST / "images"), [range(len(stored))])
         cuts = [cut for _, cuts in ShardFolder(folder) for cut in cuts]
-        alike = [i for i, cut in enumerate(cuts) if (cut.regions == fresh.cuts[i].regions).all()]
+        alike = [i for i, cut in enumerate(cuts) if (cut.ids == fresh.layouts[i].ids).all()]
         assert (
             len(alike) > len(stored) / 2 and fresh.bags.sources == stored.sources
         )  # rounding may flip a near-tie

@@ -171,3 +171,30 @@ def test_mistakes_name_the_bag_and_keep_the_earlier_fit(name, device):
     with pytest.raises(InputError, match="shape"):
         learner.fit(TRAIN, Y[1:])
     assert_same(learner.predict_proba(TEST), expected)
+
+
+class Sealed:
+    """A store that offers nothing beyond the interface."""
+
+    def __init__(self, bags):
+        for name in (
+            "host_sizes",
+            "sources",
+            "shared_units",
+            "width",
+            "device",
+            "label",
+            "read_rows",
+            "read_bags",
+        ):
+            setattr(self, name, getattr(bags, name))
+
+    def __len__(self):
+        return len(self.host_sizes)
+
+
+def test_training_needs_only_the_store_interface(name, device):
+    bags, y = planted(16)
+    packed = Bags(bags).to(device)
+    found, expected = (quick(name).fit(given, y).predict_proba(packed) for given in (Sealed(packed), packed))
+    np.testing.assert_allclose(numpy(found), numpy(expected), atol=1e-3)

@@ -12,16 +12,17 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics import roc_auc_score
 
 from torchmil import EBMIL, GPMIL, Bags, CitationKNN, Ensemble, InputError, OneNormSVM, SetKernelGP
+from torchmil.decisions.calibration import Calibrator
+from torchmil.decisions.folds import assign_folds
+from torchmil.decisions.thresholds import choose_thresholds
 from torchmil.evaluation import score_terms
 from torchmil.functional import average_hausdorff
-from torchmil.learners.boosting import boost
-from torchmil.learners.calibration import Calibrator, choose_thresholds
-from torchmil.learners.locality import build_locality, search_locality
+from torchmil.learners.core.boosting import boost
+from torchmil.learners.core.locality import build_locality, search_locality
+from torchmil.learners.core.scaling import ScaledBags, fit_scaling
+from torchmil.learners.core.set_kernels import exact_distances, self_likeness
 from torchmil.learners.one_norm_svm import _solve
-from torchmil.learners.scaling import ScaledBags, fit_scaling
 from torchmil.learners.set_kernel_gp import _ridge
-from torchmil.learners.set_kernels import exact_distances, self_likeness
-from torchmil.learners.targets import assign_folds
 
 
 def test_sources_get_equal_variance_and_histograms_one_factor(device):

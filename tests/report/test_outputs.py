@@ -8,9 +8,9 @@ import torch
 from samples import quick
 
 from torchmil import Annotation, Annotator, NCut
+from torchmil.bags.layouts import RegionMap
 from torchmil.io import read_labels
-from torchmil.io.images import Picture
-from torchmil.io.shards import Cut
+from torchmil.io.images.reading import Picture
 from torchmil.report import Report, heat_map, overlay
 from torchmil.report.writers import csv_writer, overlay_names
 
@@ -26,7 +26,7 @@ def halves(name="x", terms=("left",)):
         dict.fromkeys(terms, 0.9),
         scores,
         None,
-        Cut(torch.tensor([[0, 1]]), (50, 100)),
+        RegionMap(torch.tensor([[0, 1]]), (50, 100)),
         grey,
     )
 

@@ -1,51 +1,27 @@
-"""The commands and their arguments. The work is imported on demand, so ``--help`` never waits for torch."""
+"""The program: its commands, and how errors end it.
+
+Each command imports its work inside its function, so ``--help`` never waits for torch.
+"""
 
 import io
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from torchmil import __version__
+from torchmil.cli import annotate, compare, demo, evaluate, extract, fit
 from torchmil.cli.printing import say
 from torchmil.errors import InputError, one_line
-from torchmil.registry import LEARNERS, SEGMENTERS
+from torchmil.version import __version__
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
-_INPUTS = "A folder of images, extracted bags or feature files, or a bag file."
-_FEATURES = (
-    "A source, classic, pool, timm:NAME, hf:NAME, torchvision:NAME or a model's folder; join several with +."
-)
-
-Images = Annotated[Path, Argument(metavar="IMAGES", help=_INPUTS)]
-Model = Annotated[Path, Argument(metavar="MODEL", help="A file that fit wrote.")]
-LabelTable = Annotated[
-    Path | None,
-    Option(help="A table of images and terms, or a folder of class folders. A bag file has its own."),
-]
-Features = Annotated[str | None, Option(help=f"{_FEATURES} [default: classic]")]
-Regions = Annotated[int | None, Option(min=1, help="The most regions per image. [default: 10; 16 for jseg]")]
-Segmenter = Annotated[str | None, Option(help=f"{' or '.join(SEGMENTERS)}. [default: ncut]")]
-Size = Annotated[
-    int | None, Option(min=1, help="Work on images with their longer side at most this. [default: 384]")
-]
-Groups = Annotated[
-    str | None, Option(metavar="COLUMN", help="A column, such as the patient, that no fold may split.")
-]
-ReportFile = Annotated[Path | None, Option(help="Write a self-contained HTML report to this file.")]
-Json = Annotated[bool, Option("--json", help="Print JSON, not a table.")]
-BatchSize = Annotated[int | None, Option(min=1, help="Images per batch. [default: to suit the device]")]
-Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
-Seed = Annotated[
-    int,
-    Option(min=0, max=2**32, help="Seeds the cut, the learner and the folds. A fitted model keeps its own."),
-]
+for command in (demo.demo, fit.fit, annotate.annotate, evaluate.evaluate, extract.extract, compare.compare):
+    app.command()(command)
 
 
 @app.callback(invoke_without_command=True)
@@ -56,156 +32,6 @@ def _root(
     if version or context.invoked_subcommand is None:
         print(f"torchmil {__version__}" if version else context.get_help())
         raise typer.Exit
-
-
-@app.command()
-def demo(
-    out: Annotated[Path, Option(help="Where to write the results.")] = Path("torchmil-demo"),
-    device: Device = "auto",
-    seed: Seed = 0,
-) -> None:
-    """Train and test on composed mosaics, with no download."""
-    from torchmil.cli import jobs
-
-    jobs.demo(out, device, seed)
-
-
-@app.command()
-def fit(
-    images: Images,
-    labels: LabelTable = None,
-    out: Annotated[Path, Option(help="The model file to write.")] = Path("model.safetensors"),
-    learner: Annotated[str, Option(help=f"{', '.join(LEARNERS)}.")] = "ensemble",
-    features: Features = None,
-    regions: Regions = None,
-    segmenter: Segmenter = None,
-    size: Size = None,
-    groups: Groups = None,
-    batch_size: BatchSize = None,
-    device: Device = "auto",
-    seed: Seed = 0,
-) -> None:
-    """Learn from images and their terms."""
-    from torchmil.cli import jobs
-
-    jobs.fit(
-        images,
-        labels,
-        out,
-        learner,
-        jobs.Stages(features, regions, segmenter, size, seed),
-        groups,
-        batch_size,
-        device,
-    )
-
-
-@app.command()
-def annotate(
-    model: Model,
-    images: Annotated[
-        list[Path], Argument(metavar="IMAGES...", help=f"Image or feature files. Or: {_INPUTS}")
-    ],
-    out: Annotated[Path | None, Option(help="A .csv or .jsonl file. [default: CSV on stdout]")] = None,
-    overlays: Annotated[
-        Path | None, Option(help="A folder for pictures of which region earned each term.")
-    ] = None,
-    report: ReportFile = None,
-    instances: Annotated[
-        Path | None, Option(help="A CSV of every instance's scores and coordinates.")
-    ] = None,
-    batch_size: BatchSize = None,
-    device: Device = "auto",
-    seed: Seed = 0,
-) -> None:
-    """Give new images their terms. Also runs under torchrun."""
-    from torchmil.cli import jobs
-
-    jobs.annotate(model, images, jobs.Outputs(out, instances, overlays, report), batch_size, device)
-
-
-@app.command()
-def evaluate(
-    model: Model,
-    images: Images,
-    labels: LabelTable = None,
-    masks: Annotated[Path | None, Option(help="A folder of masks, named like their images.")] = None,
-    mask_values: Annotated[Path | None, Option(help="A table of value,term for the masks.")] = None,
-    as_json: Json = False,
-    report: ReportFile = None,
-    batch_size: BatchSize = None,
-    device: Device = "auto",
-    seed: Seed = 0,
-) -> None:
-    """Score a model on labelled images, overall and per term."""
-    if (masks is None) != (mask_values is None):
-        raise InputError("--masks and --mask-values go together")
-    from torchmil.cli import jobs
-
-    outlines = (masks, mask_values) if masks and mask_values else None
-    jobs.evaluate(model, images, labels, outlines, as_json, report, batch_size, device)
-
-
-@app.command()
-def extract(
-    images: Annotated[Path, Argument(metavar="IMAGES", help="A folder of images.")],
-    out: Annotated[Path, Option(help="The folder for the bags.")],
-    features: Features = None,
-    regions: Regions = None,
-    segmenter: Segmenter = None,
-    size: Size = None,
-    batch_size: BatchSize = None,
-    device: Device = "auto",
-    seed: Seed = 0,
-) -> None:
-    """Cut and describe images once, for the other commands to reuse. Resumes, and runs under torchrun."""
-    from torchmil.cli import jobs
-
-    jobs.extract(images, out, jobs.Stages(features, regions, segmenter, size, seed), batch_size, device)
-
-
-@app.command()
-def compare(
-    images: Images,
-    labels: LabelTable = None,
-    features: Annotated[
-        list[str] | None, Option(help=f"{_FEATURES} Repeat it, or use commas. [default: dwt,classic]")
-    ] = None,
-    learner: Annotated[
-        list[str] | None,
-        Option(
-            "--learner",
-            "--learners",
-            help="Repeat it, or use commas. [default: citation-knn,gpmil,ebmil,ensemble]",
-        ),
-    ] = None,
-    folds: Annotated[int, Option(min=2, help="How many folds.")] = 5,
-    groups: Groups = None,
-    regions: Regions = None,
-    segmenter: Segmenter = None,
-    size: Size = None,
-    as_json: Json = False,
-    device: Device = "auto",
-    seed: Seed = 0,
-) -> None:
-    """Cross-validate features x learners on your data, extracting once."""
-    from torchmil.cli import jobs
-
-    specs, learners = (
-        [part.strip() for value in values or () for part in value.split(",")]
-        for values in (features, learner)
-    )
-    jobs.compare(
-        images,
-        labels,
-        specs,
-        learners,
-        folds,
-        groups,
-        jobs.Stages(None, regions, segmenter, size, seed),
-        as_json,
-        device,
-    )
 
 
 def _fail(message: str, status: int = 2) -> NoReturn:

@@ -13,9 +13,9 @@ from torchmil.evaluation.masks import MaskScorer
 from torchmil.evaluation.metrics import score_terms
 from torchmil.inputs import Inputs
 from torchmil.io.folders import IMAGE_SUFFIXES, find_files, match_names
-from torchmil.io.label_layouts import term_key
+from torchmil.io.images.masks import read_mask, read_mask_values
 from torchmil.io.labels import Labels
-from torchmil.io.masks import read_mask, read_mask_values
+from torchmil.io.labels.layouts import term_key
 
 
 def assess(
@@ -43,8 +43,8 @@ def assess(
         found = match_names([inputs.names[i] for i in truth], files, masks[0], "the masks")
         mask_files = {position: masks[0] / files[i] for position, i in zip(truth, found)}
     confidences = {}
-    for position, annotation in annotator._annotations(
-        inputs, labelled.positions, on_error, annotator.progress
+    for position, annotation in annotator.enumerate_annotations(
+        inputs, labelled.positions, on_error=on_error
     ):
         confidences[position] = list(annotation.scores.values())
         if scorer is not None:

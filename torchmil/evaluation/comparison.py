@@ -10,16 +10,17 @@ import torch
 from sklearn.base import clone
 
 from torchmil.bags import Bags
+from torchmil.decisions.folds import assign_folds
 from torchmil.errors import InputError, OnError, check_count
 from torchmil.evaluation.metrics import score_terms
 from torchmil.extraction import Extractor
 from torchmil.features.region_features import RegionFeatures, expand
-from torchmil.inputs import Images, Inputs, as_inputs
+from torchmil.inputs import Inputs, as_inputs
 from torchmil.io.labels import Labels
-from torchmil.learners.targets import assign_folds, to_numpy
-from torchmil.progress import Progress, progress_bar
-from torchmil.registry import learner_named
+from torchmil.learners import learner_named
 from torchmil.runtime import Device, resolve_device
+from torchmil.runtime.arrays import to_numpy
+from torchmil.runtime.progress import Progress, progress_bar
 from torchmil.segmentation.ncut import NCut
 
 MEASURES = ("map", "roc_auc", "f1", "calibration_error")
@@ -92,7 +93,7 @@ def _resolve(
 ) -> tuple[dict[str, list[str] | None], Extractor | None]:
     """Each spec's source names, and for images one extractor of them all."""
     features = [features] if isinstance(features, str) else features
-    if not isinstance(inputs, Images):
+    if not inputs.has_pixels:
         if not features:
             return {"all": None}, None
         return {spec: expand(spec) for spec in features}, None

@@ -7,7 +7,7 @@ import numpy as np
 
 from torchmil.annotation import Annotation
 from torchmil.errors import InputError
-from torchmil.io.label_layouts import term_key
+from torchmil.io.labels.layouts import term_key
 
 
 class MaskScorer:

@@ -16,9 +16,9 @@ def _once(compute: Callable[["RegionMaps"], Any]) -> Any:
     name = compute.__name__
 
     def get(maps: "RegionMaps") -> Any:
-        if name not in maps._maps:
-            maps._maps[name] = compute(maps)
-        return maps._maps[name]
+        if name not in maps.computed:
+            maps.computed[name] = compute(maps)
+        return maps.computed[name]
 
     return property(get, doc=compute.__doc__)
 
@@ -28,7 +28,7 @@ class RegionMaps:
 
     def __init__(self, images: Tensor, regions: Partition) -> None:
         self.images, self.regions = images, regions
-        self._maps: dict[str, Any] = {}
+        self.computed: dict[str, Any] = {}
 
     @_once
     def rgb(self) -> Tensor:

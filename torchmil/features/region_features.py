@@ -1,7 +1,7 @@
 """Describe every region of a batch of images."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from torchmil.errors import InputError
 from torchmil.features import color, patterns, shape, sift, wavelets
 from torchmil.features.backbones import LIBRARIES, Backbone
 from torchmil.features.maps import RegionMaps
-from torchmil.functional.color import check_images
+from torchmil.functional.checks import check_images
+from torchmil.kernels.color import unit_rgb
 from torchmil.kernels.regions import Partition, pool
 from torchmil.runtime import full_precision, images_per_chunk, spans, upload
 
@@ -104,7 +105,13 @@ class RegionFeatures(nn.Module):
         networks = dict(self.networks.items())
         return [networks.get(str(i), name) for i, name in enumerate(self.names)]
 
-    def forward(self, images: Tensor, regions: Tensor) -> Bags:
+    def network_maps(self, images: Tensor) -> dict[str, Tensor]:
+        """Each network's ``(B, C, h, w)`` map of the images, by the source's name."""
+        rgb = unit_rgb(images).float() if len(self.networks) else images
+        return {self.names[int(i)]: _run(network, rgb) for i, network in self.networks.items()}
+
+    def forward(self, images: Tensor, regions: Tensor, cells: Mapping[str, Tensor] | None = None) -> Bags:
+        """``cells`` are the `network_maps` of these images, if you have them already."""
         check_images(images)
         if regions.shape != images[:, 0].shape or regions.is_floating_point():
             raise InputError(
@@ -121,7 +128,12 @@ class RegionFeatures(nn.Module):
         parts, areas = [], []
         for span in spans(len(images), step):
             maps = RegionMaps(images[span], Partition(regions[span], count))
-            columns = [_describe(source, maps) for source in self.sources]
+            found = (
+                self.network_maps(maps.images) if cells is None else {k: v[span] for k, v in cells.items()}
+            )
+            columns = [
+                _pooled(found[name], maps) if name in found else _built_in(name, maps) for name in self.names
+            ]
             parts.append(torch.cat(columns, -1))
             areas.append(maps.shapes[..., 0])
         present = np.array(torch.cat(areas).tolist()) > 0  # sizes the output
@@ -144,14 +156,12 @@ def expand(spec: str) -> list[str]:
     return [source for part in parts for source in PRESETS.get(part, [part])]
 
 
-def _describe(source: str | nn.Module, maps: RegionMaps) -> Tensor:
-    if isinstance(source, str):
-        return _built_in(source, maps)
-    cells = source(maps.rgb)  # under the caller's autocast
-    if not isinstance(cells, Tensor) or cells.ndim != 4 or len(cells) != len(maps.images):
+def _run(network: nn.Module, rgb: Tensor) -> Tensor:
+    cells = network(rgb)  # under the caller's autocast
+    if not isinstance(cells, Tensor) or cells.ndim != 4 or len(cells) != len(rgb):
         found = tuple(cells.shape) if isinstance(cells, Tensor) else type(cells).__name__
-        raise InputError(f"{type(source).__name__} must return a (B, C, h, w) feature map, got {found}")
-    return _pooled(cells, maps)
+        raise InputError(f"{type(network).__name__} must return a (B, C, h, w) feature map, got {found}")
+    return cells
 
 
 @full_precision

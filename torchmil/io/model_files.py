@@ -12,10 +12,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from torchmil import __version__
 from torchmil.errors import InputError, one_line
 from torchmil.io.atomic import PathLike, write_bytes
 from torchmil.io.limits import MAX_HEADER_BYTES
+from torchmil.version import __version__
 
 FORMAT_VERSION = 1
 _KEY = "torchmil"  # a single key, since safetensors writes several in random order

@@ -7,9 +7,9 @@ from torch import Tensor
 from torchmil.bags import Bags
 from torchmil.errors import check_count, check_positive
 from torchmil.functional.segments import bag_sum
-from torchmil.learners.base import Learner
-from torchmil.learners.descent import descend, minibatches
-from torchmil.learners.scaling import ScaledBags
+from torchmil.learners.core.base import Learner
+from torchmil.learners.core.descent import descend, minibatches
+from torchmil.learners.core.scaling import ScaledBags
 from torchmil.runtime import Device
 
 _CANDIDATES = 8  # tried per start
@@ -27,7 +27,7 @@ class DiverseDensity(Learner):
         learning_rate: Adam's.
     """
 
-    _models_instances = True
+    models_instances = True
 
     points_: Tensor
     scales_: Tensor

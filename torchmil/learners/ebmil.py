@@ -8,13 +8,13 @@ from sklearn.base import clone
 from torch import Tensor
 
 from torchmil.bags import Bags
+from torchmil.decisions.folds import assign_folds
 from torchmil.errors import InputError, check_choice, check_count, check_positive
 from torchmil.functional.prototypes import nearest_squared
-from torchmil.learners.base import Learner
-from torchmil.learners.boosting import boost
-from torchmil.learners.prototype_search import PrototypeSearch, centre_counts
-from torchmil.learners.scaling import ScaledBags
-from torchmil.learners.targets import assign_folds
+from torchmil.learners.core.base import Learner
+from torchmil.learners.core.boosting import boost
+from torchmil.learners.core.prototype_search import PrototypeSearch, centre_counts
+from torchmil.learners.core.scaling import ScaledBags
 from torchmil.runtime import Device
 
 _WIDTHS = (0.25, 1.0, 4.0)
@@ -104,7 +104,7 @@ class EBMIL(Learner):
         columns = np.minimum(data.sizes @ (labels == 1), self.max_prototypes)
         columns += centre_counts(positives).sum(0)
         # The factor leaves room for the passes that follow the mapping, once per source.
-        self._refuse_beyond_reach(data, 5.0 * columns.sum() * data.total * (data.width + 8 * len(sources)))
+        self._refuse_if_too_slow(data, 5.0 * columns.sum() * data.total * (data.width + 8 * len(sources)))
         self.delta2_ = self._choose_delta2(data, labels, groups) if self.binning == "width" else None
         rounds = (
             np.ceil(1.1 * positives).astype(int)
@@ -135,7 +135,7 @@ class EBMIL(Learner):
         folds = assign_folds(y, groups, 3, self.seed)
         truth, losses = torch.as_tensor(y, device=data.device), []
         for delta2 in _WIDTHS:
-            held_out = clone(self).set_params(delta2=delta2)._held_out(data.raw, y, groups, folds)
+            held_out = clone(self).set_params(delta2=delta2).cross_predict_terms(data.store, y, groups, folds)
             losses.append((held_out - truth).square().nanmean())
         return _WIDTHS[int(torch.stack(losses).argmin())]
 
@@ -175,7 +175,7 @@ class EBMIL(Learner):
             setattr(self, f"prototypes_{i}_", torch.as_tensor(kept.astype(np.float32), device=data.device))
         row = keys[:, 1].astype(np.int64)
         bag = np.searchsorted(data.sizes.cumsum(), row, side="right")
-        origins = np.where(row[:, None] < 0, -1, np.stack([bag, row - data.raw.host_starts[bag]], 1))
+        origins = np.where(row[:, None] < 0, -1, np.stack([bag, row - data.starts[bag]], 1))
         self.origins_ = torch.as_tensor(origins, device=data.device)
 
     def _prototypes(self) -> list[tuple[str, slice, Tensor]]:

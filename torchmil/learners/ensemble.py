@@ -8,13 +8,13 @@ import torch
 from sklearn.base import clone
 from torch import Tensor, nn
 
-from torchmil.bags import Bags
+from torchmil.bags import Bags, BagStore
+from torchmil.decisions.calibration import Calibrator
+from torchmil.decisions.folds import assign_folds
 from torchmil.errors import InputError, check_count
-from torchmil.learners.base import Learner
-from torchmil.learners.calibration import Calibrator
-from torchmil.learners.scaling import ScaledBags
-from torchmil.learners.targets import assign_folds
-from torchmil.registry import build, describe
+from torchmil.learners import LEARNERS
+from torchmil.learners.core.base import Learner
+from torchmil.learners.core.scaling import ScaledBags
 from torchmil.runtime import Device
 
 _DEFAULT_MEMBERS = (
@@ -58,7 +58,10 @@ class Ensemble(Learner):
             kinds: Sequence[Any] = (
                 (*_DEFAULT_MEMBERS, {"name": "citation-knn"}) if small else _DEFAULT_MEMBERS
             )
-            return [build(kind).set_params(seed=self.seed, standardize=self.standardize) for kind in kinds]
+            return [
+                LEARNERS.build(kind).set_params(seed=self.seed, standardize=self.standardize)
+                for kind in kinds
+            ]
         given = self.members if isinstance(self.members, Sequence) else ()
         if not given or not all(isinstance(member, Learner) for member in given):
             raise InputError(f"members must be a list of one or more torchmil learners, got {self.members!r}")
@@ -66,7 +69,7 @@ class Ensemble(Learner):
 
     def settings(self) -> dict[str, Any]:
         members = self.members_ if "members_" in self._modules else self._unfitted_members()
-        return {**super().settings(), "members": [describe(member) for member in members]}
+        return {**super().settings(), "members": [LEARNERS.describe(member) for member in members]}
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor:
         check_count("folds", self.folds, 2)
@@ -79,11 +82,15 @@ class Ensemble(Learner):
             member.set_params(
                 device=str(data.device), memory_budget=member.memory_budget or self._tile_budget
             )
-            held_out = member._fit_matrix(data.raw, labels, groups)
-            scores.append(member._held_out(data.raw, labels, groups, folds) if held_out is None else held_out)
+            held_out = member.fit_terms(data.store, labels, groups)
+            scores.append(
+                member.cross_predict_terms(data.store, labels, groups, folds)
+                if held_out is None
+                else held_out
+            )
             member.terms_ = [self.terms_[term] for term in self.learned_.tolist()]
         self.members_ = nn.ModuleList(members)
-        self.kinds_ = [describe(member) for member in members]
+        self.kinds_ = [LEARNERS.describe(member) for member in members]
         self.calibrator_ = Calibrator(len(members), y.shape[1], y.device, per_term=True)
         calibrated = self.calibrator_.fit(_logits(scores), y)
         self.weights_ = self.calibrator_.shares
@@ -92,7 +99,7 @@ class Ensemble(Learner):
     def _build_children(self, state: dict[str, Tensor]) -> None:
         given = list(self.members or ())
         members = [
-            clone(given[i]) if "own" in kind and i < len(given) else build(kind)
+            clone(given[i]) if "own" in kind and i < len(given) else LEARNERS.build(kind)
             for i, kind in enumerate(self.kinds_)
         ]
         for member in members:
@@ -100,7 +107,7 @@ class Ensemble(Learner):
         self.members_ = nn.ModuleList(members)
         self.calibrator_ = Calibrator(len(members), len(self.learned_), self.learned_.device, per_term=True)
 
-    def _scaled(self, bags: Bags) -> ScaledBags:
+    def _scaled(self, bags: BagStore) -> ScaledBags:
         return _Unscaled(bags, self.centre_, self.factor_, self._budget(self.centre_.device))
 
     def _floats_per_instance(self) -> int:
@@ -110,28 +117,26 @@ class Ensemble(Learner):
         return list(self.members_)
 
     def _predict(self, bags: Bags) -> Tensor:
-        return self.calibrator_(
-            _logits([m._term_probabilities(bags) for m in self._fitted_members()])
-        ).sigmoid()
+        return self.calibrator_(_logits([m.predict_terms(bags) for m in self._fitted_members()])).sigmoid()
 
     def _locators(self) -> list[int]:
         """The members that score the instances."""
         members = self._fitted_members()
-        return [i for i, member in enumerate(members) if member._models_instances] or list(
-            range(len(members))
-        )
+        return [i for i, member in enumerate(members) if member.models_instances] or list(range(len(members)))
 
     def _blend(self, scores: dict[int, Tensor]) -> Tensor:
         total = torch.stack([score * self.weights_[i] for i, score in scores.items()]).sum(0)
         return (total / torch.stack([self.weights_[i] for i in scores]).sum()).clamp_max(1)
 
     def _score_instances(self, bags: Bags) -> Tensor:
-        return self._blend({i: self._fitted_members()[i]._term_scores(bags) for i in self._locators()})
+        return self._blend(
+            {i: self._fitted_members()[i].score_instances_by_term(bags) for i in self._locators()}
+        )
 
     def _predict_and_score(self, bags: Bags) -> tuple[Tensor, Tensor]:
         locators = self._locators()
         answers = [
-            member._term_answers(bags) if i in locators else [member._term_probabilities(bags)]
+            member.predict_terms_and_instances(bags) if i in locators else [member.predict_terms(bags)]
             for i, member in enumerate(self._fitted_members())
         ]
         probabilities = self.calibrator_(_logits([answer[0] for answer in answers])).sigmoid()
@@ -142,7 +147,7 @@ class _Unscaled(ScaledBags):
     """Members scale the bags in their own ways, so the ensemble hands them on as they are."""
 
     def whole(self, span: slice = slice(None), columns: slice = slice(None)) -> Bags:
-        return self.raw[span]
+        return self.store.read_bags(span)
 
 
 def _logits(probabilities: list[Tensor]) -> Tensor:

@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchmil.bags import Bags
+from torchmil.decisions.tasks import Binary
 from torchmil.errors import check_count, check_positive
 from torchmil.functional.kmeans import kmeans
-from torchmil.learners.base import BagsLike, Learner
-from torchmil.learners.descent import descend, labelled_bags, minibatches
-from torchmil.learners.scaling import ScaledBags
+from torchmil.learners.core.base import BagsLike, Learner
+from torchmil.learners.core.descent import descend, labelled_bags, minibatches
+from torchmil.learners.core.scaling import ScaledBags
 from torchmil.nn.gp import InstanceGP, median_distance
 from torchmil.nn.likelihood import BagELBO, SoftmaxBagLikelihood
 from torchmil.runtime import Device, Draws, seeded, spans
@@ -45,7 +46,7 @@ class GPMIL(Learner):
         steps_: how many steps were taken.
     """
 
-    _models_instances = True
+    models_instances = True
 
     gp_: InstanceGP
     frequencies_: Tensor
@@ -189,7 +190,7 @@ class GPMIL(Learner):
             lambda chunk: [self._bag_draws(chunk, *self._project(chunk)).std(0)], packed, len(packed)
         )[0]
         deviation = torch.zeros_like(found).index_copy_(1, self.learned_, found[:, self.learned_])
-        return give(deviation.repeat(1, 2) if self.classes_.shape == (2,) else deviation)
+        return give(deviation.repeat(1, 2) if isinstance(self.task, Binary) else deviation)
 
 
 def _mixing_from_labels(y: Tensor, noise: Tensor) -> Tensor:

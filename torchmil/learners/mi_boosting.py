@@ -7,9 +7,9 @@ from torch import Tensor
 from torchmil.bags import Bags
 from torchmil.errors import check_count
 from torchmil.functional.segments import bag_mean
-from torchmil.learners.base import Learner
-from torchmil.learners.boosting import quantile_edges
-from torchmil.learners.scaling import ScaledBags
+from torchmil.learners.core.base import Learner
+from torchmil.learners.core.boosting import quantile_edges
+from torchmil.learners.core.scaling import ScaledBags
 from torchmil.runtime import Device
 
 _LARGEST_STEP = 4.0

@@ -5,13 +5,13 @@ import torch
 from torch import Tensor
 
 from torchmil.bags import Bags
+from torchmil.decisions.calibration import Calibrator
+from torchmil.decisions.folds import assign_folds
 from torchmil.errors import check_count, check_positive
 from torchmil.functional.kmeans import kmeans
-from torchmil.learners import set_kernels
-from torchmil.learners.base import Learner
-from torchmil.learners.calibration import Calibrator
-from torchmil.learners.scaling import ScaledBags
-from torchmil.learners.targets import assign_folds
+from torchmil.learners.core import set_kernels
+from torchmil.learners.core.base import Learner
+from torchmil.learners.core.scaling import ScaledBags
 from torchmil.runtime import Device
 
 _NOISES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
@@ -91,7 +91,7 @@ class SetKernelGP(Learner):
             summaries = torch.cat([self._summaries(chunk) for chunk in data.chunks(4 * _LANDMARKS)], 1)
             self.summaries_ = summaries[:, chosen]
             return set_kernels.summary_distances(summaries, self.summaries_)
-        self._refuse_beyond_reach(data, operations)
+        self._refuse_if_too_slow(data, operations)
         inducing = Bags.from_packed(data.rows(data.rows_of(chosen)), data.sizes[chosen])
         self.instances_, self.sizes_ = inducing.instances, inducing.sizes
         self.likeness_ = set_kernels.self_likeness(inducing, self._tile_budget)

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from torchmil.annotation import Annotation, encode
+from torchmil.annotation import Annotation
 from torchmil.annotator import Annotator
+from torchmil.bags.layouts import RegionMap
+from torchmil.drawing.overlays import HEAT
 from torchmil.evaluation.metrics import score_terms
 from torchmil.io.atomic import PathLike, atomic_path
-from torchmil.report.overlays import HEAT
+from torchmil.io.images.pixels import encode
 from torchmil.report.plots import TermPlots
 
 _SIDE = 192
@@ -40,7 +42,7 @@ class Report:
             "name": annotation.name,
             "scores": [float(f"{value:.5g}") for value in confidence],
             "terms": [terms.index(term) for term in annotation.terms],
-            **(_instances(annotation) if annotation._cut is None else _pictures(annotation)),
+            **(_pictures(annotation) if isinstance(annotation.layout, RegionMap) else _instances(annotation)),
         }
         if truth is not None:
             named = all(isinstance(term, str) for term in truth)
@@ -66,7 +68,7 @@ class Report:
         terms = self.annotator.terms_
         exemplars = [
             exemplar._asdict() | {"picture": exemplar.picture and _base64(exemplar.picture)}
-            for exemplar in self.annotator._exemplars
+            for exemplar in self.annotator.exemplars_
         ]
         page = Environment(loader=PackageLoader("torchmil.report"), autoescape=True).get_template(
             "report.html"
@@ -93,8 +95,7 @@ class Report:
 
 
 def _pictures(annotation: Annotation) -> dict[str, str]:
-    picture = annotation._picture(_SIDE)
-    regions = annotation._regions_at(picture.height, picture.width)
+    picture, regions = annotation.canvas(_SIDE)
     if len(annotation.region_scores) <= 256:
         numbers = regions.astype(np.uint8)
     else:  # red is the low byte and blue minus red the high one, which is zero in a grey picture

@@ -6,15 +6,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchmil.annotation import Annotation, encode
+from torchmil.annotation import Annotation
 from torchmil.annotator import Annotator
+from torchmil.drawing.overlays import overlay
 from torchmil.errors import InputError, OnError
-from torchmil.inputs import FeatureFiles, Images, Inputs, PackedBags
+from torchmil.inputs import Inputs
 from torchmil.io.atomic import write_bytes
-from torchmil.progress import progress_bar
-from torchmil.ranks import Ranks
+from torchmil.io.images.pixels import encode
 from torchmil.report.html_report import Report
-from torchmil.report.overlays import overlay
 from torchmil.report.writers import (
     Writer,
     csv_writer,
@@ -24,6 +23,8 @@ from torchmil.report.writers import (
     text_file,
 )
 from torchmil.runtime import spans
+from torchmil.runtime.progress import progress_bar
+from torchmil.runtime.ranks import Ranks
 
 
 @dataclass
@@ -44,21 +45,21 @@ def write_annotations(
 
     def work(blocks: list[range]) -> Iterator[tuple[list[Annotation], list[tuple[int, InputError]]]]:
         failures: list[tuple[int, InputError]] = []
-        for batches in inputs.blocks(annotator._extractor, blocks, lambda *failure: failures.append(failure)):
+        for batches in inputs.blocks(annotator.extractor_, blocks, lambda *failure: failures.append(failure)):
             results = []
             for batch in batches:
-                for position, result in zip(batch.positions, annotator._annotate_batch(inputs, batch)):
+                for position, result in zip(batch.positions, annotator.annotate_batch(inputs, batch)):
                     if pictures:
                         write_bytes(pictures[position], encode(overlay(result), "PNG", compress_level=1))
                     # Only the report needs pictures, which are most of what would travel to rank 0.
-                    results.append(result if outputs.report else replace(result, _cut=None, _source=None))
+                    results.append(result if outputs.report else replace(result, layout=None, source=None))
             yield results, failures.copy()
             failures.clear()
 
     # The same blocks for any number of ranks, so the same batches, and the same rounding.
-    largest = 1 if isinstance(inputs, FeatureFiles) else 128
     blocks = [
-        range(len(inputs))[span] for span in spans(len(inputs), min(largest, max(8, len(inputs) // 16)))
+        range(len(inputs))[span]
+        for span in spans(len(inputs), min(inputs.most_per_block, max(8, len(inputs) // 16)))
     ]
     leader, done = ranks.rank == 0, 0
     with (
@@ -81,14 +82,12 @@ def write_annotations(
 def _overlay_paths(inputs: Inputs, folder: Path | None) -> list[Path]:
     if folder is None:
         return []
-    if isinstance(inputs, FeatureFiles | PackedBags):
+    if not inputs.has_regions:
         raise InputError(
             f"{inputs.where}: bags of features have no picture to draw overlays on; use --instances"
         )
     paths = [folder / name for name in overlay_names(inputs.names)]
-    if isinstance(inputs, Images) and {p.resolve() for p in paths} & {
-        Path(p).resolve() for p in inputs.items
-    }:
+    if {p.resolve() for p in paths} & {Path(p).resolve() for p in inputs.files}:
         raise InputError(
             f"{folder}: overlays there would replace the images themselves; choose another folder"
         )

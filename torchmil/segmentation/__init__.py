@@ -1,1 +1,5 @@
 """Images to regions."""
+
+from torchmil.registry import Registry
+
+SEGMENTERS = Registry(__name__, ["ncut", "jseg"])

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchmil.functional.color import check_images
+from torchmil.bags.layouts import enlarge
+from torchmil.functional.checks import check_images
 from torchmil.kernels.color import rgb_to_luv, unit_rgb
 from torchmil.runtime import full_precision, images_per_chunk
 
@@ -16,6 +17,7 @@ class Segmenter(nn.Module):
     """``(B, 3, H, W)``, uint8 or float in 0..1, to ``(B, H, W)`` int64 regions numbered from 0."""
 
     memory_budget: int | None
+    reads_features = False  # if true, ``forward`` also takes a backbone's ``(B, C, h, w)`` map, or None
 
     def settings(self) -> dict[str, Any]:
         """Every constructor argument that shapes the result."""
@@ -56,17 +58,3 @@ def shrink_to_luv(images: Tensor, height: int, width: int) -> Tensor:
     if images.shape[-2:] != (height, width):
         images = F.interpolate(images.float(), (height, width), mode="bilinear", antialias=True).round_()
     return rgb_to_luv(images.to(torch.uint8))
-
-
-def enlarge(regions: Tensor, height: int, width: int) -> Tensor:
-    """Nearest-neighbour resampling of ``(..., h, w)`` labels. Enlarging keeps regions connected."""
-    *leading, rows, columns = regions.shape
-    y, x = (
-        (2 * torch.arange(new, device=regions.device) + 1) * old // (2 * new)
-        for old, new in ((rows, height), (columns, width))
-    )
-    wide = regions.gather(-1, x.expand(*leading, rows, -1)).reshape(-1, width)
-    firsts = torch.arange(0, len(wide), rows, device=regions.device)
-    return wide.index_select(0, (firsts[:, None] + y).flatten()).view(
-        *leading, height, width
-    )  # whole rows copy fastest

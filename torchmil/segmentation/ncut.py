@@ -5,6 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from torchmil.bags.layouts import enlarge
 from torchmil.errors import check_choice, check_count, check_positive
 from torchmil.kernels.regions import Partition, region_moments, region_shapes
 from torchmil.kernels.superpixels import Grid, slic, touching
@@ -15,7 +16,7 @@ from torchmil.segmentation.affinity import (
     superpixel_affinity,
     typical_contrast,
 )
-from torchmil.segmentation.base import Segmenter, bounded_size, enlarge, shrink_to_luv
+from torchmil.segmentation.base import Segmenter, bounded_size, shrink_to_luv
 from torchmil.segmentation.connectivity import keep_largest, pixel_neighbours
 from torchmil.segmentation.discretize import discretize
 from torchmil.segmentation.eigensolvers import dense_eigenvectors, pixel_eigenvectors

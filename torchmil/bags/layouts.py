@@ -1,0 +1,60 @@
+"""Where a bag's instances lie: as regions of an image, or as tiles with coordinates."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmil.bags.packed import Bags
+
+
+@dataclass(frozen=True)
+class RegionMap:
+    """Instance i is the pixels where ``ids`` is i.
+
+    Attributes:
+        ids: ``(h, w)`` at the working size.
+        size: the height and width of the image itself.
+    """
+
+    ids: Tensor
+    size: tuple[int, int]
+
+    def at(self, height: int, width: int) -> np.ndarray:
+        """The map at another size."""
+        return enlarge(self.ids, height, width).numpy()
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Instance i lies at ``coords[i]``, an x and a y."""
+
+    coords: np.ndarray
+
+
+Layout = RegionMap | Tiles
+
+
+def tiles_of(bags: Bags) -> list[Tiles | None]:
+    """Each bag's coordinates as a layout, if the bags have any."""
+    if bags.coords is None:
+        return [None] * len(bags)
+    coords = bags.coords.detach().cpu()
+    return [
+        Tiles(part.numpy()) for part in bags.split(coords.double() if coords.is_floating_point() else coords)
+    ]
+
+
+def enlarge(regions: Tensor, height: int, width: int) -> Tensor:
+    """Nearest-neighbour resampling of ``(..., h, w)`` labels. Enlarging keeps regions connected."""
+    *leading, rows, columns = regions.shape
+    y, x = (
+        (2 * torch.arange(new, device=regions.device) + 1) * old // (2 * new)
+        for old, new in ((rows, height), (columns, width))
+    )
+    wide = regions.gather(-1, x.expand(*leading, rows, -1)).reshape(-1, width)
+    firsts = torch.arange(0, len(wide), rows, device=regions.device)
+    return wide.index_select(0, (firsts[:, None] + y).flatten()).view(
+        *leading, height, width
+    )  # whole rows copy fastest

@@ -1,0 +1,309 @@
+"""Ragged bags of instances: the one data type between stages."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmil.errors import InputError
+from torchmil.runtime import upload
+
+Columns = range | slice | Sequence[int]
+
+
+class Bags:
+    """Bags of any sizes, packed one after another into a single matrix.
+
+    Args:
+        bags: one ``(instances, D)`` array or tensor per bag. Tensors keep their gradients.
+        sources: feature source name -> its run of columns. By default, one source.
+        names: one name per bag.
+        coords: one ``(instances, 2)`` array per bag, such as the positions of a slide's patches.
+        shared_units: the sources whose columns share one unit, and so are scaled by one factor.
+
+    Attributes:
+        instances: ``(total, D)``.
+        sizes: ``(B,)`` int64, on the same device.
+        host_sizes: the sizes as a NumPy array, for planning chunks without waiting for the device.
+        coords: ``(total, 2)`` or None, packed like the instances.
+
+    >>> bags = Bags([np.zeros((2, 3)), np.ones((5, 3))], names=["a", "b"])
+    >>> len(bags), bags.sizes.tolist(), tuple(bags[1].shape), bags[::-1].names
+    (2, [2, 5], (5, 3), ['b', 'a'])
+    """
+
+    def __init__(
+        self,
+        bags: Iterable[Any],
+        *,
+        sources: Mapping[str, Columns] | None = None,
+        names: Sequence[str] | None = None,
+        coords: Iterable[Any] | None = None,
+        shared_units: Iterable[str] = (),
+    ) -> None:
+        if isinstance(bags, Bags):
+            sources, shared_units = sources or bags.sources, shared_units or bags.shared_units
+            names = bags.names if names is None else names
+            if coords is None and bags.coords is not None:
+                coords = bags.split(bags.coords)
+        bags = list(bags)
+        if names is not None and len(names) != len(bags):
+            raise InputError(f"got {len(names)} names for {len(bags)} bags")
+        parts = [_as_matrix(bag, _label(names, i)) for i, bag in enumerate(bags)]
+        for i, part in enumerate(parts):
+            if part.shape[1] != parts[0].shape[1]:
+                raise InputError(
+                    f"{_label(names, i)} has {part.shape[1]} columns, "
+                    f"but {_label(names, 0)} has {parts[0].shape[1]}"
+                )
+        sizes = [len(part) for part in parts]
+        packed = None
+        if coords is not None:
+            positions = [_as_tensor(position) for position in coords]
+            if [len(position) for position in positions] != sizes:
+                raise InputError("coords must have one row for each instance of each bag")
+            packed = torch.cat(positions) if positions else None
+        instances = torch.cat(parts) if parts else torch.empty(0, 0, device="cpu")
+        self._set(instances, sizes, sources, names, packed, shared_units)
+
+    def _set(
+        self,
+        instances: Tensor,
+        sizes: Any,
+        sources: Mapping[str, Columns] | None,
+        names: Sequence[str] | None,
+        coords: Tensor | None,
+        shared_units: Iterable[str],
+    ) -> None:
+        self.host_sizes = np.array(sizes.tolist() if isinstance(sizes, Tensor) else sizes, dtype=np.int64)
+        self.names = None if names is None else [str(name) for name in names]
+        if self.names is not None and len(self.names) != len(self):
+            raise InputError(f"got {len(self.names)} names for {len(self)} bags")
+        if instances.ndim != 2 or self.host_sizes.ndim != 1 or self.host_sizes.sum() != len(instances):
+            raise InputError(f"the sizes do not add up to instances of shape {tuple(instances.shape)}")
+        if (self.host_sizes < 1).any():
+            raise InputError(f"{self.label(int(self.host_sizes.argmin()))} is empty")
+        if coords is not None and len(coords) != len(instances):
+            raise InputError(f"got {len(coords)} coords for {len(instances)} instances")
+        self.instances = instances if instances.is_floating_point() else instances.float()
+        self.sizes = upload(self.host_sizes, instances.device)
+        self.sources = _as_sources(sources, instances.shape[1])
+        self.coords = None if coords is None else coords.to(instances.device)
+        self.shared_units = frozenset(shared_units) & set(self.sources)
+
+    @classmethod
+    def from_packed(
+        cls,
+        instances: Tensor,
+        sizes: Any,
+        *,
+        sources: Mapping[str, Columns] | None = None,
+        names: Sequence[str] | None = None,
+        coords: Tensor | None = None,
+        shared_units: Iterable[str] = (),
+    ) -> Bags:
+        """Wrap a ``(total, D)`` matrix and the bags' sizes, without a copy."""
+        bags = cls.__new__(cls)
+        cls._set(bags, _as_tensor(instances), sizes, sources, names, coords, shared_units)
+        return bags
+
+    @classmethod
+    def from_padded(cls, x: Tensor, mask: Tensor, **details: Any) -> Bags:
+        """Pack ``x (B, N, D)`` where ``mask (B, N)`` is true. ``details`` go to `from_packed`."""
+        x, mask = _as_tensor(x), _as_tensor(mask).bool()
+        if x.ndim != 3 or mask.shape != x.shape[:2]:
+            raise InputError(
+                f"x must be (B, N, D) and mask (B, N), got {tuple(x.shape)}, {tuple(mask.shape)}"
+            )
+        return cls.from_packed(x[mask], mask.sum(1), **details)
+
+    @classmethod
+    def cat(cls, parts: Sequence[Bags]) -> Bags:
+        """Join sets of bags that have the same sources."""
+        if not parts or any(part.sources != parts[0].sources for part in parts):
+            raise InputError("can only join one or more sets of bags with the same feature sources")
+        coords = [part.coords for part in parts if part.coords is not None]
+        named = all(part.names is not None for part in parts)
+        return cls._like(
+            parts[0],
+            torch.cat([part.instances for part in parts]),
+            np.concatenate([part.host_sizes for part in parts]),
+            [name for part in parts for name in part.names or ()] if named else None,
+            torch.cat(coords) if len(coords) == len(parts) else None,
+        )
+
+    def _like(self, instances: Tensor, sizes: Any, names: list[str] | None, coords: Tensor | None) -> Bags:
+        return Bags.from_packed(
+            instances, sizes, sources=self.sources, names=names, coords=coords, shared_units=self.shared_units
+        )
+
+    def with_instances(self, instances: Tensor) -> Bags:
+        """The same bags with other ``(total, any width)`` rows, such as an encoder's output."""
+        if instances.ndim != 2 or len(instances) != len(self.instances):
+            raise InputError(f"expected {len(self.instances)} rows, got shape {tuple(instances.shape)}")
+        other = copy.copy(self)
+        other.instances, other.sizes = instances, self.sizes.to(instances.device)
+        other.coords = None if self.coords is None else self.coords.to(instances.device)
+        if instances.shape[1] != self.width:
+            other.sources, other.shared_units = _as_sources(None, instances.shape[1]), frozenset()
+        return other
+
+    def to(self, *args: Any, **kwargs: Any) -> Bags:
+        """Move or cast the instances, with the arguments of ``Tensor.to``."""
+        return self.with_instances(self.instances.to(*args, **kwargs))
+
+    def pin_memory(self) -> Bags:
+        """Called by a ``DataLoader`` with ``pin_memory=True``."""
+        return self.with_instances(self.instances.pin_memory())
+
+    def padded(self) -> tuple[Tensor, Tensor]:
+        """``x (B, largest size, D)``, padded with zeros, and ``mask (B, largest size)``."""
+        slots = torch.arange(int(self.host_sizes.max(initial=0)), device=self.device)
+        mask = slots < self.sizes[:, None]
+        rows = ((self.sizes.cumsum(0) - self.sizes)[:, None] + slots) * mask
+        return self.instances[rows].masked_fill(~mask[..., None], 0), mask
+
+    def split(self, values: Tensor) -> list[Tensor]:
+        """Cut a tensor with one row per instance into one tensor per bag."""
+        return list(values.split(self.host_sizes.tolist())) if len(self) else []
+
+    def read_rows(self, index: np.ndarray | slice) -> Tensor:
+        """Instances by their row numbers, without gradients. With `read_bags`, it makes this a `BagStore`."""
+        rows = self.instances.detach()
+        return rows[index] if isinstance(index, slice) else rows.index_select(0, upload(index, self.device))
+
+    def read_bags(self, index: np.ndarray | slice) -> Bags:
+        """Some of the bags, without gradients."""
+        bags = self[index]
+        return bags.with_instances(bags.instances.detach())
+
+    def label(self, index: int) -> str:
+        """How messages refer to a bag."""
+        return _label(self.names, index)
+
+    @property
+    def bag_index(self) -> Tensor:
+        """``(total,)``: the bag that each instance belongs to."""
+        return torch.repeat_interleave(self.sizes, output_size=len(self.instances))
+
+    @property
+    def host_starts(self) -> np.ndarray:
+        """The first row of each bag."""
+        return self.host_sizes.cumsum() - self.host_sizes
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (len(self),)
+
+    @property
+    def width(self) -> int:
+        return self.instances.shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.instances.device
+
+    def __len__(self) -> int:
+        return len(self.host_sizes)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.split(self.instances))
+
+    @overload
+    def __getitem__(self, key: int) -> Tensor: ...
+    @overload
+    def __getitem__(self, key: slice | Sequence[Any] | np.ndarray | Tensor) -> Bags: ...
+    def __getitem__(self, key: Any) -> Tensor | Bags:
+        """An integer gives one bag's matrix. A slice, indices or a mask give `Bags`."""
+        if isinstance(key, tuple) and len(key) == 2 and key[1] is Ellipsis:
+            key = key[0]
+        index = np.arange(len(self))[key.tolist() if isinstance(key, Tensor) else key]
+        starts, sizes = self.host_starts[index], self.host_sizes[index]
+        if index.ndim == 0:
+            return self.instances[starts : starts + sizes]
+        rows: slice | Tensor
+        if isinstance(key, slice) and key.step in (None, 1) and len(index):
+            rows = slice(starts[0], starts[-1] + sizes[-1])
+        else:
+            rows = upload(packed_rows(starts, sizes), self.device)
+        names = None if self.names is None else [self.names[i] for i in index]
+        return self._like(
+            self.instances[rows], sizes, names, None if self.coords is None else self.coords[rows]
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Bags({len(self)} bags, {len(self.instances)} instances x {self.width}, "
+            f"sources={list(self.sources)}, device='{self.device}')"
+        )
+
+
+def packed_rows(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The rows of several bags, one bag after another.
+
+    >>> packed_rows(np.array([7, 0]), np.array([2, 3])).tolist()
+    [7, 8, 0, 1, 2]
+    """
+    return np.repeat(starts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
+
+
+def bag_spans(sizes: np.ndarray, instances: int) -> list[slice]:
+    """Runs of whole bags with at most ``instances`` instances each. A larger bag goes alone."""
+    ends, cuts = sizes.cumsum(), [0]
+    while cuts[-1] < len(sizes):
+        limit = ends[cuts[-1]] - sizes[cuts[-1]] + instances
+        cuts.append(max(cuts[-1] + 1, int(np.searchsorted(ends, limit, side="right"))))
+    return [slice(start, stop) for start, stop in pairwise(cuts)]
+
+
+def as_bags(bags: Bags | Iterable[Any]) -> Bags:
+    """`Bags` as they are; a list of matrices packed."""
+    return bags if isinstance(bags, Bags) else Bags(bags)
+
+
+def _label(names: Sequence[str] | None, index: int) -> str:
+    return f"bag {index}" if names is None else f"bag {index} ({str(names[index])!r})"
+
+
+def _as_tensor(values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values
+    array = np.asarray(values)
+    if array.dtype.kind == "O":
+        array = array.astype(np.float64)
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def _as_matrix(bag: Any, label: str) -> Tensor:
+    try:
+        matrix = _as_tensor(bag)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{label} is not a matrix of numbers") from error
+    if matrix.numel() == 0:
+        raise InputError(f"{label} is empty")
+    if matrix.ndim != 2 or matrix.is_complex():
+        raise InputError(
+            f"{label} must be a real (instances, features) matrix, got shape {tuple(matrix.shape)}"
+        )
+    return matrix if matrix.is_floating_point() else matrix.float()
+
+
+def _as_sources(sources: Mapping[str, Columns] | None, width: int) -> dict[str, range]:
+    if not sources:
+        return {"features": range(width)}
+    runs = {}
+    for name, columns in sources.items():
+        run = range(width)[columns] if isinstance(columns, slice) else columns
+        if len(run) == 0 or list(run) != list(range(run[0], run[0] + len(run))):
+            raise InputError(f"source {name!r} must be a run of adjacent columns, got {columns!r}")
+        runs[name] = range(run[0], run[0] + len(run))
+    runs = dict(sorted(runs.items(), key=lambda item: item[1].start))
+    if [0, *(run.stop for run in runs.values())] != [*(run.start for run in runs.values()), width]:
+        raise InputError(f"the sources must cover each of the {width} columns once, got {runs}")
+    return runs

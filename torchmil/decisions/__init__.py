@@ -1,0 +1,1 @@
+"""From scores to answers: tasks, calibration, thresholds and folds."""

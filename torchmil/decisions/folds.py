@@ -1,0 +1,40 @@
+"""Folds that keep groups whole."""
+
+from typing import Any
+
+import numpy as np
+
+from torchmil.errors import InputError
+from torchmil.runtime.arrays import to_numpy
+
+
+def encode_groups(groups: Any, count: int) -> np.ndarray | None:
+    """Group names as numbers from 0."""
+    if groups is None:
+        return None
+    values = to_numpy(groups)
+    if values.shape != (count,):
+        raise InputError(f"groups must have one entry for each of the {count} bags, got shape {values.shape}")
+    return np.unique(values.astype(str), return_inverse=True)[1]
+
+
+def assign_folds(y: np.ndarray, groups: np.ndarray | None, folds: int, seed: int) -> np.ndarray:
+    """A fold number per bag that keeps groups together and spreads each term, the rarest first.
+
+    scikit-learn's stratified splitters take one class per sample; this is the multi-label kind
+    (iterative stratification, Sechidis et al.). With fewer groups than folds, each is a fold.
+    """
+    groups = np.arange(len(y)) if groups is None else groups
+    # Both the presence and the absence of a term can be what is rare.
+    marks = np.concatenate([y == 1, y == 0], axis=1).astype(np.float64)
+    shares = np.zeros((groups.max() + 1, marks.shape[1]))
+    np.add.at(shares, groups, marks / np.maximum(marks.sum(0), 1))
+    order = np.random.default_rng(seed).permutation(len(shares))
+    order = order[np.argsort(-shares[order].max(1), kind="stable")]
+    held = np.zeros((min(folds, len(shares)), marks.shape[1]))
+    sizes, fold_of = np.zeros(len(held)), np.zeros(len(shares), dtype=np.int64)
+    for group in order:
+        fold = fold_of[group] = np.lexsort((sizes, (held @ shares[group]).round(12)))[0]
+        held[fold] += shares[group]
+        sizes[fold] += 1
+    return fold_of[groups]

@@ -1,0 +1,6 @@
+"""Images to bags: the pipeline, its files, and streaming images through it."""
+
+from torchmil.extraction.pipeline import Extractor
+from torchmil.extraction.streaming import Batch
+
+__all__ = ["Batch", "Extractor"]

@@ -1,0 +1,98 @@
+"""An extractor as settings and weights: saving it, restoring it, and telling two apart."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from torchmil.errors import InputError
+from torchmil.extraction.pipeline import Extractor
+from torchmil.features.backbones import Backbone
+from torchmil.features.region_features import SOURCES, RegionFeatures
+from torchmil.io.model_files import checksum, read_file, to_json, write_file
+from torchmil.registry import Description, missing_stage
+from torchmil.segmentation import SEGMENTERS
+
+
+class Stored(NamedTuple):
+    """An extractor from a folder of shards, and the fingerprint that those shards carry.
+
+    The fingerprint is that of the file as it was written, so no later setting can change it.
+    """
+
+    extractor: Extractor
+    fingerprint: str
+
+
+def describe(extractor: Extractor) -> Description:
+    """Every setting, resolved: no preset's name and no implied default."""
+    features: Any = {"own": type(extractor.features).__name__}
+    if type(extractor.features) is RegionFeatures:
+        features = [_describe_source(source) for source in extractor.features.sources]
+    return {
+        "segmenter": SEGMENTERS.describe(extractor.segmenter),
+        "features": features,
+        "size": extractor.size,
+    }
+
+
+def _describe_source(source: str | nn.Module) -> Any:
+    if isinstance(source, str):
+        return source
+    return {"backbone": source.settings} if type(source) is Backbone else {"own": type(source).__name__}
+
+
+def fingerprint(extractor: Extractor) -> str:
+    """Equal for two extractors exactly when their settings and their weights are."""
+    return checksum(describe(extractor), extractor.state_dict())
+
+
+def differences(first: Extractor, second: Extractor) -> list[str]:
+    """What would make their bags differ, if anything."""
+    ours, theirs = describe(first), describe(second)
+    settings = [key for key in ours if to_json(ours[key]) != to_json(theirs[key])]
+    return settings or ["backbone weights"] * (fingerprint(first) != fingerprint(second))
+
+
+def write_extractor(path: Path, extractor: Extractor) -> None:
+    write_file(path, "extractor", {"extractor": describe(extractor)}, extractor.state_dict())
+
+
+def read_extractor(path: Path) -> Stored:
+    record, state = read_file(path, "extractor")
+    return Stored(restore(record["extractor"], state), checksum(record["extractor"], state))
+
+
+def restore(
+    description: Description, state: dict[str, Tensor], segmenter: Any = None, features: Any = None
+) -> Extractor:
+    """The extractor that `describe` described. ``segmenter`` and ``features`` stand in for a user's own."""
+    if "own" not in description["segmenter"] or segmenter is None:
+        segmenter = SEGMENTERS.build(description["segmenter"])
+    extractor = Extractor(
+        segmenter, _restore_features(description["features"], features), description["size"]
+    )
+    extractor.load_state_dict(state)
+    return extractor
+
+
+def _restore_features(saved: Any, given: Any) -> Any:
+    if isinstance(saved, dict):
+        return missing_stage(saved) if given is None else given
+    if isinstance(given, RegionFeatures):
+        given = given.sources
+    candidates = given if isinstance(given, list | tuple) else [given]
+    own = [module for module in candidates if isinstance(module, nn.Module) and type(module) is not Backbone]
+    sources: list[str | nn.Module] = []
+    for source in saved:
+        if isinstance(source, str):
+            if source not in SOURCES:
+                raise InputError(
+                    f"names a feature source, {source!r}, that this version of torchmil does not have"
+                )
+            sources.append(source)
+        elif "backbone" in source:
+            sources.append(Backbone.rebuild(source["backbone"]))
+        else:
+            sources.append(own.pop(0) if own else missing_stage(source))
+    return sources

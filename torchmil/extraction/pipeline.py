@@ -1,0 +1,75 @@
+"""The stages that turn a batch of images into bags."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchmil.bags import Bags
+from torchmil.errors import InputError, check_count
+from torchmil.features.region_features import RegionFeatures
+from torchmil.segmentation.base import Segmenter
+
+
+class Extractor(nn.Module):
+    """A segmenter, region features and a working size: all that decides what bag an image becomes."""
+
+    def __init__(self, segmenter: Any, features: Any, size: int) -> None:
+        super().__init__()
+        check_count("size", size)
+        if isinstance(segmenter, type) or not callable(segmenter):
+            raise InputError(f"segmenter must be a module such as NCut(), got {segmenter!r}")
+        self.segmenter, self.size = copy.deepcopy(segmenter), size
+        features = copy.deepcopy(features)
+        self.features = features if _makes_bags(features) else RegionFeatures(features)
+        self.device = torch.device("cpu")
+        self.batch_size: int | None = None
+        self.eval()
+
+    def place(self, device: torch.device, batch_size: int | None) -> "Extractor":
+        """Move to a device. Small batches suit a CPU's caches, and large ones a GPU."""
+        check_count("batch_size", batch_size, optional=True)
+        self.device, self.batch_size = (
+            device,
+            batch_size or (max(16, torch.get_num_threads()) if device.type == "cpu" else 64),
+        )
+        return self.to(device)
+
+    @torch.no_grad()
+    def forward(self, images: Tensor) -> tuple[Bags, Tensor]:
+        """``(B, 3, H, W)`` uint8 to the bags and the ``(B, H, W)`` regions. Each network runs once."""
+        if (
+            isinstance(self.segmenter, Segmenter)
+            and self.segmenter.reads_features
+            and type(self.features) is RegionFeatures
+        ):
+            cells = self.features.network_maps(images)
+            regions = self.segmenter(images, next(iter(cells.values()), None))
+            return self.features(images, regions, cells), regions
+        regions = self.segmenter(images)
+        if not isinstance(self.segmenter, Segmenter):
+            regions = _renumber(regions, images)
+        return self.features(images, regions), regions
+
+
+def _makes_bags(features: Any) -> bool:
+    """Whether this is a whole stage, (images, regions) -> Bags, rather than a spec or a feature map."""
+    if not isinstance(features, nn.Module):
+        return False
+    try:
+        parameters = inspect.signature(features.forward).parameters.values()
+    except ValueError:  # a TorchScript module has no signature
+        return False
+    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) == 2
+
+
+def _renumber(regions: Any, images: Tensor) -> Tensor:
+    """A user's segmenter may start at 1, or leave gaps."""
+    regions = torch.as_tensor(regions, device=images.device)
+    if regions.shape != images[:, 0].shape:
+        raise InputError(
+            f"the segmenter must return the shape {tuple(images[:, 0].shape)}, got {tuple(regions.shape)}"
+        )
+    return torch.stack([image.unique(return_inverse=True)[1] for image in regions])

@@ -1,0 +1,105 @@
+"""Decode and upload the next window of images while the device works on this one."""
+
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from os import PathLike
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmil.errors import InputError, MissingExtraError, OnError
+from torchmil.io.images.reading import Picture, load_with_picture
+
+_Loaded = tuple[Tensor, tuple[int, int], Picture]
+
+
+class Window(NamedTuple):
+    """Some images, decoded.
+
+    Attributes:
+        stacks: for each shape, the images' positions and their ``(n, 3, h, w)`` pixels on the device.
+        originals: by position and in order, each image's own height and width, and its picture.
+    """
+
+    stacks: list[tuple[list[int], Tensor]]
+    originals: dict[int, tuple[tuple[int, int], Picture]]
+
+
+def prefetch(
+    images: Any, windows: Iterable[Sequence[int]], size: int, device: torch.device, on_error: OnError | None
+) -> Generator[Window, None, None]:
+    """One `Window` for each list of positions, without the images that ``on_error`` is told of."""
+    threads = torch.get_num_threads()
+    # On a CPU, decoding is about a sixth of the work. Beyond 12 threads they only wait for Python's lock.
+    decoders = ThreadPoolExecutor(-(-threads // 4) if device.type == "cpu" else min(12, max(4, threads)))
+    stacker = ThreadPoolExecutor(1)
+    stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def begin(window: Sequence[int]) -> tuple[dict[int, Future[_Loaded]], Future[Window]]:
+        loads = {position: _load(images[position], position, size, decoders) for position in window}
+        return loads, stacker.submit(_stack, loads, device, stream)
+
+    try:
+        begun = map(begin, windows)
+        ahead = next(begun, None)
+        while ahead is not None:
+            (loads, stacked), ahead = ahead, next(begun, None)
+            window = stacked.result()
+            for position, load in loads.items():
+                if (error := load.exception()) is not None:
+                    if (
+                        on_error is None
+                        or not isinstance(error, InputError)
+                        or isinstance(error, MissingExtraError)
+                    ):
+                        raise error
+                    on_error(position, error)
+            if stream is not None:
+                for _, pixels in window.stacks:
+                    pixels.record_stream(torch.cuda.current_stream(device))
+            yield window
+    finally:
+        decoders.shutdown(cancel_futures=True)
+        stacker.shutdown(cancel_futures=True)
+
+
+def _load(item: Any, position: int, size: int, decoders: ThreadPoolExecutor) -> Future[_Loaded]:
+    """Only files go to the threads: what a Dataset hands out need not be safe to use from several."""
+    image = item[0] if isinstance(item, tuple) and item else item  # it may be (image, label)
+    if isinstance(image, str | PathLike):
+        return decoders.submit(load_with_picture, image, size)
+    future: Future[_Loaded] = Future()
+    try:
+        future.set_result(load_with_picture(image, size))
+    except InputError as error:
+        future.set_exception(InputError(f"image {position}: {error}"))
+    return future
+
+
+def _stack(loads: dict[int, Future[_Loaded]], device: torch.device, stream: Any) -> Window:
+    loaded = {position: load.result() for position, load in loads.items() if load.exception() is None}
+    by_shape = defaultdict(list)
+    for position, (pixels, _, _) in loaded.items():
+        by_shape[pixels.shape].append(position)
+    stacks = [
+        (group, _to_device([loaded[i][0] for i in group], device, stream)) for group in by_shape.values()
+    ]
+    return Window(stacks, {position: (size, picture) for position, (_, size, picture) in loaded.items()})
+
+
+def _to_device(images: list[Tensor], device: torch.device, stream: Any) -> Tensor:
+    """NumPy does the copying, because a torch op on this thread would start a second team of threads."""
+    arrays = [image.numpy() for image in images]
+    if stream is None:
+        return torch.from_numpy(np.stack(arrays)).to(device)
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        pinned = torch.empty(
+            (len(arrays), *arrays[0].shape), dtype=torch.uint8, device="cpu", pin_memory=True
+        )
+        np.stack(arrays, out=pinned.numpy())
+        uploaded = pinned.to(device, non_blocking=True)
+    stream.synchronize()  # only this thread waits
+    return uploaded

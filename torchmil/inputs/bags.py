@@ -1,0 +1,72 @@
+"""Bags of features, in memory or in one file each."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from torchmil.bags import Bags, bag_spans
+from torchmil.bags.layouts import tiles_of
+from torchmil.errors import OnError
+from torchmil.extraction import Batch, Extractor
+from torchmil.inputs.base import Inputs
+from torchmil.io.bags.feature_files import read_feature_files
+from torchmil.runtime.progress import Progress
+
+
+class PackedBags(Inputs):
+    """Bags that are already in memory."""
+
+    def __init__(self, bags: Bags, where: object = "the bags") -> None:
+        self.bags, self.where, self.named = bags, where, bags.names is not None
+        self.names = bags.names or [str(i) for i in range(len(bags))]
+
+    def _take(self, positions: Sequence[int]) -> Batch:
+        run = len(positions) and list(positions) == list(range(positions[0], positions[-1] + 1))
+        key = slice(positions[0], positions[-1] + 1) if run else np.array(positions, dtype=np.int64)
+        bags = self.bags[key]  # a slice copies nothing
+        return Batch(list(positions), bags, tiles_of(bags))
+
+    def batches(
+        self, extractor: Extractor | None, positions: Sequence[int], on_error: OnError | None
+    ) -> Iterator[Batch]:
+        return (
+            self._take(positions[span]) for span in bag_spans(self.bags.host_sizes[list(positions)], 16384)
+        )
+
+    def load(
+        self,
+        extractor: Extractor | None,
+        positions: Sequence[int],
+        on_error: OnError | None,
+        progress: Progress,
+    ) -> Batch:
+        return self._take(positions)
+
+
+class FeatureFiles(Inputs):
+    """One bag per file."""
+
+    most_per_block = 1
+
+    def __init__(self, paths: list[Path], names: list[str], where: object) -> None:
+        self.files, self.names, self.where = paths, names, where
+
+    def batches(
+        self, extractor: Extractor | None, positions: Sequence[int], on_error: OnError | None
+    ) -> Iterator[Batch]:
+        return (batch for i in positions if (batch := self.load(None, [i], on_error, False)).positions)
+
+    def load(
+        self,
+        extractor: Extractor | None,
+        positions: Sequence[int],
+        on_error: OnError | None,
+        progress: Progress,
+    ) -> Batch:
+        report = on_error and (lambda i, error: on_error(positions[i], error))
+        bags = read_feature_files(
+            [self.files[i] for i in positions], [self.names[i] for i in positions], report
+        )
+        read = set(bags.names or ())
+        return Batch([i for i in positions if self.names[i] in read], bags, tiles_of(bags))

@@ -1,0 +1,1 @@
+"""Files of bags: the field's formats, slide features, and our own shards."""

@@ -1,0 +1,116 @@
+"""A folder of extracted bags: the extractor that made them, shards, and a list of the shards."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from torchmil.bags import Bags
+from torchmil.bags.layouts import Layout, RegionMap, tiles_of
+from torchmil.errors import InputError, one_line
+from torchmil.io.atomic import write_bytes
+from torchmil.io.limits import MAX_HEADER_BYTES
+from torchmil.io.model_files import FORMAT_VERSION, check_version, read_file, to_json, write_file
+from torchmil.io.tables import read_bytes
+
+EXTRACTOR_FILE = "extractor.safetensors"
+MANIFEST_FILE = "manifest.json"
+SHARD_NAME = re.compile(r"shard-[0-9a-f]{24}\.safetensors")
+
+
+def write_shard(path: Path, bags: Bags, layouts: Sequence[Layout | None], fingerprint: str) -> None:
+    """Store named bags, where their instances lie, and the fingerprint of the extractor that made them."""
+    tensors = {"instances": bags.instances, "sizes": bags.sizes}
+    if bags.coords is not None:
+        tensors["coords"] = bags.coords
+    maps = [layout for layout in layouts if isinstance(layout, RegionMap)]
+    kind = torch.uint8 if bags.host_sizes.max() <= 256 else torch.int32
+    tensors |= {f"regions.{i}": regions.ids.to(kind) for i, regions in enumerate(maps)}
+    record = {
+        "extractor": fingerprint,
+        "names": bags.names,
+        "image_sizes": [regions.size for regions in maps],
+        "sources": [[name, run.start, run.stop] for name, run in bags.sources.items()],
+        "shared_units": sorted(bags.shared_units),
+    }
+    write_file(path, "shard", record, tensors)
+
+
+def read_shard(path: Path, fingerprint: str) -> tuple[Bags, Sequence[Layout | None]]:
+    """The bags and the layouts of one shard, which the extractor of that fingerprint must have made."""
+    record, tensors = read_file(path, "shard")
+    if record["extractor"] != fingerprint:
+        raise InputError(f"{path}: made with another configuration than the rest of its folder")
+    bags = Bags.from_packed(
+        tensors["instances"],
+        tensors["sizes"],
+        sources={name: range(start, stop) for name, start, stop in record["sources"]},
+        names=record["names"],
+        coords=tensors.get("coords"),
+        shared_units=record["shared_units"],
+    )
+    maps = [RegionMap(tensors[f"regions.{i}"], tuple(size)) for i, size in enumerate(record["image_sizes"])]
+    return bags, maps or tiles_of(bags)
+
+
+def write_manifest(
+    folder: Path, fingerprint: str, shards: dict[str, list[str]], unreadable: list[str]
+) -> None:
+    """Written last: it says that the extraction is complete, and which images each shard holds, or none."""
+    listed = [{"file": file, "images": images} for file, images in shards.items()]
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "extractor": fingerprint,
+        "shards": listed,
+        "unreadable": unreadable,
+    }
+    write_bytes(folder / MANIFEST_FILE, to_json(manifest).encode())
+
+
+def is_shard_folder(path: Path) -> bool:
+    """Whether ``torchmil extract`` wrote, or began to write, this folder."""
+    return (path / EXTRACTOR_FILE).is_file()
+
+
+class ShardFolder:
+    """Reads a finished extraction, a shard at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, path = folder, folder / MANIFEST_FILE
+        if not path.exists():
+            raise InputError(f"{folder}: the extraction is unfinished; run the same torchmil extract again")
+        content = read_bytes(path, 16 * MAX_HEADER_BYTES)
+        try:
+            manifest = json.loads(content)
+            check_version(path, manifest["format_version"])
+            self.fingerprint: str = manifest["extractor"]
+            self.shards: dict[str, list[str]] = {s["file"]: list(s["images"]) for s in manifest["shards"]}
+            self.unreadable = list(map(str, manifest["unreadable"]))
+            if not all(map(SHARD_NAME.fullmatch, self.shards)):
+                raise ValueError("it lists a file that is not a shard")
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise InputError(f"{path}: damaged: {one_line(error)}") from error
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Every image, in the order of the bags."""
+        return [name for images in self.shards.values() for name in images]
+
+    def read(self, file: str) -> tuple[Bags, Sequence[Layout | None]]:
+        bags, layouts = read_shard(self.folder / file, self.fingerprint)
+        if bags.names != self.shards[file]:
+            raise InputError(f"{self.folder / file}: holds other images than {MANIFEST_FILE} says")
+        return bags, layouts
+
+    def __iter__(self) -> Iterator[tuple[Bags, Sequence[Layout | None]]]:
+        return map(self.read, self.shards)
+
+    def bags(self) -> Bags:
+        if not self.shards:
+            raise InputError(f"{self.folder}: holds no bags")
+        return Bags.cat([bags for bags, _ in self])

@@ -1,0 +1,145 @@
+"""Which terms each image has."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchmil.errors import InputError, listing
+from torchmil.io.atomic import PathLike
+from torchmil.io.folders import FEATURE_SUFFIXES, IMAGE_SUFFIXES, find_files, match_names
+from torchmil.io.labels.layouts import Marks, check_size, parse_table, term_key
+from torchmil.io.tables import header_key, read_rows
+
+
+@dataclass(eq=False, repr=False)
+class Labels:
+    """Images and their terms.
+
+    Attributes:
+        images: the names, as the table gives them and in its order.
+        terms: the terms, sorted.
+        matrix: ``(images, terms)`` float32: 1 present, 0 absent, NaN unknown.
+        columns: the table's other columns, such as a patient's id, with one text per image.
+        path: the file that they were read from, for messages.
+        unmentioned: what holds for any other term: 0, or NaN for a table with explicit negatives.
+    """
+
+    images: list[str]
+    terms: list[str]
+    matrix: np.ndarray
+    columns: dict[str, list[str]] = field(default_factory=dict)
+    path: Path | None = None
+    unmentioned: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.matrix = np.asarray(self.matrix, dtype=np.float32)
+        if self.matrix.shape != (len(self.images), len(self.terms)):
+            raise InputError(
+                f"a matrix of shape {self.matrix.shape} does not fit "
+                f"{len(self.images)} images and {len(self.terms)} terms"
+            )
+
+    @classmethod
+    def from_terms(
+        cls, terms: Iterable[Iterable[str] | str], images: Sequence[str] | None = None
+    ) -> "Labels":
+        """From one list of terms per image. A lone string is split at semicolons, as in a table.
+
+        >>> Labels.from_terms([["sky", "cow"], "sky", []]).matrix.tolist()
+        [[1.0, 1.0], [0.0, 1.0], [0.0, 0.0]]
+        """
+        rows = [_as_list(row) for row in terms]
+        for i, row in enumerate(rows):
+            if not all(isinstance(term, str) for term in row):
+                raise InputError(
+                    f"the terms of image {i} must be text, got {row!r:.60}; "
+                    "for a 0/1 matrix, pass Labels(images, terms, matrix)"
+                )
+        names = sorted({str(term) for row in rows for term in row})
+        column = {term: i for i, term in enumerate(names)}
+        matrix = np.zeros((len(rows), len(names)), dtype=np.float32)
+        for i, row in enumerate(rows):
+            matrix[i, [column[term] for term in row]] = 1
+        return cls([str(i) for i in range(len(rows))] if images is None else list(images), names, matrix)
+
+    def __repr__(self) -> str:
+        return f"Labels({len(self)} images, {len(self.terms)} terms: {listing(self.terms, 4)})"
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def select(self, rows: Sequence[int] | np.ndarray) -> "Labels":
+        """The labels of some of the images."""
+        columns = {name: [values[i] for i in rows] for name, values in self.columns.items()}
+        return replace(
+            self, images=[self.images[i] for i in rows], matrix=self.matrix[list(rows)], columns=columns
+        )
+
+    def column(self, name: str) -> list[str]:
+        """One of the other columns, by its header in any letter case. Every image must have a value."""
+        for header, values in self.columns.items():
+            if header_key(header) == header_key(name):
+                if blank := [image for image, value in zip(self.images, values) if not value]:
+                    raise InputError(
+                        f"{self.path or 'the labels'}: the column {header!r} is blank for {listing(blank)}"
+                    )
+                return values
+        others = listing(self.columns) or "none"
+        raise InputError(f"{self.path or 'the labels'}: no column {name!r}; those beside the terms: {others}")
+
+    def paths_in(self, folder: PathLike) -> list[Path]:
+        """Each image's file in a folder, in this table's order. Names match as they do in ``fit``."""
+        names = find_files(folder, IMAGE_SUFFIXES)
+        return [
+            Path(folder, names[i]) for i in match_names(self.images, names, folder, self.path or "the labels")
+        ]
+
+    def matrix_for(self, terms: Sequence[str]) -> np.ndarray:
+        """The columns of ``terms``, matched in any letter case. Others are filled with ``unmentioned``."""
+        place = {term_key(term): i for i, term in enumerate(self.terms)} | {
+            t: i for i, t in enumerate(self.terms)
+        }
+        padded = np.pad(self.matrix, ((0, 0), (0, 1)), constant_values=self.unmentioned)
+        return padded[:, [place.get(term, place.get(term_key(term), -1)) for term in terms]]
+
+
+def _as_list(row: object) -> list[Any]:
+    if isinstance(row, str):
+        return [term for term in map(str.strip, row.split(";")) if term]
+    return list(row) if isinstance(row, Iterable) else [row]
+
+
+def read_labels(path: PathLike) -> Labels:
+    """Read a CSV, TSV, xlsx, JSON or JSON Lines table, or a folder with one subfolder per class.
+
+    Tables may list the terms in one column, give one row per (image, term), or have one column per
+    term. Terms that differ only in letter case or spacing are one term, in its commonest spelling.
+    """
+    path = Path(path)
+    marks = _read_class_folders(path) if path.is_dir() else parse_table(read_rows(path), path)
+    spelling = marks.spellings()
+    keys = sorted(spelling)
+    check_size(len(marks.images), len(keys), path)
+    column = {key: i for i, key in enumerate(keys)}
+    matrix = np.full((len(marks.images), len(keys)), marks.default, dtype=np.float32)
+    for row, found in enumerate(marks.images.values()):
+        matrix[row, [column[key] for key in found]] = list(found.values())
+    terms = [spelling[key] for key in keys]
+    return Labels(list(marks.images), terms, matrix, marks.other_columns(), path, marks.default)
+
+
+def _read_class_folders(folder: Path) -> Marks:
+    names = find_files(folder, IMAGE_SUFFIXES) or find_files(folder, FEATURE_SUFFIXES)
+    if loose := [name for name in names if "/" not in name]:
+        raise InputError(
+            f"{folder}: labels by folder need a subfolder per class, but {listing(loose, 3)} lie in none"
+        )
+    if not names:
+        raise InputError(f"{folder}: no class folders with images in it")
+    marks = Marks()
+    for name in names:
+        marks.add(name, name.split("/")[0], 1.0)
+    return marks

@@ -1,0 +1,1 @@
+"""What the learners share: their contract, saved state, scaling, training loops and algorithms."""

@@ -1,0 +1,55 @@
+"""Ilse, Tomczak and Welling's attention network."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchmil.bags import Bags
+from torchmil.errors import InputError, check_count
+from torchmil.functional.segments import bag_sum, spread
+from torchmil.nn.pooling import GatedAttentionPool
+
+
+class AttentionNetwork(nn.Module):
+    """One hidden layer over the instances, then gated attention: `Bags` to ``(B, terms)`` logits.
+
+    Args:
+        features: columns per instance.
+        terms: how many terms; each has its own attention.
+        hidden: units in the hidden layer. The attention has half as many.
+        dropout: the share of hidden units dropped in training.
+
+    >>> AttentionNetwork(4, terms=3)(Bags([torch.zeros(2, 4), torch.zeros(5, 4)])).shape
+    torch.Size([2, 3])
+    """
+
+    def __init__(self, features: int, terms: int, hidden: int = 128, dropout: float = 0.25) -> None:
+        super().__init__()
+        check_count("hidden", hidden, 2)
+        if not 0 <= dropout < 1:
+            raise InputError(f"dropout must be at least 0 and below 1, got {dropout}")
+        self.encoder, self.dropout = nn.Linear(features, hidden), dropout
+        self.pool = GatedAttentionPool(hidden, terms, hidden // 2)
+
+    @property
+    def bias(self) -> Tensor:
+        """``(terms,)``: what is added to every bag's logits."""
+        return self.pool.classifier.bias
+
+    def _encode(self, bags: Bags, generator: torch.Generator | None) -> Bags:
+        hidden = F.relu(self.encoder(bags.instances))
+        if self.training:
+            hidden = hidden * (
+                torch.empty_like(hidden).uniform_(generator=generator).ge_(self.dropout) / (1 - self.dropout)
+            )
+        return bags.with_instances(hidden)
+
+    def forward(self, bags: Bags, generator: torch.Generator | None = None) -> Tensor:
+        """``generator`` draws the dropout, and must be on the bags' device."""
+        return self.pool(self._encode(bags, generator))
+
+    def explain(self, bags: Bags) -> tuple[Tensor, Tensor]:
+        """The logits, and each instance's own logit plus the log of its attention over an even share."""
+        log_weights, logits = self.pool.instance_terms(self._encode(bags, None))
+        pooled = bag_sum(log_weights.clamp_min(-60).exp() * logits, bags.sizes)
+        return pooled, logits + log_weights + spread(bags.sizes, bags.sizes, len(logits)).log()[:, None]
