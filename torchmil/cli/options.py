@@ -35,3 +35,24 @@ Seed = Annotated[
     int,
     Option(min=0, max=2**32, help="Seeds the cut, the learner and the folds. A fitted model keeps its own."),
 ]
+LabelColumn = Annotated[
+    list[str] | None,
+    Option(metavar="COLUMN", help="The column to learn; repeat it for several. A blank or NA is unknown."),
+]
+ImageColumn = Annotated[str | None, Option(metavar="COLUMN", help="The column that names the files.")]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="The table's encoding, such as cp1251 or gbk, if not Unicode.")
+]
+Sheet = Annotated[str | None, Option(metavar="NAME", help="The sheet of an xlsx table. [default: the first]")]
+Slides = Annotated[
+    Path | None,
+    Option(metavar="TABLE", help="A table of each patient's files, joined to --labels on their shared column."),
+]
+JoinOn = Annotated[
+    str | None, Option(metavar="COLUMN", help="The column to join on, if the two tables share several.")
+]
+BagBy = Annotated[
+    str | None,
+    Option(metavar="COLUMN", help="Make one bag of all files with the same value here, such as a patient's."),
+]
+SkipMissing = Annotated[bool, Option("--skip-missing", help="Leave out, and count, rows that have no file.")]
