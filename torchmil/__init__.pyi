@@ -18,6 +18,7 @@ from .learners.diverse_density import DiverseDensity as DiverseDensity
 from .learners.ebmil import EBMIL as EBMIL
 from .learners.ensemble import Ensemble as Ensemble
 from .learners.gpmil import GPMIL as GPMIL
+from .learners.linear_probe import LinearProbe as LinearProbe
 from .learners.mi_boosting import MIBoosting as MIBoosting
 from .learners.one_norm_svm import OneNormSVM as OneNormSVM
 from .learners.set_kernel_gp import SetKernelGP as SetKernelGP

@@ -24,6 +24,7 @@ class Annotation:
         coords: ``(regions, 2)`` for a bag that came with coordinates.
         layout: where the regions or tiles lie, if that is known.
         source: the image as it was read, if it was one.
+        seen_in_training: whether the model was fitted on this very image.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Annotation:
     coords: np.ndarray | None = field(default=None, repr=False)
     layout: Layout | None = field(default=None, repr=False)
     source: Picture | None = field(default=None, repr=False)
+    seen_in_training: bool = field(default=False, repr=False)
 
     @property
     def regions(self) -> np.ndarray | None:

@@ -1,6 +1,7 @@
 """Join the stages: images to regions to bags to terms."""
 
 import html
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -10,8 +11,10 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import NotFittedError
 
 from torchmil.annotation import Annotation
-from torchmil.decisions.tasks import Task, Terms
-from torchmil.errors import InputError, OnError
+from torchmil.decisions.sets import conformal_cut
+from torchmil.decisions.tasks import TASKS, choose_task
+from torchmil.decisions.thresholds import top_terms
+from torchmil.errors import InputError, OnError, check_count
 from torchmil.extraction import Batch, Extractor
 from torchmil.extraction.files import differences
 from torchmil.inputs import Inputs, as_inputs
@@ -37,20 +40,27 @@ class Annotator(BaseEstimator):
         segmenter: by default ``NCut()``.
         features: a `RegionFeatures`, or anything that one takes.
         learner: by default ``Ensemble()``. ``fit`` works on a clone.
+        task: "terms" gives an image any number of terms, and "classes" exactly one. "auto" takes classes
+            when there are two or more terms and every labelled image has exactly one.
+        top_k: if given, every image gets this many terms, whatever the thresholds. Rare terms are favoured.
         size: images are worked on with their longer side at most this.
         batch_size: images per batch, by default to suit the device. It shrinks if memory runs out.
         device: "auto" takes a GPU if there is one.
         seed: for the default segmenter and learner.
-        progress: whether to show progress bars; by default, on a terminal.
+        progress: whether to show progress bars; by default, only if stderr is a terminal.
 
     Attributes:
         terms_: the terms, in column order.
+        task_: "terms" or "classes".
         thresholds_: the confidence that each term needs. Assign to it to trade precision for recall.
+            Classes go by the highest confidence instead, until you assign to it.
         learner_: the fitted learner.
         extractor_: the module from images to bags and regions, or None after fitting on plain bags.
         exemplars_: the training regions that an `EBMIL` chose as prototypes.
     """
 
+    task_ = "terms"
+    _by_threshold = False
     terms_: list[str]
     learner_: Any
     extractor_: Extractor | None
@@ -62,6 +72,8 @@ class Annotator(BaseEstimator):
         features: Any = "classic",
         learner: Any = None,
         *,
+        task: str = "auto",
+        top_k: int | None = None,
         size: int = 384,
         batch_size: int | None = None,
         device: Device = "auto",
@@ -70,6 +82,7 @@ class Annotator(BaseEstimator):
     ) -> None:
         self.segmenter, self.features, self.learner, self.size = segmenter, features, learner, size
         self.batch_size, self.device, self.seed, self.progress = batch_size, device, seed, progress
+        self.task, self.top_k = task, top_k
 
     def fit(self, images: Any, terms: Any, *, groups: Any = None, on_error: OnError | None = None) -> Self:
         """Learn from one list of terms per image, or from `Labels`, a table's path or a dict by image name.
@@ -86,6 +99,8 @@ class Annotator(BaseEstimator):
         if not labelled.labels.terms:
             raise InputError("no image has any term, so there is nothing to learn")
         device = resolve_device(self.device)
+        task = choose_task(self.task, labelled.labels.matrix, labelled.labels.images).name
+        check_count("top_k", self.top_k, optional=True)
         learner = Ensemble(seed=self.seed) if self.learner is None else clone(self.learner, safe=False)
         if isinstance(learner, type) or not hasattr(learner, "predict_proba"):
             raise InputError(f"learner must be a learner such as GPMIL(), got {self.learner!r}")
@@ -94,10 +109,13 @@ class Annotator(BaseEstimator):
         _, labels, groups = labelled.only(batch.positions)
         options: dict[str, Any] = {} if groups is None else {"groups": groups}
         if isinstance(learner, Learner):
-            learner.device, options["terms"] = learner.device or str(device), labels.terms
+            learner.device = learner.device or str(device)
+            if "task" in inspect.signature(learner.fit).parameters:
+                options["task"] = task
+            options["terms"] = labels.terms
         learner.fit(batch.bags, labels.matrix, **options)
         exemplars = find_exemplars(learner, inputs, batch.positions, extractor)
-        return self._keep(Model(learner, labels.terms, extractor, exemplars))
+        return self._keep(Model(learner, labels.terms, extractor, exemplars, task=task))
 
     def _new_extractor(self, inputs: Inputs) -> Extractor | None:
         if inputs.has_pixels:
@@ -118,11 +136,19 @@ class Annotator(BaseEstimator):
             name: getattr(model.extractor, name) for name in ("segmenter", "features", "size")
         }
         return cls._keep(
-            cls(**stages or {}, learner=clone(model.learner, safe=False), seed=model.seed), model
+            cls(
+                **stages or {},
+                learner=clone(model.learner, safe=False),
+                seed=model.seed,
+                task=model.task,
+                top_k=model.top_k,
+            ),
+            model,
         )
 
     def _keep(self, model: Model) -> Self:
-        self.learner_, self.terms_ = model.learner, list(model.terms)
+        self.learner_, self.terms_, self.task_ = model.learner, list(model.terms), model.task
+        self._by_threshold = model.by_threshold
         self.extractor_, self.exemplars_ = model.extractor, list(model.exemplars)
         return self
 
@@ -148,11 +174,17 @@ class Annotator(BaseEstimator):
         if given.shape not in ((), (count,)) or not ((given >= 0) & (given <= 1)).all():
             raise InputError(f"thresholds must be one number in 0..1, or {count} of them; got {values!r}")
         device = getattr(getattr(self.learner_, "thresholds_", None), "device", "cpu")
-        self.learner_.thresholds_ = torch.tensor(np.resize(given, count), device=device)
+        self.learner_.thresholds_, self._by_threshold = (
+            torch.tensor(np.resize(given, count), device=device),
+            True,
+        )
 
-    @property
-    def _task(self) -> Task:
-        return self.learner_.task if isinstance(self.learner_, Learner) else Terms()
+    def _term_columns(self, columns: Any) -> np.ndarray:
+        found = to_numpy(columns)
+        return self.learner_.task.term_columns(found) if isinstance(self.learner_, Learner) else found
+
+    def _confidences(self, probabilities: Any) -> np.ndarray:
+        return TASKS[self.task_]().link(torch.from_numpy(self._term_columns(probabilities))).float().numpy()
 
     def _batches(self, inputs: Inputs, positions: Sequence[int], on_error: OnError | None) -> Iterator[Batch]:
         with progress_bar(len(positions), "annotating", self.progress) as bar:
@@ -166,12 +198,62 @@ class Annotator(BaseEstimator):
         inputs, parts = as_inputs(images), [np.zeros((0, len(self.terms_)))]
         for batch in self._batches(inputs, range(len(inputs)), None):
             self._check_width(inputs, batch)
-            parts.append(self._task.term_columns(to_numpy(self.learner_.predict_proba(batch.bags))))
+            parts.append(self._confidences(self.learner_.predict_proba(batch.bags)))
         return np.concatenate(parts).astype(np.float32)
 
     def predict(self, images: Any) -> np.ndarray:
-        """``(images, terms)`` of 0 and 1, by ``thresholds_``."""
-        return (self.predict_proba(images) >= self.thresholds_).astype(np.int64)
+        """``(images, terms)`` of 0 and 1, as `decide` chooses."""
+        return self.decide(self.predict_proba(images)).astype(np.int64)
+
+    def decide(self, confidences: Any) -> np.ndarray:
+        """Which terms ``(images, terms)`` confidences earn: by ``top_k``, as the best class, or by threshold."""
+        check_count("top_k", self.top_k, optional=True)
+        thresholds, scores = (
+            torch.from_numpy(self.thresholds_),
+            torch.from_numpy(np.array(confidences, dtype=np.float32)),
+        )
+        if self.top_k is not None:
+            frequencies = (
+                getattr(self.learner_, "frequencies_of_terms_", None) if self.task_ == "terms" else None
+            )
+            return top_terms(scores, None if frequencies is None else frequencies.cpu(), self.top_k).numpy()
+        return TASKS["terms" if self._by_threshold else self.task_]().decide(scores, thresholds).numpy()
+
+    def predict_sets(self, images: Any, coverage: float = 0.9) -> list[list[str]]:
+        """One list of terms per image, most confident first, by conformal prediction.
+
+        For classes, a list holds the true one with probability ``coverage``. For terms, it holds that
+        share of the true ones on average. This assumes that new images are drawn like the training images.
+        """
+        self.sets_from(np.zeros((0, len(self.thresholds_))), coverage)  # fail before the long work
+        return self.sets_from(self.predict_proba(images), coverage)
+
+    def sets_from(self, confidences: Any, coverage: float) -> list[list[str]]:
+        """`predict_sets`, for ``(images, terms)`` confidences that you already have."""
+        self._check_fitted()
+        if (record := getattr(self.learner_, "conformal_", None)) is None:
+            raise InputError(
+                "sets need held-out scores, which this model lacks: it comes from an older torchmil, or its "
+                "learner makes none. Fit it again with the default learner, or with Ensemble([your learner])"
+            )
+        scores = np.asarray(confidences, dtype=np.float32).reshape(-1, len(self.terms_))
+        cut = np.float32(conformal_cut(to_numpy(record), coverage))
+        # An image has some class, so an empty set could only be wrong.
+        return self._ranked(
+            scores,
+            scores >= (np.minimum(cut, scores.max(1, keepdims=True)) if self.task_ == "classes" else cut),
+        )
+
+    def _ranked(self, confidences: np.ndarray, chosen: np.ndarray) -> list[list[str]]:
+        orders = np.argsort(-confidences, axis=1, kind="stable")
+        return [[self.terms_[t] for t in order[marks[order]]] for order, marks in zip(orders, chosen)]
+
+    def score(self, images: Any, terms: Any) -> float:
+        """Accuracy for classes, and otherwise mean average precision. ``terms`` is as in `fit`."""
+        inputs = as_inputs(images)
+        positions, labels, _ = inputs.pair(terms)
+        found = [list(result.scores.values()) for _, result in self.enumerate_annotations(inputs, positions)]
+        return TASKS[self.task_]().score(labels.matrix_for(self.terms_), np.array(found))
 
     def annotate(self, images: Any, *, on_error: OnError | None = None) -> list[Annotation]:
         """One `Annotation` per image. ``on_error`` is as in `fit`."""
@@ -203,26 +285,31 @@ class Annotator(BaseEstimator):
     def annotate_batch(self, inputs: Inputs, batch: Batch) -> list[Annotation]:
         """The annotations of bags that have already been read from ``inputs``."""
         self._check_width(inputs, batch)
-        bags, edges, thresholds = batch.bags, batch.bags.host_starts[1:], self.thresholds_
+        bags, edges = batch.bags, batch.bags.host_starts[1:]
         if isinstance(self.learner_, Learner):
-            answers = self.learner_.predict_with_instances(bags)
-            confidences, by_region = (self._task.term_columns(to_numpy(answer)) for answer in answers)
+            (confidences, by_region), seen = (
+                self.learner_.predict_with_instances(bags),
+                self.learner_.recognizes(bags),
+            )
         else:
-            confidences = to_numpy(self.learner_.predict_proba(bags))
+            confidences, seen = self.learner_.predict_proba(bags), np.zeros(len(bags), dtype=bool)
             by_region = np.concatenate([to_numpy(part) for part in self.learner_.instance_scores(bags)])
-        region_scores = np.split(by_region.astype(np.float32), edges)
+        confidences = self._confidences(confidences)
+        terms = self._ranked(confidences, self.decide(confidences))
+        region_scores = np.split(self._term_columns(by_region).astype(np.float32), edges)
         coords = None if bags.coords is None else np.split(to_numpy(bags.coords), edges)
         return [
             Annotation(
                 inputs.names[position],
-                [self.terms_[t] for t in np.argsort(-row, kind="stable") if row[t] >= thresholds[t]],
-                dict(zip(self.terms_, row.tolist())),
+                terms[i],
+                dict(zip(self.terms_, confidences[i].tolist())),
                 region_scores[i],
                 None if coords is None else coords[i],
                 batch.layouts[i],
                 batch.pictures[i] if batch.pictures else None,
+                bool(seen[i]),
             )
-            for i, (position, row) in enumerate(zip(batch.positions, confidences.astype(np.float32)))
+            for i, position in enumerate(batch.positions)
         ]
 
     def to(self, device: Device) -> Self:
@@ -239,7 +326,19 @@ class Annotator(BaseEstimator):
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically, with all that ``torchmil.load`` needs to annotate."""
         self._check_fitted()
-        write_model(path, Model(self.learner_, self.terms_, self.extractor_, self.exemplars_, self.seed))
+        write_model(
+            path,
+            Model(
+                self.learner_,
+                self.terms_,
+                self.extractor_,
+                self.exemplars_,
+                self.seed,
+                self.task_,
+                self.top_k,
+                self._by_threshold,
+            ),
+        )
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, str]:
         """In a notebook, a fitted Annotator shows its stages and its terms."""

@@ -15,6 +15,8 @@ from torchmil.learners import LEARNERS
 from torchmil.learners.core.files import restore_learner
 from torchmil.runtime import is_out_of_memory
 
+_SETTINGS = ("seed", "task", "top_k", "by_threshold")  # format 1 has only the first
+
 
 class Model(NamedTuple):
     """The fitted parts of an Annotator. One without an extractor takes bags, and no images."""
@@ -24,6 +26,9 @@ class Model(NamedTuple):
     extractor: Extractor | None = None
     exemplars: Sequence[Exemplar] = ()
     seed: int = 0
+    task: str = "terms"
+    top_k: int | None = None
+    by_threshold: bool = False  # whether the user has assigned thresholds
 
 
 def write_model(path: PathLike, model: Model) -> None:
@@ -37,7 +42,7 @@ def write_model(path: PathLike, model: Model) -> None:
             tensors[f"exemplar.{i}"] = torch.frombuffer(bytearray(exemplar.picture), dtype=torch.uint8)
     record = {
         "terms": model.terms,
-        "seed": model.seed,
+        **{name: getattr(model, name) for name in _SETTINGS},
         "learner": LEARNERS.describe(model.learner),
         "extractor": model.extractor and files.describe(model.extractor),
         "exemplars": [exemplar._replace(picture=None)._asdict() for exemplar in model.exemplars],
@@ -74,5 +79,5 @@ def _model(record: Record, tensors: dict[str, Tensor], segmenter: Any, features:
         record["extractor"]
         and files.restore(record["extractor"], _within(tensors, "extractor."), segmenter, features),
         [Exemplar(**saved)._replace(picture=pictures.get(i)) for i, saved in enumerate(record["exemplars"])],
-        record["seed"],
+        **{name: record[name] for name in _SETTINGS if name in record},
     )

@@ -21,6 +21,14 @@ class RegionMap:
     ids: Tensor
     size: tuple[int, int]
 
+    def areas(self) -> Tensor:
+        """``(regions, 3)``: the share of the image that each region covers in each horizontal third."""
+        keys = (
+            3 * self.ids.long()
+            + (torch.arange(len(self.ids), device=self.ids.device) * 3 // len(self.ids))[:, None]
+        )
+        return keys.flatten().bincount(minlength=3 * int(self.ids.max()) + 3).view(-1, 3) / self.ids.numel()
+
     def at(self, height: int, width: int) -> np.ndarray:
         """The map at another size."""
         return enlarge(self.ids, height, width).numpy()

@@ -26,17 +26,22 @@ class Bags:
         names: one name per bag.
         coords: one ``(instances, 2)`` array per bag, such as the positions of a slide's patches.
         shared_units: the sources whose columns share one unit, and so are scaled by one factor.
+        areas: one array per bag of how much of its image each instance covers: ``(instances,)``, or
+            ``(instances, bands)`` for horizontal bands from the top. Learners then weigh instances by it.
 
     Attributes:
         instances: ``(total, D)``.
         sizes: ``(B,)`` int64, on the same device.
         host_sizes: the sizes as a NumPy array, for planning chunks without waiting for the device.
         coords: ``(total, 2)`` or None, packed like the instances.
+        areas: ``(total, bands)`` or None. `RegionFeatures` gives shares of the image, in three bands.
 
     >>> bags = Bags([np.zeros((2, 3)), np.ones((5, 3))], names=["a", "b"])
     >>> len(bags), bags.sizes.tolist(), tuple(bags[1].shape), bags[::-1].names
     (2, [2, 5], (5, 3), ['b', 'a'])
     """
+
+    areas: Tensor | None = None
 
     def __init__(
         self,
@@ -46,12 +51,15 @@ class Bags:
         names: Sequence[str] | None = None,
         coords: Iterable[Any] | None = None,
         shared_units: Iterable[str] = (),
+        areas: Iterable[Any] | None = None,
     ) -> None:
         if isinstance(bags, Bags):
             sources, shared_units = sources or bags.sources, shared_units or bags.shared_units
             names = bags.names if names is None else names
             if coords is None and bags.coords is not None:
                 coords = bags.split(bags.coords)
+            if areas is None and bags.areas is not None:
+                areas = bags.split(bags.areas)
         bags = list(bags)
         if names is not None and len(names) != len(bags):
             raise InputError(f"got {len(names)} names for {len(bags)} bags")
@@ -63,14 +71,16 @@ class Bags:
                     f"but {_label(names, 0)} has {parts[0].shape[1]}"
                 )
         sizes = [len(part) for part in parts]
-        packed = None
-        if coords is not None:
-            positions = [_as_tensor(position) for position in coords]
-            if [len(position) for position in positions] != sizes:
-                raise InputError("coords must have one row for each instance of each bag")
-            packed = torch.cat(positions) if positions else None
         instances = torch.cat(parts) if parts else torch.empty(0, 0, device="cpu")
-        self._set(instances, sizes, sources, names, packed, shared_units)
+        self._set(
+            instances,
+            sizes,
+            sources,
+            names,
+            _pack("coords", coords, sizes),
+            shared_units,
+            _pack("areas", areas, sizes),
+        )
 
     def _set(
         self,
@@ -80,6 +90,7 @@ class Bags:
         names: Sequence[str] | None,
         coords: Tensor | None,
         shared_units: Iterable[str],
+        areas: Tensor | None,
     ) -> None:
         self.host_sizes = np.array(sizes.tolist() if isinstance(sizes, Tensor) else sizes, dtype=np.int64)
         self.names = None if names is None else [str(name) for name in names]
@@ -96,6 +107,10 @@ class Bags:
         self.sources = _as_sources(sources, instances.shape[1])
         self.coords = None if coords is None else coords.to(instances.device)
         self.shared_units = frozenset(shared_units) & set(self.sources)
+        if areas is not None:
+            if len(areas) != len(instances) or areas.ndim > 2:
+                raise InputError(f"got areas of shape {tuple(areas.shape)} for {len(instances)} instances")
+            self.areas = (areas[:, None] if areas.ndim == 1 else areas).to(instances.device, torch.float32)
 
     @classmethod
     def from_packed(
@@ -107,10 +122,11 @@ class Bags:
         names: Sequence[str] | None = None,
         coords: Tensor | None = None,
         shared_units: Iterable[str] = (),
+        areas: Tensor | None = None,
     ) -> Bags:
         """Wrap a ``(total, D)`` matrix and the bags' sizes, without a copy."""
         bags = cls.__new__(cls)
-        cls._set(bags, _as_tensor(instances), sizes, sources, names, coords, shared_units)
+        cls._set(bags, _as_tensor(instances), sizes, sources, names, coords, shared_units, areas)
         return bags
 
     @classmethod
@@ -128,19 +144,40 @@ class Bags:
         """Join sets of bags that have the same sources."""
         if not parts or any(part.sources != parts[0].sources for part in parts):
             raise InputError("can only join one or more sets of bags with the same feature sources")
-        coords = [part.coords for part in parts if part.coords is not None]
         named = all(part.names is not None for part in parts)
-        return cls._like(
-            parts[0],
-            torch.cat([part.instances for part in parts]),
+
+        def joined(name: str) -> Any:
+            found = [getattr(part, name) for part in parts]
+            return None if any(each is None for each in found) else torch.cat(found)
+
+        return cls.from_packed(
+            joined("instances"),
             np.concatenate([part.host_sizes for part in parts]),
-            [name for part in parts for name in part.names or ()] if named else None,
-            torch.cat(coords) if len(coords) == len(parts) else None,
+            names=[name for part in parts for name in part.names or ()] if named else None,
+            **cls._details(parts[0], coords=joined("coords"), areas=joined("areas")),
         )
 
-    def _like(self, instances: Tensor, sizes: Any, names: list[str] | None, coords: Tensor | None) -> Bags:
+    def _details(self, **changes: Any) -> dict[str, Any]:
+        """What `from_packed` needs to make bags like these."""
+        return {
+            name: getattr(self, name) for name in ("sources", "shared_units", "coords", "areas")
+        } | changes
+
+    def regroup(self, sizes: Any, names: Sequence[str] | None = None) -> Bags:
+        """The same instances, in order, as bags of other sizes: one for each patient, for example."""
+        return Bags.from_packed(self.instances, sizes, names=names, **self._details())
+
+    def select(self, sources: Sequence[str]) -> Bags:
+        """The same bags with only some of their feature sources."""
+        if missing := [name for name in sources if name not in self.sources]:
+            raise InputError(f"the bags have no source {missing[0]!r}; they have {', '.join(self.sources)}")
+        runs = {name: self.sources[name] for name in sources}
+        edges = np.cumsum([0, *map(len, runs.values())]).tolist()
         return Bags.from_packed(
-            instances, sizes, sources=self.sources, names=names, coords=coords, shared_units=self.shared_units
+            torch.cat([self.instances[:, run.start : run.stop] for run in runs.values()], 1),
+            self.host_sizes,
+            names=self.names,
+            **self._details(sources={name: range(edges[i], edges[i + 1]) for i, name in enumerate(runs)}),
         )
 
     def with_instances(self, instances: Tensor) -> Bags:
@@ -150,6 +187,7 @@ class Bags:
         other = copy.copy(self)
         other.instances, other.sizes = instances, self.sizes.to(instances.device)
         other.coords = None if self.coords is None else self.coords.to(instances.device)
+        other.areas = None if self.areas is None else self.areas.to(instances.device)
         if instances.shape[1] != self.width:
             other.sources, other.shared_units = _as_sources(None, instances.shape[1]), frozenset()
         return other
@@ -233,8 +271,9 @@ class Bags:
         else:
             rows = upload(packed_rows(starts, sizes), self.device)
         names = None if self.names is None else [self.names[i] for i in index]
-        return self._like(
-            self.instances[rows], sizes, names, None if self.coords is None else self.coords[rows]
+        coords, areas = (None if each is None else each[rows] for each in (self.coords, self.areas))
+        return Bags.from_packed(
+            self.instances[rows], sizes, names=names, **self._details(coords=coords, areas=areas)
         )
 
     def __repr__(self) -> str:
@@ -278,6 +317,13 @@ def _as_tensor(values: Any) -> Tensor:
     if array.dtype.kind == "O":
         array = array.astype(np.float64)
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def _pack(name: str, values: Iterable[Any] | None, sizes: list[int]) -> Tensor | None:
+    parts = None if values is None else [_as_tensor(value) for value in values]
+    if parts is not None and [len(part) for part in parts] != sizes:
+        raise InputError(f"{name} must have one row for each instance of each bag")
+    return torch.cat(parts) if parts else None
 
 
 def _as_matrix(bag: Any, label: str) -> Tensor:

@@ -1,10 +1,13 @@
 """The forms that ``y`` may take, as one (bags, terms) matrix of 1, 0 and NaN for unknown."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from torchmil.errors import InputError, listing
+from torchmil.io.folders import match_names
+from torchmil.io.labels import Labels
 from torchmil.runtime.arrays import to_numpy
 
 
@@ -44,3 +47,13 @@ def indicator_matrix(values: np.ndarray) -> np.ndarray:
             f"a 2-D y must hold 0/1 or -1/+1, with NaN for unknown; found {listing(sorted(found))}"
         )
     return np.maximum(matrix, 0)
+
+
+def label_rows(labels: Labels, names: Sequence[str] | None, count: int) -> np.ndarray:
+    """Each bag's row of the labels: by name where both sides have names, and otherwise by position."""
+    numbered = labels.path is None and labels.images == [str(i) for i in range(len(labels))]
+    if names is not None and not numbered and list(names) != labels.images:
+        return np.array(match_names(names, labels.images, labels.path or "the labels", "the bags"))
+    if len(labels) != count:
+        raise InputError(f"got {count} bags but labels for {len(labels)}")
+    return np.arange(count)

@@ -1,8 +1,10 @@
-"""The confidence that each term needs."""
+"""Which terms a bag gets: those above their thresholds, or its best few."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+_RARITY = 0.5  # chosen by cross-validation on Corel-5k's training images
 
 
 def choose_thresholds(probabilities: Tensor, y: Tensor) -> Tensor:
@@ -24,3 +26,10 @@ def choose_thresholds(probabilities: Tensor, y: Tensor) -> Tensor:
     by_count = ranked.gather(0, (count - 1).clamp_min(0))[0]
     cut = torch.where(f1.amax(0) > 0, best, by_count)
     return torch.where((count[0] > 0) & (cut > 0), cut.clamp_max(0.5), 0.5)
+
+
+def top_terms(probabilities: Tensor, frequencies: Tensor | None, count: int) -> Tensor:
+    """``(B, T)`` booleans: each bag's ``count`` best terms, where a rare term needs less confidence."""
+    ranks = probabilities if frequencies is None else probabilities / frequencies.clamp_min(1e-9) ** _RARITY
+    best = ranks.argsort(dim=1, descending=True, stable=True)[:, :count]
+    return torch.zeros_like(probabilities, dtype=torch.bool).scatter_(1, best, True)

@@ -16,7 +16,7 @@ from torchmil.features.backbones import LIBRARIES, Backbone
 from torchmil.features.maps import RegionMaps
 from torchmil.functional.checks import check_images
 from torchmil.kernels.color import unit_rgb
-from torchmil.kernels.regions import Partition, pool
+from torchmil.kernels.regions import Partition, pool, region_bands
 from torchmil.runtime import full_precision, images_per_chunk, spans, upload
 
 # Model files refer to sources by name, so what a name computes never changes: a variant gets a new name.
@@ -135,13 +135,15 @@ class RegionFeatures(nn.Module):
                 _pooled(found[name], maps) if name in found else _built_in(name, maps) for name in self.names
             ]
             parts.append(torch.cat(columns, -1))
-            areas.append(maps.shapes[..., 0])
-        present = np.array(torch.cat(areas).tolist()) > 0  # sizes the output
+            areas.append(region_bands(maps.regions))
+        shares = torch.cat(areas) / regions[0].numel()
+        present = np.array(shares.sum(-1).tolist()) > 0  # sizes the output
         rows = upload(np.flatnonzero(present), images.device)
         edges = np.cumsum([0, *(column.shape[-1] for column in columns)]).tolist()
         return Bags.from_packed(
             torch.cat(parts).flatten(0, 1).index_select(0, rows),
             present.sum(1),
+            areas=shares.flatten(0, 1).index_select(0, rows),
             sources={name: range(edges[i], edges[i + 1]) for i, name in enumerate(self.names)},
             shared_units=[name for name in self.names if name in SOURCES and SOURCES[name][1]],
         )

@@ -71,6 +71,7 @@ def calls(
             (planes(5, 4), regions(), 4, 2, True),
             (planes(2, 8), regions(), 8),
         ],
+        "region_bands": lambda: [(regions(),)],
         "region_shapes": lambda: [(regions(),), (regions(), True)],
         "region_histogram": lambda: [(images[:, 0, ::s, ::s] % 59, regions(), 59, s) for s in (1, 4)],
         "region_matches": lambda: [(images[:, 0] % 3, regions(), 3, 3)],

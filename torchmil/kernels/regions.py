@@ -9,6 +9,7 @@ from torch import Tensor
 from torchmil.kernels.dispatch import kernel
 
 R = TypeVar("R")
+BANDS = 3
 
 
 class Partition:
@@ -144,3 +145,17 @@ def region_matches(cells: Tensor, regions: Partition, size: int, distance: int) 
     matches[:, :, :-distance] += keys[:, :, :-distance] == keys[:, :, distance:]
     matches[:, :-distance] += keys[:, :-distance] == keys[:, distance:]
     return _counts(keys, regions.count * size, matches).view(regions.batch, regions.count, size)
+
+
+def band_map(regions: Partition) -> Tensor:
+    """``(B, H, W)`` uint8: the horizontal band of each pixel."""
+    bands = torch.arange(regions.height, device=regions.ids.device) * BANDS // regions.height
+    return bands.to(torch.uint8)[:, None].expand_as(regions.ids)
+
+
+@kernel
+def region_bands(regions: Partition) -> Tensor:
+    """``(B, count, 3)``: each region's pixels in the top, the middle and the bottom third of the image."""
+    return _counts(band_map(regions) + BANDS * regions.ids, regions.count * BANDS).view(
+        regions.batch, -1, BANDS
+    )

@@ -24,8 +24,7 @@ SHARD_NAME = re.compile(r"shard-[0-9a-f]{24}\.safetensors")
 def write_shard(path: Path, bags: Bags, layouts: Sequence[Layout | None], fingerprint: str) -> None:
     """Store named bags, where their instances lie, and the fingerprint of the extractor that made them."""
     tensors = {"instances": bags.instances, "sizes": bags.sizes}
-    if bags.coords is not None:
-        tensors["coords"] = bags.coords
+    tensors |= {name: values for name in ("coords", "areas") if (values := getattr(bags, name)) is not None}
     maps = [layout for layout in layouts if isinstance(layout, RegionMap)]
     kind = torch.uint8 if bags.host_sizes.max() <= 256 else torch.int32
     tensors |= {f"regions.{i}": regions.ids.to(kind) for i, regions in enumerate(maps)}
@@ -44,15 +43,20 @@ def read_shard(path: Path, fingerprint: str) -> tuple[Bags, Sequence[Layout | No
     record, tensors = read_file(path, "shard")
     if record["extractor"] != fingerprint:
         raise InputError(f"{path}: made with another configuration than the rest of its folder")
+    maps = [RegionMap(tensors[f"regions.{i}"], tuple(size)) for i, size in enumerate(record["image_sizes"])]
+    if "areas" not in tensors and maps:  # format 1 stored none
+        areas = [regions.areas() for regions in maps]
+        if list(map(len, areas)) == tensors["sizes"].tolist():
+            tensors["areas"] = torch.cat(areas)
     bags = Bags.from_packed(
         tensors["instances"],
         tensors["sizes"],
         sources={name: range(start, stop) for name, start, stop in record["sources"]},
         names=record["names"],
         coords=tensors.get("coords"),
+        areas=tensors.get("areas"),
         shared_units=record["shared_units"],
     )
-    maps = [RegionMap(tensors[f"regions.{i}"], tuple(size)) for i, size in enumerate(record["image_sizes"])]
     return bags, maps or tiles_of(bags)
 
 

@@ -13,7 +13,7 @@ _OPERATIONS = {
     "wavelets": ["edge_types", "haar"],
     "color": ["color_cells", "rgb_to_luv"],
     "connectivity": ["join_strays", "components"],
-    "regions": ["region_histogram", "region_shapes", "region_moments"],
+    "regions": ["region_bands", "region_histogram", "region_shapes", "region_moments"],
     "spectral": ["inverse_iteration", "affinity"],
     "superpixels": ["touching", "slic"],
 }

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchmil.kernels.cpu.compiling import clear, exact, reordered
 from torchmil.kernels.cpu.threads import Scratch, in_parallel
-from torchmil.kernels.regions import Partition
+from torchmil.kernels.regions import BANDS, Partition
 
 
 def _run(loop: Any, regions: Partition, shape: tuple[int, ...], scratch: Scratch, *arguments: Any) -> Tensor:
@@ -213,3 +213,19 @@ def _tally(
             for value in range(size):
                 for turn in range(4):
                     out[image, region, value] += counts[region, 4 * value + turn]
+
+
+def region_bands(regions: Partition) -> Tensor:
+    return _run(_bands, regions, (BANDS,), [])
+
+
+@exact
+def _bands(start: int, stop: int, ids: Any, ends: Any, out: Any) -> None:
+    height, width = ids.shape[1:]
+    for image in range(start, stop):
+        for y in range(height):
+            left, run = 0, 0
+            while left < width:
+                right = ends[image, y, run]
+                out[image, ids[image, y, left], y * BANDS // height] += right - left
+                left, run = right, run + 1

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchmil.kernels.gpu.launching import entries, for_each, launch
-from torchmil.kernels.regions import Partition
+from torchmil.kernels.regions import BANDS, Partition, band_map
 
 _SIDE, _CHANNELS = 32, 4  # of a tile
 _MOST_PARTS = 2**28
@@ -180,3 +180,7 @@ def region_histogram(cells: Tensor, regions: Partition, size: int, stride: int =
 
 def region_matches(cells: Tensor, regions: Partition, size: int, distance: int) -> Tensor:
     return _tally(cells, regions, size, 1, distance)
+
+
+def region_bands(regions: Partition) -> Tensor:
+    return _tally(band_map(regions), regions, BANDS, 1, 0)

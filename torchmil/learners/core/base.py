@@ -7,16 +7,18 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import torch
 from sklearn.base import clone
-from sklearn.metrics import average_precision_score
 from torch import Tensor
 
 from torchmil.bags import Bags, BagStore, as_bags
+from torchmil.decisions.familiarity import is_among, signatures
 from torchmil.decisions.folds import encode_groups
-from torchmil.decisions.targets import encode_targets, indicator_matrix
-from torchmil.decisions.tasks import TASKS, Task, Terms, task_for
+from torchmil.decisions.sets import conformal_record
+from torchmil.decisions.targets import encode_targets, indicator_matrix, label_rows
+from torchmil.decisions.tasks import TASKS, Task, Terms, choose_task, complete_classes, task_for
 from torchmil.decisions.thresholds import choose_thresholds
 from torchmil.errors import InputError, check_count, listing
 from torchmil.io.atomic import PathLike
+from torchmil.io.labels import Labels
 from torchmil.learners.core.files import write_learner
 from torchmil.learners.core.scaling import ScaledBags, check_finite, fit_scaling
 from torchmil.learners.core.state import EstimatorModule
@@ -74,7 +76,13 @@ class Learner(EstimatorModule):
 
     def _upgrade(self) -> None:
         if "task_name_" not in vars(self):
-            self.task_name_ = task_for(self.classes_ if self.classes_.ndim == 1 else None).name
+            self.task_name_ = (
+                "terms"
+                if self.classes_.ndim == 2
+                else "binary"
+                if len(self.classes_) == 2
+                else "one-versus-rest"
+            )
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor | None:
         """Learn ``y (B, T)``. Return held-out probabilities for the training bags if they come cheaply."""
@@ -99,21 +107,37 @@ class Learner(EstimatorModule):
         return self._predict(bags), self._score_instances(bags)
 
     def fit(
-        self, bags: BagsLike | BagStore, y: Any, *, groups: Any = None, terms: Sequence[str] | None = None
+        self,
+        bags: BagsLike | BagStore,
+        y: Any,
+        *,
+        groups: Any = None,
+        terms: Sequence[str] | None = None,
+        task: str = "terms",
     ) -> Self:
         """Fit all terms together.
 
         Args:
-            groups: one name per bag, such as a patient. Inner folds never split a group.
-            terms: names for the columns of a 2-D ``y``, used in warnings and reports.
+            bags: `Bags`, or a list of ``(instances, D)`` matrices.
+            y: one class per bag, a ``(B, T)`` matrix, or `Labels`. Those are matched to named bags by name.
+            groups: one name per row of ``y``, such as a patient. Inner folds never split a group.
+            terms: names for the columns of a matrix, used in warnings and reports.
+            task: for a matrix or `Labels`: "terms", "classes" for exactly one term per bag, or "auto".
         """
         check_count("seed", self.seed, 0)
         bags = bags if isinstance(bags, BagStore) else as_bags(bags)
         if not len(bags):
             raise InputError("there are no bags to fit")
+        if isinstance(y, Labels):
+            rows = label_rows(y, getattr(bags, "names", None), len(bags))
+            groups = None if groups is None else np.asarray(encode_groups(groups, len(y)))[rows]
+            y, terms = y.matrix[rows], terms or y.terms
         matrix, classes = encode_targets(y, len(bags))
+        chosen = choose_task(task, matrix) if classes is None else task_for(classes)
         if classes is not None:
             terms = classes[-matrix.shape[1] :].tolist()
+        elif chosen.exclusive:
+            matrix = complete_classes(matrix)
         names = [str(term) for term in (range(matrix.shape[1]) if terms is None else terms)]
         if len(names) != matrix.shape[1]:
             raise InputError(f"got {len(names)} terms for the {matrix.shape[1]} columns of y")
@@ -125,12 +149,26 @@ class Learner(EstimatorModule):
         group_ids = encode_groups(groups, len(bags))
         # Fitted aside, so that a failure leaves an earlier fit as it was.
         fresh = clone(self)
-        task = task_for(classes)
-        held_out = fresh.fit_terms(bags, matrix, group_ids, task)
-        fresh.terms_ = names
-        if classes is None:
-            seen = fresh.predict_terms(bags) if held_out is None else held_out
-            fresh.thresholds_ = choose_thresholds(seen, torch.as_tensor(matrix, device=seen.device))
+        held_out = fresh.fit_terms(bags, matrix, group_ids, chosen)
+        truth = upload(matrix, fresh.centre_.device)
+        fresh.terms_, fresh.frequencies_of_terms_ = (
+            names,
+            truth.nanmean(0).nan_to_num(1).where((truth == 1).any(0), 1),
+        )
+        fresh.signatures_ = torch.cat(
+            [
+                signatures(chunk)
+                for chunk in ScaledBags(
+                    bags, fresh.centre_, fresh.factor_, self._budget(truth.device)
+                ).chunks()
+            ]
+        )
+        if held_out is not None:
+            fresh.conformal_ = conformal_record(chosen.link(held_out), chosen.columns(truth))
+        if not chosen.exclusive:
+            fresh.thresholds_ = choose_thresholds(
+                fresh.predict_terms(bags) if held_out is None else held_out, truth
+            )
         self._adopt(fresh)
         return self
 
@@ -165,14 +203,19 @@ class Learner(EstimatorModule):
         return held_out
 
     def cross_predict_terms(
-        self, bags: BagStore, y: np.ndarray, groups: np.ndarray | None, folds: np.ndarray
+        self,
+        bags: BagStore,
+        y: np.ndarray,
+        groups: np.ndarray | None,
+        folds: np.ndarray,
+        task: Task | None = None,
     ) -> Tensor:
         """Probabilities from clones that never saw the bag's fold; NaN where one could not learn a term."""
         result = None
         for fold in np.unique(folds):
             # Hiding the labels, rather than selecting bags, copies no instances.
             inner = clone(self)
-            inner.fit_terms(bags, np.where((folds == fold)[:, None], np.float32("nan"), y), groups)
+            inner.fit_terms(bags, np.where((folds == fold)[:, None], np.float32("nan"), y), groups, task)
             inner.fallback_ = torch.full_like(inner.fallback_, torch.nan)
             rows = np.flatnonzero(folds == fold)
             if result is None:
@@ -309,17 +352,25 @@ class Learner(EstimatorModule):
         return give(self.task.link(per_term)), give(self.task.columns(scores))
 
     def score(self, bags: BagsLike, y: Any) -> float:
-        """Accuracy after a 1-D ``y``; otherwise the mean average precision of the terms that ``y`` has."""
+        """Accuracy for classes; otherwise the mean average precision of the terms that ``y`` has."""
         self._check_fitted()
+        if isinstance(y, Labels):
+            bags = as_bags(bags)
+            y = y.matrix_for(self.terms_)[label_rows(y, bags.names, len(bags))]
         truth = to_numpy(y)
         found = to_numpy(self.predict(bags) if self.task.classes is not None else self.predict_proba(bags))
         if truth.shape != found.shape:
             raise InputError(f"y must have the shape {found.shape}, got {truth.shape}")
         if self.task.classes is not None:
             return float(np.mean((found == truth)[truth == truth]))
-        pairs = [(t[t == t], p[t == t]) for t, p in zip(indicator_matrix(truth).T, found.T)]
-        precisions = [average_precision_score(t, p) for t, p in pairs if 0 < t.sum() < len(t)]
-        return float(np.mean(precisions)) if precisions else float("nan")
+        return self.task.score(indicator_matrix(truth), found)
+
+    def recognizes(self, bags: Bags) -> np.ndarray:
+        """``(B,)`` booleans: whether each bag is one that it was fitted on. Always false for format 1 files."""
+        if "signatures_" not in self._buffers:
+            return np.zeros(len(bags), dtype=bool)
+        scaled = ScaledBags(bags, self.centre_, self.factor_, self._budget(self.centre_.device))
+        return np.concatenate([is_among(signatures(chunk), self.signatures_) for chunk in scaled.chunks()])
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically, for ``torchmil.load``."""

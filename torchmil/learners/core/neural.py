@@ -66,7 +66,7 @@ class NeuralLearner(Learner):
         )
 
     def _predict(self, bags: Bags) -> Tensor:
-        return self.network_(_unit_columns(bags)).sigmoid()
+        return self.task.activate(self.network_(_unit_columns(bags)))
 
     def _score_instances(self, bags: Bags) -> Tensor:
         return self._predict_and_score(bags)[1]
@@ -74,7 +74,7 @@ class NeuralLearner(Learner):
     def _predict_and_score(self, bags: Bags) -> tuple[Tensor, Tensor]:
         logits, evidence = self.network_.explain(_unit_columns(bags))
         # Unlike a sigmoid, this keeps large values apart.
-        return logits.sigmoid(), 0.5 + evidence / (2 * (2 + evidence.abs()))
+        return self.task.activate(logits), 0.5 + evidence / (2 * (2 + evidence.abs()))
 
 
 def _unit_columns(bags: Bags) -> Bags:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchmil.bags import Bags, BagStore, bag_spans, packed_rows
 from torchmil.errors import InputError
+from torchmil.functional.segments import bag_sum, spread
 from torchmil.runtime import spans, upload
 
 
@@ -103,3 +104,14 @@ class ScaledBags:
         """All bags in order, in runs that fit the budget with that much working memory per instance."""
         for span in bag_spans(self.sizes, self.budget // (4 * (2 * self.width + floats_per_instance))):
             yield self.whole(span, columns)
+
+
+def area_shares(bags: Bags) -> Tensor:
+    """``(total, 1)``: each instance's share of its bag's area; without areas, an even share."""
+    areas = torch.ones_like(bags.instances[:, :1]) if bags.areas is None else bags.areas.sum(1, keepdim=True)
+    return areas / spread(bag_sum(areas, bags.sizes), bags.sizes, len(areas)).clamp_min(1e-12)
+
+
+def area_means(bags: Bags) -> Tensor:
+    """``(B, D)``: the picture as a whole."""
+    return bag_sum(bags.instances * area_shares(bags), bags.sizes)

@@ -1,0 +1,77 @@
+"""A logistic regression on each bag's mean."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmil.bags import Bags
+from torchmil.decisions.folds import assign_folds
+from torchmil.errors import check_count, check_positive
+from torchmil.learners.core.base import Learner
+from torchmil.learners.core.logistic import fit_logistic
+from torchmil.learners.core.scaling import ScaledBags, area_means
+from torchmil.runtime import Device, upload
+
+_CS = (0.001, 0.01, 0.1, 1.0, 10.0)
+
+
+class LinearProbe(Learner):
+    """A logistic regression on the standardised mean of each bag's instances, weighted by their areas.
+
+    It is the baseline that any multiple-instance learner should beat. An instance scores as a bag of one.
+
+    Args:
+        C: the inverse weight of the L2 penalty, as in scikit-learn. By default it is cross-validated.
+        folds: for that choice, and for held-out predictions. They never split a group.
+
+    Attributes:
+        C_: the value that was used.
+
+    >>> bags = [np.full((2, 1), value) for value in (0.0, 1.0, 8.0, 9.0)]
+    >>> LinearProbe().fit(bags, ["low", "low", "high", "high"]).predict(bags).tolist()
+    ['low', 'low', 'high', 'high']
+    """
+
+    def __init__(
+        self,
+        C: float | None = None,
+        *,
+        folds: int = 3,
+        standardize: bool = True,
+        seed: int = 0,
+        device: Device = None,
+        memory_budget: int | None = None,
+    ) -> None:
+        super().__init__(standardize, seed, device, memory_budget)
+        self.C, self.folds = C, folds
+
+    def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor:
+        check_positive("C", self.C, optional=True)
+        check_count("folds", self.folds, 2)
+        means = torch.cat([area_means(chunk) for chunk in data.chunks()])
+        origin, spread = means.mean(0), means.std(0, correction=0)
+        spread = spread if self.standardize else spread.square().mean().sqrt().expand_as(spread)
+        scale = torch.where(spread > 1e-6 / data.width**0.5, 1 / spread, 0)
+        several = groups is not None and groups.max() > 0
+        folds = upload(
+            assign_folds(y.cpu().numpy(), groups if several else None, self.folds, self.seed), y.device
+        )
+        # One fit without each fold, and a last one on everything.
+        used = folds != torch.arange(self.folds + 1, device=y.device)[:, None]
+        choices = _CS if self.C is None else (self.C,)
+        x = (means - origin) * scale
+        fits = []
+        for weights, bias in fit_logistic(x, y, used, choices, self.task):
+            logits = (x @ weights + bias).take_along_dim(folds[None, :, None], 0)[0]
+            fits.append((self.task.loss(logits, y), weights[-1], bias[-1, 0], logits))
+        best = int(torch.stack([fit[0] for fit in fits]).argmin())
+        _, weights, bias, logits = fits[best]
+        self.C_, self.weights_ = choices[best], weights * scale[:, None]
+        self.bias_ = bias - origin @ self.weights_
+        return self.task.activate(logits)
+
+    def _floats_per_instance(self) -> int:
+        return self.n_features_in_ + 2 * len(self.bias_)
+
+    def _predict(self, bags: Bags) -> Tensor:
+        return self.task.activate(area_means(bags) @ self.weights_ + self.bias_)
