@@ -10,14 +10,35 @@ from torchmil.runtime import Device, seeded
 
 
 class AttentionMIL(NeuralLearner):
-    """One hidden layer over instances, then gated attention with one head per term.
+    """The gated attention network of Ilse, Tomczak and Welling, with one attention head per term.
+
+    Each instance passes through one hidden layer, and a bag's logit is the attention-weighted mean of its
+    instances' logits. `torchmil.nn.AttentionNetwork` is the same network for your own training loop.
+
+    ``fit`` takes B bags, each ``(instances, D)``, with ``(B, T)`` labels for T terms or ``(B,)`` classes.
+    ``predict_proba`` returns ``(B, T)`` or ``(B, classes)``.
 
     Args:
-        hidden: units in that layer; the attention has half as many.
-        epochs: passes over the bags, but at least 200 steps.
-        batch_size: bags per step.
-        learning_rate, weight_decay: AdamW's.
-        dropout: the share of hidden units dropped in training.
+        hidden: the number of units in the hidden layer. The attention has half as many.
+        epochs: the number of passes over the bags. Training always takes at least 200 steps.
+        batch_size: the number of bags per step.
+        learning_rate, weight_decay: the settings of the AdamW optimiser.
+        dropout: the fraction of hidden units that is dropped in training.
+        standardize: whether to scale each column, and to give each feature source the same variance.
+        seed: the only source of randomness.
+        device: where to compute. By default, this is where the training bags are.
+        memory_budget: bytes of working memory per chunk of bags.
+
+    Attributes:
+        network_: the fitted `torchmil.nn.AttentionNetwork`.
+
+    In this example, a bag is positive if it holds an instance near 5.
+
+    >>> import numpy as np
+    >>> bags = [np.array([[0.1 * i], [5.0 * (i % 2)]]) for i in range(8)]
+    >>> model = AttentionMIL(hidden=8).fit(bags, [0, 1] * 4)
+    >>> model.predict([np.array([[0.2], [4.9]]), np.array([[0.2], [0.1]])]).tolist()
+    [1, 0]
     """
 
     def __init__(

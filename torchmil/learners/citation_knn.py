@@ -15,24 +15,45 @@ from torchmil.learners.core.scaling import ScaledBags
 from torchmil.runtime import Device, spans
 
 _REFERENCES = (1, 2, 3, 5, 8, 12, 18, 25)
-_NEIGHBOURS = 64  # looked at to break ties
+_NEIGHBOURS = 64  # how many of the nearest bags are examined to break ties
 _TIE_BREAK = 1e-3  # the part of the confidence that comes from distances, not votes
 
 
 class CitationKNN(Learner):
-    """A bag's confidence is the positive share of the votes of its references and its citers.
+    """Wang and Zucker's nearest-neighbour vote among bags, under the average Hausdorff distance.
 
-    Its references are its R nearest training bags. Its citers are the training bags that would count
-    it among their own C nearest. Ties go to the bag that is nearer to a positive than to a negative.
-    An instance is scored by the votes of the R training bags that hold its closest matches.
+    A bag's references are its R nearest training bags. Its citers are the training bags that would count
+    it among their own C nearest. Its confidence is the fraction of both sets that is positive, and the
+    distances to the nearest positive and negative bags break ties. An instance is scored by the votes of
+    the R training bags that hold its closest matches. The model keeps all the training bags.
+
+    ``fit`` takes B bags, each ``(instances, D)``, with ``(B, T)`` labels for T terms or ``(B,)`` classes.
+    ``predict_proba`` returns ``(B, T)`` or ``(B, classes)``.
 
     Args:
-        references, citers: R and C. By default chosen by leave-one-out, with C = R + 2.
-        locality: search only the rows of the locality matrix that belong to a bag's nearest medoids.
-            Approximate, and far faster with thousands of training bags.
-        medoids: rows of that matrix; by default twice the square root of the number of training bags.
-        probes: how many rows a query searches; by default a quarter of them.
-        shortlist: how many bags of those rows, the likeliest by their distances to the medoids, are compared.
+        references, citers: R and C. By default, leave-one-out validation chooses R, and C is R + 2.
+        locality: whether to search approximately, which is far faster with thousands of training bags.
+            The locality matrix lists the neighbours of some representative bags, the medoids, and a query
+            searches only the lists of its nearest medoids.
+        medoids: the number of medoids; by default twice the square root of the number of training bags.
+        probes: how many medoids' lists a query searches; by default a quarter of them, and at least four.
+        shortlist: how many of the most promising bags in those lists are compared with the query exactly.
+        standardize: whether to scale each column, and to give each feature source the same variance.
+        seed: the only source of randomness.
+        device: where to compute. By default, this is where the training bags are.
+        memory_budget: bytes of working memory per chunk of bags.
+
+    Attributes:
+        references_, citers_: the R and C in use.
+
+    In this example, a bag is positive if it holds an instance near 5.
+
+    >>> bags = [np.array([[0.1 * i], [5.0 * (i % 2)]]) for i in range(8)]
+    >>> model = CitationKNN(references=3).fit(bags, [0, 1] * 4)
+    >>> model.predict([np.array([[0.2], [4.9]]), np.array([[0.2], [0.1]])]).tolist()
+    [1, 0]
+    >>> model.references_, model.citers_
+    (3, 5)
     """
 
     instances_: Tensor

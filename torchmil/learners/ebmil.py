@@ -21,36 +21,60 @@ _WIDTHS = (0.25, 1.0, 4.0)
 
 
 class Prototype(NamedTuple):
-    """A prototype that EBMIL chose for a term."""
+    """A prototype that EBMIL chose for a term, as `EBMIL.explain` lists it.
+
+    Attributes:
+        source: the feature source whose columns the prototype lies in.
+        kind: "positive" for an instance of a positive bag, or "opposite" for a centre of negative instances.
+        weight: what a bag's score gains from an instance near the prototype. It may be negative.
+        bag, instance: the positions of a positive prototype in the training bags; None for an opposite one.
+    """
 
     source: str
     kind: Literal["positive", "opposite"]
-    weight: float  # what a bag's score gains by holding something near it; below zero, it speaks against
-    bag: int | None  # for a positive prototype, the training bag and the instance in it
+    weight: float
+    bag: int | None
     instance: int | None
 
 
 class EBMIL(Learner):
-    """Boosting over each bag's distances to prototypes of what a term has, and of what it must not have.
+    """Yuan, Wang and Song's existence-based learner, which boosts over distances from bags to prototypes.
 
-    Positive prototypes are the instances of the positive bags. Opposite prototypes are k-means
-    centres of the negative bags' instances. Each feature source is mapped apart, so choosing
-    prototypes also chooses sources. The model keeps only the chosen ones; see `explain`.
+    Positive prototypes are the instances of a term's positive bags. Opposite prototypes are k-means
+    centres of the negative bags' instances. A bag's distance to a prototype is measured in each feature
+    source separately, and each such distance is one column for boosting, so choosing columns also chooses
+    sources. The model keeps only the chosen prototypes, which `explain` lists.
+
+    ``fit`` takes B bags, each ``(instances, D)``, with ``(B, T)`` labels for T terms or ``(B,)`` classes.
+    ``predict_proba`` returns ``(B, T)`` or ``(B, classes)``.
 
     Args:
-        rounds: boosting rounds, or "paper" for a tenth more than each term's positive bags.
-        bins: bins per weak learner, from 2 to 256.
-        criterion: choose columns by Schapire and Singer's "z", or by weighted "error" as in the paper.
-        shrinkage: the factor on each round's answers. The paper has 1.
-        sweeps: the rounds take turns on random shares of the columns, so that each column is seen this
-            many times in all, which curbs overfitting. None shows every round every column, as in the paper.
-        binning: "quantile" with both classes weighted alike, or "width" for equal steps of the
-            similarity exp(-d^2 / delta2).
-        delta2: for "width", as a multiple of a source's mean squared distance between instances.
-            By default cross-validated.
+        rounds: the number of boosting rounds, or "paper" for 1.1 times each term's number of positive bags.
+        bins: the number of intervals into which a weak learner divides its column, from 2 to 256.
+        criterion: how a round chooses its column: by Schapire and Singer's "z", or by the weighted "error"
+            as Yuan, Wang and Song do.
+        shrinkage: the factor on each weak learner's output. Yuan, Wang and Song use 1.
+        sweeps: how many times each column is considered in all. Each round sees only a random part of the
+            columns, which curbs overfitting. With None, every round sees every column, as in the paper.
+        binning: "quantile" for bins of equal weight, with both classes weighted alike, or "width" for equal
+            steps of the similarity exp(-d^2 / delta2).
+        delta2: the width of that similarity, as a multiple of a source's mean squared distance between
+            instances. Only "width" uses it. By default, cross-validation chooses it.
         opposite: whether to use opposite prototypes.
-        per_source: if false, all columns are one source (early fusion).
+        per_source: if false, all the features count as one source (early fusion).
         max_prototypes: a term with more positive instances than this uses a random sample of them.
+        standardize: whether to scale each column, and to give each feature source the same variance.
+        seed: the only source of randomness.
+        device: where to compute. By default, this is where the training bags are.
+        memory_budget: bytes of working memory per chunk of bags.
+
+    In this example, a bag is positive if it holds an instance near 5.
+
+    >>> rng = np.random.default_rng(0)
+    >>> bags = [rng.normal([[0], [5 * (i % 2)]], 0.5) for i in range(40)]
+    >>> model = EBMIL(rounds=10).fit(bags, [0, 1] * 20)
+    >>> model.predict([np.array([[0.2], [4.9]]), np.array([[0.2], [0.1]])]).tolist()
+    [1, 0]
     """
 
     sources_: list[Any]  # [name, first column, end]; lists, as JSON gives them back
@@ -196,7 +220,14 @@ class EBMIL(Learner):
         return self.answers_.gather(2, bins).sum(1).sigmoid().T
 
     def explain(self) -> dict[str, list[Prototype]]:
-        """For each term, the prototypes that it uses, the weightiest first."""
+        """Return each term's list of `Prototype` records, in falling order of absolute weight.
+
+        >>> bags = [np.array([[0.0], [5.0 * (i % 2)]]) for i in range(8)]
+        >>> model = EBMIL(rounds=4, sweeps=None, opposite=False).fit(bags, [[0], [1]] * 4, terms=["five"])
+        >>> best = model.explain()["five"][0]
+        >>> best.kind, bags[best.bag][best.instance].tolist()
+        ('positive', [5.0])
+        """
         self._check_fitted()
         result: dict[str, list[Prototype]] = {term: [] for term in self.terms_}
         if not len(self.learned_):

@@ -24,26 +24,44 @@ _WAVES = 256  # random Fourier features behind each
 
 
 class GPMIL(Learner):
-    """A latent function over instances per term, with a GP prior and a soft maximum over each bag.
+    """A Gaussian process (GP) over instances, pooled over each bag by a soft maximum, after Zhang et al.
 
-    All terms are one batched variational GP, trained on the ELBO with minibatches of whole bags.
-    Predictions average over fixed draws of whole functions from the posterior, so they need no
-    training bags, and do not depend on the call, the batch or the order of the instances.
+    Each term has a latent function f, and P(term | bag) = sigmoid(logsumexp(alpha f) / alpha). All terms
+    form one sparse variational GP, trained on the evidence lower bound (ELBO) with minibatches of bags.
+    Predictions average over fixed functions drawn from the posterior, so they need no training bags, and
+    do not depend on the call, the batch or the order of the instances.
+
+    ``fit`` takes B bags, each ``(instances, D)``, with ``(B, T)`` labels for T terms or ``(B,)`` classes.
+    ``predict_proba`` returns ``(B, T)`` or ``(B, classes)``.
 
     Args:
-        inducing: how many inducing points. They start as k-means centres.
-        alpha: the larger, the closer the pooling is to a maximum.
-        size_correction: pool by the mean of exp(alpha f), not the sum, so size alone cannot decide.
-        latents: if given, correlated terms: mixtures of this many shared functions.
-        kl_weight: the weight of the prior in the ELBO.
+        inducing: the number of inducing points. They start as k-means centres of the instances.
+        alpha: the sharpness of the pooling. The larger it is, the closer the pooling is to a maximum.
+        size_correction: whether to pool by the mean of exp(alpha f) instead of the sum, so that a bag
+            does not score higher merely for being large.
+        latents: if given, the terms are correlated: each is a mixture of this many shared functions.
+        kl_weight: the weight in the ELBO of the divergence from the prior.
         learn_inducing: whether the inducing points move in training.
-        batch_size: bags per step.
-        learning_rate: Adam's, for the posterior; the kernel and the inducing points move more slowly.
-        max_steps, tolerance: training stops when the loss falls by less than this share per window.
+        batch_size: the number of bags per step.
+        learning_rate: Adam's rate for the posterior. The kernel and the inducing points move more slowly.
+        max_steps: the largest number of training steps.
+        tolerance: training stops early once the loss falls by less than this fraction from one window
+            of 25 to 100 steps to the next.
+        standardize: whether to scale each column, and to give each feature source the same variance.
+        seed: the only source of randomness.
+        device: where to compute. By default, this is where the training bags are.
+        memory_budget: bytes of working memory per chunk of bags.
 
     Attributes:
         gp_, likelihood_: the fitted `torchmil.nn.InstanceGP` and `torchmil.nn.SoftmaxBagLikelihood`.
-        steps_: how many steps were taken.
+        steps_: the number of steps that training took.
+
+    In this example, a bag is positive if it holds an instance near 5.
+
+    >>> bags = [np.array([[0.1 * i], [5.0 * (i % 2)]]) for i in range(8)]
+    >>> model = GPMIL(inducing=4, max_steps=25).fit(bags, [0, 1] * 4)
+    >>> model.predict([np.array([[0.2], [4.9]]), np.array([[0.2], [0.1]])]).tolist()
+    [1, 0]
     """
 
     models_instances = True
@@ -181,9 +199,12 @@ class GPMIL(Learner):
         return (posterior.mean / (1 + math.pi / 8 * variance).sqrt()).sigmoid().T
 
     def predict_uncertainty(self, bags: BagsLike) -> Any:
-        """The posterior standard deviation of each probability, shaped like `predict_proba`.
+        """Return the posterior standard deviation of each probability, in the shape of `predict_proba`.
 
         With more than two classes, it is that of each class against the rest.
+
+        Args:
+            bags: `Bags`, or a list of ``(instances, D)`` matrices.
         """
         packed, give = self._accept(bags)
         found = self._by_chunks(

@@ -16,15 +16,32 @@ from torchmil.runtime import Device
 
 
 class OneNormSVM(Learner):
-    """A class-balanced hinge loss with an L1 penalty on each bag's similarities to prototypes.
+    """Bi, Chen and Wang's sparse linear SVM on each bag's similarities to prototype instances.
 
-    Each term is a linear program, solved on the host. The model keeps the prototypes that got a weight.
+    It minimises a class-balanced hinge loss with an L1 penalty. Each term is a linear program, which is
+    solved on the CPU. The model keeps only the prototypes whose weight is not zero.
+
+    ``fit`` takes B bags, each ``(instances, D)``, with ``(B, T)`` labels for T terms or ``(B,)`` classes.
+    ``predict_proba`` returns ``(B, T)`` or ``(B, classes)``.
 
     Args:
-        prototypes: the instances of the "positive" bags, or of "all" bags, which is MILES.
-        penalty: the weight of the L1 norm against the summed hinge losses.
-        delta2: the similarity's width, as a multiple of the mean squared distance between instances.
+        prototypes: "positive" takes the instances of the positive bags as candidates. "all" takes those
+            of all bags, which is Chen, Bi and Wang's MILES.
+        penalty: the weight of the L1 norm against the summed hinge losses. More keeps fewer prototypes.
+        delta2: the width of the similarity exp(-d^2 / delta2), as a multiple of the mean squared distance
+            between instances.
         max_prototypes: a term with more candidates than this uses a random sample of them.
+        standardize: whether to scale each column, and to give each feature source the same variance.
+        seed: the only source of randomness.
+        device: where to compute. By default, this is where the training bags are.
+        memory_budget: bytes of working memory per chunk of bags.
+
+    In this example, a bag is positive if it holds an instance near 5.
+
+    >>> bags = [np.array([[0.1 * i], [5.0 * (i % 2)]]) for i in range(8)]
+    >>> model = OneNormSVM().fit(bags, [0, 1] * 4)
+    >>> model.predict([np.array([[0.2], [4.9]]), np.array([[0.2], [0.1]])]).tolist()
+    [1, 0]
     """
 
     prototypes_: Tensor
