@@ -19,11 +19,23 @@ _PHOTOGRAPHS = {
     "tissue": ("immunohistochemistry", (0, 0, 512, 300)),
 }
 TERMS = list(_PHOTOGRAPHS)
+"""The seven terms that a mosaic can show. A mask's values are positions in this list."""
+
 _HEIGHT, _WIDTH = 144, 192
 
 
 class Mosaics(NamedTuple):
-    """Images ``(144, 192, 3)``, their terms, and masks in which the value i stands for ``TERMS[i]``."""
+    """The result of `make_mosaics`: three lists with one entry per image.
+
+    Attributes:
+        images: ``(144, 192, 3)`` uint8 RGB arrays.
+        terms: the two or three terms that each image shows, in the order of `TERMS`.
+        masks: ``(144, 192)`` integer arrays, in which the value i marks the pixels of ``TERMS[i]``.
+
+    >>> images, terms, masks = make_mosaics(1)
+    >>> [TERMS[i] for i in np.unique(masks[0])] == terms[0]
+    True
+    """
 
     images: list[np.ndarray]
     terms: list[list[str]]
@@ -50,10 +62,16 @@ def _patch(term: str, unseen: bool, rng: np.random.Generator) -> np.ndarray:
 
 
 def make_mosaics(count: int, *, unseen: bool = False, seed: int = 0) -> Mosaics:
-    """Compose images from two or three photographs each, joined along wavy borders.
+    """Compose labelled images from two or three photographs each, joined along wavy borders.
 
-    ``unseen`` mosaics come from the lower half of each photograph and the others from the upper half,
-    so that a test set shares no pixel with a training set.
+    Args:
+        count: the number of images.
+        unseen: whether to use the lower half of each photograph instead of the upper half. A test set
+            made with it shares no pixel with a training set made without it.
+        seed: the same seed gives the same mosaics.
+
+    Returns:
+        `Mosaics`, which holds the images, their terms and their masks.
 
     >>> mosaics = make_mosaics(2)
     >>> mosaics.images[0].shape, set(mosaics.terms[0]) <= set(TERMS)

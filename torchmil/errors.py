@@ -7,7 +7,17 @@ from typing import Any
 
 
 class InputError(ValueError):
-    """A file, an argument or some data cannot be used. The message names it and the cause."""
+    """A file, an argument or some data cannot be used. The message names it and gives the cause.
+
+    It is a `ValueError`, so code that catches those catches this too.
+
+    >>> import torchmil
+    >>> try:
+    ...     torchmil.JSEG(regions=0)
+    ... except torchmil.InputError as error:
+    ...     print(error)
+    regions must be a whole number of at least 1, got 0
+    """
 
 
 class MissingExtraError(InputError, ImportError):
@@ -15,7 +25,7 @@ class MissingExtraError(InputError, ImportError):
 
 
 OnError = Callable[[int, InputError], None]
-"""Told the position of an input that failed, and why; the run then goes on without it."""
+"""A callback that receives a failed input's position and error. If it returns, that input is skipped."""
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:

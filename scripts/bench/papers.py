@@ -1,4 +1,4 @@
-"""The two papers' experiments, on the data that we have."""
+"""The experiments of Zhang et al. and of Yuan, Wang and Song, on the data that we have."""
 
 from collections import defaultdict
 
@@ -14,7 +14,7 @@ from torchmil import EBMIL, GPMIL, JSEG, Bags, CitationKNN, DiverseDensity, MIBo
 from torchmil.evaluation.comparison import select_sources
 from torchmil.learners.core.scaling import ScaledBags, fit_scaling
 
-# Paper 2's MAP on COREL's 20 categories.
+# Yuan, Wang and Song's MAP on COREL's 20 categories.
 TABLE_V = {
     "Diverse Density": 0.367,
     "1-norm SVM": 0.567,
@@ -80,9 +80,9 @@ def paper2(extractions: Extractions, repeats: int | None) -> None:
                 scores[name, cut].append(average_precision_score(y[test], confidence.cpu()))
     for title, table in (("Table V, on the correlogram", TABLE_V), ("Table VI, with EBMIL", TABLE_VI)):
         heading(
-            f"{title}: MAP, {splits.n_splits} splits",
+            f"Yuan, Wang and Song's {title}: MAP, {splits.n_splits} splits",
             "",
-            "Paper (20 categories)",
+            "Published (20 categories)",
             *(f"{cut} (10)" for cut in segmenters),
         )
         for name, published in table.items():
@@ -105,7 +105,7 @@ def paper1(extractions: Extractions, repeats: int | None) -> None:
                 confidence = model.predict_proba(select_sources(test, [source])).cpu()
                 scores[source, learner.__name__, count].append(measure(truth, confidence))
         heading(
-            f"{name}: {title} on the test split, {len(seeds)} seeds",
+            f"Zhang et al.'s design on {name}: {title} on the test split, {len(seeds)} seeds",
             "Features",
             "Learner",
             *(f"{n} regions" for n in counts),

@@ -12,9 +12,15 @@ from torchmil.bags.packed import Bags
 
 
 def collate(batch: Sequence[Any]) -> Any:
-    """A ``collate_fn`` that packs the 2-D items of a batch into `Bags`.
+    """Pack bags of different sizes into `Bags`. Pass it to a ``DataLoader`` as ``collate_fn``.
 
-    Items may be bags, or tuples and dicts that hold them. Other fields are stacked as usual.
+    Args:
+        batch: the data set's items. Each is a bag (an ``(instances, D)`` tensor or array, or `Bags`), or
+            a tuple or dict that holds bags. Every 2-D field counts as a bag.
+
+    Returns:
+        The structure of one item, with each field of bags as `Bags`. Lists of terms stay lists, and other
+        fields are stacked as torch does by default.
 
     >>> bags, y = collate([(torch.zeros(2, 4), 1), (torch.zeros(3, 4), 0)])
     >>> bags.sizes.tolist(), y.tolist()

@@ -16,20 +16,21 @@ from torchmil.runtime import full_precision
 def average_hausdorff(
     a: Bags | Iterable[Any], b: Bags | Iterable[Any] | None = None, *, memory_budget: int | None = None
 ) -> Tensor:
-    """AHD(A, B) = (sum_a min_b d(a, b) + sum_b min_a d(a, b)) / (|A| + |B|), for all pairs of bags.
+    """Compute the average Hausdorff distance between every bag of ``a`` and every bag of ``b``.
 
-    Near-duplicates and data far from the origin stay accurate.
+    AHD(A, B) = (sum_a min_b d(a, b) + sum_b min_a d(a, b)) / (|A| + |B|), where d is Euclidean. It stays
+    accurate for near-duplicates and for data far from the origin, and it is differentiable.
 
     Args:
-        a, b: `Bags` or lists of matrices. Without ``b``, the bags of ``a`` against each other.
-        memory_budget: bytes for one tile of instance distances.
+        a: `Bags`, or a list of matrices of shape ``(instances, D)``.
+        b: more bags with D columns. By default, the bags of ``a`` are compared with each other.
+        memory_budget: bytes of working memory for one tile of instance distances.
 
     Returns:
-        ``(len(a), len(b))``, float32 unless the input is float64. Differentiable.
+        ``(len(a), len(b))`` distances, in float32 unless the input is float64.
 
-    >>> average_hausdorff([torch.tensor([[0.0], [1.0]]), torch.tensor([[5.0]])]).round(decimals=2)
-    tensor([[0.0000, 4.3300],
-            [4.3300, 0.0000]])
+    >>> average_hausdorff([torch.tensor([[0.0], [3.0]])], [torch.tensor([[6.0]])])  # (6 + 3 + 3) / 3
+    tensor([[4.]])
     """
     check_positive("memory_budget", memory_budget, optional=True)
     a = as_bags(a)

@@ -20,17 +20,20 @@ def kmeans(
     seed: int = 0,
     memory_budget: int | None = None,
 ) -> Tensor:
-    """Lloyd's algorithm for a fixed number of iterations, batched over G runs.
+    """Find cluster centres by Lloyd's algorithm, for one run or for a batch of G runs at once.
 
     Args:
-        points: ``(N, D)``, shared by all runs, or ``(G, N, D)``.
-        k: centres per run; at most N are returned.
-        weights: ``(G, N)``. A run ignores the points that it weights with zero.
-        active: ``(G,)``. A run uses only that many of its first centres; the others mean nothing.
-        init: ``(G, k, D)`` starting centres. By default, points drawn by weight.
+        points: ``(N, D)`` points that all runs share, or ``(G, N, D)``.
+        k: the number of centres per run. At most N are returned.
+        weights: ``(G, N)`` weights of the points. A run ignores the points that it weights with zero.
+        active: ``(G,)`` counts. Run g uses only its first ``active[g]`` centres; ignore its other rows.
+        init: ``(G, k, D)`` starting centres. By default, points are drawn in proportion to their weights.
+        iterations: the exact number of iterations. There is no test of convergence.
+        seed: the seed for drawing the starting centres.
+        memory_budget: bytes of working memory for one chunk of points.
 
     Returns:
-        ``(G, k, D)``, or ``(k, D)`` for one set of points without weights.
+        ``(G, k, D)`` centres, or ``(k, D)`` for one set of points without weights. They have no gradient.
 
     >>> kmeans(torch.tensor([[0.0], [1.0], [10.0], [11.0]]), 2).flatten().sort().values.tolist()
     [0.5, 10.5]

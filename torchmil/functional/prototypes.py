@@ -16,10 +16,18 @@ from torchmil.runtime import at_least_float32, full_precision
 def prototype_distance(
     bags: Bags | Iterable[Any], prototypes: Tensor, *, memory_budget: int | None = None
 ) -> Tensor:
-    """``(B, P)``: the distance from each of ``prototypes (P, D)`` to each bag's nearest instance.
+    """Compute the Euclidean distance from each prototype to each bag's nearest instance.
 
-    Differentiable. Wide data goes through a matrix product in the input's precision, so in float32 a
-    distance below about 0.2% of the prototypes' spread may come out as zero.
+    It is differentiable. Data with many columns goes through a matrix product in the input's precision,
+    so in float32 a distance below about 0.2% of the prototypes' spread may come out as zero.
+
+    Args:
+        bags: `Bags`, or a list of B matrices of shape ``(instances, D)``.
+        prototypes: ``(P, D)`` points.
+        memory_budget: bytes of working memory for one tile of instance distances.
+
+    Returns:
+        ``(B, P)`` distances.
 
     >>> prototype_distance([torch.tensor([[0.0, 0.0], [3.0, 0.0]])], torch.tensor([[3.0, 4.0]]))
     tensor([[4.]])
@@ -34,7 +42,21 @@ def prototype_similarity(
     *,
     memory_budget: int | None = None,
 ) -> Tensor:
-    """``(B, P)``: exp(-d^2 / delta2), with d as in `prototype_distance`. Differentiable."""
+    """Compute exp(-d^2 / delta2), where d is the `prototype_distance`. It is differentiable.
+
+    Args:
+        bags: `Bags`, or a list of B matrices of shape ``(instances, D)``.
+        prototypes: ``(P, D)`` points.
+        delta2: the width, in units of squared distance. It is a positive number, or a tensor that
+            broadcasts to ``(B, P)``.
+        memory_budget: bytes of working memory for one tile of instance distances.
+
+    Returns:
+        ``(B, P)`` similarities in 0..1. A bag that contains the prototype gets 1.
+
+    >>> prototype_similarity([torch.tensor([[0.0], [3.0]])], torch.tensor([[3.0], [5.0]]), delta2=4.0)
+    tensor([[1.0000, 0.3679]])
+    """
     if not isinstance(delta2, Tensor):
         check_positive("delta2", delta2)
     return torch.exp(-nearest_squared(as_bags(bags), prototypes, memory_budget) / delta2)

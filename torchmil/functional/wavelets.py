@@ -9,9 +9,14 @@ from torchmil.runtime import at_least_float32, full_precision
 
 @full_precision
 def haar_dwt(images: Tensor) -> Tensor:
-    """One orthonormal level: ``(B, C, H, W) -> (B, C, 4, H/2, W/2)``, as LL, LH, HL, HH.
+    """Apply one level of the orthonormal Haar wavelet transform to each channel. It is differentiable.
 
-    LH is PyWavelets' cH, which answers to horizontal edges. Odd sizes repeat the edge. Differentiable.
+    Args:
+        images: ``(B, C, H, W)`` values in any range. An odd side is padded by repeating its last pixel.
+
+    Returns:
+        ``(B, C, 4, ceil(H / 2), ceil(W / 2))`` coefficients of the bands LL, LH, HL and HH, in that order.
+        LH responds to horizontal edges, and is PyWavelets' cH.
 
     >>> import torch
     >>> haar_dwt(torch.tensor([[[[1.0, 1.0], [3.0, 3.0]]]])).flatten().tolist()

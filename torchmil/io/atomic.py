@@ -15,7 +15,29 @@ PARTIAL = ".partial"
 
 @contextmanager
 def atomic_path(path: PathLike) -> Iterator[Path]:
-    """Give a hidden file beside ``path`` to write; on success, flush it and rename it over ``path``."""
+    """Write a file completely or not at all, in a ``with`` block.
+
+    When the block succeeds, what it wrote replaces ``path``. When it fails, ``path`` stays as it was.
+
+    Args:
+        path: the file to write. Missing folders are created. A pipe or a device is written to directly.
+
+    Yields:
+        The path of a hidden temporary file beside ``path``, for the block to write to.
+
+    Raises:
+        InputError: if the file cannot be written.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = Path(folder, "notes.txt")
+    ...     with atomic_path(path) as partial:
+    ...         _ = partial.write_text("done")
+    ...         print(path.exists())
+    ...     print(path.read_text())
+    False
+    done
+    """
     if _is_stream(Path(path)):
         yield Path(path)
         return
@@ -44,7 +66,21 @@ def write_bytes(path: PathLike, content: bytes) -> None:
 
 
 def check_writable(path: PathLike, *, folder: bool = False) -> None:
-    """Find out before the long work whether its result can be written. Leaves nothing behind."""
+    """Check that a result can be written, before the long work that makes it. It leaves no file behind.
+
+    Args:
+        path: where the result will go. Neither it nor its folder has to exist yet.
+        folder: whether the result is a folder instead of a file.
+
+    Raises:
+        InputError: if ``path`` cannot be written, or exists as the wrong kind.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     check_writable(Path(folder, "new", "model.safetensors"))
+    ...     os.listdir(folder)
+    []
+    """
     path = Path(path)
     try:
         if _is_stream(path) and not folder:

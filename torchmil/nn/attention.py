@@ -11,16 +11,22 @@ from torchmil.nn.pooling import GatedAttentionPool
 
 
 class AttentionNetwork(nn.Module):
-    """One hidden layer over the instances, then gated attention: `Bags` to ``(B, terms)`` logits.
+    """The network of `torchmil.AttentionMIL`: one hidden layer per instance, then `GatedAttentionPool`.
+
+    Call it on B `Bags`. It returns ``(B, terms)`` logits.
 
     Args:
-        features: columns per instance.
-        terms: how many terms; each has its own attention.
-        hidden: units in the hidden layer. The attention has half as many.
-        dropout: the share of hidden units dropped in training.
+        features: the number of columns per instance.
+        terms: the number of terms. Each has its own attention head.
+        hidden: the number of units in the hidden layer. The attention has half as many.
+        dropout: the fraction of hidden units that is dropped in training.
 
-    >>> AttentionNetwork(4, terms=3)(Bags([torch.zeros(2, 4), torch.zeros(5, 4)])).shape
-    torch.Size([2, 3])
+    The order of a bag's instances makes no difference:
+
+    >>> network, x = AttentionNetwork(4, terms=3).eval(), torch.eye(4)
+    >>> logits = network(Bags([x, x.flip(0)]))
+    >>> tuple(logits.shape), torch.allclose(logits[0], logits[1], atol=1e-6)
+    ((2, 3), True)
     """
 
     def __init__(self, features: int, terms: int, hidden: int = 128, dropout: float = 0.25) -> None:
@@ -45,11 +51,15 @@ class AttentionNetwork(nn.Module):
         return bags.with_instances(hidden)
 
     def forward(self, bags: Bags, generator: torch.Generator | None = None) -> Tensor:
-        """``generator`` draws the dropout, and must be on the bags' device."""
+        """Return ``(B, terms)`` logits. ``generator`` draws the dropout, and must be on the bags' device."""
         return self.pool(self._encode(bags, generator))
 
     def explain(self, bags: Bags) -> tuple[Tensor, Tensor]:
-        """The logits, and each instance's own logit plus the log of its attention over an even share."""
+        """Return the ``(B, terms)`` logits, and ``(instances, terms)`` evidence for each term.
+
+        An instance's evidence is its own logit plus log(n a), where a is its attention weight and n is the
+        size of its bag. Attention above the average therefore raises it.
+        """
         log_weights, logits = self.pool.instance_terms(self._encode(bags, None))
         pooled = bag_sum(log_weights.clamp_min(-60).exp() * logits, bags.sizes)
         return pooled, logits + log_weights + spread(bags.sizes, bags.sizes, len(logits)).log()[:, None]

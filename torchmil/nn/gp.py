@@ -80,19 +80,29 @@ class _SharedStrategy(VariationalStrategy):
 
 
 class InstanceGP(ApproximateGP):
-    """``gp(instances (n, D))`` is the posterior over n instances, batched over the terms.
+    """A sparse variational Gaussian process over instances, with one latent function per term.
 
-    The terms share an RBF kernel and the inducing points; each has a constant mean and a mean-field
-    posterior over its whitened inducing values. Gradients reach the instances, and so an encoder.
+    Call it on ``(n, D)`` instances. It returns the posterior, a gpytorch ``MultivariateNormal`` whose mean
+    is ``(terms, n)``. Gradients reach the instances, so an encoder before it can be trained too.
+
+    The terms share an RBF kernel and the inducing points. Each has a constant mean, and a mean-field
+    posterior over its whitened inducing values. Train it with `SoftmaxBagLikelihood` and `BagELBO`.
 
     Args:
-        inducing_points: ``(M, D)``, such as k-means centres of the instances.
-        terms: how many terms.
-        latents: if given, the terms are correlated: mixtures of this many shared functions.
-        lengthscale: by default the median distance between the inducing points.
-        outputscale: the prior variance.
-        learn_inducing: whether the inducing points are parameters.
-        seed: for the first mixture weights.
+        inducing_points: ``(M, D)`` points, such as k-means centres of the instances.
+        terms: the number of terms.
+        latents: if given, the terms are correlated: each is a mixture of this many shared functions.
+        lengthscale: the kernel's starting length scale; by default the median distance between the
+            inducing points.
+        outputscale: the starting prior variance.
+        learn_inducing: whether the inducing points are trained.
+        seed: the seed for the starting mixture weights, which only ``latents`` uses.
+
+    Before training, the posterior has the prior's variance:
+
+    >>> posterior = InstanceGP(torch.eye(4), terms=2, outputscale=7.0)(torch.zeros(5, 4))
+    >>> tuple(posterior.mean.shape), round(posterior.variance.mean().item(), 2)
+    ((2, 5), 7.0)
     """
 
     def __init__(

@@ -16,17 +16,25 @@ from torchmil.runtime import full_precision
 
 
 class SoftmaxBagLikelihood(Likelihood):
-    """P(term | bag) = sigmoid(logsumexp(alpha f) / alpha), over the latent values f of its instances.
+    """The likelihood P(term | bag) = sigmoid(logsumexp(alpha f) / alpha) of its instances' latent values f.
 
-    Latent values are ``(..., terms, instances)``, packed as in `Bags`; every call takes ``sizes``.
+    Call it on latent values ``(..., terms, instances)``, packed one bag after another as in `Bags`, with
+    the ``(B,)`` bag sizes as ``sizes``. It returns a ``Bernoulli`` of shape ``(..., B, terms)``. Called on
+    the posterior of an `InstanceGP`, it averages over draws from that and gives ``(B, terms)``.
 
     Args:
-        alpha: the larger, the closer the pooling is to a maximum.
-        size_correction: take ln(n) / alpha off a bag of n, so that size alone cannot raise it.
-        samples: Monte Carlo draws per expectation, from torch's global CPU generator.
+        alpha: the sharpness of the pooling. The larger it is, the closer the pooling is to a maximum.
+        size_correction: whether to subtract ln(n) / alpha from the logit of a bag of n instances, so that
+            a bag does not score higher merely for being large.
+        samples: the number of Monte Carlo draws per expectation. They use torch's global CPU generator.
 
-    >>> SoftmaxBagLikelihood()(torch.zeros(1, 3), sizes=torch.tensor([3])).probs
+    Three instances with f = 0 give sigmoid(ln 3), or one half with the correction:
+
+    >>> f, sizes = torch.zeros(1, 3), torch.tensor([3])
+    >>> SoftmaxBagLikelihood()(f, sizes=sizes).probs
     tensor([[0.7500]])
+    >>> SoftmaxBagLikelihood(size_correction=True)(f, sizes=sizes).probs
+    tensor([[0.5000]])
     """
 
     def __init__(self, alpha: float = 1.0, *, size_correction: bool = False, samples: int = 4) -> None:
@@ -36,7 +44,7 @@ class SoftmaxBagLikelihood(Likelihood):
         self.alpha, self.size_correction, self.samples = alpha, size_correction, samples
 
     def logits(self, function_samples: Tensor, sizes: Tensor) -> Tensor:
-        """``(..., terms, instances) -> (..., bags, terms)``."""
+        """Pool latent values ``(..., terms, instances)`` into logits ``(..., bags, terms)``."""
         values = self.alpha * function_samples.movedim(-1, 0)
         return (bag_logsumexp(values, sizes, mean=self.size_correction) / self.alpha).movedim(0, -2)
 
@@ -74,14 +82,27 @@ class SoftmaxBagLikelihood(Likelihood):
 
 
 class BagELBO(VariationalELBO):
-    """The ELBO per training bag, summed over the terms: ``elbo(gp(bags.instances), y, sizes=bags.sizes)``.
+    """The evidence lower bound (ELBO) per training bag, summed over the terms. Minimise its negative.
 
-    gpytorch's own divides by the number of instances, but this likelihood has one factor per bag.
+    Call it as ``elbo(gp(bags.instances), y, sizes=bags.sizes)``, where ``y`` is ``(B, terms)`` with 1, 0,
+    or NaN for unknown. It returns a scalar. gpytorch's own ELBO divides by the number of instances, but
+    this likelihood has one factor per bag.
+
     Do not register it as a submodule: it holds the model, whose state would then be saved twice.
 
     Args:
-        num_bags: the size of the whole training set.
-        beta: the weight of the KL term.
+        likelihood: a `SoftmaxBagLikelihood`.
+        model: an `InstanceGP`.
+        num_bags: the number of bags in the whole training set, not in one batch.
+        beta: the weight of the Kullback-Leibler divergence from the prior.
+
+    If f is nearly 0 everywhere, a bag of three is positive with probability 0.75, and ln 0.75 is -0.29:
+
+    >>> from torchmil.nn import InstanceGP
+    >>> gp = InstanceGP(torch.eye(4), terms=1, outputscale=1e-8)
+    >>> elbo = BagELBO(SoftmaxBagLikelihood(), gp, num_bags=1)
+    >>> round(elbo(gp(torch.zeros(3, 4)), torch.ones(1, 1), sizes=torch.tensor([3])).item(), 2)
+    -0.29
     """
 
     def __init__(

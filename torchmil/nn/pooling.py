@@ -15,7 +15,12 @@ _POOLS = {"mean": bag_mean, "max": bag_max, "sum": bag_sum, "logsumexp": bag_log
 
 
 class BagPool(nn.Module):
-    """`Bags` to ``(B, D)``, column by column.
+    """Reduce each bag to one vector, column by column. It has no parameters.
+
+    Call it on B `Bags` with D columns. It returns ``(B, D)``.
+
+    Args:
+        mode: the reduction over a bag's instances: "mean", "max", "sum" or "logsumexp".
 
     >>> BagPool("max")(Bags([torch.tensor([[1.0], [3.0]]), torch.tensor([[2.0]])])).tolist()
     [[3.0], [2.0]]
@@ -31,10 +36,25 @@ class BagPool(nn.Module):
 
 
 class GatedAttentionPool(nn.Module):
-    """Ilse et al.'s gated attention with one head per term: `Bags` to ``(B, terms)`` logits.
+    """Ilse, Tomczak and Welling's gated attention and a linear classifier, with one head per term.
 
-    A head's weights are a = softmax over the bag of w . (tanh(V x) * sigmoid(U x)). A linear
-    classifier of sum(a x) equals sum(a logit(x)), which needs no (bags, terms, features) tensor.
+    Call it on B `Bags`. It returns ``(B, terms)`` logits, not pooled features or probabilities. Train it
+    with ``binary_cross_entropy_with_logits``, and apply a sigmoid for probabilities.
+
+    A head's weights a are the softmax over the bag of w . (tanh(V x) * sigmoid(U x)). The bag's logit is
+    the sum of a times each instance's logit, which equals classifying the weighted mean of the instances.
+
+    Args:
+        features: the number of columns per instance.
+        terms: the number of terms.
+        hidden: the number of units in the attention.
+
+    All the attention of a bag of one goes to its instance, so the result is that instance's logits:
+
+    >>> pool, x = GatedAttentionPool(features=4, terms=3), torch.ones(1, 4)
+    >>> logits = pool(Bags([x, torch.zeros(5, 4)]))
+    >>> tuple(logits.shape), torch.allclose(logits[:1], pool.classifier(x), atol=1e-6)
+    ((2, 3), True)
     """
 
     def __init__(self, features: int, terms: int, hidden: int = 64) -> None:
@@ -44,7 +64,7 @@ class GatedAttentionPool(nn.Module):
         self.classifier = nn.Linear(features, terms)
 
     def instance_terms(self, bags: Bags) -> tuple[Tensor, Tensor]:
-        """Each instance's log attention weight and its logit, both ``(total, terms)``."""
+        """Return each instance's log attention weight and its logit, both ``(instances, terms)``."""
         content, gate = self.gates(bags.instances).chunk(2, -1)
         energy = at_least_float32(self.heads(torch.tanh(content) * torch.sigmoid(gate)))
         return bag_log_softmax(energy, bags.sizes), at_least_float32(self.classifier(bags.instances))
@@ -55,7 +75,19 @@ class GatedAttentionPool(nn.Module):
 
 
 class PrototypeMap(nn.Module):
-    """`Bags` to ``(B, P)`` similarities exp(-d^2 / delta2), with trainable prototypes and width."""
+    """Describe each bag by its similarities to trainable prototypes.
+
+    Call it on B `Bags` with D columns. It returns ``(B, P)`` values exp(-d^2 / delta2), where d is the
+    distance from a prototype to the bag's nearest instance.
+
+    Args:
+        prototypes: ``(P, D)`` starting points, which are copied into the parameter ``prototypes``.
+        delta2: the starting width, which is trained as the parameter ``log_delta2``.
+
+    >>> layer = PrototypeMap(torch.tensor([[3.0], [5.0]]), delta2=4.0)
+    >>> layer(Bags([torch.tensor([[0.0], [3.0]])])).detach()
+    tensor([[1.0000, 0.3679]])
+    """
 
     def __init__(self, prototypes: Tensor, delta2: float = 1.0) -> None:
         super().__init__()

@@ -17,18 +17,27 @@ _PIXELS = 16384
 
 
 class JSEG(Segmenter):
-    """Quantise the colours, find the valleys of the J image, grow them, and merge like regions.
+    """Deng and Manjunath's segmenter, which finds regions that are uniform in their mix of colours.
 
-    Quantisation and the J images are batched tensor code; growing and merging run on the host.
-    It works on a copy of at most 16,384 pixels.
+    It quantises the colours into classes, and computes the J image, which is high where the classes in a
+    window lie apart, as they do at a border. Regions grow from the valleys of J, and similar neighbours
+    merge. It works on a copy of at most 16,384 pixels. Growing and merging always run on the CPU.
+
+    Call it on ``(B, 3, H, W)`` images, uint8 or float in 0..1. It returns ``(B, H, W)`` int64 regions,
+    numbered from 0 in each image.
 
     Args:
-        regions: the most regions that an image may have.
-        colors: colour classes per image.
-        windows: odd window widths for the J image, one per scale.
-        merge: neighbours merge while their class histograms are closer than this.
-        seed: for the colour quantisation.
-        memory_budget: bytes of working memory, which sets how many images go at once.
+        regions: the largest number of regions that an image may have.
+        colors: the number of colour classes per image.
+        windows: the window widths for the J image, one per scale. An even width is raised by one.
+        merge: neighbours merge while the distance between their class histograms is below this.
+        seed: the seed for the colour quantisation.
+        memory_budget: bytes of working memory, which sets how many images are processed at once.
+
+    >>> image = torch.zeros(1, 3, 48, 48)
+    >>> image[:, 0, :, 24:] = 1  # black on the left, red on the right
+    >>> JSEG(regions=2)(image)[0, 24, [0, 16, 32, 47]].tolist()
+    [0, 0, 1, 1]
     """
 
     def __init__(

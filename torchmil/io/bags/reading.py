@@ -20,11 +20,26 @@ BAG_FILE_SUFFIXES = frozenset(_READERS)
 
 
 def read_bags(path: PathLike) -> tuple[Bags, np.ndarray | None, list[str]]:
-    """Read bags, with their ``(B, T)`` targets (1, 0, NaN for unknown) and the T terms.
+    """Read bags, and their labels if the file has any.
 
-    ``path`` is a Weka ARFF, UCI MUSK, CSV or MATLAB file, a feature file (.h5, .pt, .npy), a folder of
-    feature files, or a folder that ``torchmil extract`` wrote. Two classes give one term, and a file
-    without labels gives ``None, []``.
+    Args:
+        path: a Weka ARFF, UCI MUSK, CSV or MATLAB file, a feature file (.h5, .pt, .npy), a folder of
+            feature files, or a folder that ``torchmil extract`` wrote.
+
+    Returns:
+        The B bags as `Bags`, a ``(B, T)`` array of labels (1, 0, or NaN for unknown), and the names of the
+        T terms. Two classes give one term. Without labels, the last two are ``None`` and ``[]``.
+
+    Raises:
+        InputError: if the path is missing, damaged or of another format.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     np.save(Path(folder, "a.npy"), np.zeros((2, 4), np.float32))
+    ...     np.save(Path(folder, "b.npy"), np.ones((3, 4), np.float32))
+    ...     bags, y, terms = read_bags(folder)
+    >>> bags.sizes.tolist(), bags.width, y, terms
+    ([2, 3], 4, None, [])
     """
     path = Path(path)
     if not path.exists():

@@ -37,10 +37,28 @@ _ORIENTATION = 274
 
 
 def read_image(path: PathLike, size: int | None = None) -> Tensor:
-    """``(3, H, W)`` uint8: upright, on white where transparent, and scaled down from deeper formats.
+    """Read an image file as the RGB picture that a viewer would show.
 
-    ``size`` chooses among a pyramid's levels: the smallest whose longer side covers it, or by default
-    the largest within the limit on pixels. Nothing is resized.
+    The picture is turned upright by its orientation tag, transparent parts are laid on white, and values
+    of more than 8 bits are scaled to 0..255.
+
+    Args:
+        path: a JPEG, PNG, TIFF, BMP, WebP or GIF file.
+        size: for a pyramidal TIFF, read the smallest level whose longer side has at least this many
+            pixels. By default, the largest level within the limit on pixels is read. Nothing is resized.
+
+    Returns:
+        A ``(3, H, W)`` uint8 tensor on the CPU.
+
+    Raises:
+        InputError: if the file is missing, damaged, too large or of another format.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     Image.new("RGB", (4, 2), "red").save(Path(folder, "red.png"))
+    ...     image = read_image(Path(folder, "red.png"))
+    >>> tuple(image.shape), image[:, 0, 0].tolist()
+    ((3, 2, 4), [255, 0, 0])
     """
     check_count("size", size, optional=True)
     return _to_tensor(_decode(path, size, draft=False)[0])
