@@ -1,5 +1,8 @@
 """What the commands share: their stages, labels, models, outputs and failures."""
 
+import shlex
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,10 +10,11 @@ import typer
 
 from torchmil.annotator import Annotator, load
 from torchmil.cli.printing import say
-from torchmil.errors import InputError, check_choice
-from torchmil.inputs import Inputs
+from torchmil.errors import InputError, check_choice, listing
+from torchmil.inputs import Inputs, bag_by, open_inputs, skip_missing
+from torchmil.inputs.cohorts import MergedBags
 from torchmil.io.atomic import check_writable
-from torchmil.io.labels import Labels, read_labels
+from torchmil.io.labels import Labels, add_slide_columns, read_labels, read_slides
 from torchmil.persistence import Model
 from torchmil.runtime import Device
 from torchmil.segmentation import SEGMENTERS
@@ -41,6 +45,26 @@ class Stages(NamedTuple):
         }
 
 
+class TableOptions(NamedTuple):
+    """The options that say how to read a table, and how its rows become bags."""
+
+    labels: Path | None = None
+    label_column: list[str] | None = None
+    image_column: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    slides: Path | None = None
+    join_on: str | None = None
+    bag_by: str | None = None
+    skip_missing: bool = False
+
+    def refuse(self, names: Sequence[str], needed: str) -> None:
+        """An option that would do nothing is a mistake."""
+        for name in names:
+            if getattr(self, name):
+                raise InputError(f"--{name.replace('_', '-')} needs {needed}")
+
+
 class Failures:
     """Reports each unreadable input as it comes, and sets the exit status once the others are saved."""
 
@@ -69,11 +93,68 @@ def check_outputs(outputs: list[Path | None], *used: Path | None) -> None:
         check_writable(path)
 
 
-def open_labels(path: Path | None, inputs: Inputs) -> Labels:
-    labels = inputs.labels if path is None else read_labels(path)
-    if labels is None:
+def open_labelled(images: Path, table: TableOptions) -> tuple[Inputs, Labels]:
+    """The inputs and their labels, ready to fit or to score."""
+    inputs = open_inputs([images])
+    if table.labels is not None:
+        labels = read_labels(
+            table.labels,
+            columns=table.label_column or None,
+            image_column=table.image_column,
+            encoding=table.encoding,
+            sheet=table.sheet,
+            slides=table.slides,
+            join_on=table.join_on,
+        )
+    elif inputs.labels is None:
         raise InputError(f"{inputs.where}: has no labels of its own; give --labels")
-    return labels
+    elif table.slides is None:
+        table.refuse(["label_column", "image_column", "encoding", "sheet", "join_on"], "a table as --labels")
+        labels = inputs.labels
+    else:
+        table.refuse(["label_column", "join_on"], "a table as --labels")
+        labels = add_slide_columns(inputs.labels, _read_slides(table.slides, table))
+    return _arrange(inputs, labels, table)
+
+
+def open_unlabelled(images: Sequence[Path], table: TableOptions) -> Inputs:
+    """The inputs to annotate: each file, or with ``--slides`` and ``--bag-by`` each patient."""
+    inputs = open_inputs(images)
+    if table.slides is None:
+        table.refuse(["bag_by", "image_column", "encoding", "sheet", "skip_missing"], "--slides TABLE")
+        return inputs
+    if table.bag_by is None:
+        raise InputError("--slides needs --bag-by COLUMN, to say which files make one bag")
+    slides = _read_slides(table.slides, table)
+    patients, _ = _arrange(inputs, slides, table)
+    assert isinstance(patients, MergedBags)
+    if unlisted := sorted(set(range(len(inputs))).difference(*patients.members)):
+        warnings.warn(
+            f"{table.slides}: has no row for {len(unlisted)} of the inputs, which are left out: "
+            f"{listing(inputs.names[i] for i in unlisted)}",
+            stacklevel=2,
+        )
+    return patients
+
+
+def _read_slides(path: Path, table: TableOptions) -> Labels:
+    return read_slides(path, image_column=table.image_column, encoding=table.encoding, sheet=table.sheet)
+
+
+def _arrange(inputs: Inputs, labels: Labels, table: TableOptions) -> tuple[Inputs, Labels]:
+    if table.skip_missing:
+        labels = skip_missing(inputs, labels)
+    return (inputs, labels) if table.bag_by is None else bag_by(inputs, labels, table.bag_by)
+
+
+def warn_of_patients(labels: Labels, groups: str | None) -> None:
+    """Folds that split a patient's images make a model look better than it is."""
+    if groups is None and (found := labels.patient_columns()):
+        warnings.warn(
+            f"{labels.path or 'the labels'}: several images share a value of {found[0]!r}, and folds that "
+            f"split them flatter the model; keep them together with --groups {shlex.quote(found[0])}",
+            stacklevel=2,
+        )
 
 
 def open_model(path: Path, batch_size: int | None, device: Device) -> Annotator:

@@ -1,30 +1,52 @@
 """``torchmil fit``."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from torchmil.cli.options import (
+    BagBy,
     BatchSize,
     Device,
+    Encoding,
     Features,
     Groups,
+    ImageColumn,
     Images,
+    JoinOn,
+    LabelColumn,
     LabelTable,
     Regions,
     Seed,
     Segmenter,
+    Sheet,
     Size,
+    SkipMissing,
+    Slides,
 )
-from torchmil.cli.printing import plain
-from torchmil.errors import listing
+from torchmil.cli.printing import plain, say
+from torchmil.errors import check_choice, listing
 from torchmil.learners import LEARNERS
+
+if TYPE_CHECKING:
+    from torchmil.io.labels import Labels
 
 
 def fit(
     images: Images,
     labels: LabelTable = None,
+    label_column: LabelColumn = None,
+    image_column: ImageColumn = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
+    slides: Slides = None,
+    join_on: JoinOn = None,
+    bag_by: BagBy = None,
+    skip_missing: SkipMissing = False,
+    task: Annotated[
+        str, Option(help="terms (any number per image), classes (exactly one), or auto to go by the table.")
+    ] = "auto",
     out: Annotated[Path, Option(help="The model file to write.")] = Path("model.safetensors"),
     learner: Annotated[str, Option(help=f"{', '.join(LEARNERS)}.")] = "ensemble",
     features: Features = None,
@@ -38,18 +60,31 @@ def fit(
 ) -> None:
     """Learn from images and their terms."""
     from torchmil.annotator import Annotator
-    from torchmil.cli.common import Failures, Stages, check_outputs, open_labels
-    from torchmil.inputs import open_inputs
+    from torchmil.cli.common import (
+        Failures,
+        Stages,
+        TableOptions,
+        check_outputs,
+        open_labelled,
+        warn_of_patients,
+    )
     from torchmil.learners import learner_named
 
     stages = Stages(features, regions, segmenter, size, seed)
-    check_outputs([out], images, labels)
+    check_choice("--task", task, ("auto", "terms", "classes"))
+    check_outputs([out], images, labels, slides)
     model = learner_named(learner).set_params(seed=stages.seed)
-    inputs = open_inputs([images])
-    table, failures = open_labels(labels, inputs), Failures()
+    options = TableOptions(
+        labels, label_column, image_column, encoding, sheet, slides, join_on, bag_by, skip_missing
+    )
+    (inputs, table), failures = open_labelled(images, options), Failures()
+    kind = "images" if inputs.has_pixels and bag_by is None else "bags"
+    say(_summary(table, kind))
+    warn_of_patients(table, groups)
     annotator = Annotator(
         **stages.arguments(inputs),
         learner=model,
+        task=task,
         batch_size=batch_size,
         device=device,
         seed=stages.seed,
@@ -57,6 +92,21 @@ def fit(
     )
     annotator.fit(inputs, table, groups=table.column(groups) if groups else None, on_error=failures)
     annotator.save(out)
-    kind = "images" if inputs.has_pixels else "bags"
     print(plain(f"Learned {listing(table.terms, 30)} from {len(table) - failures.count} {kind}; wrote {out}"))
+    print(
+        "Task: classes, exactly one each" if annotator.task_ == "classes" else "Task: terms, any number each"
+    )
     failures.finish()
+
+
+def _summary(table: "Labels", kind: str) -> str:
+    """Which columns were read, and how many images have each term."""
+    source = f" from the column{'s' * (len(table.label_columns) > 1)} {listing(table.label_columns)}"
+    counts = [f"{term!r} {count}" for term, count in zip(table.terms, (table.matrix == 1).sum(0))]
+    if len(counts) > 50:
+        counts[50:] = [f"and {len(counts) - 50} more terms"]
+    unknown = int((table.matrix != table.matrix).all(1).sum()) if table.terms else 0
+    return (
+        f"Read the labels of {len(table)} {kind}{source if table.label_columns else ''}: "
+        f"{', '.join(counts) or 'no terms'}{f'; unknown for {unknown}' if unknown else ''}"
+    )

@@ -46,7 +46,9 @@ Encoding = Annotated[
 Sheet = Annotated[str | None, Option(metavar="NAME", help="The sheet of an xlsx table. [default: the first]")]
 Slides = Annotated[
     Path | None,
-    Option(metavar="TABLE", help="A table of each patient's files, joined to --labels on their shared column."),
+    Option(
+        metavar="TABLE", help="A table of each patient's files, joined to --labels on their shared column."
+    ),
 ]
 JoinOn = Annotated[
     str | None, Option(metavar="COLUMN", help="The column to join on, if the two tables share several.")

@@ -4,6 +4,15 @@ from torchmil.io.atomic import atomic_path, check_writable
 from torchmil.io.bags.reading import read_bags
 from torchmil.io.folders import find_images
 from torchmil.io.images.reading import read_image
-from torchmil.io.labels import Labels, read_labels
+from torchmil.io.labels import Labels, read_labels, read_slides
 
-__all__ = ["Labels", "atomic_path", "check_writable", "find_images", "read_bags", "read_image", "read_labels"]
+__all__ = [
+    "Labels",
+    "atomic_path",
+    "check_writable",
+    "find_images",
+    "read_bags",
+    "read_image",
+    "read_labels",
+    "read_slides",
+]

@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from torchmil.errors import InputError, listing
@@ -13,6 +13,7 @@ from torchmil.io.atomic import PathLike
 TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".svs"})
 IMAGE_SUFFIXES = TIFF_SUFFIXES | {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif"}
 FEATURE_SUFFIXES = frozenset({".h5", ".hdf5", ".pt", ".npy"})
+NAME_SUFFIXES = IMAGE_SUFFIXES | FEATURE_SUFFIXES | {".ndpi", ".mrxs"}  # what a table's names may end in
 
 
 def find_files(folder: PathLike, suffixes: Collection[str]) -> list[str]:
@@ -58,9 +59,7 @@ def _normal(name: str) -> str:
 
 def _bare(name: str) -> str:
     stem, suffix = os.path.splitext(name)
-    return (
-        stem if suffix.lower() in IMAGE_SUFFIXES | FEATURE_SUFFIXES | {".ndpi", ".mrxs"} else name
-    ).casefold()
+    return (stem if suffix.lower() in NAME_SUFFIXES else name).casefold()
 
 
 def _unpadded(name: str) -> str:
@@ -68,46 +67,69 @@ def _unpadded(name: str) -> str:
     return re.sub(r"(?<![^/])0*(\d+)(\.0)?$", r"\1", _bare(name))
 
 
-def match_names(wanted: Sequence[str], available: Sequence[str], where: object, table: object) -> list[int]:
-    """For each name of a table, the position of its file among ``available``.
+class _Endings:
+    """Paths by their last parts, so that a name finds its files without a look at the others."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.whole: dict[str, list[int]] = defaultdict(list)
+        self.ending: dict[str, list[int]] = defaultdict(list)
+        for position, path in enumerate(paths):
+            self.whole[path].append(position)
+            for ending in _endings(path):
+                self.ending[ending].append(position)
+
+    def fitting(self, name: str) -> list[int]:
+        """The same path; or else those that end in the name; or else the longest that the name ends in."""
+        if "/" in name and name in self.whole:
+            return self.whole[name]
+        return self.ending.get(name) or next((self.whole[e] for e in _endings(name) if e in self.whole), [])
+
+
+def _endings(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def fitting_files(wanted: Sequence[str], available: Sequence[str]) -> list[list[int]]:
+    """For each name of a table, the positions of all that fit it among ``available``.
 
     The strictest reading that fits anything decides: as written, then in any letter case, then without
     the suffix, then without leading zeros. Either side may have leading folders that the other lacks.
     """
-    readings = (str, str.casefold, _bare, _unpadded)
-    normal = [_normal(name) for name in available]
-    indexes: dict[int, dict[str, list[tuple[int, list[str]]]]] = {}
+    names, files = list(map(_normal, wanted)), list(map(_normal, available))
+    found: list[list[int]] = [[] for _ in names]
+    for read in (str, str.casefold, _bare, _unpadded):
+        if not all(found):
+            index = _Endings(map(read, files))
+            found = [fits or index.fitting(read(name)) for name, fits in zip(names, found)]
+    return found
 
-    def candidates(name: str) -> list[int]:
-        for level, read in enumerate(readings):
-            if level not in indexes:
-                indexes[level] = defaultdict(list)
-                for position, file in enumerate(normal):
-                    parts = read(file).split("/")
-                    indexes[level][parts[-1]].append((position, parts))
-                    if len(parts) > 1:
-                        indexes[level]["/" + "/".join(parts)].append((position, parts))
-            parts = read(name).split("/")
-            if whole := indexes[level].get("/" + "/".join(parts)):
-                return [position for position, _ in whole]
-            fits = [
-                (min(len(other), len(parts)), position)
-                for position, other in indexes[level].get(parts[-1], ())
-                if all(mine == theirs for mine, theirs in zip(parts[::-1], other[::-1]))
-            ]
-            if fits:
-                return [position for shared, position in fits if shared == max(fits)[0]]
-        return []
 
-    found = [candidates(_normal(name)) for name in wanted]
+def match_names(
+    wanted: Sequence[str], available: Sequence[str], where: object, table: object, advice: str | None = None
+) -> list[int]:
+    """For each name of a table, the position of its one file. ``advice`` is for names that have none."""
+    found = fitting_files(wanted, available)
     if missing := [name for name, fits in zip(wanted, found) if not fits]:
-        raise InputError(f"{table}: nothing in {where} fits {listing(missing)}")
+        if advice is None and len(missing) < len(wanted):
+            advice = "add the files, correct the names, or leave those rows out with --skip-missing"
+        elif advice is None:
+            advice = (
+                f"it has {listing(available, 2) or 'no files'}; check the folder, name the column of files "
+                "with --image-column, or for a table of patients list their files with --slides"
+            )
+        raise InputError(f"{table}: nothing in {where} fits {listing(missing)}; {advice}")
     claimed: dict[int, str] = {}
     for name, fits in zip(wanted, found):
         if len(fits) > 1:
             raise InputError(
-                f"{table}: {name!r} fits several in {where}: {listing(available[i] for i in fits)}"
+                f"{table}: {name!r} fits several in {where}: {listing(available[i] for i in fits)}; "
+                "if masks or copies lie beside the images, give the images' own folder or move the others "
+                f"out; or else write the name in full, as in {available[fits[0]]!r}"
             )
         if claimed.setdefault(fits[0], name) != name:
-            raise InputError(f"{table}: {claimed[fits[0]]!r} and {name!r} both mean {available[fits[0]]!r}")
+            raise InputError(
+                f"{table}: {claimed[fits[0]]!r} and {name!r} both mean {available[fits[0]]!r}; "
+                "write the name the same way in every row, or add the file that is missing"
+            )
     return [fits[0] for fits in found]

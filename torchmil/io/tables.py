@@ -1,20 +1,19 @@
 """Delimited text, spreadsheets and JSON as rows of text cells, however they were saved."""
 
-import codecs
 import csv
-import io
 import json
 import re
 import unicodedata
-import zipfile
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchmil.errors import InputError, import_extra, one_line
+from torchmil.errors import InputError, one_line
 from torchmil.io.limits import MAX_TABLE_BYTES, MAX_TABLE_CELLS, MAX_TABLE_COLUMNS
+from torchmil.io.sheets import sheet_values
+from torchmil.io.text import decode_text
 
 LIST_MARK = "\x1f"  # follows each item of a JSON list, so that the items may hold any punctuation
 
@@ -35,27 +34,6 @@ def read_bytes(path: Path, limit: int) -> bytes:
         raise InputError(f"{path}: cannot read: {error.strerror or error}") from error
 
 
-def decode_text(content: bytes, path: Path) -> str:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252, with any line endings."""
-    start = content[:400]
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif start.count(0) > len(start) / 4:
-        encodings = ["utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
-    raise InputError(f"{path}: not text in UTF-8, UTF-16 or Windows-1252")
-
-
 def clean(cell: str) -> str:
     """Without stray or invisible spaces, and without the apostrophe that keeps a formula from running."""
     if not cell.isascii():
@@ -66,15 +44,18 @@ def clean(cell: str) -> str:
     return cell[1:] if cell.startswith(("'=", "'+", "'-", "'@")) else cell
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path, encoding: str | None = None, sheet: str | None = None) -> list[Row]:
     """The rows that are not blank. For JSON the first is a header made of the records' keys."""
     content = read_bytes(path, MAX_TABLE_BYTES)
     if content.startswith(b"PK\x03\x04"):
-        rows = _sheet_rows(content, path)
+        values = sheet_values(content, path, sheet)
+        rows: Iterator[Row] = (Row(line, list(map(_text, row))) for line, row in enumerate(values, 1))
     elif content.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{path}: an old or encrypted Excel file; save it as xlsx or CSV")
+    elif sheet is not None:
+        raise InputError(f"{path}: is no xlsx file, so --sheet does not apply")
     else:
-        text = decode_text(content, path)
+        text = decode_text(content, path, encoding)
         is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(
             r'\s*(\[\s*)?\{\s*"', text
         )
@@ -136,38 +117,32 @@ def _delimiter(sample: str) -> str:
 
 def _text(value: Any) -> str:
     if isinstance(value, list):
-        return "".join(_text(item) + LIST_MARK for item in value)
+        return "".join(_text(item) + LIST_MARK for item in value) or LIST_MARK
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     return "" if value is None or value != value else str(value)
 
 
-def _sheet_rows(content: bytes, path: Path) -> Iterator[Row]:
-    openpyxl = import_extra("openpyxl", "formats", f"{path}: reading xlsx")
-    try:
-        if (
-            sum(entry.file_size for entry in zipfile.ZipFile(io.BytesIO(content)).infolist())
-            > MAX_TABLE_BYTES
-        ):
-            raise InputError(f"{path}: unpacked, the file is over the limit of {MAX_TABLE_BYTES >> 20} MiB")
-        book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
-        for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
-            sheet.reset_dimensions()  # some programs write wrong ones
-            found = False
-            for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
-                found |= sum(value is not None for value in values) > 1
-                yield Row(line, [_text(value) for value in values])
-            if found:  # the first sheet with a table; a cover sheet before it reads as a title
-                return
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{path}: not a readable xlsx file: {one_line(error)}") from error
+class _Object(dict[str, Any]):
+    """A JSON object that remembers the values of a repeated key."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        self.pairs = pairs
+
+    def check_keys(self, path: Path, line: int) -> None:
+        if lost := [key for key, value in self.pairs if self[key] is not value and self[key] != value]:
+            raise InputError(f"{path}, line {line}: the key {lost[0]!r} has two values; keep one")
 
 
 def _json_rows(text: str, path: Path) -> Iterator[Row]:
     records = [(line, _flat(record, path, line)) for line, record in _json_records(text, path)]
     header = list(dict.fromkeys(key for _, record in records for key in record))
+    if len(header) > MAX_TABLE_COLUMNS or len(header) * len(records) > MAX_TABLE_CELLS:
+        raise InputError(
+            f"{path}: {len(records):,} records x {len(header):,} keys is over the limit of "
+            f"{MAX_TABLE_COLUMNS:,} columns or {MAX_TABLE_CELLS:,} cells"
+        )
     yield Row(1, header)
     for line, record in records:
         yield Row(line, [_text(record.get(key)) for key in header])
@@ -178,7 +153,10 @@ def _flat(record: Any, path: Path, line: int) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise InputError(f"{path}, line {line}: expected an object with an image and its terms")
     nested = [key for key, value in record.items() if isinstance(value, dict)]
-    flat = {key: value for key, value in record.items() if key not in nested}
+    for part in (record, *(record[key] for key in nested)):
+        if isinstance(part, _Object):
+            part.check_keys(path, line)
+    flat = {key: value for key, value in record.items() if not isinstance(value, dict)}
     if len(nested) == 1 and not any(isinstance(value, list) for value in flat.values()):
         flat.update(record[nested[0]])
     return flat
@@ -186,7 +164,7 @@ def _flat(record: Any, path: Path, line: int) -> dict[str, Any]:
 
 def _json_records(text: str, path: Path) -> list[tuple[int, Any]]:
     """JSON Lines, a list of records, such a list under one key, or an ``{image: terms}`` object."""
-    decoder, values, at, line = json.JSONDecoder(), [], 0, 1
+    decoder, values, at, line = json.JSONDecoder(object_pairs_hook=_Object), [], 0, 1
     start = re.compile(r"\S")
     try:
         while match := start.search(text, at):
@@ -201,18 +179,20 @@ def _json_records(text: str, path: Path) -> list[tuple[int, Any]]:
     if len(values) != 1:
         return values
     value = values[0][1]
-    if isinstance(value, dict):
+    if isinstance(value, _Object):
         lists = [
             item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)
         ]
         if len(lists) == 1:
+            value.check_keys(path, 1)
             value = lists[0]
         elif any(map(is_image_header, value)):
+            value.check_keys(path, 1)
             lengths = {len(item) if isinstance(item, list) else 0 for item in value.values()}
             by_column = len(lengths) == 1 and 0 not in lengths
             value = [dict(zip(value, row)) for row in zip(*value.values())] if by_column else [value]
         else:
-            value = [{"image": image, "terms": terms} for image, terms in value.items()]
+            value = [{"image": image, "terms": terms} for image, terms in value.pairs]
     return list(enumerate(value, 1)) if isinstance(value, list) else values
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from torchmil.errors import InputError
 from torchmil.io.bags.tables import Labelled, class_targets, pack, parse_numbers
 from torchmil.io.limits import MAX_BAG_TEXT_BYTES
-from torchmil.io.tables import decode_text, read_bytes
+from torchmil.io.tables import read_bytes
+from torchmil.io.text import decode_text
 
 _QUOTED = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
 _FIELD = re.compile(rf"""\s*+({_QUOTED}|[^,'"]*+)\s*+(,|$)""")

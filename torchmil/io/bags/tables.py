@@ -11,7 +11,8 @@ import torch
 from torchmil.bags import Bags
 from torchmil.errors import InputError, one_line
 from torchmil.io.limits import MAX_BAG_TEXT_BYTES, MAX_BAG_VALUES
-from torchmil.io.tables import clean, decode_text, delimited_rows, header_key, read_bytes
+from torchmil.io.tables import clean, delimited_rows, header_key, read_bytes
+from torchmil.io.text import decode_text
 
 Labelled = tuple[Bags, np.ndarray | None, list[str]]
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from torchmil.errors import InputError, listing
 from torchmil.io.atomic import PathLike
-from torchmil.io.folders import FEATURE_SUFFIXES, IMAGE_SUFFIXES, find_files, match_names
-from torchmil.io.labels.layouts import Marks, check_size, parse_table, term_key
-from torchmil.io.tables import header_key, read_rows
+from torchmil.io.folders import IMAGE_SUFFIXES, find_files, match_names
+from torchmil.io.labels.headers import is_patient_header
+from torchmil.io.labels.marks import term_key
+from torchmil.io.tables import header_key
 
 
 @dataclass(eq=False, repr=False)
@@ -25,6 +26,7 @@ class Labels:
         columns: the table's other columns, such as a patient's id, with one text per image.
         path: the file that they were read from, for messages.
         unmentioned: what holds for any other term: 0, or NaN for a table with explicit negatives.
+        label_columns: the headers of the columns that the terms were read from.
     """
 
     images: list[str]
@@ -33,6 +35,7 @@ class Labels:
     columns: dict[str, list[str]] = field(default_factory=dict)
     path: Path | None = None
     unmentioned: float = 0.0
+    label_columns: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.matrix = np.asarray(self.matrix, dtype=np.float32)
@@ -90,6 +93,11 @@ class Labels:
         others = listing(self.columns) or "none"
         raise InputError(f"{self.path or 'the labels'}: no column {name!r}; those beside the terms: {others}")
 
+    def patient_columns(self) -> list[str]:
+        """The other columns that are named like a patient's id, and in which a value repeats."""
+        filled = {name: list(filter(None, values)) for name, values in self.columns.items()}
+        return [name for name, ids in filled.items() if is_patient_header(name) and len(set(ids)) < len(ids)]
+
     def paths_in(self, folder: PathLike) -> list[Path]:
         """Each image's file in a folder, in this table's order. Names match as they do in ``fit``."""
         names = find_files(folder, IMAGE_SUFFIXES)
@@ -103,6 +111,8 @@ class Labels:
             t: i for i, t in enumerate(self.terms)
         }
         padded = np.pad(self.matrix, ((0, 0), (0, 1)), constant_values=self.unmentioned)
+        if self.terms:  # an image whose label is unknown is no negative for any term
+            padded[np.isnan(self.matrix).all(1), -1] = np.nan
         return padded[:, [place.get(term, place.get(term_key(term), -1)) for term in terms]]
 
 
@@ -110,36 +120,3 @@ def _as_list(row: object) -> list[Any]:
     if isinstance(row, str):
         return [term for term in map(str.strip, row.split(";")) if term]
     return list(row) if isinstance(row, Iterable) else [row]
-
-
-def read_labels(path: PathLike) -> Labels:
-    """Read a CSV, TSV, xlsx, JSON or JSON Lines table, or a folder with one subfolder per class.
-
-    Tables may list the terms in one column, give one row per (image, term), or have one column per
-    term. Terms that differ only in letter case or spacing are one term, in its commonest spelling.
-    """
-    path = Path(path)
-    marks = _read_class_folders(path) if path.is_dir() else parse_table(read_rows(path), path)
-    spelling = marks.spellings()
-    keys = sorted(spelling)
-    check_size(len(marks.images), len(keys), path)
-    column = {key: i for i, key in enumerate(keys)}
-    matrix = np.full((len(marks.images), len(keys)), marks.default, dtype=np.float32)
-    for row, found in enumerate(marks.images.values()):
-        matrix[row, [column[key] for key in found]] = list(found.values())
-    terms = [spelling[key] for key in keys]
-    return Labels(list(marks.images), terms, matrix, marks.other_columns(), path, marks.default)
-
-
-def _read_class_folders(folder: Path) -> Marks:
-    names = find_files(folder, IMAGE_SUFFIXES) or find_files(folder, FEATURE_SUFFIXES)
-    if loose := [name for name in names if "/" not in name]:
-        raise InputError(
-            f"{folder}: labels by folder need a subfolder per class, but {listing(loose, 3)} lie in none"
-        )
-    if not names:
-        raise InputError(f"{folder}: no class folders with images in it")
-    marks = Marks()
-    for name in names:
-        marks.add(name, name.split("/")[0], 1.0)
-    return marks

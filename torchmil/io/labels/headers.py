@@ -1,0 +1,197 @@
+"""Find a table's header and its column of images."""
+
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from torchmil.errors import InputError, listing
+from torchmil.io.folders import NAME_SUFFIXES
+from torchmil.io.labels.marks import MARKS, check_size, mark, only_marks
+from torchmil.io.tables import Row, header_key, is_image_header
+
+# In order of preference, for a table that has several.
+TERM_HEADERS = (
+    *("terms", "term", "labels", "label", "tags", "tag", "keywords", "keyword", "classes", "class"),
+    *("categories", "category", "annotations", "annotation", "diagnoses", "diagnosis", "findings", "finding"),
+)
+INDEX_HEADER = r"index|row|unnamed\d*|"
+_ID_HEADERS = ("name", "id", "sample", "sampleid")
+
+
+def is_patient_header(cell: str) -> bool:
+    """Whether a column of that name says whom an image was taken from.
+
+    >>> [is_patient_header(cell) for cell in ("Case ID", "bcr_patient_barcode", "patient_age")]
+    [True, True, False]
+    """
+    kinds = "patient|case|subject|donor|participant|person|individual|animal|mouse|specimen"
+    names = "s|id|uid|uuid|no|nr|num|number|name|code|barcode|identifier|submitterid"
+    return bool(re.fullmatch(rf"(bcr)?({kinds})({names})?|(pat|pt|p|subj|submitter)id|mrn", header_key(cell)))
+
+
+@dataclass
+class Table:
+    """Rows of the same length under a header."""
+
+    path: Path
+    header: list[str]
+    body: list[Row]
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return [header_key(cell) for cell in self.header]
+
+    @cached_property
+    def columns(self) -> list[list[str]]:
+        return [list(cells) for cells in zip(*(row.cells for row in self.body))]
+
+    def find(self, names: Sequence[str], option: str) -> list[int]:
+        """The columns of these names: as written, or else in any letter case and punctuation."""
+        places: dict[tuple[bool, str], list[int]] = {}
+        for i, (cell, key) in enumerate(zip(self.header, self.keys)):
+            places.setdefault((True, cell), []).append(i)
+            places.setdefault((False, key or cell), []).append(i)
+        found = []
+        for name in names:
+            fits = places.get((True, name)) or places.get((False, header_key(name) or name), [])
+            if not fits:
+                raise InputError(
+                    f"{self.path}: no column {name!r} for {option}; there are {listing(self.header, 40)}"
+                )
+            if len(fits) > 1:
+                raise InputError(f"{self.path}: the header has {name!r} twice; rename one")
+            found.append(fits[0])
+        return list(dict.fromkeys(found))
+
+    def warn(self, message: str) -> None:
+        warnings.warn(f"{self.path}: {message}", stacklevel=2)
+
+
+def _is_file_name(cell: str) -> bool:
+    return os.path.splitext(cell)[1].lower() in NAME_SUFFIXES
+
+
+def _is_familiar(cell: str) -> bool:
+    return is_image_header(cell) or is_patient_header(cell) or header_key(cell) in TERM_HEADERS + _ID_HEADERS
+
+
+def _find_header(rows: list[Row], named: Sequence[str]) -> int | None:
+    """The last likely row above the data; None if the data starts at once."""
+    widths = [sum(map(bool, row.cells)) for row in rows[:30]]
+    data = next(
+        (i for i, row in enumerate(rows[:30]) if widths[i] > 1 and any(map(_is_file_name, row.cells))), 30
+    )
+    above = [i for i, width in enumerate(widths[:data]) if width > 1]
+    wanted = set(map(header_key, named)) - {""}
+    with_named = [i for i in above if wanted & set(map(header_key, rows[i].cells))]
+    with_image = [i for i in above if any(map(is_image_header, rows[i].cells))]
+    with_terms = [i for i in above if any(header_key(cell) in TERM_HEADERS for cell in rows[i].cells)]
+    both = [i for i in with_image if i in with_terms]
+    if likely := with_named or both or with_image or with_terms:
+        return max(likely, key=lambda i: (widths[i], -i))
+    if data < 30:
+        return above[-1] if above else None
+    at = max(above, key=lambda i: (len(rows[i].cells), -i), default=0)
+    # With no familiar name in it, a first row is data if its last cell comes again below, or if it is
+    # numbered like the next.
+    first, below = rows[at].cells, [row.cells for row in rows[at + 1 :]]
+    recurs = any(cells[-1] == first[-1] != "" and cells != first for cells in below)
+    shapes = {re.sub(r"\d", "0", cells[0]) for cells in (first, *below[:1])}
+    numbered = len(shapes) == 1 and "0" in shapes.pop() and first != ["0", "1"]
+    return None if recurs or (numbered and len(first) == 2) else at
+
+
+def split_header(rows: list[Row], path: Path, named: Sequence[str] = ()) -> Table:
+    """The table without its title and comments. ``named`` are headers that the user has given."""
+    comments = {
+        line: cells
+        for line, cells in rows
+        if cells[0].startswith(("# ", "```")) and not any(map(is_image_header, cells))
+    }
+    rows = [row for row in rows if row.line not in comments] or rows
+    at = _find_header(rows, named)
+    if at is None:
+        at = next((i for i, row in enumerate(rows) if any(map(_is_file_name, row.cells))), 0) - 1
+        header = ["image", "terms"]
+    else:
+        header = list(rows[at].cells)
+    # Joined exports repeat the header.
+    table = Table(path, header, [row for row in rows[at + 1 :] if row.cells != header])
+    if not table.body:
+        raise InputError(f"{path}: the table has a header but no rows")
+    check_size(len(table.body), len(header), path)
+    while len(header) > 1 and not header[-1]:
+        header.pop()
+    for line, cells in table.body:
+        if any(cells[len(header) :]):
+            raise InputError(
+                f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}; "
+                "put quotes around a list of terms, or another separator between them"
+            )
+        cells[len(header) :] = []
+        cells += [""] * (len(header) - len(cells))
+    top = rows[at].line if at >= 0 else 0
+    if doubtful := [
+        cells[0]
+        for line, cells in comments.items()
+        if line > top and (any(cells[1:]) or _is_file_name(cells[0]))
+    ]:
+        table.warn(
+            f"left out as comments: {listing(doubtful)}; if that is an image's name, write ./ before it"
+        )
+    if not (
+        named
+        or any(map(_is_familiar, header))
+        or any(map(_is_file_name, table.body[0].cells))
+        or any(map(only_marks, table.columns))
+    ):
+        table.warn(
+            f"line {top} is read as the header: {listing(header)}; if it is an image and its terms, "
+            "put the line image,terms above it, or else confirm it with --label-column"
+        )
+    return table
+
+
+def find_image_column(table: Table, name: str | None, taken: Sequence[int] = ()) -> int:
+    """The named column, or else the likeliest that is not ``taken``. Every row must have a value in it."""
+    image = _likeliest(table, set(taken)) if name is None else table.find([name], "--image-column")[0]
+    for line, cells in table.body:
+        if not cells[image]:
+            raise InputError(
+                f"{table.path}, line {line}: the image's name is missing from {table.header[image]!r}; "
+                "fill it in, or name another column with --image-column"
+            )
+    return image
+
+
+def _likeliest(table: Table, taken: set[int]) -> int:
+    """By the header and the cells together: a slide's id may stand beside the names of its tiles."""
+
+    def rank(i: int) -> tuple[bool, ...]:
+        key, cells = table.keys[i], table.columns[i][:200]
+        named = is_image_header(key) and not only_marks(cells)
+        files = sum(map(_is_file_name, cells)) > len(cells) / 2
+        return (
+            files,
+            named and key.startswith(("image", "img", "file")),
+            named or key == "image",
+            key in _ID_HEADERS,
+            key not in TERM_HEADERS and not re.fullmatch(INDEX_HEADER, key),
+            key not in TERM_HEADERS and not all(mark(cell) in MARKS for cell in cells),
+        )
+
+    ranks = {i: rank(i) for i in range(len(table.header)) if i not in taken}
+    if not ranks:
+        raise InputError(f"{table.path}: no column is left for the images' names; give --image-column")
+    best = max(ranks, key=ranks.__getitem__)
+    rivals = [i for i in ranks if ranks[i] == ranks[best] and table.columns[i] != table.columns[best]]
+    if rivals and any(ranks[best][:3]):
+        table.warn(
+            f"the images' names are read from {table.header[best]!r}, not from "
+            f"{listing(table.header[i] for i in rivals)}; say which with --image-column"
+        )
+    return best

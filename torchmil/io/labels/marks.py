@@ -1,0 +1,122 @@
+"""What one cell means, and the record of what a table's cells say."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from functools import lru_cache
+from pathlib import Path
+
+from torchmil.errors import InputError
+from torchmil.io.limits import MAX_TABLE_CELLS
+from torchmil.io.tables import LIST_MARK, clean
+
+# Spreadsheets save their two truth values in the user's language.
+_TRUTHS = (
+    "true/false wahr/falsch vrai/faux verdadero/falso verdadeiro/falso vero/falso waar/onwaar sant/falskt "
+    "sand/falsk sann/usann tosi/epätosi prawda/fałsz pravda/nepravda igaz/hamis doğru/yanliş истина/ложь "
+    "істина/хибність yes/no y/n t/f ja/nein oui/non да/нет 是/否"
+)
+YES = {"1", "x", "✓", "✔"} | {pair.split("/")[0] for pair in _TRUTHS.split()}
+NO = {"0", "-1"} | {pair.split("/")[1] for pair in _TRUTHS.split()}
+MISSING = {"?", "na", "n/a", "#n/a", "<na>", "nan", "null", "--"} | {
+    f"[{reason}]"
+    for reason in ("not available", "not applicable", "not evaluated", "unknown", "discrepancy", "pending")
+}
+MARKS = YES | NO | MISSING | {"none", "unknown"}
+
+_LIST_ITEM = r"'([^']*)'|\"([^\"]*)\"|(\d+)\b"
+_OTHER_SEPARATORS = "\n\uff1b\uff0c\uff5c\u3001\u061b\u060c"  # full-width and Arabic commas and semicolons
+
+
+@lru_cache(maxsize=65536)
+def term_key(term: str) -> str:
+    """What the spellings of one term have in common.
+
+    >>> [term_key(term) for term in ("Blue  Sky", "2.0", "İnek", "Maße")]
+    ['blue sky', '2', 'inek', 'maße']
+    """
+    term = " ".join(term.split()).replace("İ", "i").replace("ẞ", "ß")
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", "ß".join(part.casefold() for part in term.split("ß")))
+
+
+@lru_cache(maxsize=1024)
+def mark(cell: str) -> str:
+    """A cell without letter case, and a number in one spelling.
+
+    >>> [mark(cell) for cell in ("+1", "1,00", "0.00E+00", "-1.0", "Yes")]
+    ['1', '1', '0', '-1', 'yes']
+    """
+    try:
+        return repr(float(cell.replace(",", ".")) + 0.0).removesuffix(".0")
+    except ValueError:
+        return cell.casefold()
+
+
+def mark_value(cell: str, blank: float) -> float:
+    """1, 0 or NaN."""
+    found = mark(cell)
+    return 1.0 if found in YES else 0.0 if found in NO else math.nan if found else blank
+
+
+def only_marks(cells: list[str]) -> bool:
+    """Whether every cell is a mark or a blank."""
+    return all(not cell or mark(cell) in MARKS for cell in cells)
+
+
+def split_terms(cell: str, separators: str) -> list[str]:
+    """The terms in one cell."""
+    if cell.endswith(LIST_MARK):
+        terms = cell.split(LIST_MARK)
+    elif re.fullmatch(rf"[\[(](?:(?:{_LIST_ITEM})[, ]*)*[\])]", cell):  # a list, as pandas prints it
+        terms = ["".join(groups) for groups in re.findall(_LIST_ITEM, cell)]
+    else:
+        terms = re.split(f"[{separators}{_OTHER_SEPARATORS}]", cell)
+    return [term for term in map(clean, terms) if term]
+
+
+def check_size(images: int, terms: int, path: Path) -> None:
+    """Refuse a label matrix before it is built."""
+    if images * terms > MAX_TABLE_CELLS:
+        raise InputError(
+            f"{path}: {images:,} images x {terms:,} terms is over the limit of {MAX_TABLE_CELLS:,} cells"
+        )
+
+
+class Marks:
+    """What some columns say: image -> term -> 1, 0 or NaN, with ``default`` wherever they say nothing.
+
+    Attributes:
+        unknown: the images of which they say nothing at all.
+    """
+
+    def __init__(self) -> None:
+        self.default = 0.0
+        self.images: dict[str, dict[str, float]] = defaultdict(dict)
+        self.unknown: set[str] = set()
+        self._spellings: dict[str, Counter[str]] = defaultdict(Counter)
+
+    def add(self, image: str, term: str, value: float) -> bool:
+        """False if it contradicts an earlier row."""
+        found, key = self.images[image], term_key(term)
+        self._spellings[key][" ".join(term.split())] += 1
+        earlier = found.get(key, math.nan)
+        found[key] = earlier if math.isnan(value) else value
+        return math.isnan(earlier) or found[key] == earlier
+
+    def spellings(self) -> dict[str, str]:
+        """The commonest spelling of each key; in a tie, the shortest and then lower case.
+
+        Capitals hide a sharp s and a dotless i, so a term that is only ever another in capitals joins it.
+        """
+        best = {
+            key: max(
+                seen, key=lambda spelling: (seen[spelling], -len(spelling), spelling.islower(), spelling)
+            )
+            for key, seen in self._spellings.items()
+        }
+        for key in [key for key in best if not key.isascii()]:
+            capitals = {key.upper(), key.title(), key.capitalize()}
+            for other in set(map(term_key, capitals)) & best.keys():
+                if self._spellings[other].keys() <= capitals:
+                    best[other] = best[key]
+        return best
