@@ -95,7 +95,7 @@ def bag_by(images: Any, labels: Labels, column: str) -> tuple[MergedBags, Labels
     highest, lowest = (
         np.stack([extreme.reduce(labels.matrix[rows]) for rows in groups]) for extreme in (np.fmax, np.fmin)
     )
-    if mixed := [name for name, differs in zip(names, (highest > lowest).any(1)) if differs]:
+    if mixed := [name for name, differs in zip(names, highest > lowest) if differs.any()]:
         warnings.warn(
             f"{table}: the files of {listing(mixed)} differ in their terms, and each bag gets all of them; "
             "to keep the files apart, use --groups in place of --bag-by",

@@ -30,12 +30,12 @@ def _named(content: bytes, path: Path, encoding: str) -> str:
 
 def _detected(content: bytes, path: Path) -> str:
     matches = from_bytes(content, cp_isolation=_ENCODINGS, threshold=100.0, preemptive_behaviour=False)
+    texts = {each.encoding: str(each) for match in matches for each in (match, *match.submatch)}
     # No table holds NUL, and the wrong kind of UTF-16 leaves none of its punctuation.
     readings = {
-        name: str(match)
-        for match in matches
-        for name in match.could_be_from_charset
-        if "\0" not in str(match) and (not name.startswith("utf_16") or re.search("[\n,:]", str(match)))
+        name: text
+        for name, text in texts.items()
+        if "\0" not in text and (not name.startswith("utf_16_") or re.search("[\n,:]", text))
     }
     if not readings:
         raise InputError(f"{path}: not text in UTF-8, UTF-16 or Windows-1252; {_ADVICE}")

@@ -168,6 +168,26 @@ def find_image_column(table: Table, name: str | None, taken: Sequence[int] = ())
     return image
 
 
+def find_slide_column(table: Table, name: str | None) -> int:
+    """The same for a table of patients and their files. No file may belong to two patients."""
+    patients = [i for i, cell in enumerate(table.header) if is_patient_header(cell)]
+    image = find_image_column(table, name, patients if len(patients) < len(table.header) else ())
+    for i in patients:
+        check_one_owner(table, image, i)
+    return image
+
+
+def check_one_owner(table: Table, image: int, column: int) -> None:
+    """Refuse a file that is listed under two values of the column."""
+    owners: dict[str, str] = {}
+    for line, cells in table.body:
+        if cells[column] and owners.setdefault(cells[image], cells[column]) != cells[column]:
+            raise InputError(
+                f"{table.path}, line {line}: {cells[image]!r} is listed under both {owners[cells[image]]!r} "
+                f"and {cells[column]!r}; correct that, or name the column of files with --image-column"
+            )
+
+
 def _likeliest(table: Table, taken: set[int]) -> int:
     """By the header and the cells together: a slide's id may stand beside the names of its tiles."""
 

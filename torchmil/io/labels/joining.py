@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 
 from torchmil.errors import InputError, listing
-from torchmil.io.labels.headers import INDEX_HEADER, Table, find_image_column
+from torchmil.io.labels.headers import INDEX_HEADER, Table, check_one_owner, find_slide_column
 from torchmil.io.labels.marks import check_size, term_key
 from torchmil.io.tables import Row
 
@@ -15,7 +15,9 @@ def join_tables(
     """A row for each slide and each row of its patient; which column names the files; which were joined."""
     pairs = _shared_columns(patients, slides, on)
     mine, theirs = [i for i, _ in pairs], [j for _, j in pairs]
-    image = find_image_column(slides, image_column)
+    image = find_slide_column(slides, image_column)
+    for j in theirs:
+        check_one_owner(slides, image, j)
     rows_of = defaultdict(list)
     for row in patients.body:
         rows_of[_identity(row, mine)].append(row)
@@ -41,7 +43,7 @@ def join_tables(
     known = set(patients.keys)
     added = [j for j, key in enumerate(slides.keys) if key not in known or j == image]
     header = patients.header + [slides.header[j] for j in added]
-    # A column that both tables have is the patients' own.
+    # Where both tables have that header, it stays with the patients' column.
     if slides.keys[image] in known:
         header[len(patients.header) + added.index(image)] = ""
     check_size(sum(map(len, fits)), len(header), patients.path)

@@ -83,12 +83,12 @@ def read_unnamed(table: Table, image: int, joined: Sequence[int] = ()) -> Readin
         value = _value_column(table, image, used, filled)
         read = used if value is None else [*used, value]
         if keys[used[0]] != "terms":
-            if skipped := [i for i in filled if i not in read]:
+            if skipped := sorted(set(filled) - set(read)):
                 table.warn(
                     f"the terms are read from {names(used)}, not from the marks in {names(skipped)}; "
                     + _SETTLE
                 )
-            if rivals := [i for i in named + numbered if i in free and i not in (*read, *skipped)]:
+            if rivals := sorted({*named, *numbered}.intersection(free) - {*read, *skipped}):
                 table.warn(f"the terms are read from {names(used)}, not from {names(rivals)}; {_SETTLE}")
         return Reading([read_lists(table, image, used, value, named=False)], read)
     if not marked or (free and not filled):
@@ -119,8 +119,8 @@ def read_unnamed(table: Table, image: int, joined: Sequence[int] = ()) -> Readin
         if i not in is_marked and _is_one_term(columns[i]) and not re.fullmatch(INDEX_HEADER, keys[i])
     ]:
         table.warn(
-            f"the terms are the columns {names(marked)}; {names(details)} hold marks too, but are left out "
-            f"for their names; {_SETTLE}"
+            f"the terms are the columns {names(marked)}; the marks in {names(details)} are taken for "
+            f"details and left out; {_SETTLE}"
         )
     return Reading([read_wide(table, image, marked)], marked)
 

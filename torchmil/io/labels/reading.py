@@ -9,7 +9,7 @@ import numpy as np
 from torchmil.errors import InputError, listing
 from torchmil.io.atomic import PathLike
 from torchmil.io.folders import FEATURE_SUFFIXES, IMAGE_SUFFIXES, find_files, match_names
-from torchmil.io.labels.headers import Table, find_image_column, split_header
+from torchmil.io.labels.headers import Table, find_image_column, find_slide_column, split_header
 from torchmil.io.labels.joining import join_tables
 from torchmil.io.labels.labels import Labels
 from torchmil.io.labels.layouts import read_named, read_unnamed
@@ -81,18 +81,16 @@ def read_slides(
     """A table of files and their patients, as `Labels` that have columns but no terms."""
     path = Path(path)
     table = split_header(read_rows(path, encoding, sheet), path, [image_column] if image_column else [])
-    image = find_image_column(table, image_column)
+    image = find_slide_column(table, image_column)
     images = list(dict.fromkeys(table.columns[image]))
     return Labels(images, [], np.zeros((len(images), 0)), _other_columns(table, image, {image}), path)
 
 
 def add_slide_columns(labels: Labels, slides: Labels) -> Labels:
     """The labels of class folders or of a bag file, with the columns of a table that lists the same files."""
-    rows = match_names(labels.images, slides.images, slides.path, labels.path or "the labels", _ADD_ROWS)
+    advice = "give each of them a row there, or name the column of files with --image-column"
+    rows = match_names(labels.images, slides.images, slides.path, labels.path or "the labels", advice)
     return replace(labels, columns=labels.columns | slides.select(rows).columns)
-
-
-_ADD_ROWS = "give each of them a row there, or name the column of files with --image-column"
 
 
 def _other_columns(table: Table, image: int, used: Collection[int]) -> dict[str, list[str]]:
