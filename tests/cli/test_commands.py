@@ -67,7 +67,9 @@ def bags_and_labels(annotator, folder):
 def test_compare_prints_each_pair(cli, folder):
     options = ("--features", "dwt,size", "--learner", "citation-knn", "--folds", 3, "--groups", "Patient")
     lines = cli("compare", folder / "images", "--labels", folder / "labels.csv", *options).out.splitlines()
-    assert [line.split()[:2] for line in lines[1:3]] == [["dwt", "citation-knn"], ["size", "citation-knn"]]
+    pairs = [[features, name] for features in ("dwt", "size") for name in ("citation-knn", "linear-probe")]
+    assert sorted(line.split()[:2] for line in lines[1:5]) == pairs and lines[1].startswith("dwt")
+    assert "The 95% intervals from 1000 resamples of the 10 groups:" in lines
 
 
 def test_broken_images_are_listed_and_the_others_saved(cli, folder, model, tmp_path):
@@ -107,6 +109,13 @@ def test_broken_images_are_listed_and_the_others_saved(cli, folder, model, tmp_p
         ("annotate {model} {images} --overlays {images} --out p.csv", "replace the images"),
         ("annotate {model} {images} --report {labels}/r.html", "cannot write"),
         ("evaluate {model} {images} --labels {labels} --masks {images}", "go together"),
+        ("evaluate {model} {images} --labels {labels} --groups ward", "no column 'ward'"),
+        ("evaluate {model} {images} --labels {labels} --coverage 90", "coverage must lie between"),
+        ("annotate {model} {images} --coverage 1 --out p.csv", "coverage must lie between"),
+        ("annotate {model} {images} --top-k 0", "--top-k"),
+        ("compare {images} --labels {labels} --out {labels}", "would be replaced"),
+        ("compare {images} --labels {labels} --out f.xlsx", "must end in .csv"),
+        ("compare {images} --labels {labels} --groups patient --task classes", "exactly one term"),
         ("extract {images} --out {labels}", "not a folder"),
     ],
 )
@@ -115,7 +124,9 @@ def test_a_mistake_is_one_line_before_any_work(cli, folder, model, arguments, me
     monkeypatch.setattr(torchmil.NCut, "forward", lambda *_: pytest.fail("the work began"))
     places = {"images": folder / "images", "labels": folder / "labels.csv", "model": model}
     result = cli(*(word.format(**places) for word in arguments.split()))
-    assert (result.status, result.out, result.err.count("\n")) == (2, "", 1) and message in result.err
+    *before, error = result.err.splitlines()
+    assert (result.status, result.out) == (2, "") and error.startswith("error: ") and message in error
+    assert all(line.startswith(("Read the labels", "warning: ")) for line in before)
     assert not list(tmp_path.iterdir())
 
 

@@ -56,7 +56,8 @@ def test_compare_cuts_each_image_once(folder, mosaics, monkeypatch, device):
     rows = compare(
         folder / "images", mosaics.terms, features=features, learners=learners, folds=3, device=device
     )
-    assert sum(cut) == 30 and [row["features"] for row in rows] == [features[1]] * 2 + ["size"] * 2
+    assert sum(cut) == 30 and [row["features"] for row in rows] == [features[1]] * 3 + ["size"] * 3
+    assert [row["features"] for row in rows if row["learner"] == "linear-probe"] == features[::-1]
 
 
 def test_groups_stop_a_patient_from_sitting_on_both_sides(device):
@@ -64,6 +65,9 @@ def test_groups_stop_a_patient_from_sitting_on_both_sides(device):
     groups = np.repeat(np.arange(20), 5)
     terms = [["a"] * (group % 2) for group in groups]
     leaky, honest = (
-        compare(bags, terms, learners=[CitationKNN(1, 1)], groups=g, device=device)[0] for g in (None, groups)
+        row
+        for g in (None, groups)
+        for row in compare(bags, terms, learners=[CitationKNN(1, 1)], groups=g, device=device)
+        if row["learner"] != "linear-probe"
     )
     assert leaky["roc_auc"] > 0.99 and honest["roc_auc"] < 0.8

@@ -5,13 +5,20 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from torchmil.cli.decision_options import Coverage, TopK
 from torchmil.cli.options import (
     INPUTS,
+    BagBy,
     BatchSize,
     Device,
+    Encoding,
+    ImageColumn,
     Model,
     ReportFile,
     Seed,
+    Sheet,
+    SkipMissing,
+    Slides,
 )
 from torchmil.cli.printing import say
 from torchmil.errors import InputError, reraise
@@ -30,13 +37,20 @@ def annotate(
     instances: Annotated[
         Path | None, Option(help="A CSV of every instance's scores and coordinates.")
     ] = None,
+    top_k: TopK = None,
+    coverage: Coverage = None,
+    image_column: ImageColumn = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
+    slides: Slides = None,
+    bag_by: BagBy = None,
+    skip_missing: SkipMissing = False,
     batch_size: BatchSize = None,
     device: Device = "auto",
     seed: Seed = 0,
 ) -> None:
     """Give new images their terms. Also runs under torchrun."""
-    from torchmil.cli.common import Failures, check_outputs, open_model
-    from torchmil.inputs import open_inputs
+    from torchmil.cli.common import Failures, TableOptions, check_outputs, open_model, open_unlabelled
     from torchmil.io import check_writable
     from torchmil.report.outputs import Outputs, write_annotations
     from torchmil.runtime.ranks import join_ranks
@@ -45,7 +59,15 @@ def annotate(
     path = outputs.predictions
     if path is not None and path.suffix.lower() not in (".csv", ".jsonl", ""):
         raise InputError(f"{path}: --out must end in .csv or .jsonl")
-    check_outputs([path, outputs.instances, outputs.report], model, *images)
+    check_outputs([path, outputs.instances, outputs.report], model, slides, *images)
+    table = TableOptions(
+        slides=slides,
+        bag_by=bag_by,
+        image_column=image_column,
+        encoding=encoding,
+        sheet=sheet,
+        skip_missing=skip_missing,
+    )
     if outputs.overlays:
         check_writable(outputs.overlays, folder=True)
         if any(folder.resolve() in outputs.overlays.resolve().parents for folder in images):
@@ -53,9 +75,12 @@ def annotate(
                 f"warning: {outputs.overlays} lies among the images, so later runs will read the overlays too"
             )
     with join_ranks(device) as ranks:
-        inputs, failures = open_inputs(images), Failures(quiet=ranks.rank > 0)
+        inputs, failures = open_unlabelled(images, table), Failures(quiet=ranks.rank > 0)
         annotator = open_model(model, batch_size, ranks.device)
-        done = write_annotations(annotator, inputs, outputs, ranks, failures if len(inputs) > 1 else reraise)
+        annotator.set_params(top_k=top_k or annotator.top_k)
+        done = write_annotations(
+            annotator, inputs, outputs, ranks, failures if len(inputs) > 1 else reraise, coverage
+        )
     if ranks.rank == 0 and (written := [str(path) for path in vars(outputs).values() if path]):
         say(f"Annotated {done} of {len(inputs)}; wrote {', '.join(written)}")
     failures.finish()

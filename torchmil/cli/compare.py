@@ -1,22 +1,32 @@
 """``torchmil compare``."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from torchmil.cli.options import (
     FEATURES,
+    BagBy,
     Device,
+    Encoding,
     Groups,
+    ImageColumn,
     Images,
+    JoinOn,
     Json,
+    LabelColumn,
     LabelTable,
     Regions,
     Seed,
     Segmenter,
+    Sheet,
     Size,
+    SkipMissing,
+    Slides,
 )
 from torchmil.cli.printing import print_comparison, print_json
+from torchmil.errors import InputError
 
 
 def compare(
@@ -30,11 +40,24 @@ def compare(
         Option(
             "--learner",
             "--learners",
-            help="Repeat it, or use commas. [default: citation-knn,gpmil,ebmil,ensemble]",
+            help="Repeat it, or use commas; linear-probe is always added. "
+            "[default: citation-knn,gpmil,ebmil,ensemble]",
         ),
     ] = None,
     folds: Annotated[int, Option(min=2, help="How many folds.")] = 5,
     groups: Groups = None,
+    task: Annotated[str, Option(help="auto, terms or classes, as in fit.")] = "auto",
+    out: Annotated[
+        Path | None, Option(help="A .csv file for the folds and the out-of-fold predictions.")
+    ] = None,
+    label_column: LabelColumn = None,
+    image_column: ImageColumn = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
+    slides: Slides = None,
+    join_on: JoinOn = None,
+    bag_by: BagBy = None,
+    skip_missing: SkipMissing = False,
     regions: Regions = None,
     segmenter: Segmenter = None,
     size: Size = None,
@@ -43,28 +66,44 @@ def compare(
     seed: Seed = 0,
 ) -> None:
     """Cross-validate features x learners on your data, extracting once."""
-    from torchmil.cli.common import Failures, Stages, open_labels
+    from torchmil.cli.common import (
+        Failures,
+        Stages,
+        TableOptions,
+        check_outputs,
+        open_labelled,
+        warn_of_patients,
+    )
     from torchmil.evaluation import comparison
-    from torchmil.inputs import open_inputs
+    from torchmil.report import write_folds
 
+    if out is not None and out.suffix.lower() not in (".csv", ""):
+        raise InputError(f"{out}: --out must end in .csv")
+    check_outputs([out], images, labels, slides)
     stages = Stages(None, regions, segmenter, size, seed)
     specs, learners = (
         [part.strip() for value in values or () for part in value.split(",")]
         for values in (features, learner)
     )
-    inputs, failures = open_inputs([images]), Failures()
-    table = open_labels(labels, inputs)
+    table = TableOptions(
+        labels, label_column, image_column, encoding, sheet, slides, join_on, bag_by, skip_missing
+    )
+    (inputs, truth), failures = open_labelled(images, table), Failures()
+    warn_of_patients(truth, groups)
     rows = comparison.compare(
         inputs,
-        table,
+        truth,
         **{**stages.arguments(inputs), "features": specs},
         learners=learners,
-        groups=table.column(groups) if groups else None,
+        groups=truth.column(groups) if groups else None,
         folds=folds,
+        task=task,
         device=device,
         seed=stages.seed,
         on_error=failures,
         progress=True,
     )
     (print_json if as_json else print_comparison)(rows)
+    if out is not None:
+        write_folds(rows, out)
     failures.finish()

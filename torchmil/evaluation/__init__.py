@@ -1,7 +1,8 @@
 """Metrics and cross-validation."""
 
-from torchmil.evaluation.comparison import compare
+from torchmil.evaluation.comparison import Comparison, compare
 from torchmil.evaluation.masks import MaskScorer
-from torchmil.evaluation.metrics import score_terms
+from torchmil.evaluation.metrics import score_classes, score_terms
+from torchmil.evaluation.summary import summarize
 
-__all__ = ["MaskScorer", "compare", "score_terms"]
+__all__ = ["Comparison", "MaskScorer", "compare", "score_classes", "score_terms", "summarize"]

@@ -3,21 +3,24 @@
 import time
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from sklearn.base import clone
 
 from torchmil.bags import Bags
 from torchmil.decisions.folds import assign_folds
+from torchmil.decisions.tasks import choose_task, complete_classes
 from torchmil.errors import InputError, OnError, check_count
-from torchmil.evaluation.metrics import score_terms
+from torchmil.evaluation.bootstrap import Bootstrap
+from torchmil.evaluation.metrics import score_classes, score_terms
+from torchmil.evaluation.weighted import Measures, Outcomes, class_measures, mean_where, term_measures
 from torchmil.extraction import Extractor
 from torchmil.features.region_features import RegionFeatures, expand
 from torchmil.inputs import Inputs, as_inputs
 from torchmil.io.labels import Labels
-from torchmil.learners import learner_named
+from torchmil.learners import LEARNERS, learner_named
+from torchmil.learners.core.base import Learner
 from torchmil.runtime import Device, resolve_device
 from torchmil.runtime.arrays import to_numpy
 from torchmil.runtime.progress import Progress, progress_bar
@@ -25,6 +28,35 @@ from torchmil.segmentation.ncut import NCut
 
 MEASURES = ("map", "roc_auc", "f1", "calibration_error")
 _LEARNERS = ("citation-knn", "gpmil", "ebmil", "ensemble")
+_BASELINE = "linear-probe"
+
+
+class Comparison(list[dict[str, Any]]):
+    """The rows that `compare` gives, as a list, with the folds and the predictions behind them.
+
+    Attributes:
+        images: the names of the images that were used.
+        terms: the names of the columns.
+        truth: ``(images, terms)`` of 1, 0 and NaN.
+        folds: ``(images,)``, the fold, from 0, in which each image was held out.
+        groups: each image's group, or None.
+        confidences: for each row, the ``(images, terms)`` out-of-fold confidences; None if it has an "error".
+        predicted: the same for the boolean decisions.
+
+    Example::
+
+        rows = compare("images", "labels.csv", learners=["gpmil"])
+        first_fold = rows.confidences[0][rows.folds == 0]  # of the best row
+        torchmil.report.write_folds(rows, "folds.csv")
+    """
+
+    images: list[str]
+    terms: list[str]
+    truth: np.ndarray
+    folds: np.ndarray
+    groups: list[str] | None
+    confidences: list[np.ndarray | None]
+    predicted: list[np.ndarray | None]
 
 
 def compare(
@@ -35,57 +67,80 @@ def compare(
     learners: Sequence[Any] | None = None,
     groups: Any = None,
     folds: int = 5,
+    task: str = "auto",
     segmenter: Any = None,
     size: int = 384,
     device: Device = "auto",
     seed: int = 0,
     on_error: OnError | None = None,
     progress: Progress = None,
-) -> list[dict[str, Any]]:
+) -> Comparison:
     """Cross-validate every pair of features and learner, on the same folds and one extraction.
 
     Args:
         images, terms, groups, on_error: as in ``Annotator.fit``. No group sits on both sides of a fold.
         features: specs, with "+" joining sources; by default "dwt" and "classic". For bags, they select
             among the bags' own sources, by default all.
-        learners: learners or their names; by default Citation-kNN, GPMIL, EBMIL and the ensemble.
+        learners: learners or their names; by default Citation-kNN, GPMIL, EBMIL and the ensemble. The
+            linear probe is always among them, as the baseline.
+        folds: how many folds. With fewer groups than that, each group is a fold.
+        task: "auto", "terms" or "classes", as in `Annotator`.
+        segmenter, size, device, progress: as in `Annotator`.
+        seed: for the cut, the folds, the learners given by name, and the resamples.
 
     Returns:
-        One row per pair, best MAP first. It has "features", "learner", "fit_seconds", "left_out" (the
-        terms that some fold could not score), and each measure's mean and "_std" over the folds.
-        A learner that refuses the data has its message under "error".
+        One row per pair, best MAP first. It has "features", "learner", "task", "fit_seconds", "left_out"
+        (the terms that some fold could not score), and each measure's mean and "_std" over the folds.
+        Classes add what `score_classes` gives for all the out-of-fold predictions together. "intervals" and
+        "bootstrap" are as in `summarize`. A learner that refuses the data has its message under "error".
+
+    Example::
+
+        rows = compare("images", "labels.csv", features=["dwt"], learners=["gpmil"], groups=patients)
+        rows[0]["learner"], rows[0]["roc_auc"], rows[0]["intervals"]["roc_auc"]
     """
     check_count("folds", folds, 2)
     inputs, resolved = as_inputs(images), resolve_device(device)
-    labelled = inputs.pair(terms, groups)
-    models = [
-        (model, learner_named(model).set_params(seed=seed))
-        if isinstance(model, str)
-        else (repr(model), model)
-        for model in learners or _LEARNERS
-    ]
+    labelled, models = inputs.pair(terms, groups), _models(learners or _LEARNERS, seed)
+    asked = [name for name, _ in models]
+    if _BASELINE not in map(LEARNERS.find, asked):
+        models += _models([_BASELINE], seed)
     if len(labelled.positions) < 2 or (labelled.groups is not None and labelled.groups.max() == 0):
         raise InputError("cross-validation needs at least two images, in at least two groups")
+    task = (
+        "classes" if choose_task(task, labelled.labels.matrix, labelled.labels.images).exclusive else "terms"
+    )
     specs, extractor = _resolve(inputs, features, NCut(seed=seed) if segmenter is None else segmenter, size)
     batch = inputs.load(extractor and extractor.place(resolved, None), labelled.positions, on_error, progress)
-    _, labels, groups = labelled.only(batch.positions)
-    fold_of, rows = assign_folds(labels.matrix, groups, folds, seed), []
+    _, labels, numbers = labelled.only(batch.positions)
+    trial = _Trial(labels, numbers, assign_folds(labels.matrix, numbers, folds, seed), task, seed)
+    results = []
     with progress_bar(len(specs) * len(models), "comparing", progress, unit="pair") as bar:
         for spec, sources in specs.items():
             bags = batch.bags if sources is None else select_sources(batch.bags, sources)
             for name, model in models:
-                placed = clone(model).set_params(device=model.device or str(resolved))
-                rows.append(
-                    {
-                        "features": spec,
-                        "learner": name,
-                        **_cross_validate(placed, bags, labels, groups, fold_of),
-                    }
-                )
+                row, outcomes = trial.run(clone(model).set_params(device=model.device or str(resolved)), bags)
+                results.append(({"features": spec, "learner": name, **row}, outcomes))
                 bar.update()
-    if all("error" in row for row in rows):
-        raise InputError(rows[0]["error"])
-    return sorted(rows, key=lambda row: -(row["map"] or 0))
+    if all("error" in row for row, _ in results if row["learner"] in asked):
+        raise InputError(results[0][0]["error"])
+    results.sort(key=lambda result: -(result[0]["map"] or 0))
+    rows = Comparison(row for row, _ in results)
+    rows.images, rows.terms = [inputs.names[i] for i in batch.positions], list(labels.terms)
+    rows.truth, rows.folds = labels.matrix, trial.fold_of
+    rows.groups = None if numbers is None else np.unique(to_numpy(groups).astype(str))[numbers].tolist()
+    rows.confidences = [None if outcomes is None else outcomes.confidence for _, outcomes in results]
+    rows.predicted = [None if outcomes is None else outcomes.predicted for _, outcomes in results]
+    return rows
+
+
+def _models(learners: Sequence[Any], seed: int) -> list[tuple[str, Any]]:
+    return [
+        (model, learner_named(model).set_params(seed=seed))
+        if isinstance(model, str)
+        else (repr(model), model)
+        for model in ([learners] if isinstance(learners, str) else learners)
+    ]
 
 
 def _resolve(
@@ -109,39 +164,73 @@ def _resolve(
 
 def select_sources(bags: Bags, names: Sequence[str]) -> Bags:
     """The same bags with only some of their sources."""
-    names = list(dict.fromkeys(names))
-    if missing := [name for name in names if name not in bags.sources]:
-        raise InputError(f"the bags have no source {missing[0]!r}; they have {', '.join(bags.sources)}")
-    runs = [bags.sources[name] for name in names]
-    edges = np.cumsum([0, *map(len, runs)]).tolist()
-    return Bags.from_packed(
-        torch.cat([bags.instances[:, run.start : run.stop] for run in runs], 1),
-        bags.host_sizes,
-        sources={name: range(edges[i], edges[i + 1]) for i, name in enumerate(names)},
-        shared_units=bags.shared_units,
-    )
+    return bags.select(names)
 
 
-def _cross_validate(
-    model: Any, bags: Bags, labels: Labels, groups: np.ndarray | None, fold_of: np.ndarray
-) -> dict[str, Any]:
-    scores, seconds = [], []
-    for fold in np.unique(fold_of):
-        test, start = fold_of == fold, time.perf_counter()
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "no (positive|negative) example")  # "left_out" names these
-                model.fit(bags[~test], labels.matrix[~test], groups=None if groups is None else groups[~test])
-        except InputError as error:
-            return {**dict.fromkeys(MEASURES), "error": str(error)}
-        seconds.append(time.perf_counter() - start)
-        confidence = to_numpy(model.predict_proba(bags[test]))
-        scores.append(score_terms(labels.matrix[test], confidence, labels.terms, to_numpy(model.thresholds_)))
-    row: dict[str, Any] = {}
-    for measure in MEASURES:
-        values = [score[measure] for score in scores if score[measure] is not None]
-        row[measure], row[f"{measure}_std"] = (
-            (float(np.mean(values)), float(np.std(values))) if values else (None, None)
-        )
-    left_out = sorted({term for score in scores for term in score["left_out"]})
-    return {**row, "fit_seconds": float(np.mean(seconds)), "folds": len(scores), "left_out": left_out}
+class _Trial(NamedTuple):
+    """What all the pairs share, so that they meet the same folds and the same resamples."""
+
+    labels: Labels
+    groups: np.ndarray | None
+    fold_of: np.ndarray
+    task: str
+    seed: int
+
+    def run(self, model: Any, bags: Bags) -> tuple[dict[str, Any], Outcomes | None]:
+        """One pair's row, and its out-of-fold predictions."""
+        truth = complete_classes(self.labels.matrix) if self.task == "classes" else self.labels.matrix
+        seconds = []
+        outcomes = Outcomes(truth.astype(np.float64), np.zeros(truth.shape), np.zeros(truth.shape, bool))
+        ours = isinstance(model, Learner)
+        options = {"terms": self.labels.terms, "task": self.task} if ours else {}
+        for test in self._tests():
+            start, groups = time.perf_counter(), None if self.groups is None else self.groups[~test]
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "no (positive|negative) example")  # see "left_out"
+                    model.fit(bags[~test], truth[~test], groups=groups, **options)
+            except InputError as error:
+                return {**dict.fromkeys(MEASURES), "error": str(error)}, None
+            seconds.append(time.perf_counter() - start)
+            outcomes.confidence[test] = confidence = to_numpy(model.predict_proba(bags[test]))
+            if ours:
+                outcomes.predicted[test] = to_numpy(model.predict(bags[test]))
+            elif self.task == "classes":
+                outcomes.predicted[test, confidence.argmax(1)] = True
+            else:
+                outcomes.predicted[test] = confidence >= to_numpy(model.thresholds_)
+        return {**self._score(outcomes), "fit_seconds": float(np.mean(seconds))}, outcomes
+
+    def _tests(self) -> list[np.ndarray]:
+        return [self.fold_of == fold for fold in np.unique(self.fold_of)]
+
+    def _score(self, outcomes: Outcomes) -> dict[str, Any]:
+        terms, tests, classes = self.labels.terms, self._tests(), self.task == "classes"
+        parts = [outcomes.select(test) for test in tests]
+        scores = [
+            score_terms(truth, confidence, terms, predicted=predicted)
+            | (score_classes(truth, confidence, terms) if classes else {})
+            for truth, confidence, predicted in parts
+        ]
+        row: dict[str, Any] = {"task": self.task}
+        for name in MEASURES + ("accuracy", "balanced_accuracy") * classes:
+            values = [score[name] for score in scores if score[name] is not None]
+            row[name], row[f"{name}_std"] = (
+                (float(np.mean(values)), float(np.std(values))) if values else (None, None)
+            )
+        if classes:  # A fold of a few patients may lack a class, so these two are pooled, not averaged.
+            row |= score_classes(outcomes.truth, outcomes.confidence, terms)
+
+        def measure(weights: np.ndarray) -> Measures:
+            by_fold = [term_measures(part, weights[test]) for part, test in zip(parts, tests)]
+            stacked = {name: np.stack([fold[name] for fold in by_fold]) for name in MEASURES}
+            means = {name: mean_where(values, ~np.isnan(values)) for name, values in stacked.items()}
+            return means | (class_measures(outcomes.truth, outcomes.confidence, weights) if classes else {})
+
+        bootstrap = Bootstrap(len(self.fold_of), self.groups, seed=self.seed)
+        return row | {
+            "intervals": bootstrap.intervals(measure),
+            "bootstrap": bootstrap.describe(),
+            "folds": len(scores),
+            "left_out": sorted({term for score in scores for term in score["left_out"]}),
+        }

@@ -1,6 +1,7 @@
 """Pictures and files made from annotations."""
 
 from torchmil.drawing.overlays import heat_map, overlay
+from torchmil.report.folds import write_folds
 from torchmil.report.html_report import Report
 
-__all__ = ["Report", "heat_map", "overlay"]
+__all__ = ["Report", "heat_map", "overlay", "write_folds"]

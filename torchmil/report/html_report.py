@@ -10,7 +10,8 @@ from torchmil.annotation import Annotation
 from torchmil.annotator import Annotator
 from torchmil.bags.layouts import RegionMap
 from torchmil.drawing.overlays import HEAT
-from torchmil.evaluation.metrics import score_terms
+from torchmil.errors import InputError
+from torchmil.evaluation.summary import summarize
 from torchmil.io.atomic import PathLike, atomic_path
 from torchmil.io.images.pixels import encode
 from torchmil.report.plots import TermPlots
@@ -28,15 +29,32 @@ class Report:
 
     Each image costs a thumbnail and a map of its regions. The browser paints the heat maps from
     those, a page at a time, so thousands of images stay usable.
+
+    Args:
+        annotator: the fitted model that made the annotations.
+        title: the page's heading.
+
+    Example::
+
+        report = Report(annotator)
+        for annotation, true_terms in zip(annotator.iter_annotate(images), terms):
+            report.add(annotation, true_terms)
+        report.write("report.html")
     """
 
     def __init__(self, annotator: Annotator, title: str = "torchmil report") -> None:
         self.annotator, self.title = annotator, title
         self._items: list[dict[str, Any]] = []
-        self._labelled: list[tuple[np.ndarray, np.ndarray]] = []
+        self._labelled: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
     def add(self, annotation: Annotation, truth: Any = None) -> None:
-        """``truth`` is the image's true terms, or its row of 1, 0 and NaN in the order of ``terms_``."""
+        """Add one image.
+
+        Args:
+            annotation: what the annotator said about it.
+            truth: its true terms, or its ``(terms,)`` row of 1, 0 and NaN in the order of ``terms_``.
+                With it, the page has scores, plots and the worst mistakes.
+        """
         terms, confidence = self.annotator.terms_, np.array(list(annotation.scores.values()))
         item: dict[str, Any] = {
             "name": annotation.name,
@@ -47,25 +65,40 @@ class Report:
         if truth is not None:
             named = all(isinstance(term, str) for term in truth)
             row = np.isin(terms, list(truth)).astype(float) if named else np.asarray(truth, dtype=float)
+            if row.shape != (len(terms),):
+                raise InputError(f"truth must be a list of terms, or a row of {len(terms)} marks")
             item["truth"] = "".join("?" if np.isnan(value) else str(int(value)) for value in row)
-            self._labelled.append((row, confidence))
+            self._labelled.append((row, confidence, np.isin(terms, annotation.terms)))
         self._items.append(item)
 
-    def _results(self) -> dict[str, Any]:
-        truth, confidence = map(np.stack, zip(*self._labelled))
-        thresholds, plots = self.annotator.thresholds_, TermPlots()
-        scores = score_terms(truth, confidence, self.annotator.terms_, thresholds)
-        for t, row in enumerate(scores["per_term"].values()):
+    def _results(self, scores: dict[str, Any] | None) -> dict[str, Any]:
+        truth, confidence, predicted = map(np.stack, zip(*self._labelled))
+        model, plots, pictures = self.annotator, TermPlots(), {}
+        scores = scores or summarize(
+            truth, confidence, model.terms_, predicted, task=model.task_, top_k=model.top_k
+        )
+        for t, (term, row) in enumerate(scores["per_term"].items()):
             known = ~np.isnan(truth[:, t])
             if row["roc_auc"] is not None:
-                row["plot"] = _base64(plots.draw(truth[known, t], confidence[known, t], thresholds[t]))
-        return scores
+                pictures[term] = _base64(
+                    plots.draw(truth[known, t], confidence[known, t], predicted[known, t])
+                )
+        return scores | {"plots": pictures}
 
-    def write(self, path: PathLike) -> None:
-        """Write the page, atomically."""
+    def write(self, path: PathLike, scores: dict[str, Any] | None = None) -> None:
+        """Write the page, atomically.
+
+        Args:
+            path: the HTML file.
+            scores: what ``evaluation.summarize`` gave for these images, such as with their groups.
+                By default they are worked out here, with intervals that resample single images.
+        """
         from jinja2 import Environment, PackageLoader
 
-        terms = self.annotator.terms_
+        terms, task, top_k = self.annotator.terms_, self.annotator.task_, self.annotator.top_k
+        # A model of classes goes by thresholds too, once its user has set some.
+        by_threshold = self.annotator.decide(np.ones((1, len(terms)))).all()
+        rule = "top-k" if top_k else "thresholds" if by_threshold else "classes"
         exemplars = [
             exemplar._asdict() | {"picture": exemplar.picture and _base64(exemplar.picture)}
             for exemplar in self.annotator.exemplars_
@@ -76,12 +109,16 @@ class Report:
         stream = page.generate(
             title=self.title,
             terms=terms,
-            results=self._results() if self._labelled else None,
+            task=task,
+            rule=rule,
+            top_k=top_k,
+            results=self._results(scores) if self._labelled else None,
             exemplars=[[exemplar for exemplar in exemplars if exemplar["term"] == term] for term in terms]
             if exemplars
             else [],
             data={
                 "terms": terms,
+                "rule": rule,
                 "thresholds": self.annotator.thresholds_.tolist(),
                 "heat": HEAT,
                 "items": self._items,

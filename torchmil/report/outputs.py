@@ -5,21 +5,24 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from torchmil.annotation import Annotation
 from torchmil.annotator import Annotator
 from torchmil.drawing.overlays import overlay
 from torchmil.errors import InputError, OnError
+from torchmil.evaluation.assessment import check_decisions
 from torchmil.inputs import Inputs
 from torchmil.io.atomic import write_bytes
 from torchmil.io.images.pixels import encode
+from torchmil.report.file_names import overlay_names
 from torchmil.report.html_report import Report
 from torchmil.report.writers import (
+    SetOf,
     Writer,
     csv_writer,
     instance_writer,
     jsonl_writer,
-    overlay_names,
     text_file,
 )
 from torchmil.runtime import spans
@@ -37,23 +40,44 @@ class Outputs:
     report: Path | None = None
 
 
+class _Block(NamedTuple):
+    """What a rank made of one block of inputs."""
+
+    results: list[Annotation]
+    failures: list[tuple[int, InputError]]
+    undrawn: list[InputError]
+
+
 def write_annotations(
-    annotator: Annotator, inputs: Inputs, outputs: Outputs, ranks: Ranks, on_error: OnError
+    annotator: Annotator,
+    inputs: Inputs,
+    outputs: Outputs,
+    ranks: Ranks,
+    on_error: OnError,
+    coverage: float | None = None,
 ) -> int:
-    """Returns how many were annotated. Each rank draws its own overlays; rank 0 writes the rest."""
+    """Returns how many were annotated. Each rank draws its own overlays; rank 0 writes the rest.
+
+    With ``coverage``, the predictions have each image's set. An overlay that cannot be written raises its
+    error only after everything else is saved.
+    """
+    check_decisions(annotator, coverage)
     pictures = _overlay_paths(inputs, outputs.overlays)
 
-    def work(blocks: list[range]) -> Iterator[tuple[list[Annotation], list[tuple[int, InputError]]]]:
+    def work(blocks: list[range]) -> Iterator[_Block]:
         failures: list[tuple[int, InputError]] = []
         for batches in inputs.blocks(annotator.extractor_, blocks, lambda *failure: failures.append(failure)):
-            results = []
+            results, undrawn = [], []
             for batch in batches:
                 for position, result in zip(batch.positions, annotator.annotate_batch(inputs, batch)):
                     if pictures:
-                        write_bytes(pictures[position], encode(overlay(result), "PNG", compress_level=1))
+                        try:
+                            write_bytes(pictures[position], encode(overlay(result), "PNG", compress_level=1))
+                        except InputError as error:
+                            undrawn.append(error)
                     # Only the report needs pictures, which are most of what would travel to rank 0.
                     results.append(result if outputs.report else replace(result, layout=None, source=None))
-            yield results, failures.copy()
+            yield _Block(results, failures.copy(), undrawn)
             failures.clear()
 
     # The same blocks for any number of ranks, so the same batches, and the same rounding.
@@ -61,14 +85,19 @@ def write_annotations(
         range(len(inputs))[span]
         for span in spans(len(inputs), min(inputs.most_per_block, max(8, len(inputs) // 16)))
     ]
-    leader, done = ranks.rank == 0, 0
+    leader, done, errors = ranks.rank == 0, 0, list[InputError]()
+    sets: dict[Annotation, list[str]] = {}
     with (
-        _writers(annotator, outputs if leader else None) as writers,
+        _writers(annotator, outputs if leader else None, None if coverage is None else sets.pop) as writers,
         progress_bar(len(inputs), "annotating", annotator.progress if leader else False) as bar,
     ):
-        for results, failures in ranks.share(blocks, work):
+        for results, failures, undrawn in ranks.share(blocks, work):
+            errors += undrawn
             for failure in failures:
                 on_error(*failure)
+            if coverage is not None and leader:  # a block at a time, since each call finds the cut again
+                confidences = [list(result.scores.values()) for result in results]
+                sets.update(zip(results, annotator.sets_from(confidences, coverage)))
             for write in writers:
                 for result in results:
                     write(result)
@@ -76,6 +105,8 @@ def write_annotations(
             bar.update(len(results) + len(failures))
         if not ranks.first(lambda: done):
             raise InputError(f"{inputs.where}: nothing could be read")
+    if errors and leader:
+        raise InputError(f"{errors[0]}; {len(errors)} of {done} overlays are missing, and all else is saved")
     return done
 
 
@@ -95,7 +126,7 @@ def _overlay_paths(inputs: Inputs, folder: Path | None) -> list[Path]:
 
 
 @contextmanager
-def _writers(annotator: Annotator, outputs: Outputs | None) -> Iterator[list[Writer]]:
+def _writers(annotator: Annotator, outputs: Outputs | None, set_of: SetOf | None) -> Iterator[list[Writer]]:
     if outputs is None:
         yield []
         return
@@ -103,7 +134,8 @@ def _writers(annotator: Annotator, outputs: Outputs | None) -> Iterator[list[Wri
     report = Report(annotator)
     with ExitStack() as stack:
         file = sys.stdout if path is None else stack.enter_context(text_file(path))
-        writers = [(jsonl_writer if path and path.suffix.lower() == ".jsonl" else csv_writer)(file, terms)]
+        writer = jsonl_writer if path and path.suffix.lower() == ".jsonl" else csv_writer
+        writers = [writer(file, terms, set_of)]
         if outputs.instances:
             writers.append(instance_writer(stack.enter_context(text_file(outputs.instances)), terms))
         yield [*writers, report.add] if outputs.report else writers

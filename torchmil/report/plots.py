@@ -34,12 +34,12 @@ class TermPlots:
         (self.chosen,) = left.plot([], [], "o", color="#c2410c")
         self.bins = right.scatter([], [], color=_INK, zorder=3)
 
-    def draw(self, truth: np.ndarray, confidence: np.ndarray, threshold: float) -> bytes:
-        """A PNG. The dot marks the term's threshold; a bin's area grows with its images."""
-        precision, recall, cuts = precision_recall_curve(truth, confidence)
-        at = np.searchsorted(cuts, threshold)
+    def draw(self, truth: np.ndarray, confidence: np.ndarray, predicted: np.ndarray) -> bytes:
+        """A PNG. The dot marks the decisions that were made; a bin's area grows with its images."""
+        precision, recall, _ = precision_recall_curve(truth, confidence)
+        hits, claimed = truth @ predicted, predicted.sum()
         self.curve.set_data(recall, precision)
-        self.chosen.set_data(recall[[at]], precision[[at]])
+        self.chosen.set_data([hits / truth.sum()], [hits / claimed if claimed else 1])
         stated, true, count = reliability(truth, confidence)
         self.bins.set_offsets(np.stack([stated, true], 1))
         self.bins.set_sizes(8 + 110 * np.sqrt(count / count.sum()))

@@ -1,18 +1,20 @@
-"""Annotations as CSV, JSON Lines and overlay files. Terms and names stay text in each."""
+"""Annotations as CSV and JSON Lines. Terms and names stay text in each."""
 
 import csv
 import json
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, TextIO
 
 from torchmil.annotation import Annotation
 from torchmil.io.atomic import atomic_path
+from torchmil.io.tables import header_key
 
 Writer = Callable[[Annotation], object]
+SetOf = Callable[[Annotation], list[str]]
 
 
 def as_text(cell: str) -> str:
@@ -28,6 +30,23 @@ def as_text(cell: str) -> str:
     )
 
 
+def as_list(terms: Sequence[str]) -> str:
+    """Terms in one cell, in a form that `read_labels` gives back whole.
+
+    >>> as_list(["cow", "=1"]), as_list(["a;b", "cow"])
+    ("cow;'=1", '["a;b", "cow"]')
+    """
+    # Other scripts have commas and semicolons of their own.
+    foreign = any(
+        not sign.isascii() and unicodedata.category(sign) in ("Po", "Sm") for sign in "".join(terms)
+    )
+    if foreign or any(re.search(r"[;|,\r\n]|^[\[(]", term) for term in terms):
+        # The reader knows no escapes, so a term takes the kind of quote that it does not hold.
+        return "[" + ", ".join(f"'{term}'" if '"' in term else f'"{term}"' for term in terms) + "]"
+    # Each term is guarded, since a spreadsheet may be set to split at semicolons.
+    return ";".join(map(as_text, terms))
+
+
 @contextmanager
 def text_file(path: Path) -> Iterator[TextIO]:
     """An atomic UTF-8 file."""
@@ -38,33 +57,45 @@ def text_file(path: Path) -> Iterator[TextIO]:
         yield file
 
 
-def _table(file: TextIO, fixed: list[str], terms: Sequence[str]) -> Any:
-    table = csv.writer(file, lineterminator="\n")
-    table.writerow(
-        [*fixed, *(f"score:{term}" if term.casefold() in fixed else as_text(term) for term in terms)]
-    )
-    return table
+class Table:
+    """A CSV with some fixed columns, and then a column per term."""
+
+    def __init__(self, file: TextIO, fixed: list[str], terms: Sequence[str]) -> None:
+        # Before Python 3.13, csv quotes a carriage return only if its own lines end with one.
+        self._file, self._rows = file, csv.writer(self, lineterminator="\r\n")
+        taken = set(map(header_key, fixed))
+        self.add(
+            [*fixed, *(f"score:{term}" if header_key(term) in taken else as_text(term) for term in terms)]
+        )
+
+    def add(self, row: Iterable[Any]) -> None:
+        self._rows.writerow(row)
+
+    def write(self, line: str) -> None:
+        """Take one finished row from the csv module, and end it with a plain newline."""
+        self._file.write(line.removesuffix("\r\n") + "\n")
 
 
-def csv_writer(file: TextIO, terms: Sequence[str]) -> Writer:
-    """One row per image: its name, its terms, and a column of confidences per term."""
-    table = _table(file, ["image", "terms"], terms)
+def csv_writer(file: TextIO, terms: Sequence[str], set_of: SetOf | None = None) -> Writer:
+    """One row per image: its name, its terms, its set if wanted, and a column of confidences per term."""
+    table = Table(file, ["image", "terms", "set"] if set_of else ["image", "terms"], terms)
 
     def write(result: Annotation) -> None:
-        # Each term is guarded, since a spreadsheet may be set to split at semicolons.
-        listed = ";".join(map(as_text, result.terms))
-        table.writerow([as_text(result.name), listed, *(f"{score:.6g}" for score in result.scores.values())])
+        lists = [result.terms, set_of(result)] if set_of else [result.terms]
+        scores = (f"{score:.6g}" for score in result.scores.values())
+        table.add([as_text(result.name), *map(as_list, lists), *scores])
 
     return write
 
 
-def jsonl_writer(file: TextIO, terms: Sequence[str]) -> Writer:
+def jsonl_writer(file: TextIO, terms: Sequence[str], set_of: SetOf | None = None) -> Writer:
     """One object per image, with each predicted term's best region, and every region's scores."""
 
     def write(result: Annotation) -> None:
         record = {
             "image": result.name,
             "terms": result.terms,
+            **({"set": set_of(result)} if set_of else {}),
             "scores": {term: float(f"{score:.6g}") for term, score in result.scores.items()},
             "top_regions": {term: result.top_region(term) for term in result.terms},
             "region_scores": result.region_scores.astype(float).round(5).tolist(),
@@ -79,41 +110,11 @@ def jsonl_writer(file: TextIO, terms: Sequence[str]) -> Writer:
 
 def instance_writer(file: TextIO, terms: Sequence[str]) -> Writer:
     """One CSV row per region or instance, with its coordinates if it has any."""
-    table = _table(file, ["image", "instance", "x", "y"], terms)
+    table = Table(file, ["image", "instance", "x", "y"], terms)
 
     def write(result: Annotation) -> None:
         places = [["", ""]] * len(result.region_scores) if result.coords is None else result.coords.tolist()
-        table.writerows(
-            [as_text(result.name), i, *place, *(f"{score:.5g}" for score in scores)]
-            for i, (place, scores) in enumerate(zip(places, result.region_scores.tolist()))
-        )
+        for i, (place, scores) in enumerate(zip(places, result.region_scores.tolist())):
+            table.add([as_text(result.name), i, *place, *(f"{score:.5g}" for score in scores)])
 
     return write
-
-
-def overlay_names(names: Sequence[str]) -> list[str]:
-    """A PNG's relative path for each image: all different, and none outside the output folder.
-
-    >>> overlay_names(["a/x.jpg", "../y.jpg", "z.jpg", "z.png"])
-    ['a/x.png', 'y.png', 'z.jpg.png', 'z.png.png']
-    """
-    parts = [
-        [p for p in re.split(r"[/\\]", name) if p.strip(". ") and not p.endswith(":")] or ["image"]
-        for name in names
-    ]
-    paths = [
-        PurePosixPath(*(part[-1:] if PurePosixPath(name).is_absolute() else part))
-        for name, part in zip(names, parts)
-    ]
-    stems = Counter(str(path.with_suffix("")).casefold() for path in paths)
-    taken: set[str] = set()
-    result = []
-    for path in paths:
-        name = base = str(path.with_suffix("") if stems[str(path.with_suffix("")).casefold()] == 1 else path)
-        number = 1
-        while name.casefold() in taken:
-            number += 1
-            name = f"{base}-{number}"
-        taken.add(name.casefold())
-        result.append(f"{name}.png")
-    return result

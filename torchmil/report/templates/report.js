@@ -1,5 +1,5 @@
 "use strict";
-const { terms, thresholds, heat, items } = JSON.parse(document.getElementById("data").textContent);
+const { terms, rule, thresholds, heat, items } = JSON.parse(document.getElementById("data").textContent);
 const PAGE = 24;
 const $ = (id) => document.getElementById(id);
 const every = terms.map((_, t) => t);
@@ -18,10 +18,19 @@ function picture(kind, data) {
   return Object.assign(new Image(), { alt: "", src: `data:image/${kind};base64,${data}` });
 }
 
-// Distance from the threshold, as a share of the room on that side of it: 0 is a toss-up, 1 is certain.
+// The confidence that a term needs: its threshold, or that of the strongest other class. Top-k has no such number.
+function toBeat(item, t) {
+  if (rule !== "classes") return rule === "thresholds" ? thresholds[t] : null;
+  const [best] = item.terms;
+  return t === best ? Math.max(...item.scores.filter((_, other) => other !== t)) : item.scores[best];
+}
+
+// How firm a decision is: 0 is a toss-up, 1 is certain.
 function margin(item, t) {
-  const gap = item.scores[t] - thresholds[t];
-  return gap >= 0 ? gap / (1 - thresholds[t]) : -gap / thresholds[t];
+  if (rule === "top-k") return item.terms.includes(t) ? item.scores[t] : 1 - item.scores[t];
+  const gap = item.scores[t] - toBeat(item, t);
+  if (rule === "classes" || gap === 0) return Math.abs(gap);
+  return gap > 0 ? gap / (1 - thresholds[t]) : -gap / thresholds[t]; // a share of the room on that side
 }
 
 function verdict(item, t) {
@@ -65,7 +74,8 @@ function termFigure(item, t) {
   if (!item.best) paint(view, item, t);
   const [fill, tick] = [make("div", ""), make("i", "")];
   fill.style.width = `${100 * item.scores[t]}%`;
-  tick.style.left = `${100 * thresholds[t]}%`;
+  tick.hidden = rule === "top-k";
+  tick.style.left = `${100 * toBeat(item, t)}%`;
   const word = verdict(item, t);
   const caption = make("figcaption", "", make("span", `verdict ${word}`, word), `${terms[t]} `,
     make("b", "", item.scores[t].toFixed(2)), make("div", "bar", fill, tick));
@@ -74,7 +84,7 @@ function termFigure(item, t) {
 
 function card(item, chosen) {
   const ranked = [...every].sort((a, b) => item.scores[b] - item.scores[a]);
-  const closest = ranked.reduce((a, b) => (margin(item, b) < margin(item, a) ? b : a));
+  const closest = rule === "classes" ? ranked[1] : ranked.reduce((a, b) => (margin(item, b) < margin(item, a) ? b : a));
   const notable = (t) => item.terms.includes(t) || item.truth?.[t] === "1" || (t === closest && margin(item, t) < 0.5);
   const shown = new Set([...(chosen < 0 ? [] : [chosen]), ...ranked.filter(notable)]);
   if (!shown.size) shown.add(ranked[0]);
@@ -118,6 +128,7 @@ function render() {
   for (const section of document.querySelectorAll("section")) section.hidden = section.id !== (listing ? "listing" : tab);
   for (const label of document.querySelectorAll(".listing")) label.hidden = !listing;
   for (const block of document.querySelectorAll("[data-term]")) block.hidden = chosen >= 0 && Number(block.dataset.term) !== chosen;
+  $("term").parentNode.hidden = tab === "confusion";
   if (!listing) return;
   $("order").parentNode.hidden = tab === "mistakes";
   $("near").parentNode.hidden = tab === "mistakes" || chosen < 0;
