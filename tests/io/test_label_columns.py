@@ -76,6 +76,8 @@ def test_named_columns_keep_their_values_apart(read):
         ("image,label,checked\na,0,1\nb,1,1\n", [["0"], ["1"]], "'label'.*'checked'.*--label-column"),
         ("image,label,cap,cork\na,0,1,0\nb,1,0,0\n", [["cap"], ["label"]], "'label' is read as one term"),
         ("image,label,diagnosis\na,x1,cyst\nb,x2,scar\n", [["x1"], ["x2"]], "'label', not from 'diagnosis'"),
+        ("image,label,present\na,0,1\nb,1,0\n", [["0"], ["1"]], "'label'.*'present'"),
+        ("image,tag,diagnosis,ok\na,0,cyst,y\n", [["cyst"]], "'diagnosis'.*'tag'"),
         ("image,cow,site\na,1,0\nb,0,1\n", [["cow"], []], "'site'.*--label-column"),
         ("image,cow,camera\na,1,old\nb,0,new\n", [["cow"], []], "'camera'.*--label-column"),
         ("image;label\na;1,5\nb;2\n", [["1", "5"], ["2"]], "'1,5'.*decimal point"),

@@ -12,6 +12,7 @@ from torchmil.io.labels.marks import MARKS, NO, YES, Marks, mark, only_marks
 from torchmil.io.labels.marks import term_key as term_key
 
 _VALUE_HEADERS = ("present", "value", "presence")
+_NOTE_HEADERS = ("notes", "comment", "comments", "remarks")
 _NUMBERED_HEADER = rf"({'|'.join(TERM_HEADERS)})\d+"
 _DETAIL_HEADER = (
     r"(patient|case|subject|donor|group|fold|split|site|batch|row|index|slide|unnamed)(id|no|number|\d*)"
@@ -69,7 +70,7 @@ def read_unnamed(table: Table, image: int, joined: Sequence[int] = ()) -> Readin
     familiar = sorted(
         (i for i in others if keys[i] in TERM_HEADERS), key=lambda i: TERM_HEADERS.index(keys[i])
     )
-    named = [i for i in familiar if i not in is_marked or not _is_among_terms(table, i, filled)]
+    named = [i for i in familiar if i not in is_marked or not _is_among_terms(table, i, marked)]
     if named and keys.count(keys[named[0]]) > 1:
         raise InputError(f"{table.path}: the header has {table.header[named[0]]!r} twice")
     numbered = [i for i in others if re.fullmatch(_NUMBERED_HEADER, keys[i]) and i not in is_marked]
@@ -97,9 +98,10 @@ def read_unnamed(table: Table, image: int, joined: Sequence[int] = ()) -> Readin
             "with --label-column, or give one column of 0 and 1 per term"
         )
     skipped = [i for i in free if i not in is_marked]
-    classes = [i for i in skipped if _could_be_classes(columns[i])]
+    classes = [i for i in skipped if _could_be_classes(keys[i], columns[i])]
     # In a clinical table, a flag is no likelier to be the label than a column of classes is.
-    if classes and (joined or (len(filled) == 1 and any(map(is_patient_header, table.header)))):
+    one_flag = len(filled) == 1 and keys[filled[0]] != "target"
+    if classes and (joined or (one_flag and any(map(is_patient_header, table.header)))):
         raise InputError(
             f"{table.path}: the labels could be the classes in {names(classes)} or the marks in "
             f"{names(filled)}; {_SETTLE}"
@@ -125,20 +127,22 @@ def read_unnamed(table: Table, image: int, joined: Sequence[int] = ()) -> Readin
     return Reading([read_wide(table, image, marked)], marked)
 
 
-def _could_be_classes(cells: list[str]) -> bool:
+def _could_be_classes(key: str, cells: list[str]) -> bool:
     filled = [cell for cell in cells if cell]
-    return len(set(filled)) > 1 and not all(re.fullmatch(r"[-+\d.,]+", cell) for cell in filled)
+    numbers = all(re.fullmatch(r"[-+\d.,]+", cell) for cell in filled)
+    return 1 < len(set(filled)) <= max(4, len(filled) / 2) and not numbers and key not in _NOTE_HEADERS
 
 
-def _is_among_terms(table: Table, i: int, filled: list[int]) -> bool:
-    """Among the terms of a wide table one may be called "label" or "tag". It is marked as they are."""
-
-    def in_digits(j: int) -> bool:
-        return any(mark(cell) in ("0", "1") for cell in table.columns[j])
-
-    style = in_digits(i)
-    alike = sum(j != i and in_digits(j) == style for j in filled)
-    return i in filled and alike >= (2 if table.keys[i] in ("label", "labels", "class", "diagnosis") else 1)
+def _is_among_terms(table: Table, i: int, marked: list[int]) -> bool:
+    """A wide table may have a term called "tag". One called "label" needs two others marked alike."""
+    if not any(table.columns[i]):
+        return False
+    if table.keys[i] not in ("label", "labels", "class", "diagnosis"):
+        return len(marked) > 1
+    in_digits = {
+        j: bool({"0", "1"} & set(map(mark, table.columns[j]))) for j in marked if any(table.columns[j])
+    }
+    return list(in_digits.values()).count(in_digits[i]) > 2
 
 
 def _value_column(table: Table, image: int, used: list[int], among: Sequence[int]) -> int | None:
@@ -148,7 +152,7 @@ def _value_column(table: Table, image: int, used: list[int], among: Sequence[int
     for i in among:
         if i == image or i in used or not any(table.columns[i]) or not only_marks(table.columns[i]):
             continue
-        if table.keys[i] in _VALUE_HEADERS:
+        if table.keys[i] in _VALUE_HEADERS and (several or not _is_one_term(table.columns[used[0]])):
             return i
         if table.keys[i] in ("label", "target") and several:
             values = defaultdict(set)
@@ -185,6 +189,6 @@ def _is_detail(key: str, cells: list[str]) -> bool:
     """A case or a group may be a term; a patient or a fold is not, even when it holds 0 and 1."""
     if key in ("case", "group", "slide", "row"):
         return not only_marks(cells)
-    if key in ("notes", "comment", "comments", "remarks"):
+    if key in _NOTE_HEADERS:
         return not any(cells)
     return bool(re.fullmatch(_DETAIL_HEADER, key))

@@ -26,6 +26,8 @@ MARKS = YES | NO | MISSING | {"none", "unknown"}
 
 _LIST_ITEM = r"'([^']*)'|\"([^\"]*)\"|(\d+)\b"
 _OTHER_SEPARATORS = "\n\uff1b\uff0c\uff5c\u3001\u061b\u060c"  # full-width and Arabic commas and semicolons
+# Full-width letters and digits, and the two capitals that casefold() does not bring to their lower case.
+_PLAIN_LETTERS = {code + 0xFEE0: chr(code) for code in range(0x21, 0x7F)} | {ord("İ"): "i", ord("ẞ"): "ß"}
 
 
 @lru_cache(maxsize=65536)
@@ -35,7 +37,7 @@ def term_key(term: str) -> str:
     >>> [term_key(term) for term in ("Blue  Sky", "2.0", "İnek", "Maße")]
     ['blue sky', '2', 'inek', 'maße']
     """
-    term = " ".join(term.split()).replace("İ", "i").replace("ẞ", "ß")
+    term = " ".join(term.split()).translate(_PLAIN_LETTERS)
     return re.sub(r"^(-?\d+)\.0+$", r"\1", "ß".join(part.casefold() for part in term.split("ß")))
 
 
