@@ -206,7 +206,7 @@ class Annotator(BaseEstimator):
         return self.decide(self.predict_proba(images)).astype(np.int64)
 
     def decide(self, confidences: Any) -> np.ndarray:
-        """Which terms ``(images, terms)`` confidences earn: by ``top_k``, as the best class, or by threshold."""
+        """Which terms the confidences earn: the ``top_k``, the best class, or those over their thresholds."""
         check_count("top_k", self.top_k, optional=True)
         thresholds, scores = (
             torch.from_numpy(self.thresholds_),

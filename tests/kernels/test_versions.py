@@ -30,6 +30,14 @@ SHAPES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 def test_only_library_calls_lack_a_version():
     assert [name for name in NAMES if not dispatch.compiled_version(name, "cpu")] == [
         "nearest_rotation",

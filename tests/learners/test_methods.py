@@ -19,10 +19,10 @@ from torchmil.evaluation import score_terms
 from torchmil.functional import average_hausdorff
 from torchmil.learners.core.boosting import boost
 from torchmil.learners.core.locality import build_locality, search_locality
+from torchmil.learners.core.ridge import ridge
 from torchmil.learners.core.scaling import ScaledBags, fit_scaling
 from torchmil.learners.core.set_kernels import exact_distances, self_likeness
 from torchmil.learners.one_norm_svm import _solve
-from torchmil.learners.set_kernel_gp import _ridge
 
 
 def test_sources_get_equal_variance_and_histograms_one_factor(device):
@@ -200,7 +200,7 @@ def test_the_set_kernels_discrepancy_equals_its_definition(device):
 def test_closed_form_held_out_predictions_equal_refitting(device, folds):
     x, y = ragged([12, 12], 5, dtype=np.float64)
     y[3, 1] = np.nan
-    _, found = _ridge(*(torch.tensor(v, device=device) for v in (x, y, np.array([0.5]))), folds)
+    _, found = ridge(*(torch.tensor(v, device=device) for v in (x, y, np.array([0.5]))), folds)
     fold = np.arange(12) if folds is None else folds
     for bag, term in np.ndindex(12, 2):
         rest = (fold != fold[bag]) & ~np.isnan(y[:, term])

@@ -1,8 +1,9 @@
 """From held-out scores to probabilities that mean what they say."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+
+from torchmil.decisions.tasks import Task, Terms
 
 
 class Calibrator(nn.Module):
@@ -40,27 +41,84 @@ class Calibrator(nn.Module):
         first, second = logits.topk(2).values.split(1, 1)
         return logits - self.rivalry * torch.where(logits == first, second, first)
 
-    def fit(self, scores: Tensor, y: Tensor, steps: int = 200) -> Tensor:
-        """Fit held-out scores, in which NaN is missing. Returns their probabilities."""
-        known = ~(y.isnan() | scores.isnan().any(0))
-        scores = torch.where(scores.isnan(), scores.nanmean((1, 2), keepdim=True).nan_to_num(), scores)
+    def _prior(self) -> Tensor:
+        prior = self.log_weights.square().sum() / 8 + self.offset.square() / 200
+        if not self.per_term:
+            return prior
+        by_term = 20 * self.term_log_slopes.square().sum() + self.term_offsets.square().sum()
+        return prior + by_term + 10 * self.rivalry.square()
+
+    def _prepare(self, scores: Tensor, y: Tensor) -> None:
         self.spread.copy_(scores.flatten(1).std(1).clamp_min(1e-3))
+
+    def fit(self, scores: Tensor, y: Tensor, task: Task | None = None, steps: int = 200) -> Tensor:
+        """Fit held-out scores, in which NaN is missing. Returns their probabilities."""
+        task, known = task or Terms(), ~(y.isnan() | scores.isnan().any(0))
+        scores = torch.where(scores.isnan(), scores.nanmean((1, 2), keepdim=True).nan_to_num(), scores)
+        self._prepare(scores, y)
         # Platt's softened targets keep the slope finite when the scores separate the labels.
         positives, negatives = (y == 1).sum(), (y == 0).sum()
-        targets = torch.where(y == 1, (positives + 1) / (positives + 2), 1 / (negatives + 2))
+        targets = torch.where(y == 1, (positives + 1) / (positives + 2), 1 / (negatives + 2)).where(
+            known, torch.nan
+        )
         optimizer = torch.optim.Adam(self.parameters(), lr=0.1, betas=(0.8, 0.95), fused=True)
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = 0.2 * (1 - step / steps)
             with torch.enable_grad():
-                losses = F.binary_cross_entropy_with_logits(self(scores), targets, reduction="none")
-                prior = self.log_weights.square().sum() / 8 + self.offset.square() / 200
-                if self.per_term:
-                    prior = (
-                        prior + 20 * self.term_log_slopes.square().sum() + self.term_offsets.square().sum()
-                    )
-                    prior = prior + 10 * self.rivalry.square()
                 optimizer.zero_grad()
-                ((losses * known).sum() + prior).backward()
+                (task.loss(self(scores), targets) * len(y) + self._prior()).backward()
             optimizer.step()
         self.zero_grad()
-        return self(scores).sigmoid()
+        return task.activate(self(scores))
+
+
+class Stacker(Calibrator):
+    """A `Calibrator` that also knows how frequent each term is, and which terms go together.
+
+    Each member's scores are measured from the term's usual score, and added to the term's base rate. A
+    member's weight may rise or fall with a term's rarity. A member that is no better than chance gets none.
+
+    Args:
+        bags_per_group: the larger, the closer together the weights are held, as a patient's bags are alike.
+    """
+
+    usual: Tensor
+    base_rates: Tensor
+    company: Tensor
+
+    def __init__(self, members: int, terms: int, device: torch.device, bags_per_group: float = 1.0) -> None:
+        super().__init__(members, terms, device, per_term=True)
+        self.bags_per_group = bags_per_group
+        self.register_buffer("usual", self.spread.new_zeros(members, 1, terms))
+        self.register_buffer("base_rates", self.spread.new_zeros(terms))  # as logits
+        self.register_buffer("company", self.spread.new_zeros(terms, terms))
+        self.rarity_slopes = nn.Parameter(self.spread.new_zeros(members, 1, 1))
+        self.base_weight = nn.Parameter(self.spread.new_ones(()))
+        self.company_weight = nn.Parameter(self.spread.new_zeros(()))
+
+    def _prepare(self, scores: Tensor, y: Tensor) -> None:
+        marks = y.nan_to_num()
+        counts, rates = marks.sum(0), (marks.sum(0) + 0.5) / ((~y.isnan()).sum(0) + 1)
+        self.usual.copy_(scores.mean(1, keepdim=True))
+        self.base_rates.copy_(rates.logit())
+        centred = scores - self.usual
+        informative = (centred * (y - y.nanmean(0)).nan_to_num()).sum((1, 2)) > 1e-3
+        self.spread.copy_(centred.flatten(1).std(1).clamp_min(0.1).where(informative, torch.inf))
+        # How much likelier each term is beside another than anywhere. A pair seen once counts for nothing,
+        # or a bag's own labels would vouch for each other.
+        together = (marks.T @ marks - 1).clamp_min(0) + 5 * rates
+        self.company.copy_((together / (counts[:, None] + 5) / rates).log().fill_diagonal_(0))
+
+    def forward(self, scores: Tensor) -> Tensor:
+        rarity = self.base_rates.mean() - self.base_rates
+        slopes = (self.rarity_slopes * rarity).exp()
+        logits = super().forward((scores - self.usual) * slopes) + self.base_weight * self.base_rates
+        others = logits.detach().sigmoid()
+        return logits + self.company_weight * (others @ self.company) / others.sum(1, keepdim=True).clamp_min(
+            1
+        )
+
+    def _prior(self) -> Tensor:
+        uneven = (self.log_weights - self.log_weights.mean()).square().sum() * (self.bags_per_group - 1) / 8
+        shifts = (self.base_weight - 1).square() + 20 * self.company_weight.square()
+        return super()._prior() + uneven + shifts + 20 * self.rarity_slopes.square().sum()

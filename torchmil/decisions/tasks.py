@@ -58,7 +58,7 @@ class Terms:
 
 
 class OneVersusRest(Terms):
-    """Exactly one of several classes, each learned as a term of its own. The first release's models do this."""
+    """Exactly one of several classes, each learned as a term of its own, as in format 1 files."""
 
     name = "one-versus-rest"
     exclusive = True
@@ -128,7 +128,8 @@ def choose_task(name: str, y: np.ndarray, images: Sequence[str] | None = None) -
         if len(wrong := np.flatnonzero((counts > 1) | ((counts == 0) & ~unknown.any(1)))):
             which = f"row {wrong[0]}" if images is None else repr(images[wrong[0]])
             raise InputError(
-                f'with classes each image has exactly one term, but {which} has {counts[wrong[0]]}; correct it, or use the task "terms"'
+                f"with classes each image has exactly one term, but {which} has {counts[wrong[0]]}; "
+                'correct it, or use the task "terms"'
             )
         return Classes()
     single = ((counts == 1) & ~unknown.any(1)) | unknown.all(1)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from torchmil.bags import Bags
 from torchmil.errors import check_count, check_positive
+from torchmil.functional.prototypes import prototype_distance
 from torchmil.functional.segments import bag_sum
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.descent import descend, minibatches
@@ -25,6 +26,10 @@ class DiverseDensity(Learner):
         starts: starts per term, the most promising among a sample of its positive instances.
         steps: Adam steps, each on up to 256 bags.
         learning_rate: Adam's.
+
+    >>> bags = [np.array([[0.0], [value]]) for value in (0.5, 1.0, 1.5, 8.0, 8.5, 9.0)]
+    >>> DiverseDensity().fit(bags, [0, 0, 0, 1, 1, 1]).predict(bags).tolist()
+    [0, 0, 0, 1, 1, 1]
     """
 
     models_instances = True
@@ -59,7 +64,10 @@ class DiverseDensity(Learner):
         # Narrow enough at first that a bag of typical size is not positive by its size alone.
         start = float(np.sqrt(1 + np.log(data.sizes.mean())))
         promising = _total_loss(data, y, candidates, torch.full_like(candidates, start)).argsort(stable=True)
-        points = candidates.take_along_dim(promising[:, : self.starts, None], 1).requires_grad_()
+        # The likelihood at that width overlooks a far, loose cluster, so half the starts go by separation.
+        apart = _separation(data, y, candidates).argsort(descending=True, stable=True)
+        chosen = torch.cat([promising[:, : self.starts // 2], apart[:, : self.starts - self.starts // 2]], 1)
+        points = candidates.take_along_dim(chosen[..., None], 1).requires_grad_()
         scales = torch.full_like(points, start).requires_grad_()
         groups_ = [{"params": [points], "lr": self.learning_rate / data.width**0.5}, {"params": [scales]}]
         descend(
@@ -96,5 +104,16 @@ def _total_loss(data: ScaledBags, y: Tensor, points: Tensor, scales: Tensor) -> 
     total, done = points.new_zeros(points.shape[:2]), 0
     for chunk in data.chunks(4 * total.numel()):
         total += _loss(chunk, y[done : done + len(chunk)], points, scales)
+        done += len(chunk)
+    return total
+
+
+def _separation(data: ScaledBags, y: Tensor, points: Tensor) -> Tensor:
+    """``(T, n)``: how much nearer the positive bags come to each point than the negative ones, on average."""
+    contrast = (y == 0) / (y == 0).sum(0) - (y == 1) / (y == 1).sum(0)
+    total, done = points.new_zeros(points.shape[:2]), 0
+    for chunk in data.chunks(4 * total.numel()):
+        distances = prototype_distance(chunk, points.flatten(0, 1)).unflatten(1, points.shape[:2])
+        total += (distances * contrast[done : done + len(chunk), :, None]).sum(0)
         done += len(chunk)
     return total

@@ -9,8 +9,9 @@ from sklearn.base import clone
 from torch import Tensor, nn
 
 from torchmil.bags import Bags, BagStore
-from torchmil.decisions.calibration import Calibrator
+from torchmil.decisions.calibration import Calibrator, Stacker
 from torchmil.decisions.folds import assign_folds
+from torchmil.decisions.tasks import Classes, Terms
 from torchmil.errors import InputError, check_count
 from torchmil.learners import LEARNERS
 from torchmil.learners.core.base import Learner
@@ -20,24 +21,31 @@ from torchmil.runtime import Device
 _DEFAULT_MEMBERS = (
     {"name": "set-kernel-gp"},
     {"name": "gpmil", "settings": {"inducing": 64, "alpha": 1.0, "kl_weight": 0.2, "tolerance": 0.05}},
+    {"name": "linear-probe"},
 )
 _FEW_BAGS, _FEW_INSTANCES = 256, 16384  # up to here Citation-kNN adds accuracy, and costs little
 
 
 class Ensemble(Learner):
-    """The default learner: `SetKernelGP` is best at the terms, and `GPMIL` at the regions.
+    """The default learner: `SetKernelGP` for the terms, `GPMIL` for the regions, and a `LinearProbe`.
 
     The members' logits are combined by a logistic regression on predictions for bags that they had
     not seen, so the probabilities are calibrated. ``Ensemble([EBMIL()])`` calibrates one learner.
     Instances are scored by the members that model them, if there are any.
 
     Args:
-        members: unfitted learners. To the two defaults, a small training set adds `CitationKNN`.
+        members: unfitted learners. To the three defaults, a small training set adds `CitationKNN`.
         folds: for the members that have no leave-one-out prediction in closed form.
+        weigh_sources: whether to learn how much each feature source counts, with groups kept apart.
 
     Attributes:
         members_: the members, fitted on all bags.
         weights_: each member's share of the combined score.
+        source_weights_: each feature source's share of the variance, as a multiple of an equal share.
+
+    >>> bags = [np.full((2, 1), value) for value in (0.0, 0.5, 1.0, 8.0, 8.5, 9.0)]
+    >>> Ensemble().fit(bags, [0, 0, 0, 1, 1, 1]).predict([np.full((3, 1), 8.2)]).tolist()
+    [1]
     """
 
     def __init__(
@@ -45,13 +53,14 @@ class Ensemble(Learner):
         members: Sequence[Learner] | None = None,
         *,
         folds: int = 3,
+        weigh_sources: bool = True,
         standardize: bool = True,
         seed: int = 0,
         device: Device = None,
         memory_budget: int | None = None,
     ) -> None:
         super().__init__(standardize, seed, device, memory_budget)
-        self.members, self.folds = members, folds
+        self.members, self.folds, self.weigh_sources = members, folds, weigh_sources
 
     def _unfitted_members(self, small: bool = False) -> list[Any]:
         if self.members is None:
@@ -78,21 +87,23 @@ class Ensemble(Learner):
         labels = y.cpu().numpy()
         folds = assign_folds(labels, groups, self.folds, self.seed)
         members, scores = self._unfitted_members(len(data) <= _FEW_BAGS and data.total <= _FEW_INSTANCES), []
+        task = Classes() if isinstance(self.task, Classes) else Terms()  # members see y as a matrix
         for member in members:
             member.set_params(
                 device=str(data.device), memory_budget=member.memory_budget or self._tile_budget
             )
-            held_out = member.fit_terms(data.store, labels, groups)
+            held_out = member.fit_terms(data.store, labels, groups, task, self.source_weights_)
             scores.append(
-                member.cross_predict_terms(data.store, labels, groups, folds)
+                member.cross_predict_terms(data.store, labels, groups, folds, task, self.source_weights_)
                 if held_out is None
                 else held_out
             )
             member.terms_ = [self.terms_[term] for term in self.learned_.tolist()]
         self.members_ = nn.ModuleList(members)
         self.kinds_ = [LEARNERS.describe(member) for member in members]
-        self.calibrator_ = Calibrator(len(members), y.shape[1], y.device, per_term=True)
-        calibrated = self.calibrator_.fit(_logits(scores), y)
+        bags_per_group = 1.0 if groups is None else len(groups) / (groups.max() + 1)
+        self.calibrator_ = Stacker(len(members), y.shape[1], y.device, bags_per_group)
+        calibrated = self.calibrator_.fit(self._evidence(scores), y, self.task)
         self.weights_ = self.calibrator_.shares
         return calibrated
 
@@ -105,7 +116,10 @@ class Ensemble(Learner):
         for member in members:
             member.memory_budget = self.memory_budget
         self.members_ = nn.ModuleList(members)
-        self.calibrator_ = Calibrator(len(members), len(self.learned_), self.learned_.device, per_term=True)
+        shape = len(members), len(self.learned_), self.learned_.device
+        self.calibrator_ = (
+            Stacker(*shape) if "calibrator_.company" in state else Calibrator(*shape, per_term=True)
+        )
 
     def _scaled(self, bags: BagStore) -> ScaledBags:
         return _Unscaled(bags, self.centre_, self.factor_, self._budget(self.centre_.device))
@@ -116,8 +130,15 @@ class Ensemble(Learner):
     def _fitted_members(self) -> list[Any]:
         return list(self.members_)
 
+    def _evidence(self, probabilities: list[Tensor]) -> Tensor:
+        stacked = torch.stack(probabilities)
+        return stacked.clamp_min(1e-7).log() if isinstance(self.task, Classes) else stacked.logit(1e-7)
+
+    def _combine(self, probabilities: list[Tensor]) -> Tensor:
+        return self.task.activate(self.calibrator_(self._evidence(probabilities)))
+
     def _predict(self, bags: Bags) -> Tensor:
-        return self.calibrator_(_logits([m.predict_terms(bags) for m in self._fitted_members()])).sigmoid()
+        return self._combine([member.predict_terms(bags) for member in self._fitted_members()])
 
     def _locators(self) -> list[int]:
         """The members that score the instances."""
@@ -139,7 +160,7 @@ class Ensemble(Learner):
             member.predict_terms_and_instances(bags) if i in locators else [member.predict_terms(bags)]
             for i, member in enumerate(self._fitted_members())
         ]
-        probabilities = self.calibrator_(_logits([answer[0] for answer in answers])).sigmoid()
+        probabilities = self._combine([answer[0] for answer in answers])
         return probabilities, self._blend({i: answers[i][1] for i in locators})
 
 
@@ -148,7 +169,3 @@ class _Unscaled(ScaledBags):
 
     def whole(self, span: slice = slice(None), columns: slice = slice(None)) -> Bags:
         return self.store.read_bags(span)
-
-
-def _logits(probabilities: list[Tensor]) -> Tensor:
-    return torch.stack(probabilities).logit(1e-7)

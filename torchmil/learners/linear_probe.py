@@ -63,7 +63,14 @@ class LinearProbe(Learner):
         fits = []
         for weights, bias in fit_logistic(x, y, used, choices, self.task):
             logits = (x @ weights + bias).take_along_dim(folds[None, :, None], 0)[0]
-            fits.append((self.task.loss(logits, y), weights[-1], bias[-1, 0], logits))
+            fits.append(
+                (
+                    _misranking(logits, y, folds) + 1e-3 * self.task.loss(logits, y) / y.shape[1],
+                    weights[-1],
+                    bias[-1, 0],
+                    logits,
+                )
+            )
         best = int(torch.stack([fit[0] for fit in fits]).argmin())
         _, weights, bias, logits = fits[best]
         self.C_, self.weights_ = choices[best], weights * scale[:, None]
@@ -75,3 +82,20 @@ class LinearProbe(Learner):
 
     def _predict(self, bags: Bags) -> Tensor:
         return self.task.activate(area_means(bags) @ self.weights_ + self.bias_)
+
+
+def _misranking(logits: Tensor, y: Tensor, folds: Tensor) -> Tensor:
+    """1 - ROC AUC within the folds, averaged over the terms.
+
+    On new patients a weak penalty often ranks best but is overconfident, so the loss would not choose it.
+    """
+    order = logits.argsort(dim=0, stable=True)
+    ranked, fold = y.gather(0, order), folds[order]
+    wrong = pairs = torch.zeros_like(logits[0])
+    for number in range(int(folds.max()) + 1):
+        positive, negative = ((ranked == value) & (fold == number) for value in (1, 0))
+        wrong, pairs = (
+            wrong + (positive.cumsum(0) * negative).sum(0),
+            pairs + positive.sum(0) * negative.sum(0),
+        )
+    return (wrong / pairs).nanmean().nan_to_num()

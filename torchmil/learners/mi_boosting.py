@@ -7,6 +7,7 @@ from torch import Tensor
 from torchmil.bags import Bags
 from torchmil.errors import check_count
 from torchmil.functional.segments import bag_mean
+from torchmil.kernels.tiles import squared_distance
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.boosting import quantile_edges
 from torchmil.learners.core.scaling import ScaledBags
@@ -24,6 +25,12 @@ class MIBoosting(Learner):
     Args:
         rounds: boosting rounds.
         cuts: thresholds tried per column, at its quantiles.
+        prototypes: a stump may also cut the distance to one of this many training instances, which gives
+            it some of the reach of the paper's decision trees. With 0 it cuts only the features.
+
+    >>> bags = [np.full((2, 1), value) for value in (0.0, 0.5, 1.0, 8.0, 8.5, 9.0)]
+    >>> MIBoosting(rounds=5).fit(bags, [0, 0, 0, 1, 1, 1]).predict(bags).tolist()
+    [0, 0, 0, 1, 1, 1]
     """
 
     columns_: Tensor  # (T, rounds)
@@ -36,21 +43,29 @@ class MIBoosting(Learner):
         rounds: int = 100,
         *,
         cuts: int = 15,
+        prototypes: int = 512,
         standardize: bool = True,
         seed: int = 0,
         device: Device = None,
         memory_budget: int | None = None,
     ) -> None:
         super().__init__(standardize, seed, device, memory_budget)
-        self.rounds, self.cuts = rounds, cuts
+        self.rounds, self.cuts, self.prototypes = rounds, cuts, prototypes
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> None:
         check_count("rounds", self.rounds)
         check_count("cuts", self.cuts)
         sample = data.rows(data.sample(4096, np.random.default_rng(self.seed)))
-        edges = quantile_edges(sample.T, self.cuts + 1)
+        check_count("prototypes", self.prototypes, 0)
+        self.prototypes_ = data.rows(data.sample(self.prototypes, np.random.default_rng(self.seed)))
+        edges = quantile_edges(self._columns(sample).T, self.cuts + 1)
         # Every stump's mean answer on every bag, once; a round is then one matrix product.
-        answers = torch.cat([_stump_means(chunk, edges) for chunk in data.chunks(3 * data.width)])
+        answers = torch.cat(
+            [
+                _stump_means(chunk.with_instances(self._columns(chunk.instances)), edges)
+                for chunk in data.chunks(4 * len(edges))
+            ]
+        )
         answers = torch.cat([answers, torch.ones_like(answers[:, :1])], 1)  # the last one always says yes
         sign = (2 * y - 1).nan_to_num()
         self.bias_ = y.nanmean(0).logit() / 2
@@ -62,14 +77,20 @@ class MIBoosting(Learner):
             steps.append(_line_search(weights, margins))
             weights = (weights * (-steps[-1] * margins).exp()).clamp_min(1e-15) * sign.abs()
         pick = torch.stack(picks, 1)
-        self.steps_, self.columns_ = torch.stack(steps, 1), (pick // self.cuts).clamp_max(data.width - 1)
+        self.steps_, self.columns_ = torch.stack(steps, 1), (pick // self.cuts).clamp_max(len(edges) - 1)
         self.cuts_ = torch.cat([edges.flatten(), edges.new_full((1,), -torch.inf)])[pick]
 
+    def _columns(self, x: Tensor) -> Tensor:
+        """The features, then the squared distances to the prototypes, of which format 1 files have none."""
+        if not len(getattr(self, "prototypes_", ())):
+            return x
+        return torch.cat([x, squared_distance(x, self.prototypes_)], 1)
+
     def _floats_per_instance(self) -> int:
-        return 3 * self.steps_.numel()
+        return 3 * self.steps_.numel() + self.n_features_in_ + 2 * self.prototypes
 
     def _predict(self, bags: Bags) -> Tensor:
-        above = bags.instances[:, self.columns_].gt_(self.cuts_)
+        above = self._columns(bags.instances)[:, self.columns_].gt_(self.cuts_)
         score = bag_mean(((2 * above - 1) * self.steps_).sum(-1), bags.sizes) + self.bias_
         return (2 * score).sigmoid()
 

@@ -11,26 +11,35 @@ from torchmil.errors import check_count, check_positive
 from torchmil.functional.kmeans import kmeans
 from torchmil.learners.core import set_kernels
 from torchmil.learners.core.base import Learner
+from torchmil.learners.core.ridge import kernel_ridge
 from torchmil.learners.core.scaling import ScaledBags
-from torchmil.runtime import Device
+from torchmil.runtime import Device, Draws
 
 _NOISES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 _MINIMAX_SHARES = (0.0, 0.4, 0.8)
 _LANDMARKS = 256
+_SOME = 1024  # bags on which the kernel's mixture is chosen
 
 
 class SetKernelGP(Learner):
     """GP regression on the labels with a kernel between bags, then a logistic link.
 
     The kernel mixes exp(-distance / its mean) for three distances: MMD^2 and AHD in equal parts, and the
-    L1 distance between the columns' extremes. AHD can make it indefinite, so its spectrum is clipped. The
-    share of the third, the noise level and the link come from closed-form leave-one-out predictions.
+    L1 distance between the columns' extremes. Where bags have areas, half of it compares the pictures as
+    wholes. AHD can make it indefinite, so its spectrum is clipped. The share of the extremes, the noise
+    level and the link come from closed-form held-out predictions.
 
     Args:
-        inducing: with more training bags than this, a random subset of them carries the model.
+        inducing: with more training bags than this, a random subset of them carries the model. By default,
+            as many as fit in about 4 GB, which is all of up to 6,000 small bags.
+        weigh_sources: whether to learn how much each feature source counts.
         noise: the noise variance, against a kernel of variance one. By default chosen.
         summarize: compare bags by summaries over 256 landmarks, at a cost that is linear in their
             size. By default, when bags are large and comparing all instances would be slow.
+
+    >>> bags = [np.full((2, 1), value) for value in (0.0, 0.5, 1.0, 8.0, 8.5, 9.0)]
+    >>> SetKernelGP().fit(bags, [0, 0, 0, 1, 1, 1]).predict([np.full((3, 1), 8.2)]).tolist()
+    [1]
     """
 
     instances_: Tensor
@@ -47,7 +56,8 @@ class SetKernelGP(Learner):
     def __init__(
         self,
         *,
-        inducing: int = 1024,
+        inducing: int | None = None,
+        weigh_sources: bool = True,
         noise: float | None = None,
         summarize: bool | None = None,
         standardize: bool = True,
@@ -57,12 +67,13 @@ class SetKernelGP(Learner):
     ) -> None:
         super().__init__(standardize, seed, device, memory_budget)
         self.inducing, self.noise, self.summarize = inducing, noise, summarize
+        self.weigh_sources = weigh_sources
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor:
-        check_count("inducing", self.inducing)
+        check_count("inducing", self.inducing, optional=True)
         check_positive("noise", self.noise, optional=True)
         labels = y.cpu().numpy()
-        chosen = _inducing_bags(labels, self.inducing, np.random.default_rng(self.seed))
+        chosen = _inducing_bags(labels, self.inducing or _affordable(data), np.random.default_rng(self.seed))
         rows = torch.as_tensor(chosen, device=y.device)
         extremes = torch.cat([set_kernels.extremes(chunk) for chunk in data.chunks(data.width)])
         self.extremes_ = extremes[rows]
@@ -71,13 +82,56 @@ class SetKernelGP(Learner):
         targets = (y - self.mean_).double()
         noises = targets.new_tensor(_NOISES if self.noise is None else [self.noise])
         folds = None if groups is None or groups.max() == 0 else assign_folds(labels, groups, 10, self.seed)
-        fits = [_regress(self._kernel(between, s), rows, targets, noises, folds) for s in _MINIMAX_SHARES]
-        weights, held_out = map(torch.cat, zip(*fits))
-        best = int((held_out - targets).square().nanmean((1, 2)).argmin())
-        self.minimax_, self.noise_ = _MINIMAX_SHARES[best // len(noises)], float(noises[best % len(noises)])
+        scene = self._fit_scenes(data, rows)
+
+        def fit(
+            minimax: float, columns: Tensor | slice, kept: Tensor | slice
+        ) -> tuple[Tensor, Tensor, Tensor]:
+            kernel = self._kernel(
+                between[:, kept][..., columns], minimax, None if scene is None else scene[kept][:, columns]
+            )
+            whole = isinstance(kept, slice)
+            inner = folds if whole or folds is None else folds[kept.cpu().numpy()]
+            weights, held_out = kernel_ridge(
+                kernel,
+                rows if whole else torch.arange(len(kernel), device=y.device),
+                targets[kept],
+                noises,
+                inner,
+            )
+            return weights, held_out, (held_out - targets[kept]).square().nanmean((1, 2))
+
+        everything, shares = slice(None), _MINIMAX_SHARES
+        if len(rows) > _SOME:
+            some = Draws(self.seed, y.device).subset(len(rows), _SOME)
+            shares = (min(shares, key=lambda share: float(fit(share, some, rows[some])[2].min())),)
+        weights, held_out, errors = map(
+            torch.cat, zip(*(fit(share, everything, everything) for share in shares))
+        )
+        best = int(errors.argmin())
+        self.minimax_, self.noise_ = shares[best // len(noises)], float(noises[best % len(noises)])
         self.weights_ = weights[best].clone()
         self.link_ = Calibrator(1, y.shape[1], y.device, per_term=False)
-        return self.link_.fit((held_out[best] + self.mean_ - 0.5).float()[None], y)
+        return self.link_.fit((held_out[best] + self.mean_ - 0.5).float()[None], y, self.task)
+
+    def _fit_scenes(self, data: ScaledBags, rows: Tensor) -> Tensor | None:
+        """Keep the inducing bags' pictures as wholes, and return every bag's cosines with them."""
+        if (areas := data.whole(slice(0, 1)).areas) is None:
+            return None
+        bands = torch.cat(
+            [set_kernels.band_means(chunk, areas.shape[1]) for chunk in data.chunks(data.width)]
+        )
+        self.scene_centre_ = bands.mean(0)
+        self.scene_whitening_ = set_kernels.scene_whitening((bands - self.scene_centre_)[rows])
+        scenes = set_kernels.scenes(bands - self.scene_centre_, self.scene_whitening_)
+        self.scenes_ = scenes[rows]
+        return scenes @ self.scenes_.T
+
+    def _scene_cosines(self, bags: Bags) -> Tensor | None:
+        if "scenes_" not in self._buffers:
+            return None
+        bands = set_kernels.band_means(bags, len(self.scene_centre_))
+        return set_kernels.scenes(bands - self.scene_centre_, self.scene_whitening_) @ self.scenes_.T
 
     def _fit_distances(self, data: ScaledBags, chosen: np.ndarray) -> Tensor:
         """Keep what the inducing bags need, and return ``(2, all bags, inducing bags)`` distances."""
@@ -111,10 +165,11 @@ class SetKernelGP(Learner):
     def _minimax(self, extremes: Tensor) -> Tensor:
         return torch.cdist(extremes, self.extremes_, p=1)[None]
 
-    def _kernel(self, between: Tensor, minimax: float) -> Tensor:
-        """From the three distances. Where its share is zero, the third may be left out."""
-        kernels = (between / -self.scales_[: len(between), None, None]).exp_().double()
-        return torch.lerp(kernels[:2].mean(0), kernels[-1], minimax)
+    def _kernel(self, between: Tensor, minimax: float, scene: Tensor | None) -> Tensor:
+        """From three distances and the pictures' cosines. With a share of zero, the third may be absent."""
+        kernels = (between / -self.scales_[: len(between), None, None]).exp_()
+        kernel = torch.lerp(kernels[:2].mean(0), kernels[-1], minimax).double()
+        return kernel if scene is None else (kernel + (1.5 * (scene - 1)).exp()) / 2
 
     def _build_children(self, state: dict[str, Tensor]) -> None:
         self.link_ = Calibrator(1, len(self.learned_), self.learned_.device, per_term=False)
@@ -126,8 +181,13 @@ class SetKernelGP(Learner):
         between = self._distances(bags)
         if self.minimax_:
             between = torch.cat([between, self._minimax(set_kernels.extremes(bags))])
-        latent = self._kernel(between, self.minimax_) @ self.weights_ + self.mean_
-        return self.link_((latent - 0.5).float()[None]).sigmoid()
+        latent = self._kernel(between, self.minimax_, self._scene_cosines(bags)) @ self.weights_ + self.mean_
+        return self.task.activate(self.link_((latent - 0.5).float()[None]))
+
+
+def _affordable(data: ScaledBags) -> int:
+    """How many inducing bags the memory allows, for the kernel's float64 copies and for their instances."""
+    return int(max(_SOME, min(36e6 / len(data), 2**27 / (data.width * data.sizes.mean()))))
 
 
 def _inducing_bags(y: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -135,54 +195,3 @@ def _inducing_bags(y: np.ndarray, count: int, rng: np.random.Generator) -> np.nd
     marks = np.concatenate([y == 1, y == 0], axis=1)
     rarity = (marks / np.maximum(marks.sum(0), 1)).max(1) + 1 / len(y)
     return np.sort(rng.choice(len(y), min(count, len(y)), replace=False, p=rarity / rarity.sum()))
-
-
-def _regress(
-    kernel: Tensor, rows: Tensor, targets: Tensor, noises: Tensor, folds: np.ndarray | None
-) -> tuple[Tensor, Tensor]:
-    """`_ridge` on Nystrom features over the inducing ``rows``; with all bags inducing, the exact GP."""
-    values, vectors = torch.linalg.eigh((kernel[rows] + kernel[rows].T) / 2)
-    # Directions within reach of the most negative eigenvalue are artefacts of the indefiniteness.
-    floor = (-values[0]).clamp_min(1e-5)
-    to_features = vectors * torch.where(values > floor, values.clamp_min(1e-5).rsqrt(), 0)
-    weights, held_out = _ridge(kernel @ to_features, targets, noises, folds)
-    return to_features @ weights, held_out
-
-
-def _ridge(
-    features: Tensor, targets: Tensor, noises: Tensor, folds: np.ndarray | None
-) -> tuple[Tensor, Tensor]:
-    """The posterior mean weights ``(noises, M, T)``, and held-out predictions ``(noises, B, T)``.
-
-    Terms that know the labels of the same bags share one eigendecomposition, across noise levels too.
-    """
-    patterns, pattern_of = np.unique(~targets.isnan().cpu().numpy(), axis=1, return_inverse=True)
-    weights = features.new_empty(len(noises), features.shape[1], targets.shape[1])
-    held_out = features.new_empty(len(noises), *targets.shape)
-    for p, known in enumerate(patterns.T):
-        terms = torch.as_tensor(np.flatnonzero(pattern_of.ravel() == p), device=features.device)
-        seen = features * torch.as_tensor(known, device=features.device)[:, None]
-        y = targets[:, terms].nan_to_num()
-        values, vectors = torch.linalg.eigh(seen.T @ seen)
-        rotated, inverse = seen @ vectors, 1 / (values.clamp_min(0) + noises[:, None])
-        solution = vectors @ (inverse[..., None] * (rotated.T @ y))
-        fitted = features @ solution
-        if folds is None:
-            leverage = (inverse @ rotated.square().T)[..., None]
-            fitted = (fitted - leverage * y) / (1 - leverage)
-        else:
-            for fold in np.unique(folds):
-                rows = torch.as_tensor(np.flatnonzero(folds == fold), device=features.device)
-                fitted[:, rows] = _without(rotated, y, rows, values, noises, features[rows] @ vectors)
-        weights[:, :, terms], held_out[:, :, terms] = solution, fitted
-    return weights, held_out
-
-
-def _without(
-    rotated: Tensor, y: Tensor, rows: Tensor, values: Tensor, noises: Tensor, queries: Tensor
-) -> Tensor:
-    """Predictions at ``queries`` from a fit that leaves ``rows`` out."""
-    out = rotated[rows]
-    precision = torch.diag_embed(values.clamp_min(0) + noises[:, None]) - out.T @ out
-    moment = (rotated.T @ y - out.T @ y[rows]).expand(len(noises), -1, -1)
-    return queries @ torch.cholesky_solve(moment, torch.linalg.cholesky_ex(precision).L)

@@ -20,6 +20,7 @@ from torchmil.errors import InputError, check_count, listing
 from torchmil.io.atomic import PathLike
 from torchmil.io.labels import Labels
 from torchmil.learners.core.files import write_learner
+from torchmil.learners.core.relevance import source_weights
 from torchmil.learners.core.scaling import ScaledBags, check_finite, fit_scaling
 from torchmil.learners.core.state import EstimatorModule
 from torchmil.runtime import (
@@ -56,6 +57,7 @@ class Learner(EstimatorModule):
     """
 
     models_instances = False  # if not, an instance scores as a bag of one
+    weigh_sources = False  # whether to learn how much each feature source counts
     _shrunk_budget: int | None = None  # set once memory has run out
 
     classes_: np.ndarray
@@ -88,6 +90,16 @@ class Learner(EstimatorModule):
         """Learn ``y (B, T)``. Return held-out probabilities for the training bags if they come cheaply."""
         raise NotImplementedError
 
+    def _source_weights(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> dict[str, float]:
+        if self.weigh_sources and self.standardize:
+            return source_weights(data, y, groups, self.seed)
+        return dict.fromkeys(data.sources, 1.0)
+
+    def _weigh(self, bags: BagStore, weights: dict[str, float]) -> None:
+        self.source_weights_ = weights
+        for name, run in bags.sources.items():
+            self.factor_[run.start : run.stop] *= weights[name] ** 0.5
+
     def _predict(self, bags: Bags) -> Tensor:
         """``(B, T)`` probabilities for a chunk of scaled bags."""
         raise NotImplementedError
@@ -99,6 +111,8 @@ class Learner(EstimatorModule):
     def _score_instances(self, bags: Bags) -> Tensor:
         """``(total, T)`` scores in 0..1 for a chunk of scaled bags."""
         singles = Bags.from_packed(bags.instances, np.ones(len(bags.instances), dtype=np.int64))
+        if bags.areas is not None:
+            singles.areas = torch.ones_like(bags.areas)  # as if it filled the picture
         step = self._budget(bags.device) // (4 * self._floats_per_instance())
         return torch.cat([self._predict(singles[span]) for span in spans(len(singles), step)])
 
@@ -174,9 +188,17 @@ class Learner(EstimatorModule):
 
     @full_precision
     def fit_terms(
-        self, bags: BagStore, y: np.ndarray, groups: np.ndarray | None, task: Task | None = None
+        self,
+        bags: BagStore,
+        y: np.ndarray,
+        groups: np.ndarray | None,
+        task: Task | None = None,
+        weights: dict[str, float] | None = None,
     ) -> Tensor | None:
-        """Fit a checked ``(B, T)`` matrix. Returns held-out probabilities, if they come cheaply."""
+        """Fit a checked ``(B, T)`` matrix. Returns held-out probabilities, if they come cheaply.
+
+        ``weights`` scale the variance of each feature source. By default, the learner decides them.
+        """
         task = task or Terms()
         device = bags.device if self.device is None else resolve_device(self.device)
         check_finite(bags)
@@ -193,6 +215,7 @@ class Learner(EstimatorModule):
             held_out = None
             if len(self.learned_):
                 learnable = torch.as_tensor(y[:, positive & negative], device=device)
+                self._weigh(bags, weights or self._source_weights(self._scaled(bags), learnable, groups))
                 held_out = self._fit(self._scaled(bags), learnable, groups)
             self.thresholds_ = torch.full_like(self.fallback_, 0.5)
             return None if held_out is None else self._all_terms(held_out)
@@ -209,13 +232,16 @@ class Learner(EstimatorModule):
         groups: np.ndarray | None,
         folds: np.ndarray,
         task: Task | None = None,
+        weights: dict[str, float] | None = None,
     ) -> Tensor:
         """Probabilities from clones that never saw the bag's fold; NaN where one could not learn a term."""
         result = None
         for fold in np.unique(folds):
             # Hiding the labels, rather than selecting bags, copies no instances.
             inner = clone(self)
-            inner.fit_terms(bags, np.where((folds == fold)[:, None], np.float32("nan"), y), groups, task)
+            inner.fit_terms(
+                bags, np.where((folds == fold)[:, None], np.float32("nan"), y), groups, task, weights
+            )
             inner.fallback_ = torch.full_like(inner.fallback_, torch.nan)
             rows = np.flatnonzero(folds == fold)
             if result is None:
@@ -366,7 +392,7 @@ class Learner(EstimatorModule):
         return self.task.score(indicator_matrix(truth), found)
 
     def recognizes(self, bags: Bags) -> np.ndarray:
-        """``(B,)`` booleans: whether each bag is one that it was fitted on. Always false for format 1 files."""
+        """``(B,)`` booleans: whether it was fitted on each bag. Always false for format 1 files."""
         if "signatures_" not in self._buffers:
             return np.zeros(len(bags), dtype=bool)
         scaled = ScaledBags(bags, self.centre_, self.factor_, self._budget(self.centre_.device))

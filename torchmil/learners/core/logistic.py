@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchmil.decisions.tasks import Task
 
-_STEPS = 60
+_STEPS = 25
 
 
 def fit_logistic(
@@ -16,23 +16,40 @@ def fit_logistic(
     """For each C in rising order, the weights ``(F, D, T)`` and the biases ``(F, 1, T)`` of F fits.
 
     Fit f minimises C x its loss on the rows ``used[f]`` of the centred ``x (B, D)``, plus half the squared
-    weights. Nesterov's steps are scaled by a bound on the curvature (Boehning's), which is diagonal along
-    the principal axes of x. So they need no line search, and the host never waits.
+    weights. It takes conjugate gradient steps along the principal axes of x, where the curvature is nearly
+    diagonal, and starts from the solution for the C before.
     """
     left, singular, axes = torch.linalg.svd(x, full_matrices=False)
     design = torch.cat([left * singular, torch.ones_like(x[:, :1])], 1)
-    known, target = used[..., None] & ~y.isnan(), y.nan_to_num()
-    rate = ((target * known).sum(1) + 0.5) / (known.sum(1) + 1)
-    exclusive = task.name == "classes"
+    known, target = (used[..., None] & ~y.isnan()).float(), y.nan_to_num()
+    rate, coupled = ((target * known).sum(1) + 0.5) / (known.sum(1) + 1), task.name == "classes"
     theta = x.new_zeros(len(used), design.shape[1], y.shape[1])
-    theta[:, -1] = rate.log() if exclusive else rate.logit()
-    bound = design.square().sum(0)[:, None] * (0.5 if exclusive else 0.25)
+    theta[:, -1] = rate.log() if coupled else rate.logit()
+    logits, lengths = design @ theta, design.square().sum(0)[:, None]
+
+    def total(values: Tensor) -> Tensor:
+        """Each term is a problem of its own, unless a softmax couples them."""
+        return values.sum((1, 2) if coupled else 1, keepdim=True)
+
     for c in penalties:
-        penalty = torch.cat([torch.full_like(singular, 1 / c), singular.new_zeros(1)])[:, None]
-        ahead = theta
-        for step in range(_STEPS):
-            logits = design @ ahead
-            errors = (task.activate(logits.flatten(0, 1)).view_as(logits) - target) * known
-            theta, before = ahead - (design.T @ errors + penalty * ahead) / (bound + penalty), theta
-            ahead = theta + step / (step + 3) * (theta - before)
+        penalty = torch.cat([torch.full_like(singular, 1 / c), singular.new_full((1,), 1e-6)])[:, None]
+        direction, before, progress = torch.zeros_like(theta), torch.zeros_like(theta), theta.new_ones(())
+        for _ in range(_STEPS):
+            p = task.activate(logits.flatten(0, 1)).view_as(logits)
+            gradient, curvature = design.T @ ((p - target) * known) + penalty * theta, p * (1 - p) * known
+            scaled = gradient / (lengths * curvature.mean(1, keepdim=True) + penalty)
+            direction = (total(scaled * (gradient - before)) / progress).clamp(0, 10) * direction - scaled
+            before, progress, change = gradient, total(scaled * gradient).clamp_min(1e-20), design @ direction
+            bend = (
+                p * known * (change - (p * change).sum(2, keepdim=True)).square()
+                if coupled
+                else curvature * change.square()
+            )
+            step = -total(gradient * direction) / (
+                total(bend) + total(penalty * direction.square())
+            ).clamp_min(1e-20)
+            # Newton's step overshoots where the curvature changes along it, so logits move by at most 4.
+            limit = 4 / change.abs().amax((1, 2) if coupled else 1, keepdim=True).clamp_min(1e-10)
+            step = step.clamp(-limit, limit)
+            theta, logits = theta + step * direction, logits + step * change
         yield axes.T @ theta[:, :-1], theta[:, -1:]

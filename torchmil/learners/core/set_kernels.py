@@ -3,17 +3,20 @@
 Both rest on the instance kernel k = exp(-d^2). Scaled instances have a mean squared distance of 2.
 """
 
+import warnings
 from itertools import product
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchmil.bags import Bags
-from torchmil.functional.segments import bag_max, bag_mean
+from torchmil.functional.segments import bag_max, bag_mean, bag_sum, spread
 from torchmil.kernels.distances import FADED, bag_distances
 from torchmil.kernels.tiles import lift_block, plan_blocks, squared_distance
 from torchmil.runtime import chunk_budget
 
+_SCENE_AXES = 384
 _SOFTNESS = 0.05  # of the assignment to landmarks, in squared distance
 
 
@@ -65,3 +68,31 @@ def summary_distances(a: Tensor, b: Tensor) -> Tensor:
 def extremes(bags: Bags) -> Tensor:
     """``(B, 2 D)``: each column's largest value and negated smallest, for Gartner's minimax kernel."""
     return torch.cat([bag_max(bags.instances, bags.sizes), bag_max(-bags.instances, bags.sizes)], 1)
+
+
+def band_means(bags: Bags, bands: int) -> Tensor:
+    """``(B, bands, D)``: each horizontal band of the picture, as the mean of the regions in it, by area."""
+    areas = bags.areas
+    if areas is None or areas.shape[1] != bands:
+        warnings.warn(
+            "the model was fitted on bags with areas, but these have none, so its answers are less accurate",
+            stacklevel=2,
+        )
+        areas = bags.instances.new_ones(len(bags.instances), bands)
+    shares = areas / spread(bag_sum(areas, bags.sizes), bags.sizes, len(areas)).clamp_min(1e-12)
+    return torch.stack(
+        [bag_sum(bags.instances * share[:, None], bags.sizes) for share in shares.unbind(1)], 1
+    )
+
+
+def scene_whitening(centred: Tensor) -> Tensor:
+    """``(D, k)``: damps the directions in which ``(B, bands, D)`` vary most, so that finer ones count too."""
+    _, singular, axes = torch.linalg.svd(centred.flatten(0, 1), full_matrices=False)
+    variance = singular.square()
+    return (axes.T * (variance + variance.sum() / centred.shape[2] + 1e-12).rsqrt())[:, :_SCENE_AXES]
+
+
+def scenes(centred: Tensor, whitening: Tensor) -> Tensor:
+    """Unit vectors for whole pictures: the whitened bands, and their sum, which ignores the layout."""
+    bands = centred @ whitening
+    return F.normalize(torch.cat([bands.flatten(1), 0.6 * bands.sum(1)], 1), dim=1)
