@@ -52,6 +52,8 @@ class LinearProbe(Learner):
         origin, spread = means.mean(0), means.std(0, correction=0)
         spread = spread if self.standardize else spread.square().mean().sqrt().expand_as(spread)
         scale = torch.where(spread > 1e-6 / data.width**0.5, 1 / spread, 0)
+        for name, run in data.sources.items():  # standardising has undone an ensemble's weights
+            scale[run] *= self.source_weights_[name] ** 0.5
         several = groups is not None and groups.max() > 0
         folds = upload(
             assign_folds(y.cpu().numpy(), groups if several else None, self.folds, self.seed), y.device
