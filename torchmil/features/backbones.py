@@ -1,7 +1,9 @@
-"""Pretrained networks as feature maps: timm, Hugging Face transformers and torchvision."""
+"""Pretrained networks as feature maps and as tile encoders: timm, transformers and torchvision."""
 
 import json
-from collections import OrderedDict
+import math
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchmil.errors import InputError, import_extra, one_line
-from torchmil.runtime import constant, seeded
+from torchmil.errors import InputError, one_line
+from torchmil.features.backbone_libraries import Settings, build_network, fetch_network
+from torchmil.runtime import constant, is_out_of_memory, seeded
 
 LIBRARIES = ("timm", "hf", "torchvision")
-Settings = dict[str, Any]
 
 
 class Backbone(nn.Module):
@@ -37,33 +39,40 @@ class Backbone(nn.Module):
                 config = json.loads((Path(spec) / "config.json").read_text(encoding="utf-8"))
                 library, name = "timm" if "architecture" in config else "hf", spec
             with seeded(0):
-                network, settings = {"timm": _timm, "hf": _hf, "torchvision": _torchvision}[library](name)
+                network, settings = fetch_network(library, name)
         except InputError:
             raise
         except Exception as error:
             raise InputError(f"cannot load the backbone {spec!r}: {one_line(error)}") from error
-        label = Path(name).resolve().name if Path(name).is_dir() else name
-        return cls(network, {"name": f"{library}:{label}", "library": library, **settings})
+        folder = Path(name.removeprefix("local-dir:"))
+        label = folder.resolve().name if folder.is_dir() else name
+        backbone = cls(network, {"name": f"{library}:{label}", **settings})
+        backbone._try_out()
+        return backbone
 
     @classmethod
     def rebuild(cls, settings: Settings) -> "Backbone":
         """The architecture alone, from the library's own table of models, for weights from a model file."""
-        architecture = settings["architecture"]
         with seeded(0):
-            if settings["library"] == "timm":
-                timm = import_extra("timm", "backbones", "this model's backbone")
-                if ":" in architecture or not timm.is_model(architecture):
-                    raise InputError(f"the installed timm has no architecture {architecture!r}")
-                network = timm.create_model(architecture, num_classes=0, **settings["arguments"])
-            elif settings["library"] == "hf":
-                transformers = import_extra("transformers", "backbones", "this model's backbone")
-                config = transformers.AutoConfig.for_model(**_inert(architecture))
-                network = transformers.AutoModel.from_config(config, trust_remote_code=False)
-            else:
-                from torchvision.models import get_model
+            return cls(build_network(settings), settings)
 
-                network = _torchvision_body(get_model(architecture, weights=None))
-        return cls(network, settings)
+    def _try_out(self) -> None:
+        """Refuse now what would fail on the first image. Some networks take one size, and do not say so."""
+        blank = torch.zeros(1, 3, 2, 3, device=next(self.parameters()).device)
+        for settings in (self.settings, {"shape": [self.settings["size"]] * 2} | self.settings):
+            self.settings = settings
+            try:
+                with torch.no_grad():
+                    self(blank)
+                return
+            except Exception as error:  # networks raise every kind of error on a size that they cannot take
+                if is_out_of_memory(error):
+                    raise
+                cause = error
+        raise InputError(
+            f"the backbone {self.settings['name']} is not supported, because it gives no map of features: "
+            f"{one_line(cause)}. Choose another, or pass a module that returns a (B, C, h, w) map"
+        ) from cause
 
     def train(self, mode: bool = True) -> "Backbone":
         """A frozen network stays in evaluation mode, so that no image affects another's features."""
@@ -71,153 +80,110 @@ class Backbone(nn.Module):
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
         size, stride = self.settings["size"], self.settings["stride"]
-        if self.settings["fixed"]:
-            return size, size
+        if self.settings["fixed"] or "shape" in self.settings:
+            return tuple(self.settings.get("shape", (size, size)))
         rows, columns = (min(3.0, side / min(height, width)) * size / stride for side in (height, width))
         return max(1, round(rows)) * stride, max(1, round(columns)) * stride
 
     def forward(self, images: Tensor) -> Tensor:
-        height, width = self.input_size(images.shape[-2], images.shape[-1])
-        x = F.interpolate(images, (height, width), mode=self.settings["interpolation"], antialias=True)
+        x = self._prepare(images)
+        with _precision(x, half=x.is_cuda):
+            return self._as_map(self._body(x), x)
+
+    def embed(self, tiles: Tensor, half: bool | None = None) -> Tensor:
+        """One vector per tile, pooled as the network's authors do.
+
+        That is the class token for most transformers, joined with the mean patch token for Virchow and
+        H0-mini, and the global average for convolutional networks.
+
+        Args:
+            tiles: ``(B, 3, H, W)``, uint8 or floats in 0..1. They are resized only if the network expects
+                another size. A ``(B, H, W, 3)`` batch seen through ``permute`` saves a copy.
+            half: whether to compute in 16 bits. By default, on a GPU and on a CPU with bfloat16 instructions.
+
+        Returns:
+            ``(B, D)`` float32.
+        """
+        x = self._prepare(tiles)
+        with _precision(x, (x.is_cuda or (x.is_cpu and _cpu_has_bfloat16())) if half is None else half):
+            return self._pooled(x).float()
+
+    def _prepare(self, images: Tensor) -> Tensor:
+        """Resized and normalised, with the channels last in memory."""
+        size = self.input_size(images.shape[-2], images.shape[-1])
+        x = images if images.is_floating_point() else images.float().div_(255)
+        if size != x.shape[-2:]:
+            x = F.interpolate(x, size, mode=self.settings["interpolation"], antialias=True)
         mean, std = (
             constant(tuple(self.settings[key]), x, x.dtype)[:, None, None] for key in ("mean", "std")
         )
-        x = ((x.clamp(0, 1) - mean) / std).contiguous(memory_format=torch.channels_last)
-        if x.is_cuda and not torch.is_autocast_enabled("cuda"):
-            half = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
-            with torch.autocast("cuda", dtype=half):
-                return self._feature_map(x)
-        return self._feature_map(x)
+        return (x.clamp(0, 1) - mean).div_(std).contiguous(memory_format=torch.channels_last)
 
-    def _feature_map(self, x: Tensor) -> Tensor:
+    def _body(self, x: Tensor) -> Tensor:
+        """A ``(B, C, h, w)`` map, or ``(B, tokens, C)``."""
         library = self.settings["library"]
         if library == "timm":
             out = self.network.forward_features(x)
-            if out.ndim == 4 and out.shape[1] != self.network.num_features:
-                out = out.permute(0, 3, 1, 2)
-        elif library == "hf":
-            out = self.network(pixel_values=x).last_hidden_state
-        elif hasattr(self.network, "class_token"):
+            if isinstance(out, list | tuple):  # CrossViT and CoaT have branches; the last is the widest
+                return out[-1]
+            last = out.ndim == 4 and out.shape[1] != self.network.num_features
+            return out.permute(0, 3, 1, 2) if last else out
+        if library == "hf":
+            return self.network(pixel_values=x).last_hidden_state
+        if hasattr(self.network, "class_token"):
             tokens = self.network._process_input(x)
-            out = self.network.encoder(
+            return self.network.encoder(
                 torch.cat([self.network.class_token.expand(len(x), -1, -1), tokens], 1)
             )
-        else:
-            out = self.network(x)
+        return self.network(x).relu() if self.settings.get("relu") else self.network(x)
+
+    def _as_map(self, out: Tensor, x: Tensor) -> Tensor:
         if out.ndim == 4:
             return out
+        rows, columns = self._grid(out, x)
         # Patch tokens come last, after any class and register tokens.
-        rows, columns = (side // self.settings["stride"] for side in x.shape[-2:])
-        if not 0 <= out.shape[1] - rows * columns <= 16:
-            raise InputError(f"the tokens of {self.settings['name']} do not form a {rows}x{columns} grid")
         return out[:, -rows * columns :].mT.unflatten(2, (rows, columns))
 
+    def _grid(self, tokens: Tensor, x: Tensor) -> tuple[int, int]:
+        count, (height, width) = tokens.shape[1], x.shape[-2:]
+        rows, columns = height // self.settings["stride"], width // self.settings["stride"]
+        if 0 <= count - rows * columns <= 16:
+            return rows, columns
+        side = math.isqrt(count)  # the network pools its tokens, or resizes its input
+        if self.settings["library"] == "timm" and height == width and side > 1 and count - side**2 <= 2:
+            return side, side
+        raise InputError(f"the tokens of {self.settings['name']} do not form a {rows}x{columns} grid")
 
-def _preprocessing(mean: Any, std: Any, size: int, bicubic: bool, stride: int, fixed: bool) -> Settings:
-    return {
-        "mean": [float(value) for value in mean],
-        "std": [float(value) for value in std],
-        "size": int(size),
-        "interpolation": "bicubic" if bicubic else "bilinear",
-        "stride": int(stride),
-        "fixed": bool(fixed),
-    }
-
-
-def _timm(name: str) -> tuple[nn.Module, Settings]:
-    timm = import_extra("timm", "backbones", f"the backbone timm:{name}")
-    local, arguments = Path(name).is_dir(), {}
-    if local:
-        arguments = json.loads((Path(name) / "config.json").read_text(encoding="utf-8")).get("model_args", {})
-    elif name.startswith(("hf-hub:", "hf_hub:")):
-        arguments = timm.models.load_model_config_from_hf(name[7:])[2]
-    network = timm.create_model(f"local-dir:{name}" if local else name, pretrained=True, num_classes=0)
-    config, data = network.pretrained_cfg, timm.data.resolve_model_data_config(network)
-    patch = getattr(getattr(network, "patch_embed", None), "patch_size", (32,))
-    return network, {
-        "architecture": config["architecture"],
-        "arguments": {key: value for key, value in arguments.items() if key != "num_classes"},
-        **_preprocessing(
-            data["mean"],
-            data["std"],
-            data["input_size"][-1],
-            data["interpolation"] == "bicubic",
-            patch[0],
-            config.get("fixed_input_size", False),
-        ),
-    }
+    def _pooled(self, x: Tensor) -> Tensor:
+        both = self.settings.get("pooling") == "class+mean"
+        if self.settings["library"] == "hf":
+            result = self.network(pixel_values=x)
+            pooled = getattr(result, "pooler_output", None)
+            # ViT's dense pooler is not trained: its classifier reads the class token.
+            dense = hasattr(getattr(self.network, "pooler", None), "dense")
+            out = result.last_hidden_state if pooled is None or dense else pooled.flatten(1)
+        elif self.settings["library"] == "timm" and not both:
+            out = self.network(x)  # which has no classifier
+        else:
+            out = self._body(x)
+        if out.ndim != 3:
+            return out if out.ndim == 2 else out.float().mean((2, 3))
+        patches = math.prod(self._grid(out, x))
+        if both:
+            return torch.cat([out[:, 0].float(), out[:, -patches:].float().mean(1)], 1)
+        return out[:, 0] if out.shape[1] > patches else out.float().mean(1)
 
 
-def _hf(name: str) -> tuple[nn.Module, Settings]:
-    transformers = import_extra("transformers", "backbones", f"the backbone hf:{name}")
-    network = transformers.AutoModel.from_pretrained(name, trust_remote_code=False, dtype=torch.float32)
-    network = getattr(network, "vision_model", network)  # CLIP and its kin
-    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
-    sizes = dict(processor["crop_size"] if processor.get("do_center_crop") else processor["size"])
-    config, normalise = network.config, processor.get("do_normalize", True)
-    patches = hasattr(config, "patch_size") and not hasattr(config, "depths")
-    hierarchical_tokens = hasattr(config, "window_size")
-    return network, {
-        "architecture": _inert(json.loads(config.to_json_string(use_diff=False))),
-        **_preprocessing(
-            processor["image_mean"] if normalise else (0, 0, 0),
-            processor["image_std"] if normalise else (1, 1, 1),
-            sizes.get("shortest_edge") or sizes["height"],
-            processor.get("resample") == 3,
-            config.patch_size if patches else 32,
-            (patches or hierarchical_tokens) and not config.model_type.startswith("dino"),
-        ),
-    }
+@cache
+def _cpu_has_bfloat16() -> bool:
+    """Without these instructions, bfloat16 is emulated and slower than float32."""
+    found: Any = getattr(torch.cpu, "get_capabilities", dict)()
+    return bool(found.get("avx512_bf16") or found.get("amx_bf16")) and torch.backends.mkldnn.is_available()
 
 
-def _inert(config: Settings) -> Settings:
-    """A transformers configuration without the entries that name code to import or fetch, or a local path."""
-    barred = (
-        "auto_map",
-        "implementation",
-        "backbone",
-        "quantization",
-        "name_or_path",
-        "2id",
-        "id2",
-        "version",
-    )
-    return {
-        key: _inert(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not any(word in key for word in barred)
-    }
-
-
-def _torchvision(name: str) -> tuple[nn.Module, Settings]:
-    from torchvision.models import get_model, get_model_weights
-
-    weights = get_model_weights(name)["DEFAULT"]
-    transform, model = weights.transforms(), get_model(name, weights=weights)
-    return _torchvision_body(model), {
-        "architecture": name,
-        **_preprocessing(
-            transform.mean,
-            transform.std,
-            transform.crop_size[0],
-            transform.interpolation.value == "bicubic",
-            getattr(model, "patch_size", 32),
-            hasattr(model, "class_token") or name.startswith("maxvit"),
-        ),
-    }
-
-
-def _torchvision_body(model: nn.Module) -> nn.Module:
-    """Everything before the final pooling."""
-    if hasattr(model, "class_token"):
-        return model
-    heads = ("avgpool", "classifier", "fc", "head")
-    layers: OrderedDict[str, nn.Module] = OrderedDict()
-    for name, child in model.named_children():
-        if name in heads:
-            return nn.Sequential(layers)
-        if isinstance(child, nn.ModuleList):
-            child = nn.Sequential(*child)
-        if not name.lower().startswith("aux"):
-            layers[name] = child
-    raise InputError(f"{type(model).__name__} is not an image classifier; pass a module that returns a map")
+def _precision(x: Tensor, half: bool) -> AbstractContextManager[Any]:
+    """Autocast if ``half``, unless the caller has chosen a type already."""
+    if not half or torch.is_autocast_enabled(x.device.type):
+        return nullcontext()
+    old_gpu = x.is_cuda and not torch.cuda.is_bf16_supported(False)
+    return torch.autocast(x.device.type, dtype=torch.float16 if old_gpu else torch.bfloat16)

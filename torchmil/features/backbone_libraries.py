@@ -1,0 +1,194 @@
+"""Fetch a network from timm, transformers or torchvision, and build it again from its settings.
+
+Settings identify extracted bags, and older files lack the newer ones. So "shape", "relu" and "pooling" are
+present only for the networks that need them.
+"""
+
+import json
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchmil.errors import InputError, import_extra
+from torchmil.features.backbone_cards import CARDS, NO_CARD, folder_card, hub_card
+
+Settings = dict[str, Any]
+
+
+def fetch_network(library: str, name: str) -> tuple[nn.Module, Settings]:
+    """A network with its weights, and the settings that say how to build and feed it."""
+    if library == "hf" and _is_timm(name):
+        library = "timm"
+    network, settings = {"timm": _timm, "hf": _hf, "torchvision": _torchvision}[library](name)
+    return network, {"library": library, **settings}
+
+
+def _is_timm(name: str) -> bool:
+    return name.partition("@")[0].lower() in CARDS or (name.startswith("timm/") and not Path(name).is_dir())
+
+
+def build_network(settings: Settings) -> nn.Module:
+    """The architecture alone, from the library's own table of models."""
+    architecture = settings["architecture"]
+    if settings["library"] == "timm":
+        timm = import_extra("timm", "backbones", "this model's backbone")
+        if ":" in architecture or not timm.is_model(architecture):
+            raise InputError(f"the installed timm has no architecture {architecture!r}")
+        # timm sizes a network by its weights' configuration, which need not be the architecture's default.
+        shape = settings.get("shape", [settings["size"]] * 2)
+        return timm.create_model(
+            architecture,
+            num_classes=0,
+            pretrained_cfg_overlay={"input_size": (3, *shape), "fixed_input_size": settings["fixed"]},
+            **_with_layers(timm, settings["arguments"]),
+        )
+    if settings["library"] == "hf":
+        transformers = import_extra("transformers", "backbones", "this model's backbone")
+        config = transformers.AutoConfig.for_model(**_inert(architecture))
+        return transformers.AutoModel.from_config(config, trust_remote_code=False)
+    from torchvision.models import get_model
+
+    quiet = {"init_weights": False} if architecture in ("googlenet", "inception_v3") else {}
+    return _torchvision_body(get_model(architecture, weights=None, **quiet))
+
+
+def _preprocessing(mean: Any, std: Any, size: int, bicubic: bool, stride: int, fixed: bool) -> Settings:
+    return {
+        "mean": [float(value) for value in mean],
+        "std": [float(value) for value in std],
+        "size": int(size),
+        "interpolation": "bicubic" if bicubic else "bilinear",
+        "stride": int(stride),
+        "fixed": bool(fixed),
+    }
+
+
+def _timm(name: str) -> tuple[nn.Module, Settings]:
+    timm = import_extra("timm", "backbones", f"the backbone timm:{name}")
+    name = name.removeprefix("local-dir:")
+    card, given = NO_CARD, {}
+    if Path(name).is_dir():
+        saved = json.loads((Path(name) / "config.json").read_text(encoding="utf-8"))
+        card, given = folder_card(Path(name), saved["architecture"]), saved.get("model_args") or {}
+        name = f"local-dir:{name}"
+    elif "/" in name:
+        repository = name.removeprefix("hf-hub:").removeprefix("hf_hub:")
+        card, given = hub_card(repository), timm.models.load_model_config_from_hf(repository)[2]
+        name = f"hf-hub:{repository}"
+    arguments = {key: value for key, value in (card.arguments | given).items() if key != "num_classes"}
+    network = timm.create_model(name, pretrained=True, num_classes=0, **_with_layers(timm, arguments))
+    config, data = network.pretrained_cfg, timm.data.resolve_model_data_config(network)
+    patch = getattr(getattr(network, "patch_embed", None), "patch_size", 32)
+    height, width = data["input_size"][-2:]
+    fixed = config.get("fixed_input_size", False)
+    return network, {
+        "architecture": config["architecture"],
+        "arguments": arguments,
+        **_preprocessing(
+            data["mean"],
+            data["std"],
+            width,
+            data["interpolation"] == "bicubic",
+            patch if isinstance(patch, int) else patch[0],
+            fixed,
+        ),
+        **({"shape": [height, width]} if fixed and height != width else {}),
+        **card.settings,
+    }
+
+
+def _with_layers(timm: Any, arguments: Settings) -> Settings:
+    """Constructor arguments, with the few layers that may be given by name in place."""
+    layers = {"SwiGLUPacked": timm.layers.SwiGLUPacked, "SiLU": nn.SiLU}
+    return {
+        key: layers.get(value, value) if key.endswith("_layer") and isinstance(value, str) else value
+        for key, value in arguments.items()
+    }
+
+
+def _hf(name: str) -> tuple[nn.Module, Settings]:
+    transformers = import_extra("transformers", "backbones", f"the backbone hf:{name}")
+    network = transformers.AutoModel.from_pretrained(name, trust_remote_code=False, dtype=torch.float32)
+    network = getattr(network, "vision_model", network)  # CLIP and its kin
+    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
+    if "max_num_patches" in processor:
+        raise InputError(
+            f"the backbone hf:{name} takes packed patches (NaFlex), which is not supported; "
+            "use a variant of it with a fixed resolution"
+        )
+    sizes = dict(processor["crop_size"] if processor.get("do_center_crop") else processor["size"])
+    config, normalise = network.config, processor.get("do_normalize", True)
+    patches = hasattr(config, "patch_size") and not hasattr(config, "depths")
+    fixed = (patches or hasattr(config, "window_size")) and not config.model_type.startswith("dino")
+    size = sizes.get("shortest_edge") or sizes["height"]
+    return network, {
+        "architecture": _inert(json.loads(config.to_json_string(use_diff=False))),
+        **_preprocessing(
+            processor["image_mean"] if normalise else (0, 0, 0),
+            processor["image_std"] if normalise else (1, 1, 1),
+            size,
+            processor.get("resample") == 3,
+            config.patch_size if patches else 32,
+            fixed,
+        ),
+        **({"shape": [size, sizes["width"]]} if fixed and (sizes.get("width") or size) != size else {}),
+    }
+
+
+def _inert(config: Settings) -> Settings:
+    """A transformers configuration without the entries that name code to import or fetch, or a local path."""
+    barred = (
+        "auto_map",
+        "implementation",
+        "backbone",
+        "quantization",
+        "name_or_path",
+        "2id",
+        "id2",
+        "version",
+    )
+    return {
+        key: _inert(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not any(word in key for word in barred)
+    }
+
+
+def _torchvision(name: str) -> tuple[nn.Module, Settings]:
+    from torchvision.models import get_model, get_model_weights
+
+    weights = get_model_weights(name)["DEFAULT"]
+    transform, model = weights.transforms(), get_model(name, weights=weights)
+    # Inception and GoogLeNet undo ImageNet's normalisation in their forward pass, and go to -1..1.
+    signed = getattr(model, "transform_input", False)
+    return _torchvision_body(model), {
+        "architecture": name,
+        **_preprocessing(
+            (0.5, 0.5, 0.5) if signed else transform.mean,
+            (0.5, 0.5, 0.5) if signed else transform.std,
+            transform.crop_size[0],
+            transform.interpolation.value == "bicubic",
+            getattr(model, "patch_size", 32),
+            hasattr(model, "class_token") or name.startswith("maxvit"),
+        ),
+        **({"relu": True} if name.startswith("densenet") else {}),  # a function there, and not a layer
+    }
+
+
+def _torchvision_body(model: nn.Module) -> nn.Module:
+    """Everything before the final pooling."""
+    if hasattr(model, "class_token"):
+        return model
+    heads = ("avgpool", "classifier", "fc", "head")
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    for name, child in model.named_children():
+        if name in heads:
+            return nn.Sequential(layers)
+        if isinstance(child, nn.ModuleList):
+            child = nn.Sequential(*child)
+        if not name.lower().startswith("aux"):
+            layers[name] = child
+    raise InputError(f"{type(model).__name__} is not an image classifier; pass a module that returns a map")
