@@ -3,21 +3,33 @@
 import os
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from torchmil.errors import InputError, listing
+from torchmil.errors import InputError, import_extra, listing
 from torchmil.io.atomic import PathLike
+from torchmil.io.companions import companions
 
-TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".svs"})
-IMAGE_SUFFIXES = TIFF_SUFFIXES | {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif"}
+TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".svs", ".btf", ".tf2", ".tf8", ".ptif", ".ptiff"})
+# What only scanners write. Those that nothing here can open are listed too, so that they get an error.
+SLIDE_SUFFIXES = frozenset(
+    {".svs", ".ndpi", ".mrxs", ".scn", ".dcm", ".dicom", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs"}
+    | {".qptiff", ".vsi", ".isyntax", ".i2syntax", ".kfb", ".sdpc"}
+)
+IMAGE_SUFFIXES = (
+    TIFF_SUFFIXES | SLIDE_SUFFIXES | {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif"}
+)
 FEATURE_SUFFIXES = frozenset({".h5", ".hdf5", ".pt", ".npy"})
-NAME_SUFFIXES = IMAGE_SUFFIXES | FEATURE_SUFFIXES | {".ndpi", ".mrxs"}  # what a table's names may end in
+FEATURE_KEYS = ("features", "feats")
+NAME_SUFFIXES = IMAGE_SUFFIXES | FEATURE_SUFFIXES  # what a table's names may end in
 
 
 def find_files(folder: PathLike, suffixes: Collection[str]) -> list[str]:
-    """Sorted paths below a folder, relative to it and with forward slashes. Hidden entries are ignored."""
+    """Sorted paths below a folder, relative to it and with forward slashes. Hidden entries are ignored.
+
+    A slide that is made of several files is listed once, by the file that opens it.
+    """
 
     def fail(error: OSError) -> None:
         raise InputError(f"{error.filename}: cannot read the folder: {error.strerror}")
@@ -25,6 +37,8 @@ def find_files(folder: PathLike, suffixes: Collection[str]) -> list[str]:
     names, above = [], {os.fspath(folder): {os.path.realpath(folder)}}
     for home, folders, files in os.walk(folder, onerror=fail, followlinks=True):
         ancestors = above.pop(home)
+        parts = companions(Path(home), files, folders) if SLIDE_SUFFIXES & set(suffixes) else set()
+        folders[:] = [name for name in folders if name not in parts]
         real = {name: os.path.realpath(os.path.join(home, name)) for name in folders}
         # A link back to a folder above would never end.
         folders[:] = [n for n in folders if not n.startswith((".", "__MACOSX")) and real[n] not in ancestors]
@@ -33,7 +47,9 @@ def find_files(folder: PathLike, suffixes: Collection[str]) -> list[str]:
         names += [
             (inside / name).as_posix()
             for name in files
-            if not name.startswith(".") and os.path.splitext(name)[1].lower() in suffixes
+            if not name.startswith(".")
+            and name not in parts
+            and os.path.splitext(name)[1].lower() in suffixes
         ]
     return sorted(names)
 
@@ -44,12 +60,43 @@ def find_images(folder: PathLike) -> list[Path]:
 
 
 def find_feature_files(folder: PathLike) -> list[str]:
-    """As `find_files`. CLAM writes each slide twice; the .h5, which has the coordinates, stands for both."""
+    """As `find_files`, with each slide once.
+
+    CLAM writes features twice; the .h5, which has the coordinates, stands for both. A file of coordinates
+    alone is left out if its slide has features, which find it by `coordinate_files`.
+    """
     names = find_files(folder, FEATURE_SUFFIXES)
+    slides = {name: Path(name).stem.removesuffix("_patches") for name in names}
+    counts = Counter(slides.values())
+    bare = {name for name in names if counts[slides[name]] > 1 and _has_only_coords(Path(folder, name))}
+    with_features = {slides[name] for name in names if name not in bare}
+    names = [name for name in names if name not in bare or slides[name] not in with_features]
     with_coords = {Path(name).stem for name in names if Path(name).suffix.lower() == ".h5"}
     return [
         name for name in names if Path(name).suffix.lower() != ".pt" or Path(name).stem not in with_coords
     ]
+
+
+def _has_only_coords(path: Path) -> bool:
+    if path.suffix.lower() not in (".h5", ".hdf5"):
+        return False
+    try:
+        with import_extra("h5py", "formats", f"reading {path}").File(path, "r") as file:
+            return "coords" in file and not any(key in file for key in FEATURE_KEYS)
+    except (OSError, RuntimeError):  # reading it will give the cause
+        return False
+
+
+def coordinate_files(path: Path) -> list[Path]:
+    """The files that CLAM or TRIDENT may have left near a feature file for the same slide, nearest first."""
+    path = Path(os.path.abspath(path))
+    name = f"{path.stem}.h5"
+    places = [path.with_name(name)]
+    if path.parent.name == "pt_files":
+        places.append(path.parent.with_name("h5_files") / name)
+    for parent in path.parents[:3]:
+        places += [parent / "patches" / name, parent / "patches" / f"{path.stem}_patches.h5"]
+    return [place for place in dict.fromkeys(places) if place != path and os.path.isfile(place)]
 
 
 def _normal(name: str) -> str:

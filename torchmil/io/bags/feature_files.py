@@ -1,13 +1,14 @@
-"""One bag per file: CLAM's and TRIDENT's .h5, and plain .pt and .npy."""
+"""One bag per file: CLAM's, TRIDENT's and STAMP's .h5, and plain .pt and .npy."""
 
 import math
 import pickle
-import zipfile
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,46 +16,167 @@ from torch import Tensor
 
 from torchmil.bags import Bags
 from torchmil.errors import InputError, OnError, import_extra, one_line, reraise
+from torchmil.io.atomic import PathLike
+from torchmil.io.bags.geometry import TileGeometry, read_geometry
+from torchmil.io.bags.torch_files import load_arrays
+from torchmil.io.folders import FEATURE_KEYS, coordinate_files
 from torchmil.io.limits import MAX_BAG_VALUES
 
 
+class _Content(NamedTuple):
+    """An open file, whose values are not yet read."""
+
+    features: Any
+    coords: Any
+    attributes: dict[str, Any]
+
+
+class FeatureFile:
+    """One bag's file, read on demand. It holds no open handle, so any number can be kept, or pickled.
+
+    Attributes:
+        shape: ``(N, D)``.
+        dtype: of what `read` returns: the file's own if that is floating point, and otherwise float32.
+
+    Raises:
+        InputError: if the file is damaged, empty, or has no matrix of features.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        with _open(self.path) as content:
+            self.shape = _shape(content)
+            kind = _tensor(content.features[:0]).dtype
+            if kind.is_complex:
+                raise InputError("the features are complex numbers")
+        self.dtype = kind if kind.is_floating_point else torch.float32
+
+    def read(self, rows: slice | Sequence[int] | np.ndarray | None = None) -> Tensor:
+        """``(len(rows), D)`` on the CPU, or every row. Rows may come in any order, and more than once."""
+        with _open(self.path) as content:
+            if _shape(content) != self.shape:
+                raise InputError("the file has changed since it was opened")
+            chosen = slice(None) if rows is None else rows
+            values = _tensor(_rows(content.features, chosen)).to(self.dtype)
+            if len(values) and not torch.stack(values.aminmax()).isfinite().all():
+                raise InputError("the features contain NaN or infinite values")
+            return values
+
+    def coords(self) -> Tensor | None:
+        """``(N, 2)`` corners (x, y) in ``geometry.unit``, as int64 or float64; None if there are none."""
+        return self._placement()[0]
+
+    @cached_property
+    def geometry(self) -> TileGeometry:
+        """The tiles' size and scale, the slide's size and the encoder, as far as they are recorded."""
+        return read_geometry(self._placement()[1])
+
+    def _placement(self) -> tuple[Tensor | None, dict[str, Any]]:
+        """The coordinates and the attributes. CLAM keeps some or all of them in a file beside this one."""
+        with _open(self.path) as content:
+            coords, attributes = _coords(content.coords), content.attributes
+        if coords is not None and read_geometry(attributes).extent:
+            return coords, attributes
+        for path in coordinate_files(self.path):
+            try:
+                with _open(path) as other:
+                    if other.coords is None:
+                        continue
+                    if tuple(other.coords.shape) not in ((self.shape[0], 2), (1, self.shape[0], 2)):
+                        raise InputError(f"coords of shape {other.coords.shape} do not fit {self.shape[0]}")
+                    found = _coords(other.coords)
+            except InputError as error:
+                if coords is None:
+                    warnings.warn(f"{self.path}: ignoring the coordinates in {error}", stacklevel=2)
+                continue
+            if found is not None and (coords is None or torch.equal(coords.double(), found.double())):
+                coords, attributes = found, other.attributes | attributes
+        return coords, attributes
+
+
 @contextmanager
-def _open(path: Path) -> Iterator[tuple[Any, Any]]:
-    """The features and the coordinates, if any, with their shapes checked but their values not yet read."""
+def _open(path: Path) -> Iterator[_Content]:
     try:
         if path.suffix.lower() == ".npy":
-            yield _checked(np.load(path, mmap_mode="r", allow_pickle=False), None)
+            yield _Content(np.load(path, mmap_mode="r", allow_pickle=False), None, {})
         elif path.suffix.lower() == ".pt":
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-            yield _checked(*_named(content)) if isinstance(content, dict) else _checked(content, None)
+            content = load_arrays(path)
+            yield _named(content) if isinstance(content, dict) else _Content(content, None, {})
         else:
             with import_extra("h5py", "formats", "reading .h5").File(path, "r") as file:
-                yield _checked(*_named(file))
+                yield _named(file)
     except InputError as error:
         raise type(error)(f"{path}: {error}") from error
     except pickle.UnpicklingError as error:
-        raise InputError(f"{path}: damaged, or holds more than tensors, which is not safe to load") from error
+        raise InputError(
+            f"{path}: damaged, or holds more than tensors and arrays of numbers, which is not safe to load"
+        ) from error
     except Exception as error:
         raise InputError(f"{path}: not a readable feature file: {one_line(error)}") from error
 
 
-def _named(content: Any) -> tuple[Any, Any]:
-    if "features" not in content:
-        raise InputError(f"has no 'features'; found {', '.join(map(str, content)) or 'nothing'}")
-    return content["features"], content.get("coords")
+def _named(content: Any) -> _Content:
+    features, coords = next((content[k] for k in FEATURE_KEYS if k in content), None), content.get("coords")
+    if features is None and coords is None:
+        raise InputError(f"has no 'features' or 'feats'; found {', '.join(map(str, content)) or 'nothing'}")
+    attributes = {}
+    for holder in (content, features, coords):
+        stored = getattr(holder, "attrs", {})
+        for key in stored:
+            try:
+                attributes[key] = stored[key]
+            except (OSError, TypeError):  # of a type that h5py cannot read
+                continue
+    return _Content(features, coords, attributes)
 
 
-def _checked(features: Any, coords: Any) -> tuple[Any, Any]:
-    shape = tuple(getattr(features, "shape", ()))
+def _shape(content: _Content) -> tuple[int, int]:
+    if content.features is None:
+        raise InputError("has no 'features' or 'feats', only coords: extract this slide's features first")
+    stored = tuple(getattr(content.features, "shape", None) or ())
+    shape = _unbatched(stored)
     if shape[:1] == (0,):
         raise InputError("the bag is empty: the file has no instances")
     if len(shape) != 2 or not shape[1]:
-        raise InputError(f"the features must have the shape (instances, D), got {shape}")
+        raise InputError(f"the features must have the shape (instances, D), got {stored}")
     if math.prod(shape) > MAX_BAG_VALUES:
         raise InputError(f"features of shape {shape} are over the limit of {MAX_BAG_VALUES:,} values")
-    if coords is not None and tuple(coords.shape) != (shape[0], 2):
-        raise InputError(f"coords of shape {tuple(coords.shape)} do not fit {shape[0]} instances")
-    return features, coords
+    if content.coords is not None and _unbatched(tuple(content.coords.shape)) != (shape[0], 2):
+        raise InputError(f"coords of shape {tuple(content.coords.shape)} do not fit {shape[0]} instances")
+    return shape[0], shape[1]
+
+
+def _unbatched(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[1:] if len(shape) == 3 and shape[0] == 1 else shape
+
+
+def _rows(features: Any, rows: Any) -> Any:
+    first = (0,) * (len(features.shape) - 2)
+    if isinstance(rows, slice):
+        return features[(*first, rows)]
+    rows = np.asarray(rows, np.int64)
+    if isinstance(features, Tensor | np.ndarray):
+        return features[first][rows]
+    # HDF5 takes rising rows only, and picks them slowly: where many are wanted, a whole block is quicker.
+    count, width = features.shape[-2:]
+    wanted, back = np.unique(rows, return_inverse=True)
+    if len(wanted) and not 0 <= wanted[0] <= wanted[-1] < count:
+        raise IndexError(f"rows {wanted[0]} to {wanted[-1]} of {count}")
+    parts = [np.empty((0, width), features.dtype)]
+    for block in np.split(wanted, np.flatnonzero(np.diff(wanted // 2048)) + 1) if len(wanted) else ():
+        start, stop = int(block[0]), int(block[-1]) + 1
+        dense = 8 * len(block) > stop - start
+        parts.append(
+            features[(*first, slice(start, stop))][block - start] if dense else features[(*first, block)]
+        )
+    return np.concatenate(parts)[back]
+
+
+def _coords(stored: Any) -> Tensor | None:
+    if stored is None:
+        return None
+    coords = _tensor(stored).reshape(-1, 2)
+    return coords.to(torch.float64 if coords.is_floating_point() else torch.int64, copy=True)
 
 
 def _tensor(values: Any) -> Tensor:
@@ -67,42 +189,34 @@ def _tensor(values: Any) -> Tensor:
 def read_feature_files(paths: Sequence[Path], names: Sequence[str], on_error: OnError | None = None) -> Bags:
     """Read the shapes first and then fill one matrix, so that the features are never held twice."""
     failed = on_error or reraise
-    shapes, dtype = {}, None
+    files, dtype = {}, None
     for i, path in enumerate(paths):
         try:
-            with _open(path) as (features, _):
-                kind = _tensor(features[:1]).dtype
-                kind = kind if kind.is_floating_point else torch.float32
-                shapes[i], dtype = tuple(features.shape), torch.promote_types(dtype or kind, kind)
+            files[i] = FeatureFile(path)
+            dtype = torch.promote_types(dtype or files[i].dtype, files[i].dtype)
         except InputError as error:
             failed(i, error)
-    width = Counter(shape[1] for shape in shapes.values()).most_common(1)[0][0] if shapes else 0
-    instances = torch.empty(
-        sum(n for n, d in shapes.values() if d == width), width, dtype=dtype, device="cpu"
-    )
+    shapes = [file.shape for file in files.values()]
+    width = Counter(columns for _, columns in shapes).most_common(1)[0][0] if shapes else 0
+    instances = torch.empty(sum(n for n, d in shapes if d == width), width, dtype=dtype, device="cpu")
     kept, positions, at = [], [], 0
-    for i, (count, columns) in shapes.items():
+    for i, file in files.items():
+        count, columns = file.shape
         try:
-            with _open(paths[i]) as (features, coords):
-                if columns != width:
-                    raise InputError(
-                        f"has {columns} features per instance, where the other files have {width}"
-                    )
-                rows = instances[at : at + count].copy_(_tensor(features))
-                if not torch.stack(rows.aminmax()).isfinite().all():
-                    raise InputError("the features contain NaN or infinite values")
-                if coords is not None:
-                    place = _tensor(coords)
-                    positions.append(
-                        place.to(torch.float64 if place.is_floating_point() else torch.int64, copy=True)
-                    )
+            if columns != width:
+                raise InputError(
+                    f"{file.path}: has {columns} features per instance, where the other files have {width}"
+                )
+            instances[at : at + count] = file.read()
+            if (coords := file.coords()) is not None:
+                positions.append(coords)
             kept.append(i)
             at += count
         except InputError as error:
             failed(i, error)
     return Bags.from_packed(
         instances[:at],
-        [shapes[i][0] for i in kept],
+        [files[i].shape[0] for i in kept],
         names=[names[i] for i in kept],
         coords=torch.cat(positions) if kept and len(positions) == len(kept) else None,
     )
