@@ -25,5 +25,6 @@ from .learners.set_kernel_gp import SetKernelGP as SetKernelGP
 from .runtime import local_device as local_device
 from .segmentation.jseg import JSEG as JSEG
 from .segmentation.ncut import NCut as NCut
+from .slides.tiling import Tiling as Tiling
 
 __version__: str

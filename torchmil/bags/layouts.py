@@ -36,9 +36,25 @@ class RegionMap:
 
 @dataclass(frozen=True)
 class Tiles:
-    """Instance i lies at ``coords[i]``, an x and a y."""
+    """Instance i lies at ``coords[i]``, an x and a y. The rest is None where it is not known.
+
+    Attributes:
+        extent: the side of a tile, in the unit of the coordinates: a slide's full-resolution pixels.
+        slide_size: the slide's width and height.
+        mpp: microns per unit.
+        slide: the path of the slide.
+        tissue, ink: masks over the whole slide, of what was kept and of what was left out as pen marks.
+        in_microns: true where the unit is the micron, because the slide's pixels are not known.
+    """
 
     coords: np.ndarray
+    extent: float | None = None
+    slide_size: tuple[int, int] | None = None
+    mpp: float | None = None
+    slide: str | None = None
+    tissue: np.ndarray | None = None
+    ink: np.ndarray | None = None
+    in_microns: bool = False
 
 
 Layout = RegionMap | Tiles

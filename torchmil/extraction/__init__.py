@@ -2,5 +2,6 @@
 
 from torchmil.extraction.pipeline import Extractor
 from torchmil.extraction.streaming import Batch
+from torchmil.extraction.tiles import TileExtractor
 
-__all__ = ["Batch", "Extractor"]
+__all__ = ["Batch", "Extractor", "TileExtractor"]

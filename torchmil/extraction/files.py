@@ -7,11 +7,13 @@ from torch import Tensor, nn
 
 from torchmil.errors import InputError
 from torchmil.extraction.pipeline import Extractor
+from torchmil.extraction.tiles import TileExtractor
 from torchmil.features.backbones import Backbone
 from torchmil.features.region_features import SOURCES, RegionFeatures
 from torchmil.io.model_files import checksum, read_file, to_json, write_file
 from torchmil.registry import Description, missing_stage
 from torchmil.segmentation import SEGMENTERS
+from torchmil.slides.tiling import Tiling
 
 
 class Stored(NamedTuple):
@@ -29,6 +31,8 @@ def describe(extractor: Extractor) -> Description:
     features: Any = {"own": type(extractor.features).__name__}
     if type(extractor.features) is RegionFeatures:
         features = [_describe_source(source) for source in extractor.features.sources]
+    if isinstance(extractor, TileExtractor):
+        return {"tiling": extractor.tiling.settings(), "features": features}
     return {
         "segmenter": SEGMENTERS.describe(extractor.segmenter),
         "features": features,
@@ -50,7 +54,7 @@ def fingerprint(extractor: Extractor) -> str:
 def differences(first: Extractor, second: Extractor) -> list[str]:
     """What would make their bags differ, if anything."""
     ours, theirs = describe(first), describe(second)
-    settings = [key for key in ours if to_json(ours[key]) != to_json(theirs[key])]
+    settings = [key for key in ours if to_json(ours[key]) != to_json(theirs.get(key))]
     return settings or ["backbone weights"] * (fingerprint(first) != fingerprint(second))
 
 
@@ -67,11 +71,15 @@ def restore(
     description: Description, state: dict[str, Tensor], segmenter: Any = None, features: Any = None
 ) -> Extractor:
     """The extractor that `describe` described. ``segmenter`` and ``features`` stand in for a user's own."""
-    if "own" not in description["segmenter"] or segmenter is None:
-        segmenter = SEGMENTERS.build(description["segmenter"])
-    extractor = Extractor(
-        segmenter, _restore_features(description["features"], features), description["size"]
-    )
+    extractor: Extractor
+    if "tiling" in description:
+        tiling = Tiling(**description["tiling"])
+        extractor = TileExtractor(tiling, _restore_features(description["features"], features))
+    else:
+        if "own" not in description["segmenter"] or segmenter is None:
+            segmenter = SEGMENTERS.build(description["segmenter"])
+        features = _restore_features(description["features"], features)
+        extractor = Extractor(segmenter, features, description["size"])
     extractor.load_state_dict(state)
     return extractor
 

@@ -1,4 +1,4 @@
-"""Images, which become bags on the way."""
+"""Images and slides, which become bags on the way."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -7,6 +7,7 @@ from typing import Any
 from torchmil.errors import InputError, OnError
 from torchmil.extraction import Batch, Extractor
 from torchmil.extraction.streaming import stream, window_size
+from torchmil.extraction.tiles import TileExtractor, stream_slides
 from torchmil.inputs.base import Inputs
 from torchmil.runtime import spans
 
@@ -24,6 +25,8 @@ class Images(Inputs):
     def batches(
         self, extractor: Extractor | None, positions: Sequence[int], on_error: OnError | None
     ) -> Iterator[Batch]:
+        if isinstance(extractor, TileExtractor):
+            return stream_slides(extractor, self.items, positions, on_error)
         windows = [
             positions[span] for span in spans(len(positions), window_size(extractor) if extractor else 1)
         ]
@@ -34,4 +37,6 @@ class Images(Inputs):
     ) -> Iterator[list[Batch]]:
         if extractor is None:
             raise InputError("this model was fitted on bags of features, so it cannot read images")
+        if isinstance(extractor, TileExtractor):
+            return super().blocks(extractor, blocks, on_error)
         return stream(extractor, self.items, blocks, on_error)

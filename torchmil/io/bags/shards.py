@@ -5,11 +5,13 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
 from torchmil.bags import Bags
-from torchmil.bags.layouts import Layout, RegionMap, tiles_of
+from torchmil.bags.layouts import Layout, RegionMap, Tiles, tiles_of
 from torchmil.errors import InputError, one_line
 from torchmil.io.atomic import write_bytes
 from torchmil.io.limits import MAX_HEADER_BYTES
@@ -28,13 +30,18 @@ def write_shard(path: Path, bags: Bags, layouts: Sequence[Layout | None], finger
     maps = [layout for layout in layouts if isinstance(layout, RegionMap)]
     kind = torch.uint8 if bags.host_sizes.max() <= 256 else torch.int32
     tensors |= {f"regions.{i}": regions.ids.to(kind) for i, regions in enumerate(maps)}
-    record = {
+    record: dict[str, Any] = {
         "extractor": fingerprint,
         "names": bags.names,
         "image_sizes": [regions.size for regions in maps],
         "sources": [[name, run.start, run.stop] for name, run in bags.sources.items()],
         "shared_units": sorted(bags.shared_units),
     }
+    if slides := [layout for layout in layouts if isinstance(layout, Tiles) and layout.slide]:
+        record["slides"] = [[each.extent, each.slide_size, each.mpp, each.slide] for each in slides]
+        for i, each in enumerate(slides):
+            assert each.tissue is not None and each.ink is not None
+            tensors[f"tissue.{i}"] = torch.from_numpy(np.packbits([each.tissue, each.ink], axis=0)[0])
     write_file(path, "shard", record, tensors)
 
 
@@ -57,7 +64,12 @@ def read_shard(path: Path, fingerprint: str) -> tuple[Bags, Sequence[Layout | No
         areas=tensors.get("areas"),
         shared_units=record["shared_units"],
     )
-    return bags, maps or tiles_of(bags)
+    layouts = tiles_of(bags)
+    for i, (extent, size, mpp, slide) in enumerate(record.get("slides", ())):
+        tissue, ink = np.unpackbits(tensors[f"tissue.{i}"].numpy()[None], axis=0, count=2).astype(bool)
+        coords = bags.split(tensors["coords"])[i].numpy()
+        layouts[i] = Tiles(coords, extent, (size[0], size[1]), mpp, slide, tissue, ink)
+    return bags, maps or layouts
 
 
 def write_manifest(

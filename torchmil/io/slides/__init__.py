@@ -1,0 +1,1 @@
+"""Whole slides: one interface over OpenSlide, tifffile and flat images."""

@@ -1,0 +1,69 @@
+"""A slide's levels, read through OpenSlide or held in memory."""
+
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from PIL import Image
+
+from torchmil.errors import InputError, import_extra
+from torchmil.io.images.reading import read_image
+
+
+class Pyramid(Protocol):
+    """Levels from the finest to the coarsest. Several threads may read at once.
+
+    Attributes:
+        sizes: each level's width and height.
+        downsamples: each level's pixel, in full-resolution pixels.
+        resolution: the microns per pixel across and down that the file states, if it does.
+    """
+
+    sizes: list[tuple[int, int]]
+    downsamples: list[float]
+    resolution: tuple[float, float] | None
+
+    def region(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
+        """``(height, width, 3)`` uint8 of a box inside a level, in that level's pixels."""
+
+    def close(self) -> None: ...
+
+
+class OpenSlidePyramid:
+    """The scanners' own formats."""
+
+    def __init__(self, path: Path) -> None:
+        openslide = import_extra("openslide", "slides", "reading this slide")
+        if openslide.OpenSlide.detect_format(path) is None:
+            raise InputError(
+                "damaged, incomplete, or of a format that OpenSlide does not read; export it as OME-TIFF or SVS"
+            )
+        self._slide = openslide.OpenSlide(path)
+        self.sizes, self.downsamples = list(self._slide.level_dimensions), list(self._slide.level_downsamples)
+        across, down = (self._slide.properties.get(f"openslide.mpp-{axis}") for axis in "xy")
+        self.resolution = (float(across), float(down or across)) if across else None
+
+    def region(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
+        corner = round(x * self.downsamples[level]), round(y * self.downsamples[level])
+        picture = self._slide.read_region(corner, level, (width, height))
+        canvas = Image.new("RGB", picture.size, "white")  # what was not scanned is transparent
+        canvas.paste(picture, mask=picture)
+        return np.asarray(canvas)
+
+    def close(self) -> None:
+        self._slide.close()
+
+
+class FlatPyramid:
+    """An ordinary image, decoded whole."""
+
+    def __init__(self, path: Path, resolution: tuple[float, float] | None = None) -> None:
+        self._pixels = read_image(path).permute(1, 2, 0).numpy()
+        self.sizes, self.downsamples = [(self._pixels.shape[1], self._pixels.shape[0])], [1.0]
+        self.resolution = resolution
+
+    def region(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
+        return np.ascontiguousarray(self._pixels[y : y + height, x : x + width])
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,167 @@
+"""An open slide: any box at any scale, its tissue, and its tiles."""
+
+import math
+import warnings
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from torchmil.errors import InputError, check_count, check_positive, one_line
+from torchmil.io.images.pixels import check_pixel_count
+from torchmil.io.slides.pyramids import Pyramid
+from torchmil.slides.tiling import Tiling, tile_corners
+from torchmil.slides.tissue import Tissue, find_tissue
+
+_PLAUSIBLE_MPP = (0.02, 20.0)  # a screen's or a printer's dots per inch come out far above this
+_LARGEST_READ = 2048
+_LARGEST_OVERVIEW = 4096
+
+
+class Slide:
+    """What `open_slide` returns. Close it, or use it in a ``with`` block.
+
+    Attributes:
+        path: the file.
+        size: the width and height at full resolution.
+        mpp: microns per full-resolution pixel, or None if the file states none that is plausible.
+        downsamples: the pixel of each of the file's levels, in full-resolution pixels.
+    """
+
+    def __init__(self, path: Path, pyramid: Pyramid, mpp: float | None = None) -> None:
+        self.path, self._pyramid, self.size = path, pyramid, pyramid.sizes[0]
+        self.downsamples = pyramid.downsamples
+        stated, self._doubt = _judge(pyramid.resolution)
+        if mpp is not None and stated is not None and abs(mpp / stated - 1) > 0.05:
+            warnings.warn(
+                f"{path}: states {stated:.4g} microns per pixel; using {mpp:g} as told", stacklevel=3
+            )
+        self.mpp = stated if mpp is None else float(mpp)
+        self._tissue: dict[tuple[int, bool], Tissue] = {}
+
+    def known_mpp(self) -> float:
+        """`mpp`, or an error that says how to supply it."""
+        if self.mpp is None:
+            raise InputError(
+                f"{self.path}: {self._doubt}; give its microns per pixel with --slide-mpp "
+                "(in Python, Tiling(slide_mpp=) or open_slide(mpp=))"
+            )
+        return self.mpp
+
+    def read(self, x: int, y: int, width: int, height: int, mpp: float | None = None) -> Tensor:
+        """A ``(3, height, width)`` uint8 picture. What lies outside the slide is white.
+
+        Args:
+            x, y: its top left corner, in full-resolution pixels.
+            width, height: its size, in its own pixels.
+            mpp: its microns per pixel; by default the slide's own.
+        """
+        width, height = (int(side) if isinstance(side, Tensor) else side for side in (width, height))
+        check_count("width", width)
+        check_count("height", height)
+        check_positive("mpp", mpp, optional=True)
+        check_pixel_count(height, width)
+        scale = 1 if mpp is None else mpp / self.known_mpp()
+        box = int(x), int(y), max(1, round(width * scale)), max(1, round(height * scale))
+        return torch.from_numpy(self.view(box, (width, height)).transpose(2, 0, 1).copy())
+
+    def view(self, box: tuple[float, float, float, float], size: tuple[int, int]) -> np.ndarray:
+        """A full-resolution box (x, y, width, height) as ``(size[1], size[0], 3)`` uint8.
+
+        It comes from the coarsest level that has the detail.
+        """
+        (x, y, across, down), (width, height) = box, size
+        scale = min(across / width, down / height)
+        level = max((i for i, step in enumerate(self.downsamples) if step <= 1.02 * scale), default=0)
+        step = self.downsamples[level]
+        if down / step > _LARGEST_READ and height > 1 and (down >= across or width == 1):
+            half = height // 2
+            cut = down * half / height
+            upper = self.view((x, y, across, cut), (width, half))
+            return np.vstack([upper, self.view((x, y + cut, across, down - cut), (width, height - half))])
+        if across / step > _LARGEST_READ and width > 1:
+            half = width // 2
+            cut = across * half / width
+            left = self.view((x, y, cut, down), (half, height))
+            return np.hstack([left, self.view((x + cut, y, across - cut, down), (width - half, height))])
+        return self._resample(level, (x / step, y / step, across / step, down / step), size)
+
+    def _resample(self, level: int, box: tuple[float, ...], size: tuple[int, int]) -> np.ndarray:
+        x, y, across, down = box
+        factor = max(1, round(across / size[0]))
+        if abs(across - factor * size[0]) <= 0.5 and abs(down - factor * size[1]) <= 0.5:
+            pixels = self._padded(level, round(x), round(y), factor * size[0], factor * size[1])
+            return pixels if factor == 1 else np.asarray(Image.fromarray(pixels).reduce(factor))
+        # The filter reaches past the box, as far as the slide goes.
+        margin, (width, height) = factor + 1, self._pyramid.sizes[level]
+        left, top = (min(math.floor(at), max(0, math.floor(at) - margin)) for at in (x, y))
+        right, bottom = (
+            max(math.ceil(end), min(most, math.ceil(end) + margin))
+            for end, most in ((x + across, width), (y + down, height))
+        )
+        picture = Image.fromarray(self._padded(level, left, top, right - left, bottom - top))
+        inside = x - left, y - top, x - left + across, y - top + down
+        return np.asarray(picture.resize(size, Image.Resampling.BILINEAR, inside))
+
+    def _padded(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
+        columns, rows = self._pyramid.sizes[level]
+        left, top, right, bottom = max(0, x), max(0, y), min(columns, x + width), min(rows, y + height)
+        if right <= left or bottom <= top:
+            return np.full((height, width, 3), 255, np.uint8)
+        try:
+            pixels = self._pyramid.region(level, left, top, right - left, bottom - top)
+        except MemoryError:
+            raise
+        except Exception as error:  # decoders raise every kind of error on damaged files
+            raise InputError(f"{self.path}: damaged slide: {one_line(error)}") from error
+        if pixels.shape[:2] == (height, width):
+            return pixels
+        around = (top - y, y + height - bottom), (left - x, x + width - right), (0, 0)
+        return np.pad(pixels, around, constant_values=255)
+
+    def overview(self, side: int) -> np.ndarray:
+        """The whole slide as ``(h, w, 3)`` uint8, with its longer side at most ``side``."""
+        width, height = (max(1, round(n * min(1, side / max(self.size)))) for n in self.size)
+        return self.view((0, 0, *self.size), (width, height))
+
+    def tissue(self, tiling: Tiling) -> Tissue:
+        """The tissue and the pen marks, as masks over the whole slide."""
+        side = min(_LARGEST_OVERVIEW, math.ceil(16 * max(self.size) / self.extent(tiling)))
+        if (key := (side, tiling.keep_ink)) not in self._tissue:
+            self._tissue = {key: find_tissue(self.overview(side), keep_ink=tiling.keep_ink)}
+        return self._tissue[key]
+
+    def extent(self, tiling: Tiling) -> int:
+        """The side of a tile, in full-resolution pixels."""
+        return tiling.extent(tiling.slide_mpp or self.known_mpp())
+
+    def tiles(self, tiling: Tiling) -> np.ndarray:
+        """``(N, 2)`` corners (x, y), in full-resolution pixels, of the tiles that hold tissue."""
+        return tile_corners(self.tissue(tiling).mask, self.size, self.extent(tiling), tiling)
+
+    def close(self) -> None:
+        self._pyramid.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Slide({str(self.path)!r}, size={self.size}, mpp={self.mpp})"
+
+
+def _judge(resolution: tuple[float, float] | None) -> tuple[float | None, str]:
+    """The microns per pixel to believe, or why there are none."""
+    if resolution is None:
+        return None, "the file does not state its resolution"
+    across, down = resolution
+    if not _PLAUSIBLE_MPP[0] <= across <= _PLAUSIBLE_MPP[1]:
+        return None, f"the file states {across:.4g} microns per pixel, which no slide scanner gives"
+    if abs(down / across - 1) > 0.02:
+        return None, f"the file states pixels of {across:.4g} by {down:.4g} microns, which are not square"
+    return (across + down) / 2, ""

@@ -1,0 +1,150 @@
+"""Slides in TIFF files, read by decoding the file's own tiles. That is quicker than OpenSlide's painting."""
+
+import re
+import threading
+from functools import lru_cache
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+
+from torchmil.errors import InputError, import_extra
+from torchmil.io.images.pixels import check_pixel_count, to_8_bits
+
+_GREY, _RGB, _YCBCR, _JPEG = 1, 2, 6, 7
+_CACHE_BYTES = 192 * 2**20
+_MICRONS = {"µm": 1.0, "μm": 1.0, "um": 1.0, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}
+
+
+def is_plain(page: Any) -> bool:
+    """Whether a page's decoded values are its upright colours."""
+    colours = page.photometric in (_GREY, _RGB) or (page.photometric == _YCBCR and page.compression == _JPEG)
+    return bool(colours and page.tags.valueof("Orientation", 1) == 1 and page.imagedepth == 1)
+
+
+def stated_resolution(tiff: Any) -> tuple[float, float] | None:
+    """Microns per pixel across and down, from OME's, Aperio's, ImageJ's or TIFF's own fields."""
+    page = tiff.pages.first
+    if tiff.is_ome:
+        pixels = ElementTree.fromstring(tiff.ome_metadata).find(".//{*}Pixels")
+        if pixels is not None and pixels.get("PhysicalSizeX"):
+            across, down = (
+                float(pixels.get(key, 0)) * _MICRONS.get(pixels.get(f"{key}Unit", "µm"), 0)
+                for key in ("PhysicalSizeX", "PhysicalSizeY")
+            )
+            return across, down or across
+    if found := re.search(r"\|\s*MPP\s*=\s*(\d*[.,]?\d+)", page.description):
+        return (float(found[1].replace(",", ".")),) * 2
+    if "XResolution" not in page.tags:
+        return None
+    unit = {2: 25400.0, 3: 1e4, 4: 1e3, 5: 1.0}.get(int(page.resolutionunit))
+    if tiff.is_imagej and tiff.imagej_metadata.get("unit") in ("micron", "um", "µm", "\\u00B5m"):
+        unit = 1.0
+    across, down = page.resolution
+    return (unit / across, unit / down) if unit and across and down else None
+
+
+class TiffPyramid:
+    """Tiled or striped, with the channels interleaved, in planes, or on one page each."""
+
+    def __init__(self, tiff: Any) -> None:
+        import_extra("imagecodecs", "slides", "reading this slide")
+        self._tiff, self._lock, self.resolution = tiff, threading.Lock(), stated_resolution(tiff)
+        series = tiff.series[0]
+        lengths = dict(zip(series.axes, series.shape))
+        if stacked := [f"{n} along {axis}" for axis, n in lengths.items() if axis not in "YXSC" and n > 1]:
+            raise InputError(f"holds a stack of pictures ({', '.join(stacked)}); export a single plane")
+        channels = lengths.get("C", 1) * lengths.get("S", 1)
+        self._alpha = channels == 4 and series.keyframe.photometric == _RGB
+        if channels > 3 and not self._alpha:
+            raise InputError(f"has {channels} channels; export up to three of them as red, green and blue")
+        self._levels = [[page.aspage() for page in level.pages] for level in series.levels]
+        if len(self._levels) == 1 and len(self._levels[0]) == 1:
+            self._levels += _unlisted_levels(tiff)
+        for page in (page for pages in self._levels for page in pages):
+            check_pixel_count(*_chunk_shape(page))
+            ends = np.add(page.dataoffsets, page.databytecounts)
+            if ends.max() > tiff.filehandle.size:
+                raise InputError("truncated slide: its pixels run past the end of the file")
+        self.sizes = [(pages[0].imagewidth, pages[0].imagelength) for pages in self._levels]
+        self.downsamples = [_downsample(self.sizes[0], size) for size in self.sizes]
+        rows, columns = _chunk_shape(self._levels[0][0])
+        self._chunk = lru_cache(max(2, _CACHE_BYTES // (3 * rows * columns)))(self._decode)
+        self._peak: float | None = None
+        if series.dtype.kind == "u" and series.dtype.itemsize > 1:
+            self._peak = self._white_level()
+
+    def _white_level(self) -> float:
+        """12-bit data often lies in a 16-bit file, so the bits in use are taken from the coarsest level."""
+        level = len(self.sizes) - 1
+        (width, height), (rows, columns) = self.sizes[level], _chunk_shape(self._levels[level][0])
+        places = list(np.ndindex(-(-height // rows), -(-width // columns)))
+        peak = max(int(self._values(level, *place).max()) for place in places[:: 1 + len(places) // 64])
+        return float(2 ** max(8, peak.bit_length()) - 1)
+
+    def _values(self, level: int, row: int, column: int) -> np.ndarray:
+        planes = []
+        for page in self._levels[level]:
+            rows, columns = _chunk_shape(page)
+            across, down = -(-page.imagewidth // columns), -(-page.imagelength // rows)
+            separate = page.samplesperpixel if page.planarconfig == 2 else 1
+            for plane in range(separate):
+                index = (plane * down + row) * across + column
+                with self._lock:
+                    self._tiff.filehandle.seek(page.dataoffsets[index])
+                    data = self._tiff.filehandle.read(page.databytecounts[index])
+                    decode = page.decode
+                if data:
+                    planes.append(decode(data, index, jpegtables=page.jpegtables)[0][0])
+                else:  # not scanned
+                    blank = 255 if page.photometric != _GREY and page.dtype == np.uint8 else 0
+                    planes.append(
+                        np.full((rows, columns, page.samplesperpixel // separate), blank, page.dtype)
+                    )
+        return np.asarray(planes[0] if len(planes) == 1 else np.concatenate(planes, -1))
+
+    def _decode(self, level: int, row: int, column: int) -> np.ndarray:
+        values = self._values(level, row, column)
+        values = to_8_bits(values if self._peak is None else np.minimum(values / np.float32(self._peak), 1))
+        if self._alpha:
+            return (255 - (255 - values[..., :3]) * (values[..., 3:] / np.float32(255))).astype(np.uint8)
+        return np.pad(values, ((0, 0), (0, 0), (0, 1))) if values.shape[2] == 2 else values
+
+    def region(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
+        rows, columns = _chunk_shape(self._levels[level][0])
+        out = np.empty((height, width, 3), np.uint8)
+        for top in range(y - y % rows, y + height, rows):
+            for left in range(x - x % columns, x + width, columns):
+                chunk = self._chunk(level, top // rows, left // columns)
+                y0, y1 = max(y, top), min(y + height, top + rows)
+                x0, x1 = max(x, left), min(x + width, left + columns)
+                out[y0 - y : y1 - y, x0 - x : x1 - x] = chunk[y0 - top : y1 - top, x0 - left : x1 - left]
+        return out
+
+    def close(self) -> None:
+        self._chunk.cache_clear()
+        self._tiff.close()
+
+
+def _chunk_shape(page: Any) -> tuple[int, int]:
+    if page.is_tiled:
+        return page.tilelength, page.tilewidth
+    return min(page.rowsperstrip, page.imagelength), page.imagewidth
+
+
+def _unlisted_levels(tiff: Any) -> list[list[Any]]:
+    """Tiled pages that show the first at a smaller size, which some writers do not mark as its levels."""
+    levels = [tiff.pages.first]
+    for page in (series.keyframe for series in tiff.series[1:]):
+        last = levels[-1]
+        ratio = last.imagewidth / page.imagewidth
+        alike = page.is_tiled and is_plain(page) and page.samplesperpixel == last.samplesperpixel
+        if alike and ratio > 1.4 and abs(last.imagelength / ratio - page.imagelength) <= 2:
+            levels.append(page)
+    return [[page] for page in levels[1:]]
+
+
+def _downsample(full: tuple[int, int], size: tuple[int, int]) -> float:
+    """A level's size is rounded, so a whole factor that explains it is the true one."""
+    ratio = max(full) / max(size)
+    return float(round(ratio)) if abs(max(full) / round(ratio) - max(size)) < 1 else ratio

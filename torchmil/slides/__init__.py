@@ -1,0 +1,1 @@
+"""Tissue, tilings and stains, as plain arrays. Files are read in `torchmil.io.slides`."""

@@ -1,0 +1,50 @@
+"""Normalise haematoxylin and eosin by Macenko's method: one estimate per slide, one matrix per pixel."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmil.runtime import full_precision, upload
+
+REFERENCE = ((1.05, 0.20), (1.25, 0.80), (0.62, 0.35))
+"""The optical densities of red, green and blue (rows) in strong haematoxylin and strong eosin (columns)."""
+
+_GLASS = 245.0
+
+
+class Stains(NamedTuple):
+    """A slide's ``(3, 2)`` densities, laid out as `REFERENCE` is, and the ``(3,)`` colour of its glass."""
+
+    densities: np.ndarray
+    glass: np.ndarray
+
+
+def estimate_stains(pixels: np.ndarray, glass: tuple[int, int, int]) -> Stains | None:
+    """From ``(N, 3)`` uint8 pixels of tissue. None if they do not show two stains."""
+    white = np.array(glass, dtype=np.float64)
+    density = -np.log(np.maximum(pixels, 1) / white)
+    density = density[np.linalg.norm(density, axis=1) > 0.25]
+    if len(density) < 100:
+        return None
+    plane = np.linalg.eigh(density.T @ density)[1][:, :0:-1]
+    plane = plane * np.sign(plane[:, :1].sum())
+    along, across = (density @ plane).T
+    angles = np.percentile(np.arctan2(across, along), [1, 99])
+    if angles[1] - angles[0] < 0.05:
+        return None
+    vectors = plane @ np.stack([np.cos(angles), np.sin(angles)])
+    vectors = vectors[:, np.argsort(-vectors[0])]  # haematoxylin absorbs more red
+    strong = np.percentile(density @ np.linalg.pinv(vectors).T, 99, axis=0)
+    return Stains(vectors * strong, white)
+
+
+@full_precision
+def normalize_stains(tiles: Tensor, stains: Stains, reference: Tensor) -> Tensor:
+    """``(B, 3, H, W)`` uint8 tiles, as they would look with the ``(3, 2)`` reference's stains."""
+    unmix = upload(np.linalg.pinv(stains.densities).astype(np.float32), tiles.device)
+    glass = upload(stains.glass.astype(np.float32), tiles.device)
+    logs = (tiles.flatten(2).clamp_min(1) / glass[:, None]).log_()
+    mixed = (reference @ unmix @ logs).exp_().mul_(_GLASS)
+    return mixed.round_().clamp_(0, 255).to(torch.uint8).view(tiles.shape)

@@ -1,0 +1,85 @@
+"""How a slide is cut into tiles."""
+
+from dataclasses import KW_ONLY, asdict, dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from torchmil.errors import InputError, check_count, check_positive
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Work on slides tile by tile, at one scale whatever the scanner.
+
+    Args:
+        mpp: microns per pixel of a tile. 0.5 is about a 20x objective.
+        size: the side of a tile, in pixels.
+        overlap: the share of a tile's side that its neighbour covers too. By default tiles do not
+            overlap, except that a model fitted on images takes 0.5, which hides the seams.
+        min_tissue: the share of a tile that must be tissue.
+        stain: whether to normalise each slide's haematoxylin and eosin.
+        keep_ink: whether to keep what has the colour of a pen, as a blue or green stain needs.
+        slide_mpp: the resolution of the files themselves, if they lack it or get it wrong. It describes
+            files and not a model, so it is not saved.
+
+    >>> Tiling(mpp=0.5, size=224).extent(slide_mpp=0.25)
+    448
+    """
+
+    mpp: float = 0.5
+    size: int = 224
+    _: KW_ONLY
+    overlap: float | None = None
+    min_tissue: float = 0.25
+    stain: bool = False
+    keep_ink: bool = False
+    slide_mpp: float | None = None
+
+    def __post_init__(self) -> None:
+        check_positive("mpp", self.mpp)
+        check_count("the tile size", self.size, 16)
+        check_positive("slide_mpp", self.slide_mpp, optional=True)
+        for name, value, most in (("overlap", self.overlap or 0, 0.9), ("min_tissue", self.min_tissue, 1)):
+            if not isinstance(value, Real) or not 0 <= float(value) <= most:
+                raise InputError(f"{name} must be a share from 0 to {most}, got {value!r}")
+
+    def settings(self) -> dict[str, Any]:
+        """What a model file keeps."""
+        return {name: value for name, value in asdict(self).items() if name != "slide_mpp"} | {
+            "mpp": float(self.mpp),
+            "size": int(self.size),
+            "overlap": float(self.overlap or 0),
+        }
+
+    def extent(self, slide_mpp: float) -> int:
+        """The side of a tile in the full-resolution pixels of a slide."""
+        return max(1, round(self.size * self.mpp / slide_mpp))
+
+
+def tile_corners(
+    tissue: np.ndarray, size: tuple[int, int], extent: int, tiling: Tiling, *, to_edges: bool = False
+) -> np.ndarray:
+    """``(N, 2)`` corners (x, y), row by row, of the tiles that hold enough of the ``(h, w)`` tissue mask.
+
+    Tiles lie on a grid inside the slide, whose ``size`` is its width and height. ``to_edges`` adds a
+    row and a column that end at its far edges.
+
+    >>> tile_corners(np.array([[False, True]]), (200, 100), 100, Tiling()).tolist()
+    [[100, 0]]
+    """
+    stride = max(1, round(extent * (1 - (tiling.overlap or 0))))
+    starts, edges = [], []
+    for length, cells in zip(size, tissue.shape[::-1]):
+        last = max(0, length - extent)
+        start = np.arange(0, last + 1, stride)
+        starts.append(np.union1d(start, [last]) if to_edges else start)
+        low = np.minimum(np.rint(starts[-1] * cells / length).astype(int), cells - 1)
+        edges.append((low, np.rint((starts[-1] + extent) * cells / length).astype(int).clip(low + 1, cells)))
+    (left, right), (top, bottom) = edges
+    sums = np.pad(tissue, ((1, 0), (1, 0))).cumsum(0, dtype=np.int32).cumsum(1, dtype=np.int32)
+    bands = sums[bottom] - sums[top]
+    shares = (bands[:, right] - bands[:, left]) / np.outer(bottom - top, right - left)
+    rows, columns = np.nonzero((shares >= tiling.min_tissue) & (shares > 0))
+    return np.stack([starts[0][columns], starts[1][rows]], 1).astype(np.int64)
