@@ -12,6 +12,8 @@ _QUICK = {
     "GPMIL": {"inducing": 16, "max_steps": 40},
     "EBMIL": {"rounds": 20},
     "AttentionMIL": {"hidden": 16, "learning_rate": 0.01},
+    "CLAM": {"hidden": 16, "learning_rate": 0.01},
+    "TransMIL": {"hidden": 16, "heads": 2, "learning_rate": 0.005},
     "DiverseDensity": {"starts": 2, "steps": 40},
     "MIBoosting": {"rounds": 30},
 }

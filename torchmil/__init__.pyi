@@ -14,6 +14,7 @@ from .features.region_features import RegionFeatures as RegionFeatures
 from .io.labels import Labels as Labels
 from .learners.attention_mil import AttentionMIL as AttentionMIL
 from .learners.citation_knn import CitationKNN as CitationKNN
+from .learners.clam import CLAM as CLAM
 from .learners.diverse_density import DiverseDensity as DiverseDensity
 from .learners.ebmil import EBMIL as EBMIL
 from .learners.ensemble import Ensemble as Ensemble
@@ -22,6 +23,7 @@ from .learners.linear_probe import LinearProbe as LinearProbe
 from .learners.mi_boosting import MIBoosting as MIBoosting
 from .learners.one_norm_svm import OneNormSVM as OneNormSVM
 from .learners.set_kernel_gp import SetKernelGP as SetKernelGP
+from .learners.transmil import TransMIL as TransMIL
 from .runtime import local_device as local_device
 from .segmentation.jseg import JSEG as JSEG
 from .segmentation.ncut import NCut as NCut

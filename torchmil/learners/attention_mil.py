@@ -1,9 +1,11 @@
 """Attention-based multiple-instance learning (Ilse, Tomczak and Welling)."""
 
+import math
 from typing import Any
 
 from torch import Tensor
 
+from torchmil.learners.core.minibatches import Minibatches
 from torchmil.learners.core.neural import NeuralLearner
 from torchmil.nn.attention import AttentionNetwork
 from torchmil.runtime import Device, seeded
@@ -20,8 +22,10 @@ class AttentionMIL(NeuralLearner):
 
     Args:
         hidden: the number of units in the hidden layer. The attention has half as many.
-        epochs: the number of passes over the bags. Training always takes at least 200 steps.
+        epochs: the number of passes over the bags. Training always takes at least 200 steps. Slides make
+            fewer passes, since a step holds at most 8,192 instances: ``history_`` tells how many.
         batch_size: the number of bags per step.
+        max_instances: in training, a larger bag is a fresh sample of this many instances. None takes all.
         learning_rate, weight_decay: the settings of the AdamW optimiser.
         dropout: the fraction of hidden units that is dropped in training.
         standardize: whether to scale each column, and to give each feature source the same variance.
@@ -31,6 +35,7 @@ class AttentionMIL(NeuralLearner):
 
     Attributes:
         network_: the fitted `torchmil.nn.AttentionNetwork`.
+        history_: the loss as training went, as a list of dicts.
 
     In this example, a bag is positive if it holds an instance near 5.
 
@@ -47,6 +52,7 @@ class AttentionMIL(NeuralLearner):
         hidden: int = 128,
         epochs: int = 30,
         batch_size: int = 32,
+        max_instances: int | None = 1024,
         learning_rate: float = 2e-3,
         weight_decay: float = 0.1,
         dropout: float = 0.25,
@@ -58,6 +64,10 @@ class AttentionMIL(NeuralLearner):
         super().__init__(standardize, seed, device, memory_budget)
         self.hidden, self.epochs, self.batch_size = hidden, epochs, batch_size
         self.learning_rate, self.weight_decay, self.dropout = learning_rate, weight_decay, dropout
+        self.max_instances = max_instances
+
+    def _steps(self, batches: Minibatches) -> int:
+        return max(batches.steps_per_epoch, self.epochs * math.ceil(len(batches.labelled) / self.batch_size))
 
     def _network(self, state: dict[str, Tensor] | None) -> AttentionNetwork:
         hidden = self.hidden if state is None else len(state["network_.encoder.weight"])

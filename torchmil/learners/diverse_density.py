@@ -9,7 +9,8 @@ from torchmil.errors import check_count, check_positive
 from torchmil.functional.prototypes import prototype_distance
 from torchmil.functional.segments import bag_sum
 from torchmil.learners.core.base import Learner
-from torchmil.learners.core.descent import descend, minibatches
+from torchmil.learners.core.descent import descend
+from torchmil.learners.core.minibatches import Minibatches
 from torchmil.learners.core.scaling import ScaledBags
 from torchmil.runtime import Device
 
@@ -51,6 +52,9 @@ class DiverseDensity(Learner):
         super().__init__(standardize, seed, device, memory_budget)
         self.starts, self.steps, self.learning_rate = starts, steps, learning_rate
 
+    def training_options(self) -> frozenset[str]:
+        return frozenset({"validation", "callback", "checkpoint"})
+
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> None:
         check_count("starts", self.starts)
         check_count("steps", self.steps)
@@ -70,14 +74,21 @@ class DiverseDensity(Learner):
         points = candidates.take_along_dim(chosen[..., None], 1).requires_grad_()
         scales = torch.full_like(points, start).requires_grad_()
         groups_ = [{"params": [points], "lr": self.learning_rate / data.width**0.5}, {"params": [scales]}]
+
+        def keep_best_start() -> None:
+            best = _total_loss(data, y, points, scales).argmin(1)[:, None, None]
+            self.points_, self.scales_ = points.take_along_dim(best, 1), scales.take_along_dim(best, 1)
+
+        monitor = self._monitor(data, y, keep_best_start)
         descend(
             lambda bags, marks: _loss(bags, marks, points, scales).sum() / len(bags),
-            minibatches(data, y, 256, rng),
+            Minibatches(data, y, 256, rng),
             torch.optim.Adam(groups_, self.learning_rate, fused=True),
             self.steps,
+            monitor,
         )
-        best = _total_loss(data, y, points, scales).argmin(1)[:, None, None]
-        self.points_, self.scales_ = points.take_along_dim(best, 1), scales.take_along_dim(best, 1)
+        keep_best_start()
+        self.history_ = monitor.history
 
     def _floats_per_instance(self) -> int:
         return self.n_features_in_ + 4 * len(self.points_)

@@ -14,6 +14,7 @@ from torchmil.functional.prototypes import nearest_squared
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.boosting import boost
 from torchmil.learners.core.prototype_search import PrototypeSearch, centre_counts
+from torchmil.learners.core.rounds import follow_rounds
 from torchmil.learners.core.scaling import ScaledBags
 from torchmil.runtime import Device
 
@@ -119,6 +120,9 @@ class EBMIL(Learner):
         check_positive("delta2", self.delta2, optional=True)
         check_count("max_prototypes", self.max_prototypes)
 
+    def training_options(self) -> frozenset[str]:
+        return frozenset({"validation", "callback"})
+
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> None:
         self._check_settings()
         labels = y.cpu().numpy()
@@ -152,6 +156,12 @@ class EBMIL(Learner):
         margin = ((scores * taken).sum(1) / 4).clamp_min(0.5)
         self.edges_, self.answers_ = edges, answers * (taken / margin[:, None])[..., None]
         self._keep_prototypes(data, source.flatten(), origin.flatten(), vectors.flatten(0, 1))
+        monitor = self._monitor(data, y)
+        kept = follow_rounds(self._votes, answers.shape[1], self._floats_per_instance(), data, y, monitor)
+        self.edges_, self.answers_, self.choices_ = (
+            x[:, :kept].contiguous() for x in (self.edges_, self.answers_, self.choices_)
+        )
+        self.history_ = monitor.history
 
     def _choose_delta2(self, data: ScaledBags, y: np.ndarray, groups: np.ndarray | None) -> float:
         if self.delta2 is not None:
@@ -212,12 +222,16 @@ class EBMIL(Learner):
         return 2 * len(self.origins_) + 6 * self.choices_.numel()
 
     def _predict(self, bags: Bags) -> Tensor:
+        return self._votes(bags).sum(2).sigmoid()
+
+    def _votes(self, bags: Bags) -> Tensor:
+        """``(B, T, rounds)``: what each round adds to the logits."""
         squared = [
             nearest_squared(bags.with_instances(bags.instances[:, columns]), vectors, self._tile_budget).T
             for _, columns, vectors in self._prototypes()
         ]
         bins = torch.searchsorted(self.edges_, torch.cat(squared)[self.choices_])
-        return self.answers_.gather(2, bins).sum(1).sigmoid().T
+        return self.answers_.gather(2, bins).permute(2, 0, 1)
 
     def explain(self) -> dict[str, list[Prototype]]:
         """Return each term's list of `Prototype` records, in falling order of absolute weight.

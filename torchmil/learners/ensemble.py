@@ -1,6 +1,7 @@
 """Several learners, weighted and calibrated on held-out predictions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,7 @@ class Ensemble(Learner):
 
     Attributes:
         members_: the members, fitted on all bags.
+        history_: that of the first member that iterates, which is also the one that a callback follows.
         weights_: each member's share of the combined score.
         source_weights_: each feature source's share of the variance, as a multiple of an equal share.
 
@@ -80,6 +82,13 @@ class Ensemble(Learner):
         members = self.members_ if "members_" in self._modules else self._unfitted_members()
         return {**super().settings(), "members": [LEARNERS.describe(member) for member in members]}
 
+    def training_options(self) -> frozenset[str]:
+        members = self.members if isinstance(self.members, Sequence) else ()
+        if self.members is None:
+            members = self._unfitted_members()
+        options = [member.training_options() for member in members if isinstance(member, Learner)]
+        return frozenset().union(*options)
+
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor:
         check_count("folds", self.folds, 2)
         if groups is not None and groups.max() == 0:
@@ -88,13 +97,18 @@ class Ensemble(Learner):
         folds = assign_folds(labels, groups, self.folds, self.seed)
         members, scores = self._unfitted_members(len(data) <= _FEW_BAGS and data.total <= _FEW_INSTANCES), []
         task = Classes() if isinstance(self.task, Classes) else Terms()  # members see y as a matrix
+        training, quiet = self._training, replace(self._training, callback=None)
         for member in members:
             member.set_params(
                 device=str(data.device), memory_budget=member.memory_budget or self._tile_budget
             )
-            held_out = member.fit_terms(data.store, labels, groups, task, self.source_weights_)
+            held_out = member.fit_terms(data.store, labels, groups, task, self.source_weights_, training)
+            if member.training_options() and not self.history_:
+                self.history_, training = member.history_, quiet
             scores.append(
-                member.cross_predict_terms(data.store, labels, groups, folds, task, self.source_weights_)
+                member.cross_predict_terms(
+                    data.store, labels, groups, folds, task, self.source_weights_, quiet
+                )
                 if held_out is None
                 else held_out
             )
@@ -167,5 +181,8 @@ class Ensemble(Learner):
 class _Unscaled(ScaledBags):
     """Members scale the bags in their own ways, so the ensemble hands them on as they are."""
 
-    def whole(self, span: slice = slice(None), columns: slice = slice(None)) -> Bags:
-        return self.store.read_bags(span)
+    def _prepare(self, bags: Bags, columns: slice) -> Bags:
+        return bags
+
+    def means(self) -> Tensor:
+        return self.store.statistics[:, 0] if self.store.large else super().means()

@@ -12,8 +12,10 @@ from torchmil.bags import Bags
 from torchmil.decisions.tasks import Binary
 from torchmil.errors import check_count, check_positive
 from torchmil.functional.kmeans import kmeans
-from torchmil.learners.core.base import BagsLike, Learner
-from torchmil.learners.core.descent import descend, labelled_bags, minibatches
+from torchmil.learners.core.arguments import BagsLike
+from torchmil.learners.core.base import Learner
+from torchmil.learners.core.descent import descend
+from torchmil.learners.core.minibatches import Minibatches
 from torchmil.learners.core.scaling import ScaledBags
 from torchmil.nn.gp import InstanceGP, median_distance
 from torchmil.nn.likelihood import BagELBO, SoftmaxBagLikelihood
@@ -55,6 +57,7 @@ class GPMIL(Learner):
     Attributes:
         gp_, likelihood_: the fitted `torchmil.nn.InstanceGP` and `torchmil.nn.SoftmaxBagLikelihood`.
         steps_: the number of steps that training took.
+        history_: the loss as training went, as a list of dicts.
 
     In this example, a bag is positive if it holds an instance near 5.
 
@@ -96,6 +99,9 @@ class GPMIL(Learner):
         self.kl_weight, self.learn_inducing, self.batch_size = kl_weight, learn_inducing, batch_size
         self.learning_rate, self.max_steps, self.tolerance = learning_rate, max_steps, tolerance
 
+    def training_options(self) -> frozenset[str]:
+        return frozenset({"validation", "callback", "checkpoint"})
+
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> None:
         for name in ("inducing", "batch_size", "max_steps"):
             check_count(name, getattr(self, name))
@@ -118,21 +124,25 @@ class GPMIL(Learner):
         gp.mean_module.constant.copy_(y.nanmean(0).logit())
         if gp.mixing is not None:
             gp.mixing.copy_(_mixing_from_labels(y, gp.mixing))
-        count = len(labelled_bags(y))
-        elbo = BagELBO(self.likelihood_, gp, count, self.kl_weight)
-        with seeded(self.seed):
-            self.steps_ = descend(
-                lambda bags, labels: -elbo(gp(bags.instances), labels, sizes=bags.sizes),
-                minibatches(data, y, self.batch_size, rng),
-                self._optimizer(data.width),
-                self.max_steps,
-                self.tolerance,
-                window=min(100, max(25, count // self.batch_size)),
-            )
         draws = Draws(self.seed, data.device)
         self.frequencies_ = draws.normal(data.width, _WAVES)
         self.phases_ = draws.uniform(_WAVES) * 2 * math.pi
         self.wave_noise_, self.inducing_noise_ = (_antithetic(draws, n) for n in (_WAVES, len(points)))
+        batches, monitor = Minibatches(data, y, self.batch_size, rng), self._monitor(data, y)
+        count = len(batches.labelled)
+        elbo = BagELBO(self.likelihood_, gp, count, self.kl_weight)
+        with seeded(self.seed):
+            self.steps_ = descend(
+                lambda bags, labels: -elbo(gp(bags.instances), labels, sizes=bags.sizes),
+                batches,
+                self._optimizer(data.width),
+                self.max_steps,
+                monitor,
+                tolerance=self.tolerance,
+                window=min(100, max(25, count // self.batch_size)),
+                generator=torch.default_generator,
+            )
+        self.history_ = monitor.history
 
     def _optimizer(self, width: int) -> torch.optim.Optimizer:
         # Adam moves every coordinate alike, and scaled columns have a deviation of 1 / sqrt(width).

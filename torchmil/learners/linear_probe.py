@@ -48,7 +48,7 @@ class LinearProbe(Learner):
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor:
         check_positive("C", self.C, optional=True)
         check_count("folds", self.folds, 2)
-        means = torch.cat([area_means(chunk) for chunk in data.chunks()])
+        means = data.area_means()
         origin, spread = means.mean(0), means.std(0, correction=0)
         spread = spread if self.standardize else spread.square().mean().sqrt().expand_as(spread)
         scale = torch.where(spread > 1e-6 / data.width**0.5, 1 / spread, 0)

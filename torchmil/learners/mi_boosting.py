@@ -10,6 +10,7 @@ from torchmil.functional.segments import bag_mean
 from torchmil.kernels.tiles import squared_distance
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.boosting import quantile_edges
+from torchmil.learners.core.rounds import follow_rounds
 from torchmil.learners.core.scaling import ScaledBags
 from torchmil.runtime import Device
 
@@ -52,6 +53,9 @@ class MIBoosting(Learner):
         super().__init__(standardize, seed, device, memory_budget)
         self.rounds, self.cuts, self.prototypes = rounds, cuts, prototypes
 
+    def training_options(self) -> frozenset[str]:
+        return frozenset({"validation", "callback"})
+
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> None:
         check_count("rounds", self.rounds)
         check_count("cuts", self.cuts)
@@ -79,6 +83,19 @@ class MIBoosting(Learner):
         pick = torch.stack(picks, 1)
         self.steps_, self.columns_ = torch.stack(steps, 1), (pick // self.cuts).clamp_max(len(edges) - 1)
         self.cuts_ = torch.cat([edges.flatten(), edges.new_full((1,), -torch.inf)])[pick]
+        monitor = self._monitor(data, y)
+        kept = follow_rounds(self._votes, self.rounds, self._floats_per_instance(), data, y, monitor)
+        self.steps_, self.columns_, self.cuts_ = (
+            x[:, :kept] for x in (self.steps_, self.columns_, self.cuts_)
+        )
+        self.history_ = monitor.history
+
+    def _votes(self, bags: Bags) -> Tensor:
+        """``(B, T, rounds)``: what each round adds to the logits. The first has the bias too."""
+        above = self._columns(bags.instances)[:, self.columns_].gt_(self.cuts_)
+        votes = (2 * bag_mean(above, bags.sizes) - 1) * self.steps_
+        votes[..., 0] += self.bias_
+        return 2 * votes
 
     def _columns(self, x: Tensor) -> Tensor:
         """The features, then the squared distances to the prototypes, of which format 1 files have none."""

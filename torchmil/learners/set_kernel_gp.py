@@ -75,7 +75,7 @@ class SetKernelGP(Learner):
         labels = y.cpu().numpy()
         chosen = _inducing_bags(labels, self.inducing or _affordable(data), np.random.default_rng(self.seed))
         rows = torch.as_tensor(chosen, device=y.device)
-        extremes = torch.cat([set_kernels.extremes(chunk) for chunk in data.chunks(data.width)])
+        extremes = _extremes(data)
         self.extremes_ = extremes[rows]
         between = torch.cat([self._fit_distances(data, chosen), self._minimax(extremes)])
         self.scales_, self.mean_ = between[:, rows].mean((1, 2)).clamp_min(1e-6), y.nanmean(0)
@@ -116,7 +116,7 @@ class SetKernelGP(Learner):
 
     def _fit_scenes(self, data: ScaledBags, rows: Tensor) -> Tensor | None:
         """Keep the inducing bags' pictures as wholes, and return every bag's cosines with them."""
-        if (areas := data.whole(slice(0, 1)).areas) is None:
+        if (areas := data.store.first.areas) is None:
             return None
         bands = torch.cat(
             [set_kernels.band_means(chunk, areas.shape[1]) for chunk in data.chunks(data.width)]
@@ -183,6 +183,13 @@ class SetKernelGP(Learner):
             between = torch.cat([between, self._minimax(set_kernels.extremes(bags))])
         latent = self._kernel(between, self.minimax_, self._scene_cosines(bags)) @ self.weights_ + self.mean_
         return self.task.activate(self.link_((latent - 0.5).float()[None]))
+
+
+def _extremes(data: ScaledBags) -> Tensor:
+    if not data.store.large:
+        return torch.cat([set_kernels.extremes(chunk) for chunk in data.chunks(data.width)])
+    least, greatest = (data.scale(data.store.statistics[:, i]) for i in (2, 3))
+    return torch.cat([greatest, -least], 1)
 
 
 def _affordable(data: ScaledBags) -> int:

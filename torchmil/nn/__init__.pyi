@@ -1,7 +1,9 @@
 from .attention import AttentionNetwork as AttentionNetwork
+from .clam import CLAMNetwork as CLAMNetwork
 from .gp import InstanceGP as InstanceGP
 from .likelihood import BagELBO as BagELBO
 from .likelihood import SoftmaxBagLikelihood as SoftmaxBagLikelihood
 from .pooling import BagPool as BagPool
 from .pooling import GatedAttentionPool as GatedAttentionPool
 from .pooling import PrototypeMap as PrototypeMap
+from .transmil import TransMILNetwork as TransMILNetwork

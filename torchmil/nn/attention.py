@@ -5,8 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchmil.bags import Bags
-from torchmil.errors import InputError, check_count
+from torchmil.errors import check_count
 from torchmil.functional.segments import bag_sum, spread
+from torchmil.nn.checks import check_bags, check_dropout
+from torchmil.nn.dropout import drop
 from torchmil.nn.pooling import GatedAttentionPool
 
 
@@ -32,8 +34,7 @@ class AttentionNetwork(nn.Module):
     def __init__(self, features: int, terms: int, hidden: int = 128, dropout: float = 0.25) -> None:
         super().__init__()
         check_count("hidden", hidden, 2)
-        if not 0 <= dropout < 1:
-            raise InputError(f"dropout must be at least 0 and below 1, got {dropout}")
+        check_dropout(dropout)
         self.encoder, self.dropout = nn.Linear(features, hidden), dropout
         self.pool = GatedAttentionPool(hidden, terms, hidden // 2)
 
@@ -43,12 +44,9 @@ class AttentionNetwork(nn.Module):
         return self.pool.classifier.bias
 
     def _encode(self, bags: Bags, generator: torch.Generator | None) -> Bags:
+        check_bags(self, bags, self.encoder.in_features)
         hidden = F.relu(self.encoder(bags.instances))
-        if self.training:
-            hidden = hidden * (
-                torch.empty_like(hidden).uniform_(generator=generator).ge_(self.dropout) / (1 - self.dropout)
-            )
-        return bags.with_instances(hidden)
+        return bags.with_instances(drop(hidden, self.dropout * self.training, generator))
 
     def forward(self, bags: Bags, generator: torch.Generator | None = None) -> Tensor:
         """Return ``(B, terms)`` logits. ``generator`` draws the dropout, and must be on the bags' device."""

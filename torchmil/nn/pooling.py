@@ -9,6 +9,7 @@ from torchmil.bags import Bags
 from torchmil.errors import check_choice, check_positive
 from torchmil.functional.prototypes import prototype_similarity
 from torchmil.functional.segments import bag_log_softmax, bag_logsumexp, bag_max, bag_mean, bag_sum
+from torchmil.nn.checks import check_bags
 from torchmil.runtime import at_least_float32
 
 _POOLS = {"mean": bag_mean, "max": bag_max, "sum": bag_sum, "logsumexp": bag_logsumexp}
@@ -32,6 +33,7 @@ class BagPool(nn.Module):
         self.mode = mode
 
     def forward(self, bags: Bags) -> Tensor:
+        check_bags(self, bags)
         return _POOLS[self.mode](at_least_float32(bags.instances), bags.sizes)  # type: ignore[operator]
 
 
@@ -39,7 +41,8 @@ class GatedAttentionPool(nn.Module):
     """Ilse, Tomczak and Welling's gated attention and a linear classifier, with one head per term.
 
     Call it on B `Bags`. It returns ``(B, terms)`` logits, not pooled features or probabilities. Train it
-    with ``binary_cross_entropy_with_logits``, and apply a sigmoid for probabilities.
+    with ``binary_cross_entropy_with_logits``, and apply a sigmoid for probabilities. `embed` gives the
+    pooled features.
 
     A head's weights a are the softmax over the bag of w . (tanh(V x) * sigmoid(U x)). The bag's logit is
     the sum of a times each instance's logit, which equals classifying the weighted mean of the instances.
@@ -48,6 +51,7 @@ class GatedAttentionPool(nn.Module):
         features: the number of columns per instance.
         terms: the number of terms.
         hidden: the number of units in the attention.
+        shared: whether one head serves all the terms.
 
     All the attention of a bag of one goes to its instance, so the result is that instance's logits:
 
@@ -57,17 +61,31 @@ class GatedAttentionPool(nn.Module):
     ((2, 3), True)
     """
 
-    def __init__(self, features: int, terms: int, hidden: int = 64) -> None:
+    def __init__(self, features: int, terms: int, hidden: int = 64, *, shared: bool = False) -> None:
         super().__init__()
         self.gates = nn.Linear(features, 2 * hidden)
-        self.heads = nn.Linear(hidden, terms, bias=False)
+        self.heads = nn.Linear(hidden, 1 if shared else terms, bias=False)
         self.classifier = nn.Linear(features, terms)
+
+    def _log_weights(self, bags: Bags) -> Tensor:
+        check_bags(self, bags, self.gates.in_features)
+        content, gate = self.gates(bags.instances).chunk(2, -1)
+        energy = at_least_float32(self.heads(torch.tanh(content) * torch.sigmoid(gate)))
+        return bag_log_softmax(energy, bags.sizes)
 
     def instance_terms(self, bags: Bags) -> tuple[Tensor, Tensor]:
         """Return each instance's log attention weight and its logit, both ``(instances, terms)``."""
-        content, gate = self.gates(bags.instances).chunk(2, -1)
-        energy = at_least_float32(self.heads(torch.tanh(content) * torch.sigmoid(gate)))
-        return bag_log_softmax(energy, bags.sizes), at_least_float32(self.classifier(bags.instances))
+        log_weights, logits = self._log_weights(bags), at_least_float32(self.classifier(bags.instances))
+        return log_weights.expand_as(logits), logits
+
+    def embed(self, bags: Bags) -> Tensor:
+        """Return ``(B, heads, features)``: each head's weighted mean of the instances, which it classifies.
+
+        >>> tuple(GatedAttentionPool(features=4, terms=3).embed(Bags([torch.ones(5, 4)])).shape)
+        (1, 3, 4)
+        """
+        weights = self._log_weights(bags).clamp_min(-60).exp()
+        return torch.stack([bag_sum(head[:, None] * bags.instances, bags.sizes) for head in weights.T], 1)
 
     def forward(self, bags: Bags) -> Tensor:
         log_weights, logits = self.instance_terms(bags)
@@ -96,4 +114,5 @@ class PrototypeMap(nn.Module):
         self.log_delta2 = nn.Parameter(self.prototypes.new_tensor(delta2).log())
 
     def forward(self, bags: Bags) -> Tensor:
+        check_bags(self, bags)
         return prototype_similarity(bags, self.prototypes, self.log_delta2.exp())

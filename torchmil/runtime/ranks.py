@@ -1,6 +1,7 @@
 """Sharing work between the processes that ``torchrun`` starts. With one process, all of it is trivial."""
 
 import os
+import socket
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from torchmil.errors import InputError
 from torchmil.runtime.devices import Device, local_device
@@ -46,6 +48,27 @@ class Ranks:
     def first(self, work: Callable[[], R]) -> R:
         """Run on rank 0 alone, and give all ranks its result."""
         return self.everyone(lambda: work() if self.rank == 0 else None)[0]  # type: ignore[return-value]
+
+    def mean(self, value: torch.Tensor) -> torch.Tensor:
+        """The mean over the ranks."""
+        if self.world == 1:
+            return value
+        total = value.to("cpu" if "gloo" in dist.get_backend() else self.device, copy=True)
+        dist.all_reduce(total)
+        return total / self.world
+
+    def replicate(self, module: torch.nn.Module) -> torch.nn.Module:
+        """The module, with its gradients averaged over the ranks."""
+        if self.world == 1:
+            return module
+        gpus = self.everyone(
+            lambda: (socket.gethostname(), self.device.index) if self.device.type == "cuda" else None
+        )
+        # NCCL is quicker than gloo, but needs a GPU for each rank.
+        own = None not in gpus and len(set(gpus)) == self.world and dist.is_nccl_available()
+        group = dist.new_group(backend="nccl") if own and "nccl" not in dist.get_backend() else None
+        with torch.enable_grad():
+            return DistributedDataParallel(module, process_group=group)
 
     def share(
         self,
@@ -122,6 +145,15 @@ def _results_or_error(
         yield from ({number: result} for number, result in zip(numbers, work()))
     except InputError as error:
         yield error
+
+
+def present_ranks(device: torch.device) -> Ranks:
+    """This process's place in the group that it has joined. Outside ``torchrun``, it is alone."""
+    if dist.is_available() and dist.is_initialized():
+        return Ranks(device, dist.get_rank(), dist.get_world_size())
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise InputError("distributed needs a process group: call torch.distributed.init_process_group first")
+    return Ranks(device)
 
 
 @contextmanager

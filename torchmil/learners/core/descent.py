@@ -1,66 +1,137 @@
 """Minibatch gradient descent over whole bags, for the learners that have parameters."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchmil.bags import Bags, bag_spans
-from torchmil.learners.core.scaling import ScaledBags
-from torchmil.runtime import upload
+from torchmil.bags import Bags
+from torchmil.learners.core.checkpoints import Saved
+from torchmil.learners.core.minibatches import Minibatches
+from torchmil.learners.core.monitor import Monitor
 
-_BAG_CAP = 1024  # a larger bag is a fresh random sample of its instances at every step
-_STEP_INSTANCES = 8192
-
-
-def labelled_bags(y: Tensor) -> np.ndarray:
-    """The bags that have a known label."""
-    return np.flatnonzero((~y.isnan()).any(1).tolist())
+_SHORTEST_PERIOD = 10  # steps between two entries of the history
 
 
-def minibatches(
-    data: ScaledBags, y: Tensor, size: int, rng: np.random.Generator
-) -> Iterator[tuple[Bags, Tensor]]:
-    """Endless shuffled batches of labelled bags: at most ``size`` each, and fewer where they are large."""
-    labelled = labelled_bags(y)
-    while True:
-        for batch in np.array_split(rng.permutation(labelled), -(-len(labelled) // size)):
-            for span in bag_spans(np.minimum(data.sizes[batch], _BAG_CAP), _STEP_INSTANCES):
-                yield data.take(batch[span], _BAG_CAP, rng), y[upload(batch[span], y.device)]
+@dataclass
+class _Progress:
+    """Where a run stands. From the step ``cooling`` on the rate is lower, and it ends at ``last``."""
+
+    cooling: int
+    last: int
+    step: int = 0
+    bags_seen: int = 0
+    lowest: float | None = None  # of the windows' mean losses
+
+
+class _Run:
+    """All that changes in training, and so goes into a checkpoint."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, generators: Sequence[torch.Generator], progress: _Progress
+    ) -> None:
+        self.optimizer, self.generators, self.at = optimizer, generators, progress
+        self.parameters: list[Tensor] = [p for group in optimizer.param_groups for p in group["params"]]
+        self.best: list[Tensor] = []
+        self.window_loss = self.parameters[0].new_zeros(())
+
+    def state(self) -> Saved:
+        tensors = {"window": self.window_loss}
+        draws = [generator.get_state() for generator in self.generators]
+        for kind, values in (("parameter", self.parameters), ("best", self.best), ("draws", draws)):
+            tensors |= {f"{kind}.{i}": value for i, value in enumerate(values)}
+        for i, moments in self.optimizer.state_dict()["state"].items():
+            tensors |= {f"optimizer.{i}.{name}": value for name, value in moments.items()}
+        return Saved({"progress": asdict(self.at)}, tensors)
+
+    def restore(self, saved: Saved) -> None:
+        tensors, device = saved.tensors, self.window_loss.device
+        self.at, self.window_loss = _Progress(**saved.record["progress"]), tensors["window"].to(device)
+        self.load([tensors[f"parameter.{i}"] for i in range(len(self.parameters))])
+        self.best = [tensors[key] for i in range(len(self.parameters)) if (key := f"best.{i}") in tensors]
+        for i, generator in enumerate(self.generators):
+            generator.set_state(tensors[f"draws.{i}"])
+        moments: dict[int, dict[str, Any]] = {}
+        for key in (key for key in tensors if key.startswith("optimizer.")):
+            _, number, name = key.split(".")
+            moments.setdefault(int(number), {})[name] = tensors[key].clone()
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        if self.at.step > self.at.cooling:
+            self.cool()
+
+    def load(self, values: list[Tensor]) -> None:
+        for parameter, value in zip(self.parameters, values):
+            parameter.detach().copy_(value)
+
+    def cool(self) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] *= 0.25
+
+    def end_window(self, window: int, tolerance: float) -> None:
+        at, mean = self.at, self.window_loss.item() / window  # the only read from the device
+        if at.lowest is not None and mean > at.lowest * (1 - tolerance):
+            at.cooling, at.last = at.step, min(at.last, at.step + window)
+        at.lowest = mean if at.lowest is None else min(at.lowest, mean)
+        self.window_loss = torch.zeros_like(self.window_loss)
 
 
 def descend(
     loss: Callable[[Bags, Tensor], Tensor],
-    batches: Iterator[tuple[Bags, Tensor]],
+    batches: Minibatches,
     optimizer: torch.optim.Optimizer,
     steps: int,
+    monitor: Monitor,
+    *,
     tolerance: float | None = None,
     window: int = 25,
+    generator: torch.Generator | None = None,
 ) -> int:
     """Take up to ``steps`` steps, and return how many were taken.
 
     Once the mean loss of a ``window`` of steps improves by less than the share ``tolerance``, or the
-    steps are nearly spent, one last window at a lower rate settles the noise.
+    steps are nearly spent, one last window at a lower rate settles the noise. With a validation set, the
+    parameters end as they were at its least loss. ``generator`` is the one that ``loss`` draws from.
     """
-    best, total, last = float("inf"), None, steps
-    cooling = steps - min(window, steps // 4)
-    for step in range(steps):
-        if step == cooling:
-            for group in optimizer.param_groups:
-                group["lr"] *= 0.25
-        optimizer.zero_grad()
-        with torch.enable_grad():
-            value = loss(*next(batches))
-            value.backward()
-        optimizer.step()
-        total = value.detach() if total is None else total + value.detach()
-        if step + 1 == last:
-            break
-        if tolerance is not None and step + 1 < cooling and (step + 1) % window == 0:
-            mean, total = total.item() / window, None  # the only read from the device
-            if mean > best * (1 - tolerance):
-                cooling, last = step + 1, min(steps, step + 1 + window)
-            best = min(best, mean)
+    run = _Run(optimizer, [generator] if generator else [], _Progress(steps - min(window, steps // 4), steps))
+    seed = generator.initial_seed() if generator else 0
+    if (saved := monitor.resume()) is not None:
+        run.restore(saved)
+    at, ranks, epoch = run.at, monitor.ranks, batches.steps_per_epoch
+    period = min(epoch * -(-_SHORTEST_PERIOD // epoch), max(_SHORTEST_PERIOD, steps // 10))
+    losses: list[Tensor] = []
+    with closing(batches.stream(at.step, at.last, ranks)) as stream:
+        while at.step < at.last:
+            if generator is not None and ranks.world > 1 and not losses:
+                # Each rank has draws of its own, and a checkpoint keeps only the first rank's state.
+                generator.manual_seed(int(np.random.default_rng([seed, at.step, ranks.rank]).integers(2**32)))
+            if at.step == at.cooling:
+                run.cool()
+            bags, y, count, weight = next(stream)
+            optimizer.zero_grad()
+            with torch.enable_grad():
+                value = loss(bags, y) if ranks.world == 1 else loss(bags, y) * weight
+                value.backward()
+            optimizer.step()
+            losses.append(value.detach())
+            at.step, at.bags_seen, run.window_loss = (
+                at.step + 1,
+                at.bags_seen + count,
+                run.window_loss + losses[-1],
+            )
+            if tolerance is not None and at.step < at.cooling and at.step % window == 0:
+                run.end_window(window, tolerance)
+            if at.step % period == 0 or at.step == at.last:
+                mean, losses = ranks.mean(torch.stack(losses).mean()), []
+                entry = {"step": at.step, "epoch": at.bags_seen / len(batches.labelled), "loss": mean}
+                if monitor.report(entry):
+                    at.last = at.step
+                if monitor.best is entry:
+                    run.best = [parameter.detach().clone() for parameter in run.parameters]
+                monitor.save(run.state, final=at.step == at.last)
+    run.load(run.best)
     optimizer.zero_grad()
-    return last
+    return at.last

@@ -1,6 +1,7 @@
 """The training loop that the neural learners share."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,15 @@ from torch import Tensor
 from torchmil.bags import Bags
 from torchmil.errors import InputError, check_count, check_positive
 from torchmil.learners.core.base import Learner
-from torchmil.learners.core.descent import descend, labelled_bags, minibatches
+from torchmil.learners.core.descent import descend
+from torchmil.learners.core.minibatches import BAG_CAP, Minibatches
+from torchmil.learners.core.monitor import OPTIONS
 from torchmil.learners.core.scaling import ScaledBags
 from torchmil.runtime import seeded
 
 _FEWEST_STEPS = 200
+
+Loss = Callable[[Bags, Tensor], Tensor]
 
 
 class NeuralLearner(Learner):
@@ -31,6 +36,10 @@ class NeuralLearner(Learner):
     batch_size: int
     learning_rate: float
     weight_decay: float
+    max_instances: int | None = BAG_CAP
+
+    def training_options(self) -> frozenset[str]:
+        return frozenset(OPTIONS)
 
     def _network(self, state: dict[str, Tensor] | None) -> torch.nn.Module:
         """A new network: from the settings, or shaped to take a saved ``state``."""
@@ -39,6 +48,12 @@ class NeuralLearner(Learner):
     def _loss(self, bags: Bags, y: Tensor, generator: torch.Generator) -> Tensor:
         return self.task.loss(self.network_(bags, generator), y)
 
+    def _uses_coords(self) -> bool:
+        return False
+
+    def _steps(self, batches: Minibatches) -> int:
+        return self.epochs * batches.steps_per_epoch
+
     def _build_children(self, state: dict[str, Tensor] | None) -> None:
         with seeded(self.seed):
             self.network_ = self._network(state).to(self.centre_.device, torch.float32)
@@ -46,24 +61,26 @@ class NeuralLearner(Learner):
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> None:
         check_count("epochs", self.epochs)
         check_count("batch_size", self.batch_size)
+        check_count("max_instances", self.max_instances, optional=True)
         check_positive("learning_rate", self.learning_rate)
         if self.weight_decay < 0:
             raise InputError(f"weight_decay must be at least 0, got {self.weight_decay}")
         self._build_children(None)
         self.network_.bias.copy_(y.nanmean(0).logit())
-        generator = torch.Generator(data.device).manual_seed(int(self.seed))
+        generator, rng = (
+            torch.Generator(data.device).manual_seed(int(self.seed)),
+            np.random.default_rng(self.seed),
+        )
         optimizer = torch.optim.AdamW(
             self.parameters(), self.learning_rate, weight_decay=self.weight_decay, fused=True
         )
-        steps = max(_FEWEST_STEPS, self.epochs * math.ceil(len(labelled_bags(y)) / self.batch_size))
-        batches = minibatches(data, y, self.batch_size, np.random.default_rng(self.seed))
-        descend(
-            lambda bags, labels: self._loss(_unit_columns(bags), labels, generator),
-            batches,
-            optimizer,
-            steps,
-            window=steps // 4,
-        )
+        unit = ScaledBags(data.store, data.centre, data.factor * math.sqrt(data.width), data.budget)
+        batches = Minibatches(unit, y, self.batch_size, rng, self.max_instances, self._uses_coords())
+        steps, monitor = max(_FEWEST_STEPS, self._steps(batches)), self._monitor(data, y)
+        objective = _Objective(self.network_, lambda bags, labels: self._loss(bags, labels, generator))
+        loss = monitor.ranks.replicate(objective)
+        descend(loss, batches, optimizer, steps, monitor, window=steps // 4, generator=generator)
+        self.history_ = monitor.history
 
     def _predict(self, bags: Bags) -> Tensor:
         return self.task.activate(self.network_(_unit_columns(bags)))
@@ -75,6 +92,17 @@ class NeuralLearner(Learner):
         logits, evidence = self.network_.explain(_unit_columns(bags))
         # Unlike a sigmoid, this keeps large values apart.
         return self.task.activate(logits), 0.5 + evidence / (2 * (2 + evidence.abs()))
+
+
+class _Objective(torch.nn.Module):
+    """A network whose forward pass is its whole loss, as ``DistributedDataParallel`` needs."""
+
+    def __init__(self, network: torch.nn.Module, loss: Loss) -> None:
+        super().__init__()
+        self.network, self.loss = network, loss
+
+    def forward(self, bags: Bags, y: Tensor) -> Tensor:
+        return self.loss(bags, y)
 
 
 def _unit_columns(bags: Bags) -> Bags:

@@ -5,12 +5,11 @@ variance, such a source drowns the one that carries over to new patients.
 """
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from torchmil.decisions.folds import assign_folds
 from torchmil.learners.core.ridge import ridge
-from torchmil.learners.core.scaling import ScaledBags, area_means
+from torchmil.learners.core.scaling import ScaledBags
 from torchmil.runtime import Draws, upload
 
 _MOST_BAGS = 2048
@@ -32,7 +31,7 @@ def source_weights(data: ScaledBags, y: Tensor, groups: np.ndarray | None, seed:
         return equal
     kept = np.sort(np.random.default_rng(seed).permutation(len(data))[:_MOST_BAGS])
     rows, grouped = upload(kept, y.device), groups is not None and groups.max() > 0
-    means, y = torch.cat([area_means(chunk) for chunk in data.chunks()])[rows].double(), y[rows]
+    means, y = data.area_means()[rows].double(), y[rows]
     units = np.unique(groups[kept] if groups is not None and grouped else kept, return_inverse=True)[1]
     folds = assign_folds(y.cpu().numpy(), units, 6, seed) if grouped else None
     means, targets, owners = means - means.mean(0), (y - y.nanmean(0)).double(), upload(units, y.device)

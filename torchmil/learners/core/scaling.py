@@ -7,20 +7,10 @@ import torch
 from torch import Tensor
 
 from torchmil.bags import Bags, BagStore, bag_spans, packed_rows
-from torchmil.errors import InputError
-from torchmil.functional.segments import bag_sum, spread
-from torchmil.runtime import spans, upload
-
-
-def check_finite(store: BagStore) -> None:
-    """Name the first bag that holds NaN or infinity."""
-    ends = store.host_sizes.cumsum()
-    for span in spans(int(store.host_sizes.sum()), 2**26 // max(1, store.width)):
-        x = store.read_rows(span)
-        bad = ~(x.amin(1).isfinite() & x.amax(1).isfinite())  # needs nothing as large as x
-        if bad.any():
-            bag = np.searchsorted(ends, span.start + int(bad.nonzero()[0]), side="right")
-            raise InputError(f"{store.label(int(bag))} contains NaN or infinite values")
+from torchmil.functional.segments import bag_mean, bag_sum, spread
+from torchmil.learners.core.survey import surveyed
+from torchmil.runtime import upload
+from torchmil.runtime.ahead import read_ahead
 
 
 def fit_scaling(
@@ -31,16 +21,7 @@ def fit_scaling(
     Each source gets an equal share, and so does each column of a source without a shared unit.
     Constant columns get the factor zero. Without ``standardize`` one factor serves all columns.
     """
-    x, count = bags.read_rows(slice(0, 1)), int(bags.host_sizes.sum())
-    first = x[0].to(device, torch.float64)  # measured from a row, a constant column is exactly zero
-    total, squares = torch.zeros_like(first), torch.zeros_like(first)
-    for span in spans(count, budget // (64 * bags.width)):
-        part = bags.read_rows(span).to(device) - first
-        total += part.sum(0)
-        squares += part.square_().sum(0)
-    mean = total / count
-    variance = (squares / count - mean.square()).clamp_min(0)
-    varies = variance.sqrt() > torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps * first.abs()
+    mean, variance, varies = surveyed(bags).moments(device, budget)
     factor = varies.double()
     if standardize:
         for name, columns in bags.sources.items():
@@ -48,7 +29,7 @@ def fit_scaling(
             if name not in bags.shared_units:
                 factor[run] = torch.where(varies[run], variance[run].rsqrt(), 0)
             factor[run] = _to_unit_variance(factor[run], variance[run])
-    return first + mean, _to_unit_variance(factor, variance)
+    return mean.clone(), _to_unit_variance(factor, variance)
 
 
 def _to_unit_variance(factor: Tensor, variance: Tensor) -> Tensor:
@@ -60,7 +41,7 @@ class ScaledBags:
     """The user's bags, left where they are. What is taken from them is scaled, float32 and on the device."""
 
     def __init__(self, bags: BagStore, centre: Tensor, factor: Tensor, budget: int) -> None:
-        self.store, self.centre, self.factor, self.budget = bags, centre, factor, budget
+        self.store, self.centre, self.factor, self.budget = surveyed(bags), centre, factor, budget
         self.device, self.width, self.sizes = centre.device, bags.width, bags.host_sizes
         self.total, self.starts = int(self.sizes.sum()), self.sizes.cumsum() - self.sizes
         self.sources = {name: slice(run.start, run.stop) for name, run in bags.sources.items()}
@@ -68,14 +49,16 @@ class ScaledBags:
     def __len__(self) -> int:
         return len(self.store)
 
-    def _scale(self, x: Tensor, columns: slice = slice(None)) -> Tensor:
+    def scale(self, x: Tensor, columns: slice = slice(None), owned: bool = False) -> Tensor:
+        """Rows as read, whose type is kept until they are on the device. If ``owned``, they may be reused."""
         dtype = torch.promote_types(x.dtype, torch.float32)
-        centred = upload(x[:, columns], self.device) - self.centre[columns].to(dtype)
+        there, centre = upload(x[:, columns], self.device), self.centre[columns].to(dtype)
+        centred = there.to(dtype).sub_(centre) if owned or x.dtype != dtype else there - centre
         return centred.mul_(self.factor[columns].to(dtype)).float()
 
     def rows(self, index: np.ndarray) -> Tensor:
         """Instances by row number."""
-        return self._scale(self.store.read_rows(index))
+        return self.scale(self.store.read_rows(index), owned=True)
 
     def rows_of(self, bags: np.ndarray) -> np.ndarray:
         """The row numbers of some bags' instances."""
@@ -85,25 +68,36 @@ class ScaledBags:
         """Up to ``count`` different row numbers, in order."""
         return np.sort(rng.choice(self.total, min(count, self.total), replace=False))
 
-    def take(self, bags: np.ndarray, cap: int, rng: np.random.Generator) -> Bags:
-        """Some bags; one of more than ``cap`` instances is represented by a random ``cap`` of them."""
-        starts, sizes = self.starts[bags], self.sizes[bags]
-        kept = np.minimum(sizes, cap)
-        rows = packed_rows(starts, kept)
-        for i in np.flatnonzero(sizes > cap):
-            at = kept[:i].sum()
-            rows[at : at + cap] = starts[i] + rng.choice(sizes[i], cap, replace=False)
-        return Bags.from_packed(self.rows(rows), kept)
-
     def whole(self, span: slice = slice(None), columns: slice = slice(None)) -> Bags:
         """A run of bags, by default all: for learners whose model is the training set."""
-        bags = self.store.read_bags(span)
-        return bags.with_instances(self._scale(bags.instances, columns))
+        return self._prepare(self.store.read_bags(span), columns)
 
-    def chunks(self, floats_per_instance: int = 0, columns: slice = slice(None)) -> Iterator[Bags]:
-        """All bags in order, in runs that fit the budget with that much working memory per instance."""
-        for span in bag_spans(self.sizes, self.budget // (4 * (2 * self.width + floats_per_instance))):
-            yield self.whole(span, columns)
+    def _prepare(self, bags: Bags, columns: slice) -> Bags:
+        return bags.with_instances(self.scale(bags.instances, columns, owned=self.store.on_disk))
+
+    def chunks(
+        self, floats_per_instance: int = 0, columns: slice = slice(None), only: np.ndarray | None = None
+    ) -> Iterator[Bags]:
+        """All bags or ``only`` some, in runs that fit the budget with that much memory per instance."""
+        instances = self.budget // (4 * (2 * self.width + floats_per_instance))
+        runs = [
+            span if only is None else only[span]
+            for span in bag_spans(self.sizes if only is None else self.sizes[only], instances)
+        ]
+        for bags in read_ahead(self.store.read_bags, runs, int(self.store.on_disk)):
+            yield self._prepare(bags, columns)
+
+    def means(self) -> Tensor:
+        """``(B, D)``: each bag's mean instance."""
+        if self.store.large:
+            return self.scale(self.store.statistics[:, 0])
+        return torch.cat([bag_mean(chunk.instances, chunk.sizes) for chunk in self.chunks()])
+
+    def area_means(self) -> Tensor:
+        """``(B, D)``: `area_means` of every bag."""
+        if self.store.large and self.store.first.areas is None:
+            return self.means()
+        return torch.cat([area_means(chunk) for chunk in self.chunks()])
 
 
 def area_shares(bags: Bags) -> Tensor:

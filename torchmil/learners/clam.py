@@ -1,0 +1,93 @@
+"""Clustering-constrained attention multiple-instance learning (Lu et al.)."""
+
+import torch
+from torch import Tensor
+
+from torchmil.bags import Bags
+from torchmil.errors import InputError
+from torchmil.learners.core.neural import NeuralLearner
+from torchmil.nn.clam import CLAMNetwork
+from torchmil.runtime import Device
+
+
+class CLAM(NeuralLearner):
+    """Lu et al.'s CLAM: gated attention, and a second loss that sets the most attended instances apart.
+
+    `torchmil.nn.CLAMNetwork` is the same network for your own training loop, and describes that loss.
+
+    ``fit`` takes B bags, each ``(instances, D)``, with ``(B, T)`` labels for T terms or ``(B,)`` classes.
+    ``predict_proba`` returns ``(B, T)`` or ``(B, classes)``.
+
+    Args:
+        hidden: the number of units in the hidden layer. The attention has half as many.
+        multi_branch: whether each term has its own attention (CLAM-MB), or all share one (CLAM-SB).
+        k: how many instances at each end of the attention the instance loss takes from a bag.
+        instance_weight: the instance loss's share of the whole. The bags' loss has the rest.
+        epochs: the number of passes over the bags. Training always takes at least 200 steps.
+        batch_size: the number of bags per step. A step is split if it has over 8,192 instances.
+        max_instances: in training, a larger bag is a fresh sample of this many instances. None takes all.
+        learning_rate, weight_decay: the settings of the AdamW optimiser.
+        dropout: the fraction of hidden units that is dropped in training.
+        standardize: whether to scale each column, and to give each feature source the same variance.
+        seed: the only source of randomness.
+        device: where to compute. By default, this is where the training bags are.
+        memory_budget: bytes of working memory per chunk of bags.
+
+    Attributes:
+        network_: the fitted `torchmil.nn.CLAMNetwork`.
+        history_: the loss as training went, as a list of dicts.
+
+    In this example, a bag is positive if it holds an instance near 5.
+
+    >>> import numpy as np
+    >>> bags = [np.array([[0.1 * i], [5.0 * (i % 2)]]) for i in range(8)]
+    >>> model = CLAM(hidden=8).fit(bags, [0, 1] * 4)
+    >>> model.predict([np.array([[0.2], [4.9]]), np.array([[0.2], [0.1]])]).tolist()
+    [1, 0]
+    """
+
+    def __init__(
+        self,
+        *,
+        hidden: int = 128,
+        multi_branch: bool = True,
+        k: int = 8,
+        instance_weight: float = 0.3,
+        epochs: int = 30,
+        batch_size: int = 32,
+        max_instances: int | None = 1024,
+        learning_rate: float = 2e-3,
+        weight_decay: float = 0.1,
+        dropout: float = 0.25,
+        standardize: bool = True,
+        seed: int = 0,
+        device: Device = None,
+        memory_budget: int | None = None,
+    ) -> None:
+        super().__init__(standardize, seed, device, memory_budget)
+        self.epochs, self.batch_size, self.max_instances = epochs, batch_size, max_instances
+        self.learning_rate, self.weight_decay, self.dropout = learning_rate, weight_decay, dropout
+        self.hidden, self.multi_branch, self.k, self.instance_weight = (
+            hidden,
+            multi_branch,
+            k,
+            instance_weight,
+        )
+
+    def _network(self, state: dict[str, Tensor] | None) -> CLAMNetwork:
+        if not 0 <= self.instance_weight < 1:
+            raise InputError(f"instance_weight must be at least 0 and below 1, got {self.instance_weight}")
+        hidden = self.hidden if state is None else len(state["network_.encoder.weight"])
+        several = self.multi_branch if state is None else len(state["network_.pool.heads.weight"]) > 1
+        return CLAMNetwork(
+            self.n_features_in_, len(self.learned_), hidden, self.dropout, multi_branch=several, k=self.k
+        )
+
+    def _loss(self, bags: Bags, y: Tensor, generator: torch.Generator) -> Tensor:
+        logits, instance_loss = self.network_.with_instance_loss(bags, y, generator)
+        # The loss of terms is a sum over them, and that of classes is not.
+        instance_loss = instance_loss * (1 if self.task.exclusive else y.shape[1])
+        return torch.lerp(self.task.loss(logits, y), instance_loss, self.instance_weight)
+
+    def _floats_per_instance(self) -> int:
+        return self.n_features_in_ + 5 * self.network_.encoder.out_features + 6 * len(self.learned_)

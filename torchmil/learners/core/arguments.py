@@ -1,0 +1,97 @@
+"""The arguments of ``fit``, checked and in one form."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchmil.bags import Bags, BagStore, as_bags
+from torchmil.decisions.folds import encode_groups
+from torchmil.decisions.targets import encode_targets, indicator_matrix, label_rows
+from torchmil.decisions.tasks import Task, choose_task, complete_classes, task_for
+from torchmil.errors import InputError, listing
+from torchmil.io.labels import Labels
+from torchmil.learners.core.survey import check_finite
+from torchmil.runtime.arrays import to_numpy
+
+BagsLike = Bags | BagStore | Iterable[Any]
+
+
+class Problem(NamedTuple):
+    """Bags, their ``(B, T)`` labels of 1, 0 and NaN, and their groups as numbers."""
+
+    bags: BagStore
+    y: np.ndarray
+    groups: np.ndarray | None
+    terms: list[str]
+    task: Task
+
+
+def as_store(bags: BagsLike) -> BagStore:
+    return bags if isinstance(bags, Bags | BagStore) else as_bags(bags)
+
+
+def pose(bags: BagsLike, y: Any, groups: Any, terms: Sequence[str] | None, task: str) -> Problem:
+    """What there is to learn. A term without both kinds of example gets a warning."""
+    store = as_store(bags)
+    if not len(store):
+        raise InputError("there are no bags to fit")
+    if isinstance(y, Labels):
+        rows = label_rows(y, getattr(store, "names", None), len(store))
+        groups = None if groups is None else np.asarray(encode_groups(groups, len(y)))[rows]
+        y, terms = y.matrix[rows], terms or y.terms
+    matrix, classes = encode_targets(y, len(store))
+    chosen = choose_task(task, matrix) if classes is None else task_for(classes)
+    if classes is not None:
+        terms = classes[-matrix.shape[1] :].tolist()
+    elif chosen.exclusive:
+        matrix = complete_classes(matrix)
+    names = [str(term) for term in (range(matrix.shape[1]) if terms is None else terms)]
+    if len(names) != matrix.shape[1]:
+        raise InputError(f"got {len(names)} terms for the {matrix.shape[1]} columns of y")
+    for kind, value in (("positive", 1), ("negative", 0)):
+        if lacking := [names[t] for t in np.flatnonzero(~(matrix == value).any(0))]:
+            warnings.warn(
+                f"no {kind} example, so nothing to learn, for term {listing(lacking, 50)}", stacklevel=3
+            )
+    return Problem(store, matrix, encode_groups(groups, len(store)), names, chosen)
+
+
+def pose_validation(validation: Any, problem: Problem) -> tuple[BagStore, np.ndarray]:
+    """The validation bags, and their labels in the columns of the problem's."""
+    if not isinstance(validation, tuple | list) or len(validation) != 2:
+        raise InputError("validation must be a pair (bags, y)")
+    try:
+        store = as_store(validation[0])
+        if not len(store):
+            raise InputError("there are no bags")
+        if store.width != problem.bags.width:
+            raise InputError(
+                f"the bags have {store.width} columns, but those to fit have {problem.bags.width}"
+            )
+        check_finite(store)
+        matrix = _like(validation[1], store, problem)
+        if np.isnan(matrix).all():
+            raise InputError("no label is known")
+    except InputError as error:
+        raise InputError(f"validation: {error}") from error
+    return store, matrix
+
+
+def _like(y: Any, store: BagStore, problem: Problem) -> np.ndarray:
+    classes, terms = problem.task.classes, problem.terms
+    if isinstance(y, Labels) and classes is None:
+        y = y.matrix_for(terms)[label_rows(y, getattr(store, "names", None), len(store))]
+    values, shape = to_numpy(y), (len(store), len(terms)) if classes is None else (len(store),)
+    if values.shape != shape:
+        raise InputError(f"y must have the shape {shape}, got {values.shape}")
+    if classes is None:
+        matrix = indicator_matrix(values)
+        if problem.task.exclusive and ((matrix == 1).sum(1) > 1).any():
+            raise InputError(f"{store.label(int((matrix == 1).sum(1).argmax()))} has more than one class")
+        return complete_classes(matrix) if problem.task.exclusive else matrix
+    known = np.array([value is not None and value == value for value in values.tolist()])
+    if strange := set(values[known].tolist()) - set(classes.tolist()):
+        raise InputError(f"y has classes that the bags to fit lack: {listing(sorted(map(str, strange)))}")
+    return np.where(known[:, None], values[:, None] == classes[-len(terms) :], np.nan).astype(np.float32)

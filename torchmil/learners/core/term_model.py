@@ -1,0 +1,279 @@
+"""A learner's inner side: the hooks that it fills in, and running them on checked bags within a budget."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+from sklearn.base import clone
+from torch import Tensor
+
+from torchmil.bags import Bags, BagStore
+from torchmil.decisions.tasks import TASKS, Task, Terms
+from torchmil.errors import InputError
+from torchmil.io.model_files import checksum
+from torchmil.learners.core.monitor import Entry, Monitor, Training
+from torchmil.learners.core.relevance import source_weights
+from torchmil.learners.core.scaling import ScaledBags, fit_scaling
+from torchmil.learners.core.state import EstimatorModule
+from torchmil.learners.core.survey import surveyed
+from torchmil.runtime import MIB, Device, chunk_budget, full_precision, resolve_device, shrinking, spans
+
+R = TypeVar("R")
+
+_CPU_REACH = 1e14  # arithmetic operations: a quarter of an hour on two cores
+
+
+class TermModel(EstimatorModule):
+    """Maps stores of bags to ``(B, T)`` probabilities of terms. `Learner` adds what users call."""
+
+    models_instances = False  # if not, an instance scores as a bag of one
+    weigh_sources = False  # whether to learn how much each feature source counts
+    _training = Training()  # set during a fit
+    _shrunk_budget: int | None = None  # set once memory has run out
+
+    classes_: np.ndarray
+    history_: list[Entry]  # if it iterates
+    centre_: Tensor
+    factor_: Tensor
+    learned_: Tensor  # the terms that had both kinds of example
+    fallback_: Tensor  # the answer for the others
+
+    def __init__(self, standardize: bool, seed: int, device: Device, memory_budget: int | None) -> None:
+        torch.nn.Module.__init__(self)
+        self.standardize, self.seed = standardize, seed
+        self.device, self.memory_budget = device, memory_budget
+
+    @property
+    def task(self) -> Task:
+        """What kind of answer the fitted learner gives."""
+        return TASKS[self.task_name_](self.classes_ if self.classes_.ndim == 1 else None)
+
+    def training_options(self) -> frozenset[str]:
+        """Which fields of `Training` the learner acts on."""
+        return frozenset()
+
+    def _upgrade(self) -> None:
+        if "history_" not in vars(self) and self.training_options():
+            self.history_ = []
+        if "task_name_" not in vars(self):
+            self.task_name_ = (
+                "terms"
+                if self.classes_.ndim == 2
+                else "binary"
+                if len(self.classes_) == 2
+                else "one-versus-rest"
+            )
+
+    def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor | None:
+        """Learn ``y (B, T)``. Return held-out probabilities for the training bags if they come cheaply."""
+        raise NotImplementedError
+
+    def _source_weights(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> dict[str, float]:
+        if self.weigh_sources and self.standardize:
+            return source_weights(data, y, groups, self.seed)
+        return dict.fromkeys(data.sources, 1.0)
+
+    def _weigh(self, bags: BagStore, weights: dict[str, float]) -> None:
+        self.source_weights_ = weights
+        for name, run in bags.sources.items():
+            self.factor_[run.start : run.stop] *= weights[name] ** 0.5
+
+    def _predict(self, bags: Bags) -> Tensor:
+        """``(B, T)`` probabilities for a chunk of scaled bags."""
+        raise NotImplementedError
+
+    def _floats_per_instance(self) -> int:
+        """The working memory of `_predict`, which sizes the chunks."""
+        raise NotImplementedError
+
+    def _score_instances(self, bags: Bags) -> Tensor:
+        """``(total, T)`` scores in 0..1 for a chunk of scaled bags."""
+        singles = Bags.from_packed(bags.instances, np.ones(len(bags.instances), dtype=np.int64))
+        if bags.areas is not None:
+            singles.areas = torch.ones_like(bags.areas)  # as if it filled the picture
+        step = self._budget(bags.device) // (4 * self._floats_per_instance())
+        return torch.cat([self._predict(singles[span]) for span in spans(len(singles), step)])
+
+    def _predict_and_score(self, bags: Bags) -> tuple[Tensor, Tensor]:
+        """`_predict` and `_score_instances`, for learners to override where the two share work."""
+        return self._predict(bags), self._score_instances(bags)
+
+    @full_precision
+    def fit_terms(
+        self,
+        bags: BagStore,
+        y: np.ndarray,
+        groups: np.ndarray | None,
+        task: Task | None = None,
+        weights: dict[str, float] | None = None,
+        training: Training | None = None,
+    ) -> Tensor | None:
+        """Fit a checked ``(B, T)`` matrix. Returns held-out probabilities, if they come cheaply.
+
+        ``weights`` scale the variance of each feature source. By default, the learner decides them.
+        """
+        task, survey = task or Terms(), surveyed(bags)
+        device = bags.device if self.device is None else resolve_device(self.device)
+        survey.check_finite()
+        positive, negative = (y == 1).any(0), (y == 0).any(0)
+
+        def attempt() -> Tensor | None:
+            self._forget()
+            self.n_features_in_, self.task_name_ = bags.width, task.name
+            self.classes_ = np.tile([0, 1], (y.shape[1], 1)) if task.classes is None else task.classes
+            self.terms_ = [str(term) for term in range(y.shape[1])]
+            self.learned_ = torch.as_tensor(np.flatnonzero(positive & negative), device=device)
+            self.fallback_ = torch.as_tensor(positive, device=device, dtype=torch.float32)
+            self.centre_, self.factor_ = fit_scaling(survey, self.standardize, device, self._budget(device))
+            held_out = None
+            if self.training_options():
+                self.history_ = []
+            if len(self.learned_):
+                learnable = torch.as_tensor(y[:, positive & negative], device=device)
+                self._weigh(bags, weights or self._source_weights(self._scaled(survey), learnable, groups))
+                held_out = self._fit(self._scaled(survey), learnable, groups)
+            self.thresholds_ = torch.full_like(self.fallback_, 0.5)
+            return None if held_out is None else self._all_terms(held_out)
+
+        self._training = (training or Training()).only(self.training_options()).for_terms(positive & negative)
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                held_out = self._within_memory(attempt, device)
+        finally:
+            del self._training
+        self.requires_grad_(False).eval()
+        return held_out
+
+    def _monitor(self, data: ScaledBags, y: Tensor, prepare: Callable[[], None] = lambda: None) -> Monitor:
+        """For a `_fit` that iterates. ``prepare`` makes the model ready to predict in the midst of it."""
+        training, key = self._training, ""
+        validation = training.validation and surveyed(training.validation[0])
+
+        def predict() -> Tensor:
+            assert validation is not None
+            prepare()
+            found = self.eval().predict_terms(validation)[:, self.learned_]
+            self.train()
+            return found
+
+        if training.checkpoint is not None:
+            labels = {"y": y.nan_to_num(-1), "sizes": torch.from_numpy(data.sizes)}
+            if training.validation is not None:
+                labels["validation"] = torch.from_numpy(np.nan_to_num(training.validation[1], nan=-1).copy())
+            settings = [
+                type(self).__name__,
+                self.settings(),
+                self.task_name_,
+                training.patience,
+                data.device.type,
+            ]
+            key = checksum({"settings": repr(settings)}, labels)[:16]
+        return Monitor(training, self.task, predict, (key, self.centre_))
+
+    def cross_predict_terms(
+        self,
+        bags: BagStore,
+        y: np.ndarray,
+        groups: np.ndarray | None,
+        folds: np.ndarray,
+        task: Task | None = None,
+        weights: dict[str, float] | None = None,
+        training: Training | None = None,
+    ) -> Tensor:
+        """Probabilities from clones that never saw the bag's fold; NaN where one could not learn a term."""
+        result, bags = None, surveyed(bags)
+        for fold in np.unique(folds):
+            # Hiding the labels, rather than selecting bags, copies no instances.
+            inner = clone(self)
+            inner.fit_terms(
+                bags,
+                np.where((folds == fold)[:, None], np.float32("nan"), y),
+                groups,
+                task,
+                weights,
+                training,
+            )
+            inner.fallback_ = torch.full_like(inner.fallback_, torch.nan)
+            rows = np.flatnonzero(folds == fold)
+            if result is None:
+                result = inner.fallback_.new_empty(y.shape)
+            result[rows] = inner.predict_terms(bags, rows)
+        assert result is not None
+        return result
+
+    @property
+    def _tile_budget(self) -> int | None:
+        """What to pass on to the functions that tile their own work."""
+        return self._shrunk_budget or self.memory_budget
+
+    def _budget(self, device: torch.device) -> int:
+        return chunk_budget(self._tile_budget, device, cpu=256 * MIB)
+
+    def _within_memory(self, work: Callable[[], R], device: torch.device) -> R:
+        """Run again on smaller chunks for as long as the device runs out of memory."""
+        usual = self._budget(device)
+
+        def attempt(budget: int) -> R:
+            if budget != usual:
+                self._shrunk_budget = budget
+            return work()
+
+        return shrinking(attempt, usual, smallest=MIB)[0]
+
+    def _refuse_if_too_slow(self, data: ScaledBags, operations: float) -> None:
+        """Say at once that a fit would take hours."""
+        if operations > _CPU_REACH * (1 if data.device.type == "cpu" else 100):
+            raise InputError(
+                f"{type(self).__name__} would need about {operations:.0e} operations for {data.total:,} "
+                f"instances of {data.width} features, which is out of reach; "
+                "GPMIL, AttentionMIL and Ensemble fit bags this large"
+            )
+
+    def _scaled(self, bags: BagStore) -> ScaledBags:
+        return ScaledBags(bags, self.centre_, self.factor_, self._budget(self.centre_.device))
+
+    def _all_terms(self, learned: Tensor) -> Tensor:
+        return self.fallback_.repeat(len(learned), 1).index_copy_(1, self.learned_, learned.float())
+
+    @full_precision
+    @torch.no_grad()
+    def _by_chunks(
+        self,
+        function: Callable[[Bags], Sequence[Tensor]],
+        bags: BagStore,
+        *rows: int,
+        only: np.ndarray | None = None,
+    ) -> list[Tensor]:
+        """``(rows, all terms)`` matrices, from a function that answers for a scaled chunk's learned terms."""
+        if not len(self.learned_) or not len(bags):
+            return [self.fallback_.repeat(count, 1) for count in rows]
+
+        def work() -> list[Tensor]:
+            # Filled in place: small results kept between large temporaries would fragment the heap.
+            results, done = (
+                [self.fallback_.new_empty(count, len(self.learned_)) for count in rows],
+                [0] * len(rows),
+            )
+            for parts in map(function, self._scaled(bags).chunks(self._floats_per_instance(), only=only)):
+                for i, part in enumerate(parts):
+                    results[i][done[i] : done[i] + len(part)] = part
+                    done[i] += len(part)
+            return results
+
+        return list(map(self._all_terms, self._within_memory(work, self.centre_.device)))
+
+    def predict_terms(self, bags: BagStore, only: np.ndarray | None = None) -> Tensor:
+        """``(B, T)`` probabilities for checked bags, or for ``only`` some, before the task's link."""
+        count = len(bags if only is None else only)
+        return self._by_chunks(lambda chunk: [self._predict(chunk)], bags, count, only=only)[0]
+
+    def score_instances_by_term(self, bags: BagStore) -> Tensor:
+        """``(total, T)`` scores for checked bags."""
+        return self._by_chunks(
+            lambda chunk: [self._score_instances(chunk)], bags, int(bags.host_sizes.sum())
+        )[0]
+
+    def predict_terms_and_instances(self, bags: BagStore) -> list[Tensor]:
+        """`predict_terms` and `score_instances_by_term`, in one pass."""
+        return self._by_chunks(self._predict_and_score, bags, len(bags), int(bags.host_sizes.sum()))

@@ -1,0 +1,116 @@
+"""A transformer over each bag's instances (Shao et al.)."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from torchmil.bags import Bags
+from torchmil.errors import check_count
+from torchmil.learners.core.neural import NeuralLearner
+from torchmil.learners.core.scaling import ScaledBags
+from torchmil.nn.transmil import TransMILNetwork
+from torchmil.runtime import Device
+
+
+class TransMIL(NeuralLearner):
+    """Shao et al.'s TransMIL: instances attend to each other, and a class token reads them.
+
+    If the training bags have ``coords``, each tile also learns of its surroundings. Time and memory are linear
+    in the instances. `torchmil.nn.TransMILNetwork` is the same network for your own training loop.
+
+    ``fit`` takes B bags, each ``(instances, D)``, with ``(B, T)`` labels for T terms or ``(B,)`` classes.
+    ``predict_proba`` returns ``(B, T)`` or ``(B, classes)``.
+
+    Args:
+        hidden: the width of a token.
+        heads: the number of attention heads, which must divide ``hidden``.
+        landmarks: the rank of the Nystrom attention. Bags of under four times as many get exact attention.
+        positions: whether to use the bags' coordinates, if they have any.
+        epochs: the number of passes over the bags. Training always takes at least 200 steps.
+        batch_size: the number of bags per step. A step is split if it has over 8,192 instances.
+        max_instances: in training, a larger bag is a fresh sample of this many instances. None takes all.
+        learning_rate, weight_decay: the settings of the AdamW optimiser.
+        dropout: the fraction of hidden units that is dropped in training.
+        standardize: whether to scale each column, and to give each feature source the same variance.
+        seed: the only source of randomness.
+        device: where to compute. By default, this is where the training bags are.
+        memory_budget: bytes of working memory per chunk of bags.
+
+    Attributes:
+        network_: the fitted `torchmil.nn.TransMILNetwork`.
+        history_: the loss as training went, as a list of dicts.
+
+    In this example, a bag is positive if it holds an instance near 5.
+
+    >>> import numpy as np
+    >>> bags = [np.array([[0.1 * i], [5.0 * (i % 2)]]) for i in range(8)]
+    >>> model = TransMIL(hidden=8).fit(bags, [0, 1] * 4)
+    >>> model.predict([np.array([[0.2], [4.9]]), np.array([[0.2], [0.1]])]).tolist()
+    [1, 0]
+    """
+
+    def __init__(
+        self,
+        *,
+        hidden: int = 128,
+        heads: int = 4,
+        landmarks: int = 32,
+        positions: bool = True,
+        epochs: int = 30,
+        batch_size: int = 32,
+        max_instances: int | None = 1024,
+        learning_rate: float = 1e-3,
+        weight_decay: float = 0.1,
+        dropout: float = 0.25,
+        standardize: bool = True,
+        seed: int = 0,
+        device: Device = None,
+        memory_budget: int | None = None,
+    ) -> None:
+        super().__init__(standardize, seed, device, memory_budget)
+        self.epochs, self.batch_size, self.max_instances = epochs, batch_size, max_instances
+        self.learning_rate, self.weight_decay, self.dropout = learning_rate, weight_decay, dropout
+        self.hidden, self.heads, self.landmarks, self.positions = hidden, heads, landmarks, positions
+
+    def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> None:
+        check_count("max_instances", self.max_instances, optional=True)
+        self.architecture_: dict[str, Any] = {
+            "hidden": self.hidden,
+            "heads": self.heads,
+            "landmarks": self.landmarks,
+            "positions": bool(self.positions) and data.store.first.coords is not None,
+            # A whole slide then has the cells that its samples had in training.
+            "grid": self.max_instances and math.ceil(math.sqrt(self.max_instances)),
+        }
+        super()._fit(data, y, groups)
+
+    def _network(self, state: dict[str, Tensor] | None) -> TransMILNetwork:
+        return TransMILNetwork(
+            self.n_features_in_, len(self.learned_), dropout=self.dropout, **self.architecture_
+        )
+
+    def _uses_coords(self) -> bool:
+        return self.architecture_["positions"]
+
+    def _floats_per_instance(self) -> int:
+        shape = self.architecture_
+        attention = 16 * shape["heads"] * shape["landmarks"]
+        return self.n_features_in_ + 24 * shape["hidden"] + attention + 4 * len(self.learned_)
+
+    def _warn_without_coords(self, bags: Bags) -> None:
+        if self._uses_coords() and bags.coords is None:
+            warnings.warn(
+                "the model was fitted on bags with coordinates, but these have none, so its answers are less accurate",
+                stacklevel=2,
+            )
+
+    def _predict(self, bags: Bags) -> Tensor:
+        self._warn_without_coords(bags)
+        return super()._predict(bags)
+
+    def _predict_and_score(self, bags: Bags) -> tuple[Tensor, Tensor]:
+        self._warn_without_coords(bags)
+        return super()._predict_and_score(bags)
