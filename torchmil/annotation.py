@@ -1,15 +1,17 @@
 """What the Annotator says about one image."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from PIL import Image
 
-from torchmil.bags.layouts import Layout, RegionMap
+from torchmil.bags.layouts import Layout, RegionMap, Tiles
 from torchmil.drawing.overlays import overlay
 from torchmil.errors import InputError
 from torchmil.io.images.pixels import encode
 from torchmil.io.images.reading import Picture
+from torchmil.slides.maps import SlideMap, map_tiles
 
 
 @dataclass(eq=False)
@@ -25,6 +27,8 @@ class Annotation:
         layout: where the regions or tiles lie, if that is known.
         source: the image as it was read, if it was one.
         seen_in_training: whether the model was fitted on this very image.
+        exclusive: whether the terms are classes, of which each place has one.
+        swept: the joined maps of a slide's fields, if a model of images went across it.
     """
 
     name: str
@@ -35,6 +39,16 @@ class Annotation:
     layout: Layout | None = field(default=None, repr=False)
     source: Picture | None = field(default=None, repr=False)
     seen_in_training: bool = field(default=False, repr=False)
+    exclusive: bool = field(default=False, repr=False, kw_only=True)
+    swept: SlideMap | None = field(default=None, repr=False, kw_only=True)
+
+    @cached_property
+    def slide_map(self) -> SlideMap | None:
+        """The scores over a slide, or over a bag's coordinates. None for anything else."""
+        if self.swept is not None or not isinstance(self.layout, Tiles):
+            return self.swept
+        earned = np.array([term in self.terms for term in self.scores])
+        return map_tiles(self.layout, self.region_scores, earned, self.exclusive)
 
     @property
     def regions(self) -> np.ndarray | None:

@@ -2,7 +2,7 @@
 
 import html
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -15,10 +15,11 @@ from torchmil.decisions.sets import conformal_cut
 from torchmil.decisions.tasks import TASKS, choose_task
 from torchmil.decisions.thresholds import top_terms
 from torchmil.errors import InputError, OnError, check_count
-from torchmil.extraction import Batch, Extractor
+from torchmil.extraction import Batch, Extractor, TileExtractor
 from torchmil.extraction.files import differences
 from torchmil.inputs import Inputs, as_inputs
 from torchmil.inputs.exemplars import Exemplar, find_exemplars
+from torchmil.inputs.slides import Origin, check_origin, common_origin, extractor_origin
 from torchmil.io.atomic import PathLike
 from torchmil.learners.core.base import Learner
 from torchmil.learners.ensemble import Ensemble
@@ -27,6 +28,8 @@ from torchmil.runtime import Device, resolve_device
 from torchmil.runtime.arrays import to_numpy
 from torchmil.runtime.progress import Progress, progress_bar
 from torchmil.segmentation.ncut import NCut
+from torchmil.slides.tiling import Tiling
+from torchmil.sweeping import sweep
 
 
 class Annotator(BaseEstimator):
@@ -40,6 +43,8 @@ class Annotator(BaseEstimator):
         segmenter: by default ``NCut()``.
         features: a `RegionFeatures`, or anything that one takes.
         learner: by default ``Ensemble()``. ``fit`` works on a clone.
+        tiling: a `Tiling`, to take the inputs as whole slides, with tiles as the instances. Set on a model
+            that was fitted on images, it applies that model across each slide.
         task: "terms" gives an image any number of terms, and "classes" exactly one. "auto" takes classes
             when there are two or more terms and every labelled image has exactly one.
         top_k: if given, every image gets this many terms, whatever the thresholds. Rare terms are favoured.
@@ -56,10 +61,12 @@ class Annotator(BaseEstimator):
             Classes go by the highest confidence instead, until you assign to it.
         learner_: the fitted learner.
         extractor_: the module from images to bags and regions, or None after fitting on plain bags.
+        origin_: the encoder and the scale of the tiles that it was fitted on, as far as they are known.
         exemplars_: the training regions that an `EBMIL` chose as prototypes.
     """
 
     task_ = "terms"
+    origin_: Origin | None = None
     _by_threshold = False
     terms_: list[str]
     learner_: Any
@@ -72,6 +79,7 @@ class Annotator(BaseEstimator):
         features: Any = "classic",
         learner: Any = None,
         *,
+        tiling: Tiling | None = None,
         task: str = "auto",
         top_k: int | None = None,
         size: int = 384,
@@ -82,7 +90,7 @@ class Annotator(BaseEstimator):
     ) -> None:
         self.segmenter, self.features, self.learner, self.size = segmenter, features, learner, size
         self.batch_size, self.device, self.seed, self.progress = batch_size, device, seed, progress
-        self.task, self.top_k = task, top_k
+        self.task, self.top_k, self.tiling = task, top_k, tiling
 
     def fit(self, images: Any, terms: Any, *, groups: Any = None, on_error: OnError | None = None) -> Self:
         """Learn from one list of terms per image, or from `Labels`, a table's path or a dict by image name.
@@ -115,15 +123,29 @@ class Annotator(BaseEstimator):
             options["terms"] = labels.terms
         learner.fit(batch.bags, labels.matrix, **options)
         exemplars = find_exemplars(learner, inputs, batch.positions, extractor)
-        return self._keep(Model(learner, labels.terms, extractor, exemplars, task=task))
+        origin = extractor_origin(extractor) or common_origin(
+            [inputs.origin(i) for i in batch.positions], [inputs.names[i] for i in batch.positions]
+        )
+        return self._keep(Model(learner, labels.terms, extractor, exemplars, task=task, origin=origin))
 
     def _new_extractor(self, inputs: Inputs) -> Extractor | None:
-        if inputs.has_pixels:
+        extractor: Extractor
+        if inputs.has_pixels and self.tiling is not None:
+            if self.segmenter is not None:
+                raise InputError("with a tiling, the tiles are the instances, so a segmenter does not apply")
+            extractor = TileExtractor(self.tiling, self.features)
+            extractor.expect(self.tiling, self.progress)
+        elif inputs.has_pixels:
             segmenter = NCut(seed=self.seed) if self.segmenter is None else self.segmenter
             extractor = Extractor(segmenter, self.features, self.size)
         elif (stored := inputs.stored_extractor()) is not None:
             extractor, features = stored, stored.features if self.features == "classic" else self.features
-            if differences(Extractor(self.segmenter or stored.segmenter, features, stored.size), stored):
+            asked = (
+                TileExtractor(self.tiling or stored.tiling, features)
+                if isinstance(stored, TileExtractor)
+                else Extractor(self.segmenter or stored.segmenter, features, stored.size)
+            )
+            if differences(asked, stored):
                 raise InputError(f"{inputs.where}: extracted with another segmenter or other features")
         else:
             return None
@@ -133,7 +155,7 @@ class Annotator(BaseEstimator):
     def from_model(cls, model: Model) -> Self:
         """A fitted Annotator from its parts."""
         stages = model.extractor and {
-            name: getattr(model.extractor, name) for name in ("segmenter", "features", "size")
+            name: getattr(model.extractor, name, None) for name in ("segmenter", "features", "size", "tiling")
         }
         return cls._keep(
             cls(
@@ -148,7 +170,7 @@ class Annotator(BaseEstimator):
 
     def _keep(self, model: Model) -> Self:
         self.learner_, self.terms_, self.task_ = model.learner, list(model.terms), model.task
-        self._by_threshold = model.by_threshold
+        self._by_threshold, self.origin_ = model.by_threshold, model.origin
         self.extractor_, self.exemplars_ = model.extractor, list(model.exemplars)
         return self
 
@@ -186,7 +208,16 @@ class Annotator(BaseEstimator):
     def _confidences(self, probabilities: Any) -> np.ndarray:
         return TASKS[self.task_]().link(torch.from_numpy(self._term_columns(probabilities))).float().numpy()
 
+    def _prepare(self) -> None:
+        if isinstance(self.extractor_, TileExtractor):
+            self.extractor_.expect(self.tiling, self.progress)
+
+    def _sweeps(self, inputs: Inputs) -> bool:
+        """Whether a model of images is to go across slides."""
+        return self.tiling is not None and inputs.has_pixels and type(self.extractor_) is Extractor
+
     def _batches(self, inputs: Inputs, positions: Sequence[int], on_error: OnError | None) -> Iterator[Batch]:
+        self._prepare()
         with progress_bar(len(positions), "annotating", self.progress) as bar:
             for batch in inputs.batches(self.extractor_, positions, on_error):
                 yield batch
@@ -196,6 +227,8 @@ class Annotator(BaseEstimator):
         """``(images, terms)`` confidences."""
         self._check_fitted()
         inputs, parts = as_inputs(images), [np.zeros((0, len(self.terms_)))]
+        if self._sweeps(inputs):
+            return np.array([list(each.scores.values()) for each in self.iter_annotate(inputs)], np.float32)
         for batch in self._batches(inputs, range(len(inputs)), None):
             self._check_width(inputs, batch)
             parts.append(self._confidences(self.learner_.predict_proba(batch.bags)))
@@ -269,10 +302,23 @@ class Annotator(BaseEstimator):
         """As `iter_annotate`, with each image's position, and for only the rising ``positions`` if given."""
         self._check_fitted()
         inputs = as_inputs(images)
-        batches = self._batches(inputs, range(len(inputs)) if positions is None else positions, on_error)
-        return (
-            pair for batch in batches for pair in zip(batch.positions, self.annotate_batch(inputs, batch))
-        )
+        positions = range(len(inputs)) if positions is None else positions
+        if self._sweeps(inputs):
+            return sweep(self, inputs, positions, on_error)
+        return self._annotated(inputs, self._batches(inputs, positions, on_error))
+
+    def annotate_blocks(
+        self, inputs: Inputs, blocks: Sequence[Sequence[int]], on_error: OnError | None
+    ) -> Iterator[Iterator[tuple[int, Annotation]]]:
+        """`enumerate_annotations` for each block of positions. None depends on the other blocks."""
+        self._prepare()
+        if self._sweeps(inputs):
+            return (sweep(self, inputs, block, on_error) for block in blocks)
+        return (self._annotated(inputs, each) for each in inputs.blocks(self.extractor_, blocks, on_error))
+
+    def _annotated(self, inputs: Inputs, batches: Iterable[Batch]) -> Iterator[tuple[int, Annotation]]:
+        for batch in batches:
+            yield from zip(batch.positions, self.annotate_batch(inputs, batch))
 
     def _check_width(self, inputs: Inputs, batch: Batch) -> None:
         width = getattr(self.learner_, "n_features_in_", batch.bags.width)
@@ -281,6 +327,7 @@ class Annotator(BaseEstimator):
                 f"{inputs.where}: {inputs.names[batch.positions[0]]!r} has {batch.bags.width} "
                 f"features per instance, but the model was fitted on {width}"
             )
+        check_origin(inputs, batch.positions, self.origin_)
 
     def annotate_batch(self, inputs: Inputs, batch: Batch) -> list[Annotation]:
         """The annotations of bags that have already been read from ``inputs``."""
@@ -308,6 +355,7 @@ class Annotator(BaseEstimator):
                 batch.layouts[i],
                 batch.pictures[i] if batch.pictures else None,
                 bool(seen[i]),
+                exclusive=self.task_ == "classes",
             )
             for i, position in enumerate(batch.positions)
         ]
@@ -337,6 +385,7 @@ class Annotator(BaseEstimator):
                 self.task_,
                 self.top_k,
                 self._by_threshold,
+                self.origin_,
             ),
         )
 
@@ -347,7 +396,8 @@ class Annotator(BaseEstimator):
         rows = {"learner": repr(self.learner_)}
         if self.extractor_ is not None:
             features = getattr(self.extractor_.features, "names", [type(self.extractor_.features).__name__])
-            rows = {"regions": repr(self.extractor_.segmenter), "features": ", ".join(features), **rows}
+            cut = self.extractor_.segmenter or self.tiling
+            rows = {"regions": repr(cut), "features": ", ".join(features), **rows}
         rows["terms (threshold)"] = ", ".join(
             f"{t} ({cut:.2f})" for t, cut in zip(self.terms_, self.thresholds_)
         )

@@ -15,7 +15,7 @@ from torchmil.learners import LEARNERS
 from torchmil.learners.core.files import restore_learner
 from torchmil.runtime import is_out_of_memory
 
-_SETTINGS = ("seed", "task", "top_k", "by_threshold")  # format 1 has only the first
+_SETTINGS = ("seed", "task", "top_k", "by_threshold", "origin")  # format 1 has only the first
 
 
 class Model(NamedTuple):
@@ -29,6 +29,7 @@ class Model(NamedTuple):
     task: str = "terms"
     top_k: int | None = None
     by_threshold: bool = False  # whether the user has assigned thresholds
+    origin: dict[str, Any] | None = None  # the encoder and the scale of its training tiles
 
 
 def write_model(path: PathLike, model: Model) -> None:

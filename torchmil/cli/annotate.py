@@ -21,6 +21,7 @@ from torchmil.cli.options import (
     Slides,
 )
 from torchmil.cli.printing import say
+from torchmil.cli.slide_options import KeepInk, Mpp, Overlap, SlideFolder, SlideMpp, SlideOptions, Tile
 from torchmil.errors import InputError, reraise
 
 
@@ -45,6 +46,12 @@ def annotate(
     slides: Slides = None,
     bag_by: BagBy = None,
     skip_missing: SkipMissing = False,
+    mpp: Mpp = None,
+    tile: Tile = None,
+    slide_mpp: SlideMpp = None,
+    overlap: Overlap = None,
+    keep_ink: KeepInk = False,
+    slide_folder: SlideFolder = None,
     batch_size: BatchSize = None,
     device: Device = "auto",
     seed: Seed = 0,
@@ -78,6 +85,7 @@ def annotate(
         inputs, failures = open_unlabelled(images, table), Failures(quiet=ranks.rank > 0)
         annotator = open_model(model, batch_size, ranks.device)
         annotator.set_params(top_k=top_k or annotator.top_k)
+        SlideOptions(mpp, tile, slide_mpp, overlap, keep_ink=keep_ink).apply(annotator, inputs, slide_folder)
         done = write_annotations(
             annotator, inputs, outputs, ranks, failures if len(inputs) > 1 else reraise, coverage
         )

@@ -18,6 +18,7 @@ from torchmil.io.labels import Labels, add_slide_columns, read_labels, read_slid
 from torchmil.persistence import Model
 from torchmil.runtime import Device
 from torchmil.segmentation import SEGMENTERS
+from torchmil.slides.tiling import Tiling
 
 
 class Stages(NamedTuple):
@@ -29,7 +30,11 @@ class Stages(NamedTuple):
     size: int | None
     seed: int
 
-    def arguments(self, inputs: Inputs) -> dict[str, Any]:
+    def arguments(self, inputs: Inputs, tiling: Tiling | None = None) -> dict[str, Any]:
+        if tiling is not None:
+            if given := [name for name in ("regions", "segmenter", "size") if getattr(self, name)]:
+                raise InputError(f"with --mpp, tiles are the instances, so --{given[0]} does not apply")
+            return {"tiling": tiling, "features": self.features or "classic"}
         if not inputs.has_pixels:
             if given := [
                 name for name, value in self._asdict().items() if value is not None and name != "seed"

@@ -26,6 +26,7 @@ from torchmil.cli.options import (
     Slides,
 )
 from torchmil.cli.printing import print_json, print_scores, say
+from torchmil.cli.slide_options import KeepInk, Mpp, Overlap, SlideFolder, SlideMpp, SlideOptions, Tile
 from torchmil.errors import InputError
 
 
@@ -51,6 +52,12 @@ def evaluate(
     skip_missing: SkipMissing = False,
     as_json: Json = False,
     report: ReportFile = None,
+    mpp: Mpp = None,
+    tile: Tile = None,
+    slide_mpp: SlideMpp = None,
+    overlap: Overlap = None,
+    keep_ink: KeepInk = False,
+    slide_folder: SlideFolder = None,
     batch_size: BatchSize = None,
     device: Device = "auto",
     seed: Seed = 0,
@@ -72,6 +79,7 @@ def evaluate(
         raise InputError(f"{inputs.where}: these bags have no regions to hold against --masks")
     annotator = open_model(model, batch_size, device)
     annotator.set_params(top_k=top_k or annotator.top_k)
+    SlideOptions(mpp, tile, slide_mpp, overlap, keep_ink=keep_ink).apply(annotator, inputs, slide_folder)
     page = Report(annotator)
     scores = assess(
         annotator,

@@ -26,6 +26,7 @@ from torchmil.cli.options import (
     Slides,
 )
 from torchmil.cli.printing import plain, say
+from torchmil.cli.slide_options import KeepInk, Mpp, Overlap, SlideMpp, SlideOptions, Stain, Tile
 from torchmil.errors import check_choice, listing
 from torchmil.learners import LEARNERS
 
@@ -54,6 +55,12 @@ def fit(
     segmenter: Segmenter = None,
     size: Size = None,
     groups: Groups = None,
+    mpp: Mpp = None,
+    tile: Tile = None,
+    slide_mpp: SlideMpp = None,
+    overlap: Overlap = None,
+    stain: Stain = False,
+    keep_ink: KeepInk = False,
     batch_size: BatchSize = None,
     device: Device = "auto",
     seed: Seed = 0,
@@ -78,11 +85,12 @@ def fit(
         labels, label_column, image_column, encoding, sheet, slides, join_on, bag_by, skip_missing
     )
     (inputs, table), failures = open_labelled(images, options), Failures()
-    kind = "images" if inputs.has_pixels and bag_by is None else "bags"
+    tiling = SlideOptions(mpp, tile, slide_mpp, overlap, stain, keep_ink).tiling(inputs)
+    kind = ("slides" if tiling else "images") if inputs.has_pixels and bag_by is None else "bags"
     say(_summary(table, kind))
     warn_of_patients(table, groups)
     annotator = Annotator(
-        **stages.arguments(inputs),
+        **stages.arguments(inputs, tiling),
         learner=model,
         task=task,
         batch_size=batch_size,

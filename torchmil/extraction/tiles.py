@@ -103,7 +103,7 @@ def lay_tiles(slide: Slide, tiling: Tiling, *, to_edges: bool = False) -> Tiles:
         warnings.warn(f"{slide.path}: {advice}", stacklevel=2)
     if mpp > 1.5 * tiling.mpp:
         warnings.warn(
-            f"{slide.path}: has {mpp:.3g} microns per pixel, so tiles at {tiling.mpp:g} are enlarged and blurred",
+            f"{slide.path}: has {mpp:.3g} microns per pixel, so tiles at {tiling.mpp:g} are blurred",
             stacklevel=2,
         )
     return Tiles(corners, extent, slide.size, mpp, os.path.abspath(slide.path), tissue.mask, tissue.ink)

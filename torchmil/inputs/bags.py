@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from torchmil.bags import Bags, bag_spans
-from torchmil.bags.layouts import tiles_of
-from torchmil.errors import OnError
+from torchmil.bags.layouts import Tiles, tiles_of
+from torchmil.errors import InputError, OnError, reraise
 from torchmil.extraction import Batch, Extractor
 from torchmil.inputs.base import Inputs
-from torchmil.io.bags.feature_files import read_feature_files
+from torchmil.inputs.slides import Origin, find_slides, geometry_origin, place_tiles
+from torchmil.io.bags.feature_files import FeatureFile, read_feature_files
 from torchmil.runtime.progress import Progress
 
 
@@ -51,11 +52,35 @@ class FeatureFiles(Inputs):
 
     def __init__(self, paths: list[Path], names: list[str], where: object) -> None:
         self.files, self.names, self.where = paths, names, where
+        self.locate(None)
+
+    def locate(self, folder: Path | None, slide_mpp: float | None = None) -> None:
+        """Say where the files' slides are, and their resolution if they lack it."""
+        self._slides = find_slides(self.names, folder) if folder else [None] * len(self)
+        self._slide_mpp = slide_mpp
+
+    def origin(self, position: int) -> Origin:
+        try:
+            return geometry_origin(FeatureFile(self.files[position]).geometry)
+        except InputError:
+            return {}  # reading it will give the cause
 
     def batches(
         self, extractor: Extractor | None, positions: Sequence[int], on_error: OnError | None
     ) -> Iterator[Batch]:
-        return (batch for i in positions if (batch := self.load(None, [i], on_error, False)).positions)
+        for i in positions:
+            if not (batch := self.load(None, [i], on_error, False)).positions:
+                continue
+            if isinstance(tiles := batch.layouts[0], Tiles):
+                try:
+                    geometry = FeatureFile(self.files[i]).geometry
+                    tiles = place_tiles(
+                        self.files[i], tiles.coords, geometry, self._slides[i], self._slide_mpp
+                    )
+                except InputError as error:
+                    (on_error or reraise)(i, error)
+                    continue
+            yield batch._replace(layouts=[tiles])
 
     def load(
         self,

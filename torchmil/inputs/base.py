@@ -61,6 +61,10 @@ class Inputs:
         """The extractor that made these bags, if it is known."""
         return None
 
+    def origin(self, position: int) -> dict[str, Any]:
+        """The encoder and the scale that an input's own file names, if it does."""
+        return {}
+
     def batches(
         self, extractor: Extractor | None, positions: Sequence[int], on_error: OnError | None
     ) -> Iterator[Batch]:

@@ -12,6 +12,7 @@ from torchmil.errors import InputError, OnError, listing, reraise
 from torchmil.extraction import Batch, Extractor
 from torchmil.inputs.base import Inputs
 from torchmil.inputs.opening import as_inputs
+from torchmil.inputs.slides import common_origin
 from torchmil.io.folders import fitting_files, match_names
 from torchmil.io.labels import Labels
 
@@ -30,6 +31,12 @@ class MergedBags(Inputs):
 
     def stored_extractor(self) -> Extractor | None:
         return self.source.stored_extractor()
+
+    def origin(self, position: int) -> dict[str, Any]:
+        members = self.members[position]
+        return common_origin(
+            [self.source.origin(i) for i in members], [self.source.names[i] for i in members]
+        )
 
     def batches(
         self, extractor: Extractor | None, positions: Sequence[int], on_error: OnError | None

@@ -5,27 +5,31 @@ is up to date, a changed image renames its shard, and no order of kills or ranks
 """
 
 import hashlib
+import warnings
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import tee
 from pathlib import Path
 from typing import NamedTuple
 
 from torchmil.bags import Bags
-from torchmil.errors import InputError, OnError
-from torchmil.extraction import Extractor, files
+from torchmil.errors import InputError, OnError, listing
+from torchmil.extraction import Extractor, TileExtractor, files
 from torchmil.inputs.base import Inputs
 from torchmil.io.atomic import PARTIAL
 from torchmil.io.bags.shards import (
     EXTRACTOR_FILE,
     MANIFEST_FILE,
     SHARD_NAME,
+    ShardFolder,
     read_shard,
     write_manifest,
     write_shard,
 )
 from torchmil.io.model_files import to_json
+from torchmil.io.slides.opening import slide_digest, slide_files
 from torchmil.runtime.progress import Progress, progress_bar
 from torchmil.runtime.ranks import Ranks
 
@@ -46,11 +50,54 @@ def extract_to_folder(
 
     Only rank 0 gets these counts, and is told of the failures.
     """
+    with sole_writer(folder, ranks):
+        return _extract(images, extractor, folder, ranks, on_error, progress)
+
+
+@contextmanager
+def sole_writer(folder: Path, ranks: Ranks) -> Iterator[None]:
+    """Keep other runs out of a folder. The system frees the lock of a run that is killed."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / ".lock", blocking=False)
+
+    def acquire() -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"{folder}: another torchmil extract is writing here; wait for it, or use another folder"
+            ) from None
+        except (OSError, NotImplementedError) as error:  # some network file systems have no locks
+            warnings.warn(f"{folder}: cannot be locked ({error}); run one extract at a time", stacklevel=2)
+
+    try:
+        ranks.first(acquire)
+        yield
+    finally:
+        lock.release()
+
+
+def work_costs(images: Inputs, extractor: Extractor, runs: list[range]) -> list[int]:
+    """Images take alike. A slide's bytes follow its tissue, since glass compresses to little."""
+    if not isinstance(extractor, TileExtractor):
+        return list(map(len, runs))
+    parts = ([part for i in run for part in slide_files(Path(images.files[i]))] for run in runs)
+    return [1 + sum(part.stat().st_size for part in each if part.is_file()) for each in parts]
+
+
+def _extract(
+    images: Inputs, extractor: Extractor, folder: Path, ranks: Ranks, on_error: OnError, progress: Progress
+) -> tuple[int, int]:
     fingerprint = ranks.first(lambda: _claim(folder, extractor))
-    runs, outcomes = list(_runs(images.names)), []
-    with progress_bar(len(images), "extracting", progress if ranks.rank == 0 else False) as bar:
+    ranks.first(lambda: _check_dropped(folder, images.names))
+    slides, outcomes = isinstance(extractor, TileExtractor), []
+    runs = [range(i, i + 1) for i in range(len(images))] if slides else list(_runs(images.names))
+    shown = progress if ranks.rank == 0 else False
+    with progress_bar(len(images), "extracting", shown, "slide" if slides else "image") as bar:
         work = partial(_shards, images, extractor, fingerprint, folder)
-        for outcome in ranks.share(runs, work, list(map(len, runs)), ahead=len(runs)):
+        for outcome in ranks.share(runs, work, work_costs(images, extractor, runs), ahead=len(runs)):
             outcomes.append(outcome)
             for position, error in outcome.failures:
                 on_error(position, error)
@@ -79,6 +126,22 @@ def _claim(folder: Path, extractor: Extractor) -> str:
     return files.fingerprint(extractor)
 
 
+def _check_dropped(folder: Path, names: list[str]) -> None:
+    """The folder follows its inputs, so bags whose input is gone are removed, but never unannounced."""
+    try:
+        held = ShardFolder(folder).names
+    except InputError:
+        return  # new, unfinished or damaged
+    gone = sorted(set(held).difference(names))
+    if 2 * len(gone) > len(held):
+        raise InputError(
+            f"{folder}: holds the bags of other inputs, such as {listing(gone, 3)}, and would lose "
+            f"{len(gone)} of its {len(held)}; use another folder, or delete this one first"
+        )
+    if gone:
+        warnings.warn(f"{folder}: removing the bags of {listing(gone)}, whose files are gone", stacklevel=2)
+
+
 def _runs(names: list[str]) -> Iterator[range]:
     """Cut where a name's hash says so. An added or removed image then disturbs few shards, mostly one."""
     start = 0
@@ -89,7 +152,10 @@ def _runs(names: list[str]) -> Iterator[range]:
             start = stop
 
 
-def _content_hash(path: Path) -> str:
+def source_hash(path: Path, extractor: Extractor) -> str:
+    """Changes when a file does, or the resolution that a slide is said to have."""
+    if isinstance(extractor, TileExtractor):
+        return f"{slide_digest(Path(path))} {extractor.tiling.slide_mpp}"
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -97,9 +163,11 @@ def _content_hash(path: Path) -> str:
         return "unreadable"  # decoding will name the cause
 
 
-def _plan(images: Inputs, fingerprint: str, folder: Path, run: range) -> tuple[range, str, bool]:
+def _plan(
+    images: Inputs, extractor: Extractor, fingerprint: str, folder: Path, run: range
+) -> tuple[range, str, bool]:
     """A run, its shard's name, and whether that shard is already whole."""
-    members = [(images.names[i], _content_hash(images.files[i])) for i in run]
+    members = [(images.names[i], source_hash(images.files[i], extractor)) for i in run]
     file = f"shard-{hashlib.sha256(to_json([fingerprint, members]).encode()).hexdigest()[:24]}.safetensors"
     try:
         # A shard with failures is not whole, so they are tried, and reported, again.
@@ -112,7 +180,7 @@ def _shards(
     images: Inputs, extractor: Extractor, fingerprint: str, folder: Path, runs: list[range]
 ) -> Iterator[_Outcome]:
     """One stream of images serves all the runs, so decoding never stops between shards."""
-    plans, ahead = tee(map(partial(_plan, images, fingerprint, folder), runs))
+    plans, ahead = tee(map(partial(_plan, images, extractor, fingerprint, folder), runs))
     failures: list[tuple[int, InputError]] = []
     blocks = images.blocks(
         extractor,

@@ -66,25 +66,24 @@ def write_annotations(
 
     def work(blocks: list[range]) -> Iterator[_Block]:
         failures: list[tuple[int, InputError]] = []
-        for batches in inputs.blocks(annotator.extractor_, blocks, lambda *failure: failures.append(failure)):
+        for block in annotator.annotate_blocks(inputs, blocks, lambda *failure: failures.append(failure)):
             results, undrawn = [], []
-            for batch in batches:
-                for position, result in zip(batch.positions, annotator.annotate_batch(inputs, batch)):
-                    if pictures:
-                        try:
-                            write_bytes(pictures[position], encode(overlay(result), "PNG", compress_level=1))
-                        except InputError as error:
-                            undrawn.append(error)
-                    # Only the report needs pictures, which are most of what would travel to rank 0.
-                    results.append(result if outputs.report else replace(result, layout=None, source=None))
+            for position, result in block:
+                if pictures:
+                    try:
+                        write_bytes(pictures[position], encode(overlay(result), "PNG", compress_level=1))
+                    except InputError as error:
+                        undrawn.append(error)
+                # Only the report needs pictures, which are most of what would travel to rank 0.
+                results.append(
+                    result if outputs.report else replace(result, layout=None, source=None, swept=None)
+                )
             yield _Block(results, failures.copy(), undrawn)
             failures.clear()
 
     # The same blocks for any number of ranks, so the same batches, and the same rounding.
-    blocks = [
-        range(len(inputs))[span]
-        for span in spans(len(inputs), min(inputs.most_per_block, max(8, len(inputs) // 16)))
-    ]
+    most = 1 if annotator.tiling else inputs.most_per_block
+    blocks = [range(len(inputs))[span] for span in spans(len(inputs), min(most, max(8, len(inputs) // 16)))]
     leader, done, errors = ranks.rank == 0, 0, list[InputError]()
     sets: dict[Annotation, list[str]] = {}
     with (

@@ -36,7 +36,7 @@ class OpenSlidePyramid:
         openslide = import_extra("openslide", "slides", "reading this slide")
         if openslide.OpenSlide.detect_format(path) is None:
             raise InputError(
-                "damaged, incomplete, or of a format that OpenSlide does not read; export it as OME-TIFF or SVS"
+                "damaged, incomplete, or of a format that OpenSlide does not read; export it as OME-TIFF"
             )
         self._slide = openslide.OpenSlide(path)
         self.sizes, self.downsamples = list(self._slide.level_dimensions), list(self._slide.level_downsamples)
