@@ -2,9 +2,10 @@
 
 import io
 import os
+import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -19,10 +20,12 @@ from PIL import (
 )
 from torch import Tensor
 
-from torchmil.errors import InputError, check_count, one_line
+from torchmil.errors import InputError, check_count, import_extra, one_line
 from torchmil.io.atomic import PathLike
-from torchmil.io.images.pixels import check_pixel_count, from_array, upright
-from torchmil.io.images.tiff import read_tiff
+from torchmil.io.folders import SLIDE_SUFFIXES
+from torchmil.io.images.pixels import apply_depth, check_pixel_count, dimness, from_array, to_8_bits, upright
+from torchmil.io.images.png import without_large_metadata
+from torchmil.io.images.tiff import WHOLE_SLIDE, read_tiff
 
 # Opened by class, since Image.open applies Pillow's own, lower, global limit on pixels.
 _DECODERS: dict[bytes, Any] = {
@@ -36,16 +39,18 @@ _TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _ORIENTATION = 274
 
 
-def read_image(path: PathLike, size: int | None = None) -> Tensor:
+def read_image(path: PathLike, size: int | None = None, *, bits: int | None = None) -> Tensor:
     """Read an image file as the RGB picture that a viewer would show.
 
     The picture is turned upright by its orientation tag, transparent parts are laid on white, and values
-    of more than 8 bits are scaled to 0..255.
+    of more than 8 bits are scaled to 0..255. A TIFF with one page per channel gives the colour picture.
 
     Args:
         path: a JPEG, PNG, TIFF, BMP, WebP or GIF file.
         size: for a pyramidal TIFF, read the smallest level whose longer side has at least this many
             pixels. By default, the largest level within the limit on pixels is read. Nothing is resized.
+        bits: how many bits of a 16- or 32-bit file are in use, such as 12 for a 12-bit camera. By default,
+            what the file declares, or else all of them, with a warning if the picture then comes out dim.
 
     Returns:
         A ``(3, H, W)`` uint8 tensor on the CPU.
@@ -61,7 +66,8 @@ def read_image(path: PathLike, size: int | None = None) -> Tensor:
     ((3, 2, 4), [255, 0, 0])
     """
     check_count("size", size, optional=True)
-    return _to_tensor(_decode(path, size, draft=False)[0])
+    check_count("bits", bits, optional=True)
+    return _to_tensor(_decode(path, size, draft=False, bits=bits)[0])
 
 
 def load_image(image: Any, size: int | None) -> tuple[Tensor, tuple[int, int]]:
@@ -72,7 +78,10 @@ def load_image(image: Any, size: int | None) -> tuple[Tensor, tuple[int, int]]:
     if isinstance(image, str | os.PathLike | bytes):
         picture, original = _decode(image, size, draft=True)
     else:
-        picture = _from_memory(image)
+        notes: list[str] = []
+        picture = _from_memory(image, notes)
+        for note in notes:
+            warnings.warn(f"an image in memory: {note}", stacklevel=2)
         original = picture.height, picture.width
     if size is not None and max(original) > size:
         height, width = (max(1, round(side * size / max(original))) for side in original)
@@ -107,10 +116,10 @@ def _to_tensor(picture: Image.Image) -> Tensor:
     return torch.from_numpy(np.frombuffer(planes, np.uint8).reshape(3, picture.height, picture.width))
 
 
-def _from_memory(image: Any) -> Image.Image:
+def _from_memory(image: Any, notes: list[str]) -> Image.Image:
     if isinstance(image, Image.Image):
         try:
-            return upright(_to_rgb(image), image.getexif().get(_ORIENTATION))
+            return upright(_to_rgb(image, None, notes), image.getexif().get(_ORIENTATION))
         except OSError as error:
             raise InputError(f"cannot decode the image: {one_line(error)}") from error
     if isinstance(image, Tensor):
@@ -120,45 +129,84 @@ def _from_memory(image: Any) -> Image.Image:
         image = (image.float() if image.is_floating_point() else image).cpu().numpy()
     if not isinstance(image, np.ndarray):
         raise InputError(f"expected a path, a PIL image, an array or a tensor, got {type(image).__name__}")
-    return from_array(image)
+    picture = from_array(image)
+    apply_depth(image[..., :-1] if image.shape[2:] in ((2,), (4,)) else image, None, notes)
+    return picture
 
 
-def _decode(source: PathLike | bytes, size: int | None, draft: bool) -> tuple[Image.Image, tuple[int, int]]:
+def _decode(
+    source: PathLike | bytes, size: int | None, draft: bool, bits: int | None = None
+) -> tuple[Image.Image, tuple[int, int]]:
     path = "the bytes" if isinstance(source, bytes) else source
+    slide = os.path.splitext(path)[1].lower() in SLIDE_SUFFIXES
+    notes = [WHOLE_SLIDE] * slide
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
             start = file.read(4)
             file.seek(0)
-            if start in _TIFF_MARKS:
-                picture = read_tiff(file, size)
-                return picture, (picture.height, picture.width)
             decoder = next((cls for mark, cls in _DECODERS.items() if start.startswith(mark)), None)
-            if decoder is None:
+            if start in _TIFF_MARKS:
+                picture = read_tiff(file, size, bits, notes)
+                result = picture, (picture.height, picture.width)
+            elif decoder is not None:
+                result = _with_pillow(decoder, file, size if draft else None, bits, notes)
+            else:
                 raise InputError(
                     "not a JPEG, PNG, TIFF, BMP, WebP or GIF image" if start else "the file is empty"
                 )
-            picture = decoder(file)
-            width, height = picture.size
-            check_pixel_count(height, width)
-            if draft and size is not None:
-                # JPEG decodes at 1/2, 1/4 or 1/8 scale for a fraction of the cost.
-                scale = 2 * size / max(width, height)
-                picture.draft(None, (int(width * scale) + 1, int(height * scale) + 1))
-            rgb = _to_rgb(picture)
-            orientation = picture.getexif().get(_ORIENTATION)
-            turned = orientation in (5, 6, 7, 8)
-            return upright(rgb, orientation), (width, height) if turned else (height, width)
-    except InputError as error:
-        raise type(error)(f"{path}: {error}") from error
-    except MemoryError as error:
-        raise InputError(f"{path}: not enough memory to decode it") from error
     except Exception as error:  # decoders raise every kind of error on damaged files
-        if isinstance(error, OSError) and error.strerror:
-            raise InputError(f"{path}: cannot read: {error.strerror}") from error
-        raise InputError(f"{path}: truncated or damaged image: {one_line(error)}") from error
+        kind, cause = InputError, f"truncated or damaged image: {one_line(error)}"
+        if isinstance(error, InputError):
+            kind, cause = type(error), str(error)
+        elif isinstance(error, MemoryError):
+            cause = "not enough memory to decode it"
+        elif isinstance(error, OSError) and error.strerror:
+            slide, cause = False, f"cannot read: {error.strerror}"
+        if slide and "--mpp" not in cause:
+            cause += "; a slide is read tile by tile, with --mpp or a Tiling"
+        raise kind(f"{path}: {cause}") from error
+    if not isinstance(source, bytes):  # bytes are a file that was read before
+        for note in dict.fromkeys(notes):
+            warnings.warn(f"{path}: {note}", stacklevel=3)
+    return result
 
 
-def _to_rgb(picture: Image.Image) -> Image.Image:
+def _with_pillow(
+    decoder: Any, file: BinaryIO, size: int | None, bits: int | None, notes: list[str]
+) -> tuple[Image.Image, tuple[int, int]]:
+    def decode(file: BinaryIO) -> tuple[Image.Image, tuple[int, int]]:
+        picture = decoder(file)
+        width, height = picture.size
+        check_pixel_count(height, width)
+        if size is not None:
+            # JPEG decodes at 1/2, 1/4 or 1/8 scale for a fraction of the cost.
+            scale = 2 * size / max(width, height)
+            picture.draft(None, (int(width * scale) + 1, int(height * scale) + 1))
+        # Of 16-bit colour, Pillow keeps the high bytes only.
+        deep = picture.format == "PNG" and picture.tile[0][3] in ("RGB;16B", "RGBA;16B", "LA;16B")
+        if deep and bits is not None and bits < 16:
+            file.seek(0)
+            values = import_extra("imagecodecs", "formats", "bits= for colour PNG").png_decode(file.read())
+            colour, alpha = np.split(values, [1 if values.shape[2] == 2 else 3], -1)
+            rgb = from_array(np.dstack([apply_depth(colour, bits, notes), to_8_bits(alpha)]))
+        else:
+            rgb = _to_rgb(picture, bits, notes)
+            if deep and bits is None and (top := int(np.asarray(picture)[..., :3].max())) < 64:
+                notes.append(dimness(256 * top + 255, 16))
+        orientation = picture.getexif().get(_ORIENTATION)
+        turned = orientation in (5, 6, 7, 8)
+        return upright(rgb, orientation), (width, height) if turned else (height, width)
+
+    try:
+        return decode(file)
+    except ValueError as error:
+        if decoder is not PngImagePlugin.PngImageFile or isinstance(error, InputError):
+            raise
+        file.seek(0)
+        return decode(io.BytesIO(without_large_metadata(file.read())))
+
+
+def _to_rgb(picture: Image.Image, bits: int | None, notes: list[str]) -> Image.Image:
     # Pillow scales the pixels of 2-, 4- and 16-bit PNG to 8 bits, but not their transparent colour.
     tiles = getattr(picture, "tile", None)
     stored = tiles[0][3] if tiles and picture.format == "PNG" else None
@@ -168,7 +216,10 @@ def _to_rgb(picture: Image.Image) -> Image.Image:
         values = np.asarray(picture)
         if picture.mode == "I" and 255 < values.max() <= 65535 and values.min() >= 0:
             values = values.astype(np.uint16)
-        return from_array(values if key is None else np.where(values == key, 65535, values))
+        if key is None:
+            return from_array(apply_depth(values, bits, notes))
+        scaled = to_8_bits(apply_depth(np.where(values == key, 0, values), bits, notes))
+        return from_array(np.where(values == key, 255, scaled))
     if key is not None and stored in ("L;2", "L;4", "RGB;16B"):
         picture = picture.copy()
         if stored == "RGB;16B":
@@ -179,6 +230,11 @@ def _to_rgb(picture: Image.Image) -> Image.Image:
         return from_array(np.asarray(picture.convert("RGBA")))
     if picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
         # Inks mean little without their profile.
-        inks, screen = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
-        return ImageCms.profileToProfile(picture, inks, screen, outputMode="RGB") or picture.convert("RGB")
+        try:
+            inks, screen = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
+            return ImageCms.profileToProfile(picture, inks, screen, outputMode="RGB") or picture.convert(
+                "RGB"
+            )
+        except (OSError, ImageCms.PyCMSError):
+            notes.append("its colour profile does not describe CMYK, so its colours are approximate")
     return picture if picture.mode == "RGB" else picture.convert("RGB")
