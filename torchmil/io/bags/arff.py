@@ -14,7 +14,9 @@ from torchmil.io.tables import read_bytes
 from torchmil.io.text import decode_text
 
 _QUOTED = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
-_FIELD = re.compile(rf"""\s*+({_QUOTED}|[^,'"]*+)\s*+(,|$)""")
+_FIELD = re.compile(rf"""\s*+({_QUOTED}|[^,\t'"]*+)(\s*+,| *+\t(?=\s*+\S)|\s*+$)""")
+# A % inside a word, as in a%20b or {25%,50%}, starts a comment only if no values can follow it.
+_BEFORE_COMMENT = re.compile(rf"""(?:{_QUOTED}|[^%'"]++|(?<=[^\s,'"}}])%(?! |[^,\t'"}}]++$))*+(?=%)""")
 _ATTRIBUTE = re.compile(rf"@attribute\s++({_QUOTED}|[^\s{{]++)\s*+(.+)", re.IGNORECASE)
 _WEIGHT = re.compile(r"\{[\d.eE+\- ]++\}$")
 _ESCAPES = {"n": "\n", "r": "\n", "t": "\t"}
@@ -33,13 +35,19 @@ def _unquote(text: str) -> str:
     return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), text[1:-1])
 
 
+def _without_comment(line: str) -> str:
+    match = _BEFORE_COMMENT.match(line) if "%" in line else None
+    return (match[0] if match else line).strip()
+
+
 def _fields(text: str, where: str) -> list[str]:
-    if "'" not in text and '"' not in text:
+    """Values between commas or tabs."""
+    if "'" not in text and '"' not in text and "\t" not in text:
         return [cell.strip() for cell in text.split(",")]
     fields, at = [], 0
     while match := _FIELD.match(text, at):
         fields.append(_unquote(match[1]))
-        if not match[2]:
+        if match.end() == len(text) and not match[2].endswith(","):
             return fields
         at = match.end()
     raise InputError(f"{where}: a quote is not closed, or stands inside a value")
@@ -93,8 +101,8 @@ def _instances(text: str, columns: list[_Attribute], where: str) -> np.ndarray:
 def read_arff(path: Path) -> Labelled:
     """Read a single-label or multi-label file. Row weights are ignored."""
     text = decode_text(read_bytes(path, MAX_BAG_TEXT_BYTES), path)
-    numbered = enumerate((line.strip() for line in text.split("\n")), 1)
-    lines = ((f"{path}, line {number}", line) for number, line in numbered if line and line[0] != "%")
+    numbered = enumerate((_without_comment(line) for line in text.split("\n")), 1)
+    lines = ((f"{path}, line {number}", line) for number, line in numbered if line)
     attributes = _header(lines, path)
     relational = [i for i, attribute in enumerate(attributes) if attribute.columns]
     if len(relational) != 1:
