@@ -20,6 +20,7 @@ from torchmil.cli.options import (
     SkipMissing,
     Slides,
 )
+from torchmil.cli.paths import file_option
 from torchmil.cli.printing import say
 from torchmil.cli.slide_options import KeepInk, Mpp, Overlap, SlideFolder, SlideMpp, SlideOptions, Tile
 from torchmil.errors import InputError, reraise
@@ -30,13 +31,13 @@ def annotate(
     images: Annotated[
         list[Path], Argument(metavar="IMAGES...", help=f"Image or feature files. Or: {INPUTS}")
     ],
-    out: Annotated[Path | None, Option(help="A .csv or .jsonl file. [default: CSV on stdout]")] = None,
+    out: Annotated[Path | None, file_option("A .csv or .jsonl file. [default: CSV on stdout]")] = None,
     overlays: Annotated[
         Path | None, Option(help="A folder for pictures of which region earned each term.")
     ] = None,
     report: ReportFile = None,
     instances: Annotated[
-        Path | None, Option(help="A CSV of every instance's scores and coordinates.")
+        Path | None, file_option("A CSV of every instance's scores and coordinates.")
     ] = None,
     top_k: TopK = None,
     coverage: Coverage = None,

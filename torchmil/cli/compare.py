@@ -25,6 +25,7 @@ from torchmil.cli.options import (
     SkipMissing,
     Slides,
 )
+from torchmil.cli.paths import file_option
 from torchmil.cli.printing import print_comparison, print_json
 from torchmil.errors import InputError
 
@@ -48,7 +49,7 @@ def compare(
     groups: Groups = None,
     task: Annotated[str, Option(help="auto, terms or classes, as in fit.")] = "auto",
     out: Annotated[
-        Path | None, Option(help="A .csv file for the folds and the out-of-fold predictions.")
+        Path | None, file_option("A .csv file for the folds and the out-of-fold predictions.")
     ] = None,
     label_column: LabelColumn = None,
     image_column: ImageColumn = None,

@@ -25,6 +25,7 @@ from torchmil.cli.options import (
     SkipMissing,
     Slides,
 )
+from torchmil.cli.paths import file_option
 from torchmil.cli.printing import plain, say
 from torchmil.cli.slide_options import KeepInk, Mpp, Overlap, SlideMpp, SlideOptions, Stain, Tile
 from torchmil.errors import check_choice, listing
@@ -48,7 +49,7 @@ def fit(
     task: Annotated[
         str, Option(help="terms (any number per image), classes (exactly one), or auto to go by the table.")
     ] = "auto",
-    out: Annotated[Path, Option(help="The model file to write.")] = Path("model.safetensors"),
+    out: Annotated[Path, file_option("The model file to write.")] = Path("model.safetensors"),
     learner: Annotated[str, Option(help=f"{', '.join(LEARNERS)}.")] = "ensemble",
     features: Features = None,
     regions: Regions = None,

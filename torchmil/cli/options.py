@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from torchmil.cli.paths import file_option
 from torchmil.segmentation import SEGMENTERS
 
 INPUTS = "A folder of images, extracted bags or feature files, or a bag file."
@@ -27,7 +28,7 @@ Size = Annotated[
 Groups = Annotated[
     str | None, Option(metavar="COLUMN", help="A column, such as the patient, that no fold may split.")
 ]
-ReportFile = Annotated[Path | None, Option(help="Write a self-contained HTML report to this file.")]
+ReportFile = Annotated[Path | None, file_option("Write a self-contained HTML report to this file.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, not a table.")]
 BatchSize = Annotated[int | None, Option(min=1, help="Images per batch. [default: to suit the device]")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]

@@ -1,16 +1,25 @@
 """Writes that finish whole or leave the existing file as it was."""
 
 import os
+import platform
+import re
 import secrets
 import shutil
+import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from torchmil.errors import InputError
 
 PathLike = str | os.PathLike[str]
 PARTIAL = ".partial"
+# .NAME.MACHINE-PROCESS-TOKEN.partial; the first release wrote no machine or process.
+_PARTIAL_NAME = re.compile(r"\.(?:.*\.)?(?:([0-9a-f]{8})-([0-9]{1,9})-)?[0-9a-f]{8}\.partial", re.DOTALL)
+_ABANDONED_AFTER = 24 * 3600  # seconds, for a file whose process cannot be asked about
+_next_sweep: dict[Path, float] = {}
 
 
 @contextmanager
@@ -18,6 +27,7 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
     """Write a file completely or not at all, in a ``with`` block.
 
     When the block succeeds, what it wrote replaces ``path``. When it fails, ``path`` stays as it was.
+    Temporary files that killed runs left in that folder are removed.
 
     Args:
         path: the file to write. Missing folders are created. A pipe or a device is written to directly.
@@ -38,13 +48,16 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
     False
     done
     """
+    _check_file_name(path)
     if _is_stream(Path(path)):
         yield Path(path)
         return
     target = Path(path).resolve()  # a link keeps pointing at the new file
-    partial = target.with_name(f".{target.name[:60]}.{secrets.token_hex(4)}{PARTIAL}")
+    partial = target.with_name(_partial_name(target.name))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        if time.monotonic() >= _next_sweep.get(target.parent, 0):
+            _sweep(target.parent)
         partial.touch(exist_ok=False)
         yield partial
         with partial.open("rb+") as file:
@@ -81,6 +94,8 @@ def check_writable(path: PathLike, *, folder: bool = False) -> None:
     ...     os.listdir(folder)
     []
     """
+    if not folder:
+        _check_file_name(path)
     path = Path(path)
     try:
         if _is_stream(path) and not folder:
@@ -90,11 +105,55 @@ def check_writable(path: PathLike, *, folder: bool = False) -> None:
         home = next(
             parent for parent in (path.resolve() / "x").parents[0 if folder else 1 :] if parent.exists()
         )
-        probe = home / f".{secrets.token_hex(4)}{PARTIAL}"
+        _sweep(home)
+        probe = home / _partial_name("probe")
         probe.touch(exist_ok=False)
         probe.unlink()
     except OSError as error:
         raise InputError(f"{path}: cannot write: {error.strerror or error}") from error
+
+
+def _check_file_name(path: PathLike) -> None:
+    """Refuse ``results/`` as the name of a file. `Path` drops the slash, so this needs the text as typed."""
+    text = os.fspath(path)
+    if os.path.basename(text) in ("", ".", ".."):
+        raise InputError(f"{text}: cannot write: that names a folder; add the name of a file")
+
+
+@cache
+def _machine() -> str:
+    """Equal for processes that can see each other's ids, which containers with one host name cannot."""
+    space = ""
+    with suppress(OSError):
+        space = os.readlink("/proc/self/ns/pid")
+    return f"{zlib.crc32(os.fsencode(platform.node() + space)):08x}"
+
+
+def _partial_name(name: str) -> str:
+    return f".{name[:50]}.{_machine()}-{os.getpid()}-{secrets.token_hex(4)}{PARTIAL}"
+
+
+def _sweep(folder: Path) -> None:
+    """Remove the temporary files of runs that were killed, and never those of one that is running."""
+    start = time.monotonic()
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            if name.endswith(PARTIAL) and (match := _PARTIAL_NAME.fullmatch(name)):
+                with suppress(OSError):
+                    if _is_abandoned(folder / name, match[1], match[2]):
+                        (folder / name).unlink()
+    now = time.monotonic()
+    _next_sweep[folder] = now + 100 * (now - start)  # so that writing many files stays linear
+
+
+def _is_abandoned(path: Path, machine: str | None, process: str) -> bool:
+    if machine != _machine() or os.name != "posix":
+        return time.time() - path.stat().st_mtime > _ABANDONED_AFTER
+    try:
+        os.kill(int(process), 0)  # sends nothing
+    except ProcessLookupError:
+        return True
+    return False
 
 
 def _is_stream(path: Path) -> bool:
