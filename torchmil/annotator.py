@@ -20,6 +20,7 @@ from torchmil.extraction.files import differences
 from torchmil.inputs import Inputs, as_inputs
 from torchmil.inputs.exemplars import Exemplar, find_exemplars
 from torchmil.inputs.slides import Origin, check_origin, common_origin, extractor_origin
+from torchmil.inputs.stores import open_store, training_arguments
 from torchmil.io.atomic import PathLike
 from torchmil.learners.core.base import Learner
 from torchmil.learners.ensemble import Ensemble
@@ -92,7 +93,9 @@ class Annotator(BaseEstimator):
         self.batch_size, self.device, self.seed, self.progress = batch_size, device, seed, progress
         self.task, self.top_k, self.tiling = task, top_k, tiling
 
-    def fit(self, images: Any, terms: Any, *, groups: Any = None, on_error: OnError | None = None) -> Self:
+    def fit(
+        self, images: Any, terms: Any, *, groups: Any = None, on_error: OnError | None = None, **training: Any
+    ) -> Self:
         """Learn from one list of terms per image, or from `Labels`, a table's path or a dict by image name.
 
         Those three are matched to files by name. Images in memory have no names, and go by position.
@@ -101,6 +104,8 @@ class Annotator(BaseEstimator):
             groups: one name per entry of ``terms``, such as a patient; inner folds never split a group.
             on_error: called with the position and the error of each unreadable image, which is then
                 left out. Without it, the error is raised.
+            training: ``validation``, ``patience``, ``callback``, ``checkpoint`` and ``distributed``, for the
+                learner's ``fit``. Here ``validation`` is a pair ``(images, terms)``, or a share.
         """
         inputs = as_inputs(images)
         labelled = inputs.pair(terms, groups)
@@ -113,15 +118,18 @@ class Annotator(BaseEstimator):
         if isinstance(learner, type) or not hasattr(learner, "predict_proba"):
             raise InputError(f"learner must be a learner such as GPMIL(), got {self.learner!r}")
         extractor = self._new_extractor(inputs)
-        batch = inputs.load(extractor, labelled.positions, on_error, self.progress)
+        options = training_arguments(learner, training, extractor, labelled.labels.terms, self.progress)
+        batch = open_store(inputs, extractor, labelled.positions, on_error, self.progress)
         _, labels, groups = labelled.only(batch.positions)
-        options: dict[str, Any] = {} if groups is None else {"groups": groups}
+        options |= {} if groups is None else {"groups": groups}
         if isinstance(learner, Learner):
             learner.device = learner.device or str(device)
             if "task" in inspect.signature(learner.fit).parameters:
                 options["task"] = task
             options["terms"] = labels.terms
-        learner.fit(batch.bags, labels.matrix, **options)
+        learner.fit(
+            batch.bags if isinstance(learner, Learner) else batch.in_memory(), labels.matrix, **options
+        )
         exemplars = find_exemplars(learner, inputs, batch.positions, extractor)
         origin = extractor_origin(extractor) or common_origin(
             [inputs.origin(i) for i in batch.positions], [inputs.names[i] for i in batch.positions]

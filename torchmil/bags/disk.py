@@ -114,7 +114,7 @@ class DiskBags:
 
     @cached_property
     def _table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each piece: its file, the row at which it ends here, and how far its rows lie on in the file."""
+        """For each piece: its file, the row at which it ends here, and the shift to its rows in the file."""
         files, starts, sizes = np.array([*chain.from_iterable(self.pieces)], dtype=np.int64).reshape(-1, 3).T
         return files, sizes.cumsum(), starts - (sizes.cumsum() - sizes)
 

@@ -2,13 +2,16 @@
 
 import time
 import warnings
+from collections import ChainMap
 from collections.abc import Sequence
+from itertools import groupby, product
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import clone
 
 from torchmil.bags import Bags
+from torchmil.bags.disk import DiskBags
 from torchmil.decisions.folds import assign_folds
 from torchmil.decisions.tasks import choose_task, complete_classes
 from torchmil.errors import InputError, OnError, check_count
@@ -18,12 +21,14 @@ from torchmil.evaluation.weighted import Measures, Outcomes, class_measures, mea
 from torchmil.extraction import Extractor
 from torchmil.features.region_features import RegionFeatures, expand
 from torchmil.inputs import Inputs, as_inputs
+from torchmil.inputs.stores import open_store
 from torchmil.io.labels import Labels
 from torchmil.learners import LEARNERS, learner_named
 from torchmil.learners.core.base import Learner
 from torchmil.runtime import Device, resolve_device
 from torchmil.runtime.arrays import to_numpy
 from torchmil.runtime.progress import Progress, progress_bar
+from torchmil.runtime.ranks import Ranks, present_ranks
 from torchmil.segmentation.ncut import NCut
 
 MEASURES = ("map", "roc_auc", "f1", "calibration_error")
@@ -74,6 +79,7 @@ def compare(
     seed: int = 0,
     on_error: OnError | None = None,
     progress: Progress = None,
+    distributed: bool = False,
 ) -> Comparison:
     """Cross-validate every pair of features and learner, on the same folds and one extraction.
 
@@ -87,6 +93,8 @@ def compare(
         task: "auto", "terms" or "classes", as in `Annotator`.
         segmenter, size, device, progress: as in `Annotator`.
         seed: for the cut, the folds, the learners given by name, and the resamples.
+        distributed: share the folds among the ranks of ``torch.distributed``. All make this call, and all
+            get the result.
 
     Returns:
         One row per pair, best MAP first. It has "features", "learner", "task", "fit_seconds", "left_out"
@@ -111,17 +119,31 @@ def compare(
         "classes" if choose_task(task, labelled.labels.matrix, labelled.labels.images).exclusive else "terms"
     )
     specs, extractor = _resolve(inputs, features, NCut(seed=seed) if segmenter is None else segmenter, size)
-    batch = inputs.load(extractor and extractor.place(resolved, None), labelled.positions, on_error, progress)
+    batch = open_store(
+        inputs, extractor and extractor.place(resolved, None), labelled.positions, on_error, progress
+    )
     _, labels, numbers = labelled.only(batch.positions)
     trial = _Trial(labels, numbers, assign_folds(labels.matrix, numbers, folds, seed), task, seed)
-    results = []
-    with progress_bar(len(specs) * len(models), "comparing", progress, unit="pair") as bar:
-        for spec, sources in specs.items():
-            bags = batch.bags if sources is None else select_sources(batch.bags, sources)
-            for name, model in models:
-                row, outcomes = trial.run(clone(model).set_params(device=model.device or str(resolved)), bags)
-                results.append(({"features": spec, "learner": name, **row}, outcomes))
-                bar.update()
+    ranks, count = present_ranks(resolved) if distributed else Ranks(resolved), len(np.unique(trial.fold_of))
+    jobs = list(product(specs, range(len(models)), range(count)))
+
+    def my_folds() -> dict[tuple[str, int, int], _Fold | str]:
+        done, mine = {}, jobs[ranks.rank :: ranks.world]
+        with progress_bar(len(mine), "comparing", progress if ranks.rank == 0 else False, "fold") as bar:
+            for spec, run in groupby(mine, key=lambda job: job[0]):
+                bags = batch.bags if (sources := specs[spec]) is None else batch.bags.select(sources)
+                for _, i, fold in run:
+                    model = clone(models[i][1])
+                    done[spec, i, fold] = trial.run(
+                        model.set_params(device=model.device or str(resolved)), bags, fold
+                    )
+                    bar.update()
+        return done
+
+    done, results = ChainMap(*ranks.everyone(my_folds)), []
+    for spec, (i, (name, _)) in product(specs, enumerate(models)):
+        row, outcomes = trial.join([done[spec, i, fold] for fold in range(count)])
+        results.append(({"features": spec, "learner": name, **row}, outcomes))
     if all("error" in row for row, _ in results if row["learner"] in asked):
         raise InputError(results[0][0]["error"])
     results.sort(key=lambda result: -(result[0]["map"] or 0))
@@ -167,6 +189,12 @@ def select_sources(bags: Bags, names: Sequence[str]) -> Bags:
     return bags.select(names)
 
 
+class _Fold(NamedTuple):
+    confidence: np.ndarray
+    predicted: np.ndarray
+    seconds: float
+
+
 class _Trial(NamedTuple):
     """What all the pairs share, so that they meet the same folds and the same resamples."""
 
@@ -176,29 +204,36 @@ class _Trial(NamedTuple):
     task: str
     seed: int
 
-    def run(self, model: Any, bags: Bags) -> tuple[dict[str, Any], Outcomes | None]:
-        """One pair's row, and its out-of-fold predictions."""
-        truth = complete_classes(self.labels.matrix) if self.task == "classes" else self.labels.matrix
-        seconds = []
-        outcomes = Outcomes(truth.astype(np.float64), np.zeros(truth.shape), np.zeros(truth.shape, bool))
-        ours = isinstance(model, Learner)
+    @property
+    def truth(self) -> np.ndarray:
+        return complete_classes(self.labels.matrix) if self.task == "classes" else self.labels.matrix
+
+    def run(self, model: Any, bags: Bags | DiskBags, fold: int) -> _Fold | str:
+        """One fold's predictions, or the learner's reason for refusing it."""
+        ours, test = isinstance(model, Learner), self._tests()[fold]
         options = {"terms": self.labels.terms, "task": self.task} if ours else {}
-        for test in self._tests():
-            start, groups = time.perf_counter(), None if self.groups is None else self.groups[~test]
-            try:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "no (positive|negative) example")  # see "left_out"
-                    model.fit(bags[~test], truth[~test], groups=groups, **options)
-            except InputError as error:
-                return {**dict.fromkeys(MEASURES), "error": str(error)}, None
-            seconds.append(time.perf_counter() - start)
-            outcomes.confidence[test] = confidence = to_numpy(model.predict_proba(bags[test]))
-            if ours:
-                outcomes.predicted[test] = to_numpy(model.predict(bags[test]))
-            elif self.task == "classes":
-                outcomes.predicted[test, confidence.argmax(1)] = True
-            else:
-                outcomes.predicted[test] = confidence >= to_numpy(model.thresholds_)
+        bags = bags if ours or isinstance(bags, Bags) else bags.read_bags(slice(None))
+        start, groups = time.perf_counter(), None if self.groups is None else self.groups[~test]
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "no (positive|negative) example")  # see "left_out"
+                model.fit(bags[~test], self.truth[~test], groups=groups, **options)
+        except InputError as error:
+            return str(error)
+        seconds, confidence = time.perf_counter() - start, to_numpy(model.predict_proba(bags[test]))
+        if self.task == "classes":
+            return _Fold(confidence, confidence.argmax(1)[:, None] == np.arange(confidence.shape[1]), seconds)
+        return _Fold(confidence, confidence >= to_numpy(model.thresholds_), seconds)
+
+    def join(self, folds: list[_Fold | str]) -> tuple[dict[str, Any], Outcomes | None]:
+        """One pair's row, and its out-of-fold predictions."""
+        truth, seconds = self.truth, []
+        outcomes = Outcomes(truth.astype(np.float64), np.zeros(truth.shape), np.zeros(truth.shape, bool))
+        for test, fold in zip(self._tests(), folds):
+            if isinstance(fold, str):
+                return {**dict.fromkeys(MEASURES), "error": fold}, None
+            outcomes.confidence[test], outcomes.predicted[test] = fold.confidence, fold.predicted
+            seconds.append(fold.seconds)
         return {**self._score(outcomes), "fit_seconds": float(np.mean(seconds))}, outcomes
 
     def _tests(self) -> list[np.ndarray]:

@@ -44,19 +44,29 @@ class MergedBags(Inputs):
         for start in range(0, len(positions), self.most_per_block):
             yield from self._merge(extractor, positions[start : start + self.most_per_block], on_error)
 
-    def _merge(
-        self, extractor: Extractor | None, positions: Sequence[int], on_error: OnError | None
-    ) -> Iterator[Batch]:
-        failed: dict[int, InputError] = {}
-        wanted = sorted(chain.from_iterable(self.members[i] for i in positions))
-        read = self.source.load(extractor, wanted, failed.__setitem__, False)
-        place, whole = {position: i for i, position in enumerate(read.positions)}, []
+    def complete(
+        self, positions: Sequence[int], failed: dict[int, InputError], on_error: OnError | None
+    ) -> list[int]:
+        """The bags of which no part has ``failed``. The others are reported."""
+        whole = []
         for i in positions:
             if causes := [str(failed[member]) for member in self.members[i] if member in failed]:
                 error = InputError(f"the bag {self.names[i]!r} is incomplete: {'; '.join(causes)}")
                 (on_error or reraise)(i, error)
             else:
                 whole.append(i)
+        return whole
+
+    def _merge(
+        self, extractor: Extractor | None, positions: Sequence[int], on_error: OnError | None
+    ) -> Iterator[Batch]:
+        failed: dict[int, InputError] = {}
+        wanted = sorted(chain.from_iterable(self.members[i] for i in positions))
+        read = self.source.load(extractor, wanted, failed.__setitem__, False)
+        place, whole = (
+            {position: i for i, position in enumerate(read.positions)},
+            self.complete(positions, failed, on_error),
+        )
         if whole:
             rows = [[place[member] for member in self.members[i]] for i in whole]
             sizes = np.array([read.bags.host_sizes[row].sum() for row in rows])

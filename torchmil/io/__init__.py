@@ -1,6 +1,7 @@
 """Readers for images, label tables and bag files."""
 
 from torchmil.io.atomic import atomic_path, check_writable
+from torchmil.io.bags.on_disk import open_bags
 from torchmil.io.bags.reading import read_bags
 from torchmil.io.folders import find_images
 from torchmil.io.images.reading import read_image
@@ -12,6 +13,7 @@ __all__ = [
     "atomic_path",
     "check_writable",
     "find_images",
+    "open_bags",
     "open_slide",
     "read_bags",
     "read_image",

@@ -18,8 +18,8 @@ from torchmil.runtime import Device
 class TransMIL(NeuralLearner):
     """Shao et al.'s TransMIL: instances attend to each other, and a class token reads them.
 
-    If the training bags have ``coords``, each tile also learns of its surroundings. Time and memory are linear
-    in the instances. `torchmil.nn.TransMILNetwork` is the same network for your own training loop.
+    If the training bags have ``coords``, each tile also learns of its surroundings. Time and memory are
+    linear in the instances. `torchmil.nn.TransMILNetwork` is the same network for your own training loop.
 
     ``fit`` takes B bags, each ``(instances, D)``, with ``(B, T)`` labels for T terms or ``(B,)`` classes.
     ``predict_proba`` returns ``(B, T)`` or ``(B, classes)``.
@@ -103,7 +103,8 @@ class TransMIL(NeuralLearner):
     def _warn_without_coords(self, bags: Bags) -> None:
         if self._uses_coords() and bags.coords is None:
             warnings.warn(
-                "the model was fitted on bags with coordinates, but these have none, so its answers are less accurate",
+                "the model was fitted on bags with coordinates, but these have none, "
+                "so its answers are less accurate",
                 stacklevel=2,
             )
 

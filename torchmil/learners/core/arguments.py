@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchmil.bags import Bags, BagStore, as_bags
-from torchmil.decisions.folds import encode_groups
+from torchmil.bags.disk import DiskBags
+from torchmil.decisions.folds import assign_folds, encode_groups
 from torchmil.decisions.targets import encode_targets, indicator_matrix, label_rows
 from torchmil.decisions.tasks import Task, choose_task, complete_classes, task_for
 from torchmil.errors import InputError, listing
@@ -58,10 +59,31 @@ def pose(bags: BagsLike, y: Any, groups: Any, terms: Sequence[str] | None, task:
     return Problem(store, matrix, encode_groups(groups, len(store)), names, chosen)
 
 
+def hold_out(share: float, problem: Problem) -> tuple[Problem, tuple[BagStore, np.ndarray]]:
+    """The problem with the labels of about that share of the groups hidden, and those bags and labels."""
+    if not 0 < share <= 0.5:
+        raise InputError(f"validation must be a share above 0 and at most 0.5, got {share}")
+    labelled = np.flatnonzero(~np.isnan(problem.y).all(1))
+    groups = None if problem.groups is None else np.unique(problem.groups[labelled], return_inverse=True)[1]
+    if len(labelled) < 2 or (groups is not None and groups.max() == 0):
+        raise InputError("validation needs labelled bags in at least two groups")
+    folds = assign_folds(problem.y[labelled], groups, round(1 / share), 0)
+    rows, y, bags = labelled[folds == folds.max()], problem.y.copy(), problem.bags
+    y[rows] = np.nan
+    for value in (1, 0):
+        if len(lost := np.flatnonzero((problem.y == value).any(0) & ~(y == value).any(0))):
+            raise InputError(
+                f"too few bags to hold some out for validation: none would be left to learn "
+                f"{listing(problem.terms[t] for t in lost)} from"
+            )
+    held = bags[rows] if isinstance(bags, DiskBags) else bags.read_bags(rows)
+    return problem._replace(y=y), (held, problem.y[rows])
+
+
 def pose_validation(validation: Any, problem: Problem) -> tuple[BagStore, np.ndarray]:
     """The validation bags, and their labels in the columns of the problem's."""
     if not isinstance(validation, tuple | list) or len(validation) != 2:
-        raise InputError("validation must be a pair (bags, y)")
+        raise InputError("validation must be a pair (bags, y), or a share such as 0.2")
     try:
         store = as_store(validation[0])
         if not len(store):

@@ -16,7 +16,7 @@ from torchmil.decisions.thresholds import choose_thresholds
 from torchmil.errors import InputError, check_count
 from torchmil.io.atomic import PathLike
 from torchmil.io.labels import Labels
-from torchmil.learners.core.arguments import BagsLike, as_store, pose, pose_validation
+from torchmil.learners.core.arguments import BagsLike, as_store, hold_out, pose, pose_validation
 from torchmil.learners.core.checkpoints import Checkpoint
 from torchmil.learners.core.files import write_learner
 from torchmil.learners.core.monitor import Callback, Training
@@ -51,7 +51,7 @@ class Learner(TermModel):
         groups: Any = None,
         terms: Sequence[str] | None = None,
         task: str = "terms",
-        validation: tuple[BagsLike, Any] | None = None,
+        validation: tuple[BagsLike, Any] | float | None = None,
         patience: int | None = 10,
         callback: Callback | None = None,
         checkpoint: PathLike | Checkpoint | None = None,
@@ -65,7 +65,8 @@ class Learner(TermModel):
             groups: one name per row of ``y``, such as a patient. Inner folds never split a group.
             terms: names for the columns of a matrix, used in warnings and reports.
             task: for a matrix or `Labels`: "terms", "classes" for exactly one term per bag, or "auto".
-            validation: ``(bags, y)`` that are not trained on. The model ends as it was at their least loss.
+            validation: ``(bags, y)`` that are not trained on, or the share of the bags to hold out, by
+                groups. The model ends as it was at their least loss.
             patience: with ``validation``, stop after this many entries of ``history_`` without a new least
                 loss. With None, train to the end.
             callback: called with each new entry of ``history_``, a dict of numbers. Return True to stop.
@@ -85,11 +86,15 @@ class Learner(TermModel):
         )
         if callback is not None and not callable(callback):
             raise InputError(f"callback must be a function of one entry of history_, got {callback!r}")
-        problem = pose(bags, y, groups, terms, task)
+        problem, held = pose(bags, y, groups, terms, task), None
+        if isinstance(validation, float):
+            problem, held = hold_out(validation, problem)
+        elif validation is not None:
+            held = pose_validation(validation, problem)
         bags, matrix, names, chosen = surveyed(problem.bags), problem.y, problem.terms, problem.task
         device = bags.device if self.device is None else resolve_device(self.device)
         training = Training(
-            None if validation is None else pose_validation(validation, problem),
+            held,
             patience,
             callback,
             checkpoint if isinstance(checkpoint, Checkpoint | None) else Checkpoint(checkpoint),
@@ -208,6 +213,11 @@ class Learner(TermModel):
             return np.zeros(len(bags), dtype=bool)
         scaled = ScaledBags(bags, self.centre_, self.factor_, self._budget(self.centre_.device))
         return np.concatenate([is_among(signatures(chunk), self.signatures_) for chunk in scaled.chunks()])
+
+    def describe(self, bags: Bags) -> Tensor:
+        """``(B, D)``: each bag's mean instance, by area, on the scale on which the learner compares bags."""
+        store = self._accept(bags)[0]
+        return ScaledBags(store, self.centre_, self.factor_, self._budget(self.centre_.device)).area_means()
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically, for ``torchmil.load``."""
