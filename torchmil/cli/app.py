@@ -13,14 +13,22 @@ from typing import Annotated, NoReturn
 import typer
 from typer import Option
 
-from torchmil.cli import annotate, compare, demo, evaluate, extract, fit
+from torchmil.cli import annotate, compare, demo, evaluate, extract, fit, suggest
 from torchmil.cli.printing import say
 from torchmil.errors import InputError, one_line
 from torchmil.version import __version__
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
-for command in (demo.demo, fit.fit, annotate.annotate, evaluate.evaluate, extract.extract, compare.compare):
+for command in (
+    demo.demo,
+    fit.fit,
+    annotate.annotate,
+    evaluate.evaluate,
+    extract.extract,
+    compare.compare,
+    suggest.suggest,
+):
     app.command()(command)
 
 

@@ -66,7 +66,7 @@ def compare(
     device: Device = "auto",
     seed: Seed = 0,
 ) -> None:
-    """Cross-validate features x learners on your data, extracting once."""
+    """Cross-validate features x learners on your data, extracting once. Under torchrun, ranks share the folds."""
     from torchmil.cli.common import (
         Failures,
         Stages,
@@ -77,6 +77,7 @@ def compare(
     )
     from torchmil.evaluation import comparison
     from torchmil.report import write_folds
+    from torchmil.runtime.ranks import join_ranks
 
     if out is not None and out.suffix.lower() not in (".csv", ""):
         raise InputError(f"{out}: --out must end in .csv")
@@ -89,21 +90,26 @@ def compare(
     table = TableOptions(
         labels, label_column, image_column, encoding, sheet, slides, join_on, bag_by, skip_missing
     )
-    (inputs, truth), failures = open_labelled(images, table), Failures()
-    warn_of_patients(truth, groups)
-    rows = comparison.compare(
-        inputs,
-        truth,
-        **{**stages.arguments(inputs), "features": specs},
-        learners=learners,
-        groups=truth.column(groups) if groups else None,
-        folds=folds,
-        task=task,
-        device=device,
-        seed=stages.seed,
-        on_error=failures,
-        progress=True,
-    )
+    with join_ranks(device) as ranks:
+        (inputs, truth), failures = open_labelled(images, table), Failures(quiet=ranks.rank > 0)
+        if ranks.rank == 0:
+            warn_of_patients(truth, groups)
+        rows = comparison.compare(
+            inputs,
+            truth,
+            **{**stages.arguments(inputs), "features": specs},
+            learners=learners,
+            groups=truth.column(groups) if groups else None,
+            folds=folds,
+            task=task,
+            device=ranks.device,
+            seed=stages.seed,
+            on_error=failures,
+            progress=ranks.rank == 0,
+            distributed=True,
+        )
+    if ranks.rank > 0:
+        return
     (print_json if as_json else print_comparison)(rows)
     if out is not None:
         write_folds(rows, out)

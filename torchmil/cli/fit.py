@@ -28,6 +28,7 @@ from torchmil.cli.options import (
 from torchmil.cli.paths import file_option
 from torchmil.cli.printing import plain, say
 from torchmil.cli.slide_options import KeepInk, Mpp, Overlap, SlideMpp, SlideOptions, Stain, Tile
+from torchmil.cli.training import CheckpointFile, Epochs, Patience, TrainingOptions, Validation, conclude
 from torchmil.errors import check_choice, listing
 from torchmil.learners import LEARNERS
 
@@ -62,11 +63,15 @@ def fit(
     overlap: Overlap = None,
     stain: Stain = False,
     keep_ink: KeepInk = False,
+    epochs: Epochs = None,
+    validation: Validation = None,
+    patience: Patience = None,
+    checkpoint: CheckpointFile = None,
     batch_size: BatchSize = None,
     device: Device = "auto",
     seed: Seed = 0,
 ) -> None:
-    """Learn from images and their terms."""
+    """Learn from images and their terms. Under torchrun, the ranks train a neural learner together."""
     from torchmil.annotator import Annotator
     from torchmil.cli.common import (
         Failures,
@@ -77,30 +82,47 @@ def fit(
         warn_of_patients,
     )
     from torchmil.learners import learner_named
+    from torchmil.runtime.ranks import join_ranks
 
     stages = Stages(features, regions, segmenter, size, seed)
     check_choice("--task", task, ("auto", "terms", "classes"))
-    check_outputs([out], images, labels, slides)
+    training = TrainingOptions(epochs, validation, patience, checkpoint)
+    check_outputs([out, checkpoint], images, labels, slides, training.table)
     model = learner_named(learner).set_params(seed=stages.seed)
+    training.configure(model)
     options = TableOptions(
         labels, label_column, image_column, encoding, sheet, slides, join_on, bag_by, skip_missing
     )
-    (inputs, table), failures = open_labelled(images, options), Failures()
-    tiling = SlideOptions(mpp, tile, slide_mpp, overlap, stain, keep_ink).tiling(inputs)
-    kind = ("slides" if tiling else "images") if inputs.has_pixels and bag_by is None else "bags"
-    say(_summary(table, kind))
-    warn_of_patients(table, groups)
-    annotator = Annotator(
-        **stages.arguments(inputs, tiling),
-        learner=model,
-        task=task,
-        batch_size=batch_size,
-        device=device,
-        seed=stages.seed,
-        progress=True,
-    )
-    annotator.fit(inputs, table, groups=table.column(groups) if groups else None, on_error=failures)
+    with join_ranks(device) as ranks:
+        if ranks.rank > 0 and "ranks" not in model.training_options():
+            return
+        if ranks.world > 1 and "ranks" not in model.training_options():
+            say(f"warning: {learner} trains in one process; the neural learners use all {ranks.world}")
+        (inputs, table), failures = open_labelled(images, options), Failures(quiet=ranks.rank > 0)
+        tiling = SlideOptions(mpp, tile, slide_mpp, overlap, stain, keep_ink).tiling(inputs)
+        kind = ("slides" if tiling else "images") if inputs.has_pixels and bag_by is None else "bags"
+        if ranks.rank == 0:
+            say(_summary(table, kind))
+            warn_of_patients(table, groups)
+        arguments = training.arguments(
+            model, out, (inputs, table), lambda path: open_labelled(images, options._replace(labels=path))
+        )
+        annotator = Annotator(
+            **stages.arguments(inputs, tiling),
+            learner=model,
+            task=task,
+            batch_size=batch_size,
+            device=ranks.device,
+            seed=stages.seed,
+            progress=ranks.rank == 0,
+        )
+        annotator.fit(
+            inputs, table, groups=table.column(groups) if groups else None, on_error=failures, **arguments
+        )
+    if ranks.rank > 0:
+        return
     annotator.save(out)
+    conclude(annotator.learner_, arguments)
     print(plain(f"Learned {listing(table.terms, 30)} from {len(table) - failures.count} {kind}; wrote {out}"))
     print(
         "Task: classes, exactly one each" if annotator.task_ == "classes" else "Task: terms, any number each"
