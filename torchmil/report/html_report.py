@@ -14,6 +14,7 @@ from torchmil.errors import InputError
 from torchmil.evaluation.summary import summarize
 from torchmil.io.atomic import PathLike, atomic_path
 from torchmil.io.images.pixels import encode
+from torchmil.report.curves import training_curves
 from torchmil.report.plots import TermPlots
 
 _SIDE = 192
@@ -106,7 +107,9 @@ class Report:
         page = Environment(loader=PackageLoader("torchmil.report"), autoescape=True).get_template(
             "report.html"
         )
+        history = getattr(self.annotator.learner_, "history_", None)
         stream = page.generate(
+            curves=history and _base64(encode(training_curves(history), "PNG")),
             title=self.title,
             terms=terms,
             task=task,
