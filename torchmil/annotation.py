@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -11,6 +12,8 @@ from torchmil.drawing.overlays import overlay
 from torchmil.errors import InputError
 from torchmil.io.images.pixels import encode
 from torchmil.io.images.reading import Picture
+from torchmil.localization.masks import Localizer
+from torchmil.localization.outlines import outlines
 from torchmil.slides.maps import SlideMap, map_tiles
 
 
@@ -29,6 +32,8 @@ class Annotation:
         seen_in_training: whether the model was fitted on this very image.
         exclusive: whether the terms are classes, of which each place has one.
         swept: the joined maps of a slide's fields, if a model of images went across it.
+        unfamiliar: whether the image is blank, or unlike anything in training. Its mask is then empty.
+        located: what draws its masks, if the model has more to go on than ``region_scores``.
     """
 
     name: str
@@ -41,6 +46,60 @@ class Annotation:
     seen_in_training: bool = field(default=False, repr=False)
     exclusive: bool = field(default=False, repr=False, kw_only=True)
     swept: SlideMap | None = field(default=None, repr=False, kw_only=True)
+    unfamiliar: bool = field(default=False, repr=False, kw_only=True)
+    located: Localizer | None = field(default=None, repr=False, kw_only=True)
+
+    @property
+    def localizer(self) -> Localizer:
+        """What gives the mask and the maps of an image, at any size."""
+        if not isinstance(self.layout, RegionMap):
+            raise InputError(f"{self.name} is a bag of features, so it has no pixels")
+        earned = [self._column(term) for term in self.terms]
+        return self.located or Localizer(self.layout, self.region_scores, earned, self.source)
+
+    @cached_property
+    def mask(self) -> np.ndarray | None:
+        """``(H, W)`` int16 at the size of the user's image: a column of ``terms_``, or -1 for none.
+
+        Only the image's own terms appear. It is computed on first use, and is None for plain bags.
+        """
+        return self.localizer.mask(*self.layout.size) if isinstance(self.layout, RegionMap) else None
+
+    def term_map(self, term: str) -> np.ndarray:
+        """``(H, W)`` float32 in 0..1: how much each pixel looks like a term, present or not."""
+        localizer = self.localizer
+        return localizer.term_map(self._column(term), *localizer.layout.size)
+
+    @cached_property
+    def areas(self) -> dict[str, float] | None:
+        """Every term's share of the image, by the `mask`. None for plain bags."""
+        if self.mask is None:
+            return None
+        counts = np.bincount(self.mask.ravel() + 1, minlength=len(self.scores) + 1)[1:]
+        return dict(zip(self.scores, (counts / self.mask.size).tolist()))
+
+    def outlines(self) -> dict[str, Any]:
+        """The `mask` as a GeoJSON FeatureCollection that QuPath imports, in the image's own pixels."""
+        if self.mask is None:
+            raise InputError(f"{self.name} is a bag of features, so it has no pixels to outline")
+        return outlines(self.mask, list(self.scores))
+
+    @cached_property
+    def centres(self) -> np.ndarray | None:
+        """``(regions, 2)``: the ``coords``, or for an image each region's mean x and y in its own pixels."""
+        if self.coords is not None or not isinstance(self.layout, RegionMap):
+            return self.coords
+        ids, scale = self.layout.ids.numpy(), np.divide(self.layout.size, self.layout.ids.shape)
+        sums = [
+            np.bincount(ids.ravel(), axis.ravel() + 0.5) * step
+            for axis, step in zip(np.indices(ids.shape), scale)
+        ]
+        return (np.stack(sums[::-1], 1) / np.bincount(ids.ravel()).clip(1)[:, None]).round(1)
+
+    def _column(self, term: str) -> int:
+        if term not in self.scores:
+            raise KeyError(f"{term!r} is not one of the model's terms")
+        return list(self.scores).index(term)
 
     @cached_property
     def slide_map(self) -> SlideMap | None:
@@ -59,19 +118,18 @@ class Annotation:
 
     def top_region(self, term: str) -> int:
         """The region that did most to earn a term."""
-        if term not in self.scores:
-            raise KeyError(f"{term!r} is not one of the model's terms")
-        return int(self.region_scores[:, list(self.scores).index(term)].argmax())
+        return int(self.region_scores[:, self._column(term)].argmax())
 
-    def canvas(self, side: int) -> tuple[Image.Image, np.ndarray]:
+    def canvas(self, side: int | None) -> tuple[Image.Image, np.ndarray]:
         """The image with its longer side at ``side``, and its regions at that size, to draw on.
 
-        The image is plain grey if only its regions were stored.
+        The image is plain grey if only its regions were stored. Without a side, it has its own size.
         """
         if not isinstance(self.layout, RegionMap):
             raise InputError(f"{self.name} is a bag of features, so there is no picture to draw on")
-        height, width = (max(1, round(length * side / max(self.layout.size))) for length in self.layout.size)
-        picture = Image.new("RGB", (1, 1), "grey") if self.source is None else self.source.open()
+        scale = 1 if side is None else side / max(self.layout.size)
+        height, width = (max(1, round(length * scale)) for length in self.layout.size)
+        picture = self.localizer.sharpest(height, width) or Image.new("RGB", (1, 1), "grey")
         return picture.resize((width, height), Image.Resampling.BICUBIC), self.layout.at(height, width)
 
     def _repr_png_(self) -> bytes | None:

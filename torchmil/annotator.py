@@ -11,6 +11,7 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import NotFittedError
 
 from torchmil.annotation import Annotation
+from torchmil.bags import Bags
 from torchmil.decisions.sets import conformal_cut
 from torchmil.decisions.tasks import TASKS, choose_task
 from torchmil.decisions.thresholds import top_terms
@@ -24,11 +25,13 @@ from torchmil.inputs.stores import open_store, training_arguments
 from torchmil.io.atomic import PathLike
 from torchmil.learners.core.base import Learner
 from torchmil.learners.ensemble import Ensemble
+from torchmil.localization.locating import localizer
+from torchmil.localization.region_model import RegionModel, fit_region_model
 from torchmil.persistence import Model, read_model, write_model
 from torchmil.runtime import Device, resolve_device
 from torchmil.runtime.arrays import to_numpy
 from torchmil.runtime.progress import Progress, progress_bar
-from torchmil.segmentation.ncut import NCut
+from torchmil.segmentation.ncut import default_cut
 from torchmil.slides.tiling import Tiling
 from torchmil.sweeping import sweep
 
@@ -41,7 +44,7 @@ class Annotator(BaseEstimator):
     feature files or extracted bags. Results are NumPy arrays on every device.
 
     Args:
-        segmenter: by default ``NCut()``.
+        segmenter: by default ``NCut(16, affinity="features")``.
         features: a `RegionFeatures`, or anything that one takes.
         learner: by default ``Ensemble()``. ``fit`` works on a clone.
         tiling: a `Tiling`, to take the inputs as whole slides, with tiles as the instances. Set on a model
@@ -63,11 +66,13 @@ class Annotator(BaseEstimator):
         learner_: the fitted learner.
         extractor_: the module from images to bags and regions, or None after fitting on plain bags.
         origin_: the encoder and the scale of the tiles that it was fitted on, as far as they are known.
+        region_model_: which regions are familiar and which term each shows, or None for plain bags.
         exemplars_: the training regions that an `EBMIL` chose as prototypes.
     """
 
     task_ = "terms"
     origin_: Origin | None = None
+    region_model_: RegionModel | None = None
     _by_threshold = False
     terms_: list[str]
     learner_: Any
@@ -134,7 +139,10 @@ class Annotator(BaseEstimator):
         origin = extractor_origin(extractor) or common_origin(
             [inputs.origin(i) for i in batch.positions], [inputs.names[i] for i in batch.positions]
         )
-        return self._keep(Model(learner, labels.terms, extractor, exemplars, task=task, origin=origin))
+        regions = fit_region_model(learner, batch.bags, labels.matrix, groups, extractor, self.seed)
+        return self._keep(
+            Model(learner, labels.terms, extractor, exemplars, task=task, origin=origin, region_model=regions)
+        )
 
     def _new_extractor(self, inputs: Inputs) -> Extractor | None:
         extractor: Extractor
@@ -144,7 +152,7 @@ class Annotator(BaseEstimator):
             extractor = TileExtractor(self.tiling, self.features)
             extractor.expect(self.tiling, self.progress)
         elif inputs.has_pixels:
-            segmenter = NCut(seed=self.seed) if self.segmenter is None else self.segmenter
+            segmenter = default_cut(self.seed) if self.segmenter is None else self.segmenter
             extractor = Extractor(segmenter, self.features, self.size)
         elif (stored := inputs.stored_extractor()) is not None:
             extractor, features = stored, stored.features if self.features == "classic" else self.features
@@ -179,6 +187,7 @@ class Annotator(BaseEstimator):
     def _keep(self, model: Model) -> Self:
         self.learner_, self.terms_, self.task_ = model.learner, list(model.terms), model.task
         self._by_threshold, self.origin_ = model.by_threshold, model.origin
+        self.region_model_ = model.region_model
         self.extractor_, self.exemplars_ = model.extractor, list(model.exemplars)
         return self
 
@@ -213,8 +222,13 @@ class Annotator(BaseEstimator):
         found = to_numpy(columns)
         return self.learner_.task.term_columns(found) if isinstance(self.learner_, Learner) else found
 
-    def _confidences(self, probabilities: Any) -> np.ndarray:
-        return TASKS[self.task_]().link(torch.from_numpy(self._term_columns(probabilities))).float().numpy()
+    def _confidences(self, probabilities: Any, bags: Bags) -> tuple[np.ndarray, np.ndarray]:
+        """The confidences, and which bags are unlike any in training. Those have no terms, but some class."""
+        found = TASKS[self.task_]().link(torch.from_numpy(self._term_columns(probabilities))).float().numpy()
+        strange = (
+            np.zeros(len(bags), bool) if self.region_model_ is None else self.region_model_.strange(bags)
+        )
+        return found if self.task_ == "classes" else found * ~strange[:, None], strange
 
     def _prepare(self) -> None:
         if isinstance(self.extractor_, TileExtractor):
@@ -239,7 +253,7 @@ class Annotator(BaseEstimator):
             return np.array([list(each.scores.values()) for each in self.iter_annotate(inputs)], np.float32)
         for batch in self._batches(inputs, range(len(inputs)), None):
             self._check_width(inputs, batch)
-            parts.append(self._confidences(self.learner_.predict_proba(batch.bags)))
+            parts.append(self._confidences(self.learner_.predict_proba(batch.bags), batch.bags)[0])
         return np.concatenate(parts).astype(np.float32)
 
     def predict(self, images: Any) -> np.ndarray:
@@ -349,8 +363,11 @@ class Annotator(BaseEstimator):
         else:
             confidences, seen = self.learner_.predict_proba(bags), np.zeros(len(bags), dtype=bool)
             by_region = np.concatenate([to_numpy(part) for part in self.learner_.instance_scores(bags)])
-        confidences = self._confidences(confidences)
-        terms = self._ranked(confidences, self.decide(confidences))
+        confidences, strange = self._confidences(confidences, bags)
+        chosen = self.decide(confidences)
+        terms, earned = self._ranked(confidences, chosen), chosen & ~strange[:, None]
+        if self.region_model_ is not None:
+            by_region = self.region_model_.refine(bags, by_region)
         region_scores = np.split(self._term_columns(by_region).astype(np.float32), edges)
         coords = None if bags.coords is None else np.split(to_numpy(bags.coords), edges)
         return [
@@ -364,6 +381,16 @@ class Annotator(BaseEstimator):
                 batch.pictures[i] if batch.pictures else None,
                 bool(seen[i]),
                 exclusive=self.task_ == "classes",
+                unfamiliar=bool(strange[i]),
+                located=localizer(
+                    inputs,
+                    batch,
+                    i,
+                    region_scores[i],
+                    np.flatnonzero(earned[i]).tolist(),
+                    self.extractor_,
+                    self.region_model_,
+                ),
             )
             for i, position in enumerate(batch.positions)
         ]
@@ -375,6 +402,8 @@ class Annotator(BaseEstimator):
         if hasattr(self, "learner_"):
             if hasattr(self.learner_, "to"):
                 self.learner_.to(resolved)
+            if self.region_model_ is not None:
+                self.region_model_.to(resolved)
             if self.extractor_ is not None:
                 self.extractor_.place(resolved, self.batch_size)
         return self
@@ -394,6 +423,7 @@ class Annotator(BaseEstimator):
                 self.top_k,
                 self._by_threshold,
                 self.origin_,
+                self.region_model_,
             ),
         )
 

@@ -13,6 +13,7 @@ from torchmil.io.atomic import PathLike
 from torchmil.io.model_files import Record, read_file, write_file
 from torchmil.learners import LEARNERS
 from torchmil.learners.core.files import restore_learner
+from torchmil.localization.region_model import RegionModel
 from torchmil.runtime import is_out_of_memory
 
 _SETTINGS = ("seed", "task", "top_k", "by_threshold", "origin")  # format 1 has only the first
@@ -30,6 +31,7 @@ class Model(NamedTuple):
     top_k: int | None = None
     by_threshold: bool = False  # whether the user has assigned thresholds
     origin: dict[str, Any] | None = None  # the encoder and the scale of its training tiles
+    region_model: RegionModel | None = None
 
 
 def write_model(path: PathLike, model: Model) -> None:
@@ -38,6 +40,8 @@ def write_model(path: PathLike, model: Model) -> None:
     tensors = dict(model.learner.state_dict(prefix="learner."))
     if model.extractor is not None:
         tensors |= model.extractor.state_dict(prefix="extractor.")
+    if model.region_model is not None:
+        tensors |= model.region_model.state_dict(prefix="regions.")
     for i, exemplar in enumerate(model.exemplars):
         if exemplar.picture:
             tensors[f"exemplar.{i}"] = torch.frombuffer(bytearray(exemplar.picture), dtype=torch.uint8)
@@ -81,4 +85,5 @@ def _model(record: Record, tensors: dict[str, Tensor], segmenter: Any, features:
         and files.restore(record["extractor"], _within(tensors, "extractor."), segmenter, features),
         [Exemplar(**saved)._replace(picture=pictures.get(i)) for i, saved in enumerate(record["exemplars"])],
         **{name: record[name] for name in _SETTINGS if name in record},
+        region_model=RegionModel(state) if (state := _within(tensors, "regions.")) else None,
     )

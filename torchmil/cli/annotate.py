@@ -35,6 +35,10 @@ def annotate(
     overlays: Annotated[
         Path | None, Option(help="A folder for pictures of which region earned each term.")
     ] = None,
+    full_size: Annotated[bool, Option("--full-size", help="Draw overlays at each image's own size.")] = False,
+    masks: Annotated[Path | None, Option(help="A folder for a palette PNG of each image's terms.")] = None,
+    outlines: Annotated[Path | None, Option(help="A folder for each image's outlines, for QuPath.")] = None,
+    areas: Annotated[bool, Option("--areas", help="Add each term's share of the image.")] = False,
     report: ReportFile = None,
     instances: Annotated[
         Path | None, file_option("A CSV of every instance's scores and coordinates.")
@@ -63,7 +67,7 @@ def annotate(
     from torchmil.report.outputs import Outputs, write_annotations
     from torchmil.runtime.ranks import join_ranks
 
-    outputs = Outputs(out, instances, overlays, report)
+    outputs = Outputs(out, instances, overlays, report, masks, outlines, areas, None if full_size else 640)
     path = outputs.predictions
     if path is not None and path.suffix.lower() not in (".csv", ".jsonl", ""):
         raise InputError(f"{path}: --out must end in .csv or .jsonl")
@@ -76,12 +80,10 @@ def annotate(
         sheet=sheet,
         skip_missing=skip_missing,
     )
-    if outputs.overlays:
-        check_writable(outputs.overlays, folder=True)
-        if any(folder.resolve() in outputs.overlays.resolve().parents for folder in images):
-            say(
-                f"warning: {outputs.overlays} lies among the images, so later runs will read the overlays too"
-            )
+    for folder in filter(None, (overlays, masks, outlines)):
+        check_writable(folder, folder=True)
+        if folder != outlines and any(source.resolve() in folder.resolve().parents for source in images):
+            say(f"warning: {folder} lies among the images, so later runs will read its pictures too")
     with join_ranks(device) as ranks:
         inputs, failures = open_unlabelled(images, table), Failures(quiet=ranks.rank > 0)
         annotator = open_model(model, batch_size, ranks.device)
@@ -90,6 +92,8 @@ def annotate(
         done = write_annotations(
             annotator, inputs, outputs, ranks, failures if len(inputs) > 1 else reraise, coverage
         )
-    if ranks.rank == 0 and (written := [str(path) for path in vars(outputs).values() if path]):
+    if ranks.rank == 0 and (
+        written := [str(path) for path in vars(outputs).values() if isinstance(path, Path)]
+    ):
         say(f"Annotated {done} of {len(inputs)}; wrote {', '.join(written)}")
     failures.finish()

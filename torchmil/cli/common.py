@@ -14,10 +14,13 @@ from torchmil.errors import InputError, check_choice, listing
 from torchmil.inputs import Inputs, bag_by, open_inputs, skip_missing
 from torchmil.inputs.cohorts import MergedBags
 from torchmil.io.atomic import check_writable
+from torchmil.io.bags.shards import EXTRACTOR_FILE, is_shard_folder
 from torchmil.io.labels import Labels, add_slide_columns, read_labels, read_slides
+from torchmil.io.model_files import read_file
 from torchmil.persistence import Model
 from torchmil.runtime import Device
 from torchmil.segmentation import SEGMENTERS
+from torchmil.segmentation.ncut import default_cut
 from torchmil.slides.tiling import Tiling
 
 
@@ -29,10 +32,21 @@ class Stages(NamedTuple):
     segmenter: str | None
     size: int | None
     seed: int
+    affinity: str | None = None
+
+    def resuming(self, folder: Path) -> "Stages":
+        """A folder of bags that were cut on colour, as the first release's all were, goes on that way."""
+        if self.affinity or not is_shard_folder(folder):
+            return self
+        stored = read_file(folder / EXTRACTOR_FILE, "extractor")[0]["extractor"].get("segmenter") or {}
+        on_colour = stored.get("name") == "ncut" and "affinity" not in stored["settings"]
+        return self._replace(affinity="colour") if on_colour and self.segmenter != "jseg" else self
 
     def arguments(self, inputs: Inputs, tiling: Tiling | None = None) -> dict[str, Any]:
         if tiling is not None:
-            if given := [name for name in ("regions", "segmenter", "size") if getattr(self, name)]:
+            if given := [
+                name for name in ("regions", "segmenter", "affinity", "size") if getattr(self, name)
+            ]:
                 raise InputError(f"with --mpp, tiles are the instances, so --{given[0]} does not apply")
             return {"tiling": tiling, "features": self.features or "classic"}
         if not inputs.has_pixels:
@@ -43,8 +57,14 @@ class Stages(NamedTuple):
             return {}
         check_choice("--segmenter", self.segmenter or "ncut", SEGMENTERS)
         settings = {"seed": self.seed} | ({"regions": self.regions} if self.regions else {})
+        if self.segmenter == "jseg" and self.affinity:
+            raise InputError("--affinity applies to ncut, and not to jseg")
+        check_choice("--affinity", self.affinity or "features", ("colour", "features"))
+        plain = self.segmenter == "jseg" or self.affinity == "colour"
         return {
-            "segmenter": SEGMENTERS.build({"name": self.segmenter or "ncut", "settings": settings}),
+            "segmenter": SEGMENTERS[self.segmenter or "ncut"](**settings)
+            if plain
+            else default_cut(**settings),
             "features": self.features or "classic",
             "size": self.size or 384,
         }

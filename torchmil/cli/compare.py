@@ -7,6 +7,7 @@ from typer import Option
 
 from torchmil.cli.options import (
     FEATURES,
+    Affinity,
     BagBy,
     Device,
     Encoding,
@@ -61,6 +62,7 @@ def compare(
     skip_missing: SkipMissing = False,
     regions: Regions = None,
     segmenter: Segmenter = None,
+    affinity: Affinity = None,
     size: Size = None,
     as_json: Json = False,
     device: Device = "auto",
@@ -82,7 +84,7 @@ def compare(
     if out is not None and out.suffix.lower() not in (".csv", ""):
         raise InputError(f"{out}: --out must end in .csv")
     check_outputs([out], images, labels, slides)
-    stages = Stages(None, regions, segmenter, size, seed)
+    stages = Stages(None, regions, segmenter, size, seed, affinity)
     specs, learners = (
         [part.strip() for value in values or () for part in value.split(",")]
         for values in (features, learner)

@@ -34,7 +34,9 @@ def evaluate(
     model: Model,
     images: Images,
     labels: LabelTable = None,
-    masks: Annotated[Path | None, Option(help="A folder of masks, named like their images.")] = None,
+    masks: Annotated[
+        Path | None, Option(help="A folder of masks or GeoJSON, named like their images.")
+    ] = None,
     mask_values: Annotated[Path | None, Option(help="A table of value,term for the masks.")] = None,
     groups: Annotated[
         str | None,
@@ -67,9 +69,9 @@ def evaluate(
     from torchmil.evaluation.assessment import assess
     from torchmil.report import Report
 
-    if (masks is None) != (mask_values is None):
+    if mask_values and not masks:
         raise InputError("--masks and --mask-values go together")
-    outlines = (masks, mask_values) if masks and mask_values else None
+    outlines = (masks, mask_values) if masks else None
     check_outputs([report], model, images, labels, slides, mask_values)
     table = TableOptions(
         labels, label_column, image_column, encoding, sheet, slides, join_on, bag_by, skip_missing

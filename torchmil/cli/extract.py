@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from torchmil.cli.options import (
+    Affinity,
     BatchSize,
     Device,
     Features,
@@ -25,6 +26,7 @@ def extract(
     features: Features = None,
     regions: Regions = None,
     segmenter: Segmenter = None,
+    affinity: Affinity = None,
     size: Size = None,
     mpp: Mpp = None,
     tile: Tile = None,
@@ -48,8 +50,9 @@ def extract(
     from torchmil.io import check_writable
     from torchmil.runtime.ranks import join_ranks
 
-    stages = Stages(features, regions, segmenter, size, seed)
+    stages = Stages(features, regions, segmenter, size, seed, affinity)
     check_writable(out, folder=True)
+    stages = stages.resuming(out)
     inputs = open_inputs([images])
     if not inputs.has_pixels:
         raise InputError(f"{images}: already holds bags; extract takes images")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from torchmil.cli.options import (
+    Affinity,
     BagBy,
     BatchSize,
     Device,
@@ -55,6 +56,7 @@ def fit(
     features: Features = None,
     regions: Regions = None,
     segmenter: Segmenter = None,
+    affinity: Affinity = None,
     size: Size = None,
     groups: Groups = None,
     mpp: Mpp = None,
@@ -84,7 +86,7 @@ def fit(
     from torchmil.learners import learner_named
     from torchmil.runtime.ranks import join_ranks
 
-    stages = Stages(features, regions, segmenter, size, seed)
+    stages = Stages(features, regions, segmenter, size, seed, affinity)
     check_choice("--task", task, ("auto", "terms", "classes"))
     training = TrainingOptions(epochs, validation, patience, checkpoint)
     check_outputs([out, checkpoint], images, labels, slides, training.table)

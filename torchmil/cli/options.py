@@ -20,7 +20,11 @@ LabelTable = Annotated[
     Option(help="A table of images and terms, or a folder of class folders. A bag file has its own."),
 ]
 Features = Annotated[str | None, Option(help=f"{FEATURES} [default: classic]")]
-Regions = Annotated[int | None, Option(min=1, help="The most regions per image. [default: 10; 16 for jseg]")]
+Regions = Annotated[int | None, Option(min=1, help="The most regions per image. [default: 16]")]
+Affinity = Annotated[
+    str | None,
+    Option(help="What ncut cuts on: features, or colour alone (and then 10 regions). [default: features]"),
+]
 Segmenter = Annotated[str | None, Option(help=f"{' or '.join(SEGMENTERS)}. [default: ncut]")]
 Size = Annotated[
     int | None, Option(min=1, help="Work on images with their longer side at most this. [default: 384]")

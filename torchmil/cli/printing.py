@@ -27,6 +27,9 @@ _HEADINGS = {
     "mean_set_size": "mean set size",
     "top_region_purity": "top-region purity",
     "pixel_accuracy": "pixel accuracy",
+    "iou": "IoU",
+    "miou": "mIoU",
+    "dice": "Dice",
 }
 
 

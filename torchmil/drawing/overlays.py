@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import colorsys
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from PIL import Image, ImageDraw, ImageFont
+
+from torchmil.bags.layouts import enlarge
+from torchmil.drawing.colors import Color, term_color
 
 if TYPE_CHECKING:
     from torchmil.annotation import Annotation
 
 _MOST_LABELS = 8
 HEAT = ((0, 0, 4), (87, 16, 110), (188, 55, 84), (249, 142, 9), (252, 255, 164))  # evenly spaced, 0 to 1
-Colour = tuple[int, int, int]
-Box = tuple[float, float, float, float]
+_HEAT_OPACITY, _PAPER = 0.6, (255, 255, 255, 215)
 
 
 @cache
@@ -28,87 +30,106 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(Path(spec.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)
 
 
-def _colour(index: int) -> Colour:
-    """Steps of the golden angle spread the hues. Those that come close, 5, 8 or 13 apart, differ in tone."""
-    tone = ((0.8, 1.0), (0.45, 1.0), (0.62, 0.8))[index % 3]
-    red, green, blue = colorsys.hsv_to_rgb((0.13 + 0.381966 * index) % 1, *tone)
-    return round(255 * red), round(255 * green), round(255 * blue)
-
-
-def _borders(labels: np.ndarray) -> np.ndarray:
-    """scikit-image's thick boundaries, without its filters, which take longer than annotating does."""
-    around = np.pad(labels, 1, mode="edge")
-    neighbours = around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]
+def _borders(labels: np.ndarray, thickness: int) -> np.ndarray:
+    """The pixels within ``thickness`` of another label, up, down or sideways."""
+    around, far = np.pad(labels, thickness, mode="edge"), 2 * thickness
+    middle = slice(thickness, -thickness)
+    neighbours = around[:-far, middle], around[far:, middle], around[middle, :-far], around[middle, far:]
     return np.asarray(np.any([labels != neighbour for neighbour in neighbours], axis=0))
 
 
-def overlay(annotation: Annotation, *, side: int = 640) -> Image.Image:
-    """The image with each predicted term's regions tinted, and its name on the region that earned it.
+def overlay(annotation: Annotation, *, side: int | None = 640) -> Image.Image:
+    """The image with its `mask` drawn as outlines with a light fill, and a legend.
 
-    ``side`` is the longer side of the result, in pixels.
+    A dot marks the region that did most to earn each term. The legend gives each term's confidence, and
+    its share of the image.
+
+    Args:
+        annotation: of an image.
+        side: the longer side of the result in pixels, or None for the image's own size.
     """
     picture, regions = annotation.canvas(side)
-    shown = annotation.terms[:_MOST_LABELS]
-    columns = [list(annotation.scores).index(term) for term in shown]
-    colours = np.array([*map(_colour, columns), (255, 255, 255)], dtype=np.uint8)
-    owner = _owners(annotation.region_scores[:, columns]).astype(np.int8).take(regions)
-    opacity = (owner >= 0) * np.uint8(76)
-    opacity[_borders(regions)] = 128
-    opacity[_borders(owner) & (owner >= 0)] = 255
-    picture.paste(Image.fromarray(colours.take(owner, 0)), mask=Image.fromarray(opacity))
-    taken: list[Box] = []
-    for term, column in zip(shown, columns):
-        name = " ".join(term.split())
-        text = f"{name if len(name) <= 40 else name[:39] + '…'} {annotation.scores[term]:.2f}"
-        _label(
-            picture, text, _innermost_point(regions == annotation.top_region(term)), _colour(column), taken
-        )
-    if (hidden := len(annotation.terms) - len(shown)) or not shown:
-        _label(picture, f"and {hidden} more" if shown else "no term", (0, 0), (235, 235, 235), taken)
+    assert annotation.mask is not None
+    mask = enlarge(torch.from_numpy(annotation.mask), picture.height, picture.width).numpy()
+    terms, unit, areas = (
+        list(annotation.scores),
+        max(1, round(max(picture.size) / 320)),
+        annotation.areas or {},
+    )
+    colours = np.array([term_color(column) for column in range(len(terms))], dtype=np.uint8)
+    opacity = np.where(_borders(mask, unit), np.uint8(255), np.uint8(56)) * (mask >= 0)
+    picture.paste(Image.fromarray(colours.take(mask, 0)), mask=Image.fromarray(opacity))
+    rows: list[tuple[str, Color | None]] = []
+    for term in annotation.terms[:_MOST_LABELS]:
+        name, column = " ".join(term.split()), terms.index(term)
+        if (witness := (regions == annotation.top_region(term)) & (mask == column)).any():
+            ImageDraw.Draw(picture).circle(_innermost_point(witness), 3 * unit, term_color(column), "black")
+        name = name if len(name) <= 40 else name[:39] + "…"
+        rows.append((f"{name} {annotation.scores[term]:.2f}, {areas[term]:.0%}", term_color(column)))
+    if hidden := len(annotation.terms) - len(rows):
+        rows.append((f"and {hidden} more", None))
+    if annotation.unfamiliar or not rows:
+        rows.append(("unlike the training images" if annotation.unfamiliar else "no term", None))
+    _legend(picture, rows)
     return picture
 
 
-def heat_map(annotation: Annotation, term: str, *, side: int = 640) -> Image.Image:
-    """The image coloured by each region's score for one term: dark at 0, bright at 1."""
-    annotation.top_region(term)  # checks the term
-    picture, regions = annotation.canvas(side)
-    scores = annotation.region_scores[:, list(annotation.scores).index(term)]
-    stops = np.linspace(0, 1, len(HEAT))
-    colours = np.stack([np.interp(scores, stops, channel) for channel in zip(*HEAT)], 1)
-    heat = Image.fromarray(colours.astype(np.uint8).take(regions, 0))
-    return Image.blend(picture.convert("L").convert("RGB"), heat, 0.6)
+def heat_map(annotation: Annotation, term: str, *, side: int | None = 640) -> Image.Image:
+    """The image coloured by one term's `term_map`, dark at 0 and bright at 1, with a colour bar.
+
+    Args:
+        annotation: of an image.
+        term: any of the model's terms.
+        side: the longer side of the result in pixels, or None for the image's own size.
+    """
+    picture = annotation.canvas(side)[0]
+    scores = Image.fromarray(np.rint(annotation.term_map(term) * 255).astype(np.uint8))
+    heat = _heat(np.asarray(scores.resize(picture.size, Image.Resampling.BILINEAR)))
+    picture = Image.blend(picture.convert("L").convert("RGB"), heat, _HEAT_OPACITY)
+    _colour_bar(picture)
+    return picture
 
 
-def _owners(scores: np.ndarray) -> np.ndarray:
-    """For each region, the term that it speaks for, or -1. A term gets its best region if that is free."""
-    if not scores.size:
-        return np.full(len(scores), -1)
-    strong = np.where(scores >= 0.6 * scores.max(0), scores, -1)
-    owner = np.where(strong.max(1) >= 0, strong.argmax(1), -1)
-    for term in reversed(range(scores.shape[1])):
-        owner[scores[:, term].argmax()] = term
-    return owner
+def _heat(levels: np.ndarray) -> Image.Image:
+    stops = np.linspace(0, 255, len(HEAT))
+    table = np.stack([np.interp(range(256), stops, channel) for channel in zip(*HEAT)], 1)
+    return Image.fromarray(table.astype(np.uint8).take(levels, 0))
 
 
 def _innermost_point(inside: np.ndarray) -> tuple[int, int]:
-    """The point of a region that is farthest from its border."""
     from scipy.ndimage import distance_transform_edt
 
-    depth = distance_transform_edt(np.pad(inside[::4, ::4], 1))[1:-1, 1:-1]
+    step = max(1, max(inside.shape) // 160)
+    depth = distance_transform_edt(np.pad(inside[::step, ::step], 1))[1:-1, 1:-1]
     row, column = np.unravel_index(depth.argmax(), depth.shape)
-    return 4 * int(column), 4 * int(row)
+    return step * int(column), step * int(row)
 
 
-def _label(picture: Image.Image, text: str, at: tuple[int, int], colour: Colour, taken: list[Box]) -> None:
-    """A chip centred on a point, kept inside the picture and clear of the chips before it."""
-    draw, font = ImageDraw.Draw(picture), _font(max(11, max(picture.size) // 30))
-    width, height = font.getlength(text) + 0.7 * font.size, 1.45 * font.size
-    left = max(2, min(at[0] - width / 2, picture.width - width - 2))
-    for step in sorted(range(-_MOST_LABELS, _MOST_LABELS + 1), key=abs):
-        top = max(2, min(at[1] + (step * 1.1 - 0.5) * height, picture.height - height - 2))
-        box = left, top, left + width, top + height
-        if not any(box[0] < b[2] and b[0] < box[2] and box[1] < b[3] and b[1] < box[3] for b in taken):
-            break
-    taken.append(box)
-    draw.rounded_rectangle(box, height / 4, fill=colour, outline="black")
-    draw.text((left + width / 2, top + height / 2), text, fill="black", font=font, anchor="mm")
+def _pen(picture: Image.Image) -> tuple[ImageDraw.ImageDraw, ImageFont.FreeTypeFont, int]:
+    size = max(9, max(picture.size) // 40)
+    return ImageDraw.Draw(picture, "RGBA"), _font(size), size
+
+
+def _legend(picture: Image.Image, rows: list[tuple[str, Color | None]]) -> None:
+    """In the bottom left corner."""
+    (draw, font, size), bottom = _pen(picture), picture.height
+    line, left = 1.35 * size, 0.4 * size
+    top = bottom - line * len(rows) - left
+    draw.rectangle((0, top, max(font.getlength(text) for text, _ in rows) + 2.1 * size, bottom), _PAPER)
+    for i, (text, colour) in enumerate(rows):
+        middle = top + left / 2 + (i + 0.5) * line
+        if colour:
+            draw.rectangle((left, middle - size / 2, left + size, middle + size / 2), colour, "black")
+        draw.text((left + 1.3 * size * bool(colour), middle), text, "black", font, "lm")
+
+
+def _colour_bar(picture: Image.Image) -> None:
+    """In the bottom right corner, as the colours look over middle grey."""
+    draw, font, size = _pen(picture)
+    left, top = picture.width - 9 * size, picture.height - round(1.6 * size)
+    draw.rectangle((left, top, *picture.size), _PAPER)
+    bar = _heat(np.linspace(0, 255, 6 * size).astype(np.uint8)[None].repeat(size, 0))
+    bar = Image.blend(Image.new("RGB", bar.size, "grey"), bar, _HEAT_OPACITY)
+    picture.paste(bar, (left + round(1.5 * size), top + round(0.3 * size)))
+    for text, offset in (("0", 0.75), ("1", 8.25)):
+        draw.text((left + offset * size, top + 0.8 * size), text, "black", font, "mm")

@@ -12,9 +12,8 @@ from torchmil.annotator import Annotator
 from torchmil.errors import InputError, OnError, listing
 from torchmil.evaluation.masks import MaskScorer
 from torchmil.evaluation.summary import summarize
+from torchmil.evaluation.true_masks import TrueMasks
 from torchmil.inputs import Inputs
-from torchmil.io.folders import IMAGE_SUFFIXES, find_files, match_names
-from torchmil.io.images.masks import read_mask, read_mask_values
 from torchmil.io.labels import Labels
 from torchmil.io.labels.layouts import term_key
 
@@ -31,7 +30,7 @@ def assess(
     annotator: Annotator,
     inputs: Inputs,
     labels: Labels,
-    masks: tuple[Path, Path] | None,
+    masks: tuple[Path, Path | None] | None,
     on_error: OnError | None,
     observe: Callable[[Annotation, np.ndarray], None] | None = None,
     *,
@@ -52,11 +51,8 @@ def assess(
         where = labels.path or inputs.where
         raise InputError(f"{where}: has the terms {listing(unknown)}; the model knows {listing(terms)}")
     truth = dict(zip(labelled.positions, labelled.labels.matrix_for(terms)))
-    scorer, mask_files = None, {}
-    if masks is not None:
-        scorer, files = MaskScorer(terms, read_mask_values(masks[1])), find_files(masks[0], IMAGE_SUFFIXES)
-        found = match_names([inputs.names[i] for i in truth], files, masks[0], "the masks")
-        mask_files = {position: masks[0] / files[i] for position, i in zip(truth, found)}
+    true_masks = masks and TrueMasks(*masks, [inputs.names[i] for i in truth], terms)
+    scorer = true_masks and MaskScorer(terms, true_masks.values)
     confidences, seen = {}, []
     for position, annotation in annotator.enumerate_annotations(
         inputs, labelled.positions, on_error=on_error
@@ -64,8 +60,9 @@ def assess(
         confidences[position] = list(annotation.scores.values())
         if annotation.seen_in_training:
             seen.append(annotation.name)
-        if scorer is not None:
-            scorer.add(annotation, read_mask(mask_files[position]), truth[position])
+        if scorer and true_masks:
+            true = true_masks.read(annotation.name, *annotation.localizer.layout.size)
+            scorer.add(annotation, true, truth[position])
         if observe is not None:
             observe(annotation, truth[position])
     read = labelled.only(list(confidences))
@@ -91,8 +88,10 @@ def assess(
             stacklevel=2,
         )
     if scorer is not None:
-        located = scorer.result()
+        located, overlaps = scorer.result(), scorer.overlaps()
+        for term, row in overlaps.pop("per_term").items():
+            scores["per_term"][term] |= row
         for term, purity in located.pop("per_term").items():
             scores["per_term"][term]["top_region_purity"] = purity
-        scores |= located
+        scores |= located | overlaps
     return scores

@@ -29,7 +29,7 @@ from torchmil.runtime import Device, resolve_device
 from torchmil.runtime.arrays import to_numpy
 from torchmil.runtime.progress import Progress, progress_bar
 from torchmil.runtime.ranks import Ranks, present_ranks
-from torchmil.segmentation.ncut import NCut
+from torchmil.segmentation.ncut import default_cut
 
 MEASURES = ("map", "roc_auc", "f1", "calibration_error")
 _LEARNERS = ("citation-knn", "gpmil", "ebmil", "ensemble")
@@ -118,7 +118,7 @@ def compare(
     task = (
         "classes" if choose_task(task, labelled.labels.matrix, labelled.labels.images).exclusive else "terms"
     )
-    specs, extractor = _resolve(inputs, features, NCut(seed=seed) if segmenter is None else segmenter, size)
+    specs, extractor = _resolve(inputs, features, default_cut(seed) if segmenter is None else segmenter, size)
     batch = open_store(
         inputs, extractor and extractor.place(resolved, None), labelled.positions, on_error, progress
     )

@@ -11,13 +11,13 @@ from torchmil.io.labels.layouts import term_key
 
 
 class MaskScorer:
-    """Accumulates top-region purity and pixel accuracy, one image at a time.
+    """Accumulates how well annotations locate their terms, one image at a time.
 
     Purity: for each true (image, term) pair, the share of the top-scoring region's pixels that truly
     are that term, averaged. Unlabelled pixels count as wrong.
 
-    Pixel accuracy: the share of labelled pixels whose region scores highest for their true term,
-    among the terms predicted for the image, or among all if none was.
+    Pixel accuracy, IoU and Dice compare the annotation's `mask` with the true one, over the labelled pixels
+    of all images together.
 
     Args:
         terms: the model's terms.
@@ -33,7 +33,7 @@ class MaskScorer:
         if not self._outlined.any():
             raise InputError("the mask values name none of the model's terms")
         self._purity, self._pairs = np.zeros(len(terms)), np.zeros(len(terms))
-        self._right = self._labelled = 0
+        self._confusion = np.zeros((len(terms) + 1, len(terms) + 1), dtype=np.int64)  # mask x truth
 
     def add(self, annotation: Annotation, mask: np.ndarray, truth: np.ndarray) -> None:
         """``mask`` is ``(H, W)`` integers at the image's size, and ``truth`` the image's row of labels."""
@@ -57,19 +57,36 @@ class MaskScorer:
         top = scores[:, present].argmax(0)
         self._purity[present] += overlap[top, present] / overlap[top].sum(1)
         self._pairs[present] += 1
-        allowed = np.flatnonzero(np.isin(self.terms, annotation.terms or self.terms))
-        self._right += int(overlap[np.arange(len(scores)), allowed[scores[:, allowed].argmax(1)]].sum())
-        self._labelled += int(overlap[:, :-1].sum())
+        assert annotation.mask is not None
+        pairs = annotation.mask.ravel().astype(np.int64) % (width - 1) * width + columns
+        self._confusion += np.bincount(pairs, minlength=(width - 1) * width).reshape(-1, width)[:, :-1]
 
     def result(self) -> dict[str, Any]:
         """The keys are top_region_purity, pixel_accuracy, and per_term for the purity of each."""
         return {
             "top_region_purity": _share(self._purity.sum(), self._pairs.sum()),
-            "pixel_accuracy": _share(self._right, self._labelled),
+            "pixel_accuracy": _share(self._confusion.diagonal()[:-1].sum(), self._confusion.sum()),
             "per_term": {
                 t: _share(total, pairs) for t, total, pairs in zip(self.terms, self._purity, self._pairs)
             },
         }
+
+    def overlaps(self) -> dict[str, Any]:
+        """The keys are miou and dice, means over the terms that have true pixels, and per_term for each."""
+        both, claimed, true = (
+            counts[:-1]
+            for counts in (self._confusion.diagonal(), self._confusion.sum(1), self._confusion.sum(0))
+        )
+        per_term = {
+            term: {"iou": _share(b, c + t - b) if t else None, "dice": _share(2 * b, c + t) if t else None}
+            for term, b, c, t in zip(self.terms, both, claimed, true)
+        }
+        scored = [row for row in per_term.values() if row["iou"] is not None]
+        means = {
+            name: _share(sum(row[key] or 0 for row in scored), len(scored))
+            for name, key in (("miou", "iou"), ("dice", "dice"))
+        }
+        return {**means, "per_term": per_term}
 
 
 def _share(part: float, whole: float) -> float | None:

@@ -37,21 +37,26 @@ class Extractor(nn.Module):
         )
         return self.to(device)
 
-    @torch.no_grad()
+    @property
+    def shares_networks(self) -> bool:
+        """Whether the cut reads the features' own maps."""
+        return getattr(self.segmenter, "reads_features", False) and type(self.features) is RegionFeatures
+
     def forward(self, images: Tensor) -> tuple[Bags, Tensor]:
-        """``(B, 3, H, W)`` uint8 to the bags and the ``(B, H, W)`` regions. Each network runs once."""
-        if (
-            isinstance(self.segmenter, Segmenter)
-            and self.segmenter.reads_features
-            and type(self.features) is RegionFeatures
-        ):
+        """``(B, 3, H, W)`` uint8 to the bags and the ``(B, H, W)`` regions."""
+        return self.with_maps(images)[:2]
+
+    @torch.no_grad()
+    def with_maps(self, images: Tensor) -> tuple[Bags, Tensor, dict[str, Tensor]]:
+        """`forward`, and the networks' maps if the cut shares them. Each network runs once."""
+        if self.shares_networks:
             cells = self.features.network_maps(images)
-            regions = self.segmenter(images, next(iter(cells.values()), None))
-            return self.features(images, regions, cells), regions
+            regions = self.segmenter(images, *list(cells.values())[:1])
+            return self.features(images, regions, cells), regions, cells
         regions = self.segmenter(images)
         if not isinstance(self.segmenter, Segmenter):
             regions = _renumber(regions, images)
-        return self.features(images, regions), regions
+        return self.features(images, regions), regions, {}
 
 
 def _makes_bags(features: Any) -> bool:

@@ -25,6 +25,7 @@ class Batch(NamedTuple):
     bags: Bags
     layouts: Sequence[Layout | None] = ()
     pictures: Sequence[Picture] = ()
+    cells: Sequence[dict[str, Tensor]] = ()  # each image's feature maps, where the cut shared them
 
 
 def window_size(extractor: Extractor) -> int:
@@ -46,16 +47,18 @@ def stream(
 
 
 def _extract(extractor: Extractor, window: Window) -> Batch:
-    def attempt(batch_size: int) -> tuple[Bags, list[Tensor]]:
-        parts, regions = [], []
+    def attempt(batch_size: int) -> tuple[Bags, list[Tensor], list[dict[str, Tensor]]]:
+        parts, regions, cells = [], [], []
         for _, pixels in window.stacks:
             for batch in pixels.tensor_split(-(-len(pixels) // batch_size)):
-                bags, cut = extractor(batch)
+                bags, cut, maps = extractor.with_maps(batch)
+                maps = {name: each.to("cpu", torch.bfloat16) for name, each in maps.items()}
+                cells += [{name: each[i].clone() for name, each in maps.items()} for i in range(len(batch))]
                 parts.append(bags)
                 regions += cut.to(torch.uint8 if bags.host_sizes.max() <= 256 else torch.int32).cpu()
-        return Bags.cat(parts), regions
+        return Bags.cat(parts), regions, cells
 
-    (bags, regions), extractor.batch_size = shrinking(attempt, extractor.batch_size or 1)
+    (bags, regions, cells), extractor.batch_size = shrinking(attempt, extractor.batch_size or 1)
     place = {
         position: i for i, position in enumerate(chain.from_iterable(group for group, _ in window.stacks))
     }
@@ -64,4 +67,5 @@ def _extract(extractor: Extractor, window: Window) -> Batch:
         bags[np.array([place[position] for position in window.originals])],
         [RegionMap(regions[place[position]], size) for position, (size, _) in window.originals.items()],
         [picture for _, picture in window.originals.values()],
+        [cells[place[position]] for position in window.originals] if extractor.shares_networks else (),
     )

@@ -13,6 +13,7 @@ from torchmil.bags import Bags
 from torchmil.errors import InputError
 from torchmil.features import color, patterns, shape, sift, wavelets
 from torchmil.features.backbones import LIBRARIES, Backbone
+from torchmil.features.glass import content_shares
 from torchmil.features.maps import RegionMaps
 from torchmil.functional.checks import check_images
 from torchmil.kernels.color import unit_rgb
@@ -57,6 +58,8 @@ Spec = str | Path | nn.Module | Sequence[str | Path | nn.Module]
 
 class RegionFeatures(nn.Module):
     """``(images (B, 3, H, W), regions (B, H, W)) -> Bags``, with one instance per region, in order.
+
+    The bags' ``areas`` leave out the bare glass of stained sections.
 
     Args:
         spec: a source's name, a preset ("classic", "pool"), a backbone ("timm:NAME", "hf:NAME",
@@ -125,7 +128,7 @@ class RegionFeatures(nn.Module):
         count = highest + 1
         per_image = regions[0].numel() * (128 + 2 * count)
         step = images_per_chunk(self.memory_budget, images.device, per_image)
-        parts, areas = [], []
+        parts, areas, contents = [], [], []
         for span in spans(len(images), step):
             maps = RegionMaps(images[span], Partition(regions[span], count))
             found = (
@@ -136,6 +139,7 @@ class RegionFeatures(nn.Module):
             ]
             parts.append(torch.cat(columns, -1))
             areas.append(region_bands(maps.regions))
+            contents.append(content_shares(maps.images, maps.regions))
         shares = torch.cat(areas) / regions[0].numel()
         present = np.array(shares.sum(-1).tolist()) > 0  # sizes the output
         rows = upload(np.flatnonzero(present), images.device)
@@ -143,7 +147,7 @@ class RegionFeatures(nn.Module):
         return Bags.from_packed(
             torch.cat(parts).flatten(0, 1).index_select(0, rows),
             present.sum(1),
-            areas=shares.flatten(0, 1).index_select(0, rows),
+            areas=(shares * torch.cat(contents)).flatten(0, 1).index_select(0, rows),
             sources={name: range(edges[i], edges[i + 1]) for i, name in enumerate(self.names)},
             shared_units=[name for name in self.names if name in SOURCES and SOURCES[name][1]],
         )

@@ -1,6 +1,7 @@
 """Annotate a set of inputs into files, in flat memory, in one process or several."""
 
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -9,14 +10,11 @@ from typing import NamedTuple
 
 from torchmil.annotation import Annotation
 from torchmil.annotator import Annotator
-from torchmil.drawing.overlays import overlay
-from torchmil.errors import InputError, OnError
+from torchmil.errors import InputError, OnError, listing
 from torchmil.evaluation.assessment import check_decisions
 from torchmil.inputs import Inputs
-from torchmil.io.atomic import write_bytes
-from torchmil.io.images.pixels import encode
-from torchmil.report.file_names import overlay_names
 from torchmil.report.html_report import Report
+from torchmil.report.image_files import ImageFiles
 from torchmil.report.writers import (
     SetOf,
     Writer,
@@ -38,6 +36,10 @@ class Outputs:
     instances: Path | None = None
     overlays: Path | None = None
     report: Path | None = None
+    masks: Path | None = None
+    outlines: Path | None = None
+    areas: bool = False  # whether the predictions have each term's share of the image
+    overlay_side: int | None = 640
 
 
 class _Block(NamedTuple):
@@ -62,22 +64,18 @@ def write_annotations(
     error only after everything else is saved.
     """
     check_decisions(annotator, coverage)
-    pictures = _overlay_paths(inputs, outputs.overlays)
+    folders = {"overlays": outputs.overlays, "masks": outputs.masks, "outlines": outputs.outlines}
+    files = ImageFiles(inputs, folders, outputs.overlay_side)
+    if outputs.areas and not inputs.has_regions:
+        raise InputError(f"{inputs.where}: bags of features have no pixels, and so no areas")
 
     def work(blocks: list[range]) -> Iterator[_Block]:
         failures: list[tuple[int, InputError]] = []
         for block in annotator.annotate_blocks(inputs, blocks, lambda *failure: failures.append(failure)):
             results, undrawn = [], []
             for position, result in block:
-                if pictures:
-                    try:
-                        write_bytes(pictures[position], encode(overlay(result), "PNG", compress_level=1))
-                    except InputError as error:
-                        undrawn.append(error)
-                # Only the report needs pictures, which are most of what would travel to rank 0.
-                results.append(
-                    result if outputs.report else replace(result, layout=None, source=None, swept=None)
-                )
+                undrawn += files.write(position, result)
+                results.append(_for_rank_zero(result, outputs))
             yield _Block(results, failures.copy(), undrawn)
             failures.clear()
 
@@ -85,6 +83,7 @@ def write_annotations(
     most = 1 if annotator.tiling else inputs.most_per_block
     blocks = [range(len(inputs))[span] for span in spans(len(inputs), min(most, max(8, len(inputs) // 16)))]
     leader, done, errors = ranks.rank == 0, 0, list[InputError]()
+    strange: list[str] = []
     sets: dict[Annotation, list[str]] = {}
     with (
         _writers(annotator, outputs if leader else None, None if coverage is None else sets.pop) as writers,
@@ -97,6 +96,7 @@ def write_annotations(
             if coverage is not None and leader:  # a block at a time, since each call finds the cut again
                 confidences = [list(result.scores.values()) for result in results]
                 sets.update(zip(results, annotator.sets_from(confidences, coverage)))
+            strange += [result.name for result in results if result.unfamiliar]
             for write in writers:
                 for result in results:
                     write(result)
@@ -104,24 +104,36 @@ def write_annotations(
             bar.update(len(results) + len(failures))
         if not ranks.first(lambda: done):
             raise InputError(f"{inputs.where}: nothing could be read")
+    if strange:
+        warnings.warn(
+            f"{len(strange)} of {done} are blank or unlike any training image, so their answers mean "
+            f"little: {listing(strange)}",
+            stacklevel=2,
+        )
+    if leader:
+        files.write_values(annotator.terms_)
     if errors and leader:
-        raise InputError(f"{errors[0]}; {len(errors)} of {done} overlays are missing, and all else is saved")
+        raise InputError(
+            f"{errors[0]}; {len(errors)} of the files for {done} images are missing, and all else is saved"
+        )
     return done
 
 
-def _overlay_paths(inputs: Inputs, folder: Path | None) -> list[Path]:
-    if folder is None:
-        return []
-    if not inputs.has_regions:
-        raise InputError(
-            f"{inputs.where}: bags of features have no picture to draw overlays on; use --instances"
-        )
-    paths = [folder / name for name in overlay_names(inputs.names)]
-    if {p.resolve() for p in paths} & {Path(p).resolve() for p in inputs.files}:
-        raise InputError(
-            f"{folder}: overlays there would replace the images themselves; choose another folder"
-        )
-    return paths
+def _for_rank_zero(result: Annotation, outputs: Outputs) -> Annotation:
+    """Only what the tables and the report need, since masks and pictures would be most of what travels."""
+    light = (
+        replace(result, located=None)
+        if outputs.report
+        else replace(result, layout=None, source=None, swept=None, located=None)
+    )
+    vars(light).update(
+        {
+            name: getattr(result, name)
+            for name, wanted in (("areas", outputs.areas), ("centres", outputs.instances))
+            if wanted
+        }
+    )
+    return light
 
 
 @contextmanager
@@ -134,7 +146,7 @@ def _writers(annotator: Annotator, outputs: Outputs | None, set_of: SetOf | None
     with ExitStack() as stack:
         file = sys.stdout if path is None else stack.enter_context(text_file(path))
         writer = jsonl_writer if path and path.suffix.lower() == ".jsonl" else csv_writer
-        writers = [writer(file, terms, set_of)]
+        writers = [writer(file, terms, set_of, outputs.areas)]
         if outputs.instances:
             writers.append(instance_writer(stack.enter_context(text_file(outputs.instances)), terms))
         yield [*writers, report.add] if outputs.report else writers

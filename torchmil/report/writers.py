@@ -76,19 +76,27 @@ class Table:
         self._file.write(line.removesuffix("\r\n") + "\n")
 
 
-def csv_writer(file: TextIO, terms: Sequence[str], set_of: SetOf | None = None) -> Writer:
-    """One row per image: its name, its terms, its set if wanted, and a column of confidences per term."""
-    table = Table(file, ["image", "terms", "set"] if set_of else ["image", "terms"], terms)
+def csv_writer(
+    file: TextIO, terms: Sequence[str], set_of: SetOf | None = None, areas: bool = False
+) -> Writer:
+    """One row per image: its name, its terms, its set if wanted, and each term's confidence and area."""
+    shares = [f"area:{term}" for term in terms] if areas else []
+    table = Table(file, ["image", "terms", "set"] if set_of else ["image", "terms"], [*terms, *shares])
 
     def write(result: Annotation) -> None:
         lists = [result.terms, set_of(result)] if set_of else [result.terms]
-        scores = (f"{score:.6g}" for score in result.scores.values())
+        scores = (
+            f"{score:.6g}"
+            for score in [*result.scores.values(), *((result.areas or {}).values() if areas else ())]
+        )
         table.add([as_text(result.name), *map(as_list, lists), *scores])
 
     return write
 
 
-def jsonl_writer(file: TextIO, terms: Sequence[str], set_of: SetOf | None = None) -> Writer:
+def jsonl_writer(
+    file: TextIO, terms: Sequence[str], set_of: SetOf | None = None, areas: bool = False
+) -> Writer:
     """One object per image, with each predicted term's best region, and every region's scores."""
 
     def write(result: Annotation) -> None:
@@ -97,6 +105,8 @@ def jsonl_writer(file: TextIO, terms: Sequence[str], set_of: SetOf | None = None
             "terms": result.terms,
             **({"set": set_of(result)} if set_of else {}),
             "scores": {term: float(f"{score:.6g}") for term, score in result.scores.items()},
+            **({"areas": result.areas} if areas else {}),
+            **({"unfamiliar": True} if result.unfamiliar else {}),
             "top_regions": {term: result.top_region(term) for term in result.terms},
             "region_scores": result.region_scores.astype(float).round(5).tolist(),
         }
@@ -113,7 +123,7 @@ def instance_writer(file: TextIO, terms: Sequence[str]) -> Writer:
     table = Table(file, ["image", "instance", "x", "y"], terms)
 
     def write(result: Annotation) -> None:
-        places = [["", ""]] * len(result.region_scores) if result.coords is None else result.coords.tolist()
+        places = [["", ""]] * len(result.region_scores) if result.centres is None else result.centres.tolist()
         for i, (place, scores) in enumerate(zip(places, result.region_scores.tolist())):
             table.add([as_text(result.name), i, *place, *(f"{score:.5g}" for score in scores)])
 

@@ -35,6 +35,17 @@ def superpixel_affinity(colour: Tensor, centre: Tensor, area: Tensor, scale: Ten
     return affinity(colour / scale[:, None, None], centre / (math.sqrt(2) * reach), area)
 
 
+def feature_affinity(
+    features: Tensor, colour: Tensor, centre: Tensor, area: Tensor, scales: tuple[float, float], reach: float
+) -> Tensor:
+    """`superpixel_affinity` x exp(-cosine distance / scale) of ``(B, N, C)`` features, centred per image."""
+    unit = F.normalize(features - features.mean(1, keepdim=True), dim=-1, eps=1e-3)
+    likeness = torch.baddbmm(
+        unit.new_ones(()), unit, unit.mT, beta=-1 / scales[0], alpha=1 / scales[0]
+    ).exp_()
+    return likeness.mul_(affinity(colour / scales[1], centre / (math.sqrt(2) * reach), area))
+
+
 class PixelGraph:
     """Shi and Malik's graph: pixels within ``radius`` are joined by colour likeness x nearness.
 

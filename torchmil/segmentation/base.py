@@ -10,14 +10,18 @@ from torch import Tensor, nn
 from torchmil.bags.layouts import enlarge
 from torchmil.functional.checks import check_images
 from torchmil.kernels.color import rgb_to_luv, unit_rgb
-from torchmil.runtime import full_precision, images_per_chunk
+from torchmil.runtime import full_precision, images_per_chunk, spans
 
 
 class Segmenter(nn.Module):
     """``(B, 3, H, W)``, uint8 or float in 0..1, to ``(B, H, W)`` int64 regions numbered from 0."""
 
     memory_budget: int | None
-    reads_features = False  # if true, ``forward`` also takes a backbone's ``(B, C, h, w)`` map, or None
+
+    @property
+    def reads_features(self) -> bool:
+        """Whether the cut can use a backbone's map."""
+        return False
 
     def settings(self) -> dict[str, Any]:
         """Every constructor argument that shapes the result."""
@@ -26,17 +30,23 @@ class Segmenter(nn.Module):
     def _bytes_per_image(self, height: int, width: int) -> int:
         raise NotImplementedError
 
-    def _segment(self, images: Tensor) -> Tensor:
+    def _segment(self, images: Tensor, cells: Tensor | None = None) -> Tensor:
         """Regions at any size up to the images' own."""
         raise NotImplementedError
 
     @full_precision
     @torch.no_grad()
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor, cells: Tensor | None = None) -> Tensor:
+        """``cells`` is a ``(B, C, h, w)`` feature map of the images, for a cut that reads one."""
         check_images(images)
         height, width = images.shape[-2:]
         step = images_per_chunk(self.memory_budget, images.device, self._bytes_per_image(height, width))
-        regions = torch.cat([self._segment(part) for part in images.split(step)])
+        regions = torch.cat(
+            [
+                self._segment(images[span], None if cells is None else cells[span])
+                for span in spans(len(images), step)
+            ]
+        )
         return enlarge(regions, height, width)
 
     def extra_repr(self) -> str:

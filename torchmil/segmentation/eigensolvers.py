@@ -19,15 +19,17 @@ def _random_start(rows: int, nodes: int, seed: int, device: torch.device) -> Ten
         return Draws(seed, device).normal(rows, nodes)
 
 
-def dense_eigenvectors(weights: Tensor, count: int, seed: int, solves: int = 4) -> tuple[Tensor, Tensor]:
+def dense_eigenvectors(
+    weights: Tensor, count: int, seed: int, solves: int = 4, spare: int | None = None
+) -> tuple[Tensor, Tensor]:
     """Shift and invert: one Cholesky factor, a few block solves, then Rayleigh-Ritz.
 
     Takes ``(B, N, N)`` weights. Returns the ``(B, count)`` eigenvalues and the
-    ``(B, count, N)`` eigenvectors mapped back by D^-1/2.
+    ``(B, count, N)`` eigenvectors mapped back by D^-1/2. The block has ``spare`` more vectors than that.
     """
     nodes, inverse_root = weights.shape[-1], weights.sum(-1).rsqrt_()[:, None]
     draw = _random_start if can_read(weights) else _random_start.__wrapped__
-    start = draw(min(nodes, 2 * count + 4), nodes, seed, weights.device)
+    start = draw(min(nodes, count + (spare or count + 4)), nodes, seed, weights.device)
     basis = inverse_iteration(weights, inverse_root[:, 0], start, solves)
     values, rotation = rayleigh_ritz(basis, (basis * inverse_root) @ weights * inverse_root)
     return values[:, :count], (rotation[:, :count] @ basis) * inverse_root

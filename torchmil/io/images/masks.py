@@ -1,12 +1,24 @@
 """Pixel masks, and the table that says which term each value stands for."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from torchmil.errors import InputError, one_line
+from torchmil.io.images.pixels import encode
 from torchmil.io.tables import header_key, read_rows
+
+VALUES_FILE = "mask_values.csv"
+
+
+def encode_mask(mask: np.ndarray, colours: Sequence[tuple[int, int, int]]) -> bytes:
+    """A palette PNG in which 0 is none and column t is t + 1. Over 255 terms, it is 16-bit grey."""
+    picture = Image.fromarray((mask + 1).astype(np.uint8 if len(colours) < 256 else np.uint16))
+    if len(colours) < 256:
+        picture.putpalette([0, 0, 0, *(channel for colour in colours for channel in colour)])
+    return encode(picture, "PNG", compress_level=3)
 
 
 def read_mask(path: Path) -> np.ndarray:

@@ -1,0 +1,26 @@
+"""A colour for each term, the same in every picture, mask and outline."""
+
+import colorsys
+
+Color = tuple[int, int, int]
+
+# The first ones are far from pink, purple and blue, so they stand out on H&E.
+_FIRST = (
+    (255, 221, 0),
+    (0, 200, 83),
+    (255, 109, 0),
+    (190, 255, 130),
+    (140, 95, 30),
+    (0, 110, 70),
+    (230, 20, 20),
+    (150, 150, 0),
+)
+
+
+def term_color(column: int) -> Color:
+    """Later terms go round the hues by the golden angle, in three tones."""
+    if column < len(_FIRST):
+        return _FIRST[column]
+    tone = ((0.8, 1.0), (0.45, 1.0), (0.62, 0.75))[column % 3]
+    red, green, blue = colorsys.hsv_to_rgb((0.5 + 0.381966 * column) % 1, *tone)
+    return round(255 * red), round(255 * green), round(255 * blue)

@@ -1,0 +1,1 @@
+"""From region scores to masks, areas and outlines."""

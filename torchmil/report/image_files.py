@@ -1,0 +1,73 @@
+"""The files that are written for each input: its overlay, its mask and its outlines."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from torchmil.annotation import Annotation
+from torchmil.drawing.colors import term_color
+from torchmil.drawing.overlays import overlay
+from torchmil.errors import InputError
+from torchmil.inputs import Inputs
+from torchmil.io.atomic import write_bytes
+from torchmil.io.images.masks import VALUES_FILE, encode_mask
+from torchmil.io.images.pixels import encode
+from torchmil.report.file_names import overlay_names
+from torchmil.report.writers import Table, as_text, text_file
+
+_SUFFIXES = {"overlays": ".png", "masks": ".png", "outlines": ".geojson"}
+
+
+class ImageFiles:
+    """Where each kind of file goes for each input.
+
+    Args:
+        folders: for "overlays", "masks" and "outlines", a folder or None.
+        side: the longer side of overlays, or None for each image's own size.
+    """
+
+    def __init__(self, inputs: Inputs, folders: Mapping[str, Path | None], side: int | None) -> None:
+        self._folders, self._side = {kind: folder for kind, folder in folders.items() if folder}, side
+        self._paths: dict[str, list[Path]] = {}
+        taken = {Path(file).resolve() for file in inputs.files} if self._folders else set()
+        for kind, folder in self._folders.items():
+            if not inputs.has_regions:
+                raise InputError(
+                    f"{inputs.where}: bags of features have no picture to draw {kind} on; use --instances"
+                )
+            self._paths[kind] = [folder / name for name in overlay_names(inputs.names, _SUFFIXES[kind])]
+            if (mine := {path.resolve() for path in self._paths[kind]}) & taken:
+                raise InputError(
+                    f"{folder}: {kind} there would replace the images themselves or other outputs; "
+                    "choose another folder"
+                )
+            taken |= mine
+
+    def write(self, position: int, result: Annotation) -> list[InputError]:
+        """Write one input's files, and return the errors of those that could not be."""
+        contents: dict[str, Callable[[], bytes]] = {
+            "overlays": lambda: encode(overlay(result, side=self._side), "PNG", compress_level=1),
+            "masks": lambda: _mask(result),
+            "outlines": lambda: json.dumps(result.outlines()).encode(),
+        }
+        errors = []
+        for kind, paths in self._paths.items():
+            try:
+                write_bytes(paths[position], contents[kind]())
+            except InputError as error:
+                errors.append(error)
+        return errors
+
+    def write_values(self, terms: Sequence[str]) -> None:
+        """Beside the masks goes the table of their values, so that ``evaluate`` can read them back."""
+        if "masks" in self._folders:
+            with text_file(self._folders["masks"] / VALUES_FILE) as file:
+                table = Table(file, ["value", "term"], ())
+                for value, term in enumerate(terms, 1):
+                    table.add([value, as_text(term)])
+
+
+def _mask(result: Annotation) -> bytes:
+    if result.mask is None:
+        raise InputError(f"{result.name} is a bag of features, so it has no mask")
+    return encode_mask(result.mask, [term_color(column) for column in range(len(result.scores))])
