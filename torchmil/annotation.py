@@ -62,24 +62,46 @@ class Annotation:
         """``(H, W)`` int16 at the size of the user's image: a column of ``terms_``, or -1 for none.
 
         Only the image's own terms appear. It is computed on first use, and is None for plain bags.
+        A slide of over 67 megapixels is halved until it has no more.
         """
+        if (slide := self.slide_map) is not None:
+            return slide.mask(*slide.picture_shape)
         return self.localizer.mask(*self.layout.size) if isinstance(self.layout, RegionMap) else None
 
     def term_map(self, term: str) -> np.ndarray:
         """``(H, W)`` float32 in 0..1: how much each pixel looks like a term, present or not."""
+        if (slide := self.slide_map) is not None:
+            return slide.term_map(self._column(term), *slide.picture_shape)
         localizer = self.localizer
         return localizer.term_map(self._column(term), *localizer.layout.size)
 
     @cached_property
     def areas(self) -> dict[str, float] | None:
-        """Every term's share of the image, by the `mask`. None for plain bags."""
+        """Every term's share of the image, or of a slide's tissue, by the `mask`. None for plain bags."""
+        if self.slide_map is not None:
+            return dict(zip(self.scores, self.slide_map.shares().tolist()))
         if self.mask is None:
             return None
         counts = np.bincount(self.mask.ravel() + 1, minlength=len(self.scores) + 1)[1:]
         return dict(zip(self.scores, (counts / self.mask.size).tolist()))
 
+    @cached_property
+    def areas_mm2(self) -> dict[str, float] | None:
+        """Every term's area on a slide in square millimetres. None if the scale is not known."""
+        tissue = None if self.slide_map is None else self.slide_map.tissue_mm2
+        return (
+            None if tissue is None else {term: tissue * share for term, share in (self.areas or {}).items()}
+        )
+
     def outlines(self) -> dict[str, Any]:
         """The `mask` as a GeoJSON FeatureCollection that QuPath imports, in the image's own pixels."""
+        if (slide := self.slide_map) is not None:
+            if isinstance(self.layout, Tiles) and self.layout.in_microns:
+                raise InputError(
+                    f"{self.name}: has coordinates in microns, and outlines are in pixels; "
+                    "give --slide-folder or --slide-mpp"
+                )
+            return outlines(slide.labels, list(self.scores), (slide.grid.cell,) * 2, mpp=slide.mpp)
         if self.mask is None:
             raise InputError(f"{self.name} is a bag of features, so it has no pixels to outline")
         return outlines(self.mask, list(self.scores))
@@ -106,6 +128,8 @@ class Annotation:
         """The scores over a slide, or over a bag's coordinates. None for anything else."""
         if self.swept is not None or not isinstance(self.layout, Tiles):
             return self.swept
+        if not (np.isfinite(self.layout.coords) & (self.layout.coords >= 0)).all():
+            return None  # these are no places on a slide
         earned = np.array([term in self.terms for term in self.scores])
         return map_tiles(self.layout, self.region_scores, earned, self.exclusive)
 
@@ -133,4 +157,5 @@ class Annotation:
         return picture.resize((width, height), Image.Resampling.BICUBIC), self.layout.at(height, width)
 
     def _repr_png_(self) -> bytes | None:
-        return encode(overlay(self, side=420), "PNG") if isinstance(self.layout, RegionMap) else None
+        drawable = isinstance(self.layout, RegionMap) or self.slide_map is not None
+        return encode(overlay(self, side=420), "PNG") if drawable else None

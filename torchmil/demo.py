@@ -1,12 +1,14 @@
-"""Labelled mosaics, composed from the photographs that scikit-image ships: data with no download."""
+"""Data with no download: mosaics of the photographs that scikit-image ships, and drawn slides."""
 
 from functools import cache
+from os import PathLike
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-__all__ = ["TERMS", "Mosaics", "make_mosaics"]
+__all__ = ["TERMS", "Mosaics", "make_mosaics", "make_slides"]
 
 # term -> scikit-image's name for the photograph, and the box (left, top, right, bottom) that shows the term
 _PHOTOGRAPHS = {
@@ -92,3 +94,38 @@ def make_mosaics(count: int, *, unseen: bool = False, seed: int = 0) -> Mosaics:
         mosaics.terms.append([TERMS[i] for i in sorted(chosen)])
         mosaics.masks.append(chosen[piece])
     return mosaics
+
+
+def make_slides(
+    folder: str | PathLike[str], count: int, *, unseen: bool = False, seed: int = 0
+) -> tuple[list[Path], list[list[str]]]:
+    """Write composed slides: drawings in the colours of H&E, on glass, with a pen mark.
+
+    Every second slide has a "lesion" of crowded nuclei. Half of each kind have 0.5 microns per pixel, and
+    the others 0.25, as if from two scanners. Each is a pyramidal TIFF of 0.9 by 0.7 mm.
+
+    Args:
+        folder: where to write them.
+        count: the number of slides.
+        unseen: whether to draw other slides than the same seed does without it, for a test set.
+        seed: the same seed gives the same slides.
+
+    Returns:
+        The slides' paths, and each slide's terms.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     make_slides(folder, 2)[1]
+    [[], ['lesion']]
+    """
+    from torchmil.slides.composed import compose_slide, paint_tissue, write_pyramid
+
+    rng, partial = np.random.default_rng([seed, unseen]), Path(folder, ".slide.partial")
+    paths = [Path(folder, f"{'test' if unseen else 'train'}_{i:02}.tif") for i in range(count)]
+    partial.parent.mkdir(parents=True, exist_ok=True)
+    for i, path in enumerate(paths):
+        tissue, lesion = ([paint_tissue(crowded, rng) for _ in range(4)] for crowded in (False, True))
+        pixels = compose_slide(tissue, lesion if i % 2 else [], (1792, 1344), rng).pixels
+        write_pyramid(partial, pixels, 0.5, enlarge=1 + i // 2 % 2)
+        partial.replace(path)
+    return paths, [["lesion"] * (i % 2) for i in range(count)]

@@ -15,11 +15,13 @@ from torchmil.errors import reraise
 
 def demo(
     out: Annotated[Path, Option(help="Where to write the results.")] = Path("torchmil-demo"),
+    slides: Annotated[bool, Option("--slides", help="Use composed whole slides instead.")] = False,
     device: Device = "auto",
     seed: Seed = 0,
 ) -> None:
     """Train and test on composed mosaics, with no download."""
     from torchmil.annotator import Annotator
+    from torchmil.cli.demo_slides import demo_slides
     from torchmil.cli.mosaics import write_mosaics
     from torchmil.evaluation.assessment import assess
     from torchmil.io import check_writable, read_labels
@@ -30,6 +32,9 @@ def demo(
 
     check_writable(out, folder=True)
     ranks = Ranks(resolve_device(device))
+    if slides:
+        demo_slides(out, ranks, seed)
+        return
     print("These images are composed: mosaics of the photographs that scikit-image ships.")
     print("Training sees each mosaic's terms but no outline; the test mosaics share no pixel with it.\n")
     train, test = (write_mosaics(out, name, count, seed) for name, count in (("train", 120), ("test", 24)))

@@ -12,13 +12,14 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 
 from torchmil.bags.layouts import enlarge
-from torchmil.drawing.colors import Color, term_color
+from torchmil.drawing.colors import HEAT, Color, term_color
+from torchmil.drawing.slides import slide_heat_map, slide_overlay
 
 if TYPE_CHECKING:
     from torchmil.annotation import Annotation
 
 _MOST_LABELS = 8
-HEAT = ((0, 0, 4), (87, 16, 110), (188, 55, 84), (249, 142, 9), (252, 255, 164))  # evenly spaced, 0 to 1
+_SLIDE_SIDE = 2048
 _HEAT_OPACITY, _PAPER = 0.6, (255, 255, 255, 215)
 
 
@@ -45,9 +46,11 @@ def overlay(annotation: Annotation, *, side: int | None = 640) -> Image.Image:
     its share of the image.
 
     Args:
-        annotation: of an image.
+        annotation: of an image; or of a slide, which gets its heat maps beside the outlines.
         side: the longer side of the result in pixels, or None for the image's own size.
     """
+    if annotation.slide_map is not None:
+        return slide_overlay(annotation, side or _SLIDE_SIDE)
     picture, regions = annotation.canvas(side)
     assert annotation.mask is not None
     mask = enlarge(torch.from_numpy(annotation.mask), picture.height, picture.width).numpy()
@@ -78,10 +81,12 @@ def heat_map(annotation: Annotation, term: str, *, side: int | None = 640) -> Im
     """The image coloured by one term's `term_map`, dark at 0 and bright at 1, with a colour bar.
 
     Args:
-        annotation: of an image.
+        annotation: of an image or a slide.
         term: any of the model's terms.
         side: the longer side of the result in pixels, or None for the image's own size.
     """
+    if annotation.slide_map is not None:
+        return slide_heat_map(annotation, term, side or _SLIDE_SIDE)
     picture = annotation.canvas(side)[0]
     scores = Image.fromarray(np.rint(annotation.term_map(term) * 255).astype(np.uint8))
     heat = _heat(np.asarray(scores.resize(picture.size, Image.Resampling.BILINEAR)))

@@ -1,6 +1,7 @@
 """Bags of features, in memory or in one file each."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,13 @@ class FeatureFiles(Inputs):
         """Say where the files' slides are, and their resolution if they lack it."""
         self._slides = find_slides(self.names, folder) if folder else [None] * len(self)
         self._slide_mpp = slide_mpp
+
+    def has_places(self) -> bool:
+        for path in self.files:
+            with suppress(InputError):
+                if FeatureFile(path).coords() is not None:
+                    return True
+        return False
 
     def origin(self, position: int) -> Origin:
         try:

@@ -61,6 +61,10 @@ class Inputs:
         """The extractor that made these bags, if it is known."""
         return None
 
+    def has_places(self) -> bool:
+        """Whether the instances can be drawn: as regions, or as tiles with coordinates."""
+        return self.has_regions
+
     def origin(self, position: int) -> dict[str, Any]:
         """The encoder and the scale that an input's own file names, if it does."""
         return {}

@@ -9,13 +9,14 @@ from PIL import Image
 from torchmil.annotation import Annotation
 from torchmil.annotator import Annotator
 from torchmil.bags.layouts import RegionMap
-from torchmil.drawing.overlays import HEAT
+from torchmil.drawing.colors import HEAT
 from torchmil.errors import InputError
 from torchmil.evaluation.summary import summarize
 from torchmil.io.atomic import PathLike, atomic_path
 from torchmil.io.images.pixels import encode
 from torchmil.report.curves import training_curves
 from torchmil.report.plots import TermPlots
+from torchmil.report.slides import describe_slide, leaflet_files
 
 _SIDE = 192
 _TOP_INSTANCES = 5
@@ -46,6 +47,7 @@ class Report:
     def __init__(self, annotator: Annotator, title: str = "torchmil report") -> None:
         self.annotator, self.title = annotator, title
         self._items: list[dict[str, Any]] = []
+        self._slides = 0
         self._labelled: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
     def add(self, annotation: Annotation, truth: Any = None) -> None:
@@ -63,6 +65,8 @@ class Report:
             "terms": [terms.index(term) for term in annotation.terms],
             **(_pictures(annotation) if isinstance(annotation.layout, RegionMap) else _instances(annotation)),
         }
+        if annotation.slide_map is not None:
+            item["slide"], self._slides = describe_slide(annotation, self._slides), self._slides + 1
         if truth is not None:
             named = all(isinstance(term, str) for term in truth)
             row = np.isin(terms, list(truth)).astype(float) if named else np.asarray(truth, dtype=float)
@@ -110,6 +114,7 @@ class Report:
         history = getattr(self.annotator.learner_, "history_", None)
         stream = page.generate(
             curves=history and _base64(encode(training_curves(history), "PNG")),
+            leaflet=self._slides and leaflet_files(),
             title=self.title,
             terms=terms,
             task=task,

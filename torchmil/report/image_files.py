@@ -31,7 +31,7 @@ class ImageFiles:
         self._paths: dict[str, list[Path]] = {}
         taken = {Path(file).resolve() for file in inputs.files} if self._folders else set()
         for kind, folder in self._folders.items():
-            if not inputs.has_regions:
+            if not inputs.has_places():
                 raise InputError(
                     f"{inputs.where}: bags of features have no picture to draw {kind} on; use --instances"
                 )

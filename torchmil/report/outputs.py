@@ -66,7 +66,7 @@ def write_annotations(
     check_decisions(annotator, coverage)
     folders = {"overlays": outputs.overlays, "masks": outputs.masks, "outlines": outputs.outlines}
     files = ImageFiles(inputs, folders, outputs.overlay_side)
-    if outputs.areas and not inputs.has_regions:
+    if outputs.areas and not inputs.has_places():
         raise InputError(f"{inputs.where}: bags of features have no pixels, and so no areas")
 
     def work(blocks: list[range]) -> Iterator[_Block]:
@@ -82,11 +82,14 @@ def write_annotations(
     # The same blocks for any number of ranks, so the same batches, and the same rounding.
     most = 1 if annotator.tiling else inputs.most_per_block
     blocks = [range(len(inputs))[span] for span in spans(len(inputs), min(most, max(8, len(inputs) // 16)))]
+    slides = annotator.tiling is not None or not inputs.has_regions
     leader, done, errors = ranks.rank == 0, 0, list[InputError]()
     strange: list[str] = []
     sets: dict[Annotation, list[str]] = {}
     with (
-        _writers(annotator, outputs if leader else None, None if coverage is None else sets.pop) as writers,
+        _writers(
+            annotator, outputs if leader else None, None if coverage is None else sets.pop, slides
+        ) as writers,
         progress_bar(len(inputs), "annotating", annotator.progress if leader else False) as bar,
     ):
         for results, failures, undrawn in ranks.share(blocks, work):
@@ -129,7 +132,11 @@ def _for_rank_zero(result: Annotation, outputs: Outputs) -> Annotation:
     vars(light).update(
         {
             name: getattr(result, name)
-            for name, wanted in (("areas", outputs.areas), ("centres", outputs.instances))
+            for name, wanted in (
+                ("areas", outputs.areas),
+                ("areas_mm2", outputs.areas),
+                ("centres", outputs.instances),
+            )
             if wanted
         }
     )
@@ -137,7 +144,9 @@ def _for_rank_zero(result: Annotation, outputs: Outputs) -> Annotation:
 
 
 @contextmanager
-def _writers(annotator: Annotator, outputs: Outputs | None, set_of: SetOf | None) -> Iterator[list[Writer]]:
+def _writers(
+    annotator: Annotator, outputs: Outputs | None, set_of: SetOf | None, slides: bool
+) -> Iterator[list[Writer]]:
     if outputs is None:
         yield []
         return
@@ -146,7 +155,7 @@ def _writers(annotator: Annotator, outputs: Outputs | None, set_of: SetOf | None
     with ExitStack() as stack:
         file = sys.stdout if path is None else stack.enter_context(text_file(path))
         writer = jsonl_writer if path and path.suffix.lower() == ".jsonl" else csv_writer
-        writers = [writer(file, terms, set_of, outputs.areas)]
+        writers = [writer(file, terms, set_of, outputs.areas, outputs.areas and slides)]
         if outputs.instances:
             writers.append(instance_writer(stack.enter_context(text_file(outputs.instances)), terms))
         yield [*writers, report.add] if outputs.report else writers

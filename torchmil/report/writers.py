@@ -77,25 +77,24 @@ class Table:
 
 
 def csv_writer(
-    file: TextIO, terms: Sequence[str], set_of: SetOf | None = None, areas: bool = False
+    file: TextIO, terms: Sequence[str], set_of: SetOf | None = None, areas: bool = False, mm2: bool = False
 ) -> Writer:
     """One row per image: its name, its terms, its set if wanted, and each term's confidence and area."""
     shares = [f"area:{term}" for term in terms] if areas else []
+    shares += [f"mm2:{term}" for term in terms] if mm2 else []
     table = Table(file, ["image", "terms", "set"] if set_of else ["image", "terms"], [*terms, *shares])
 
     def write(result: Annotation) -> None:
         lists = [result.terms, set_of(result)] if set_of else [result.terms]
-        scores = (
-            f"{score:.6g}"
-            for score in [*result.scores.values(), *((result.areas or {}).values() if areas else ())]
-        )
+        figures = [result.scores, *([result.areas] if areas else []), *([result.areas_mm2] if mm2 else [])]
+        scores = (f"{each[term]:.6g}" if each else "" for each in figures for term in result.scores)
         table.add([as_text(result.name), *map(as_list, lists), *scores])
 
     return write
 
 
 def jsonl_writer(
-    file: TextIO, terms: Sequence[str], set_of: SetOf | None = None, areas: bool = False
+    file: TextIO, terms: Sequence[str], set_of: SetOf | None = None, areas: bool = False, mm2: bool = False
 ) -> Writer:
     """One object per image, with each predicted term's best region, and every region's scores."""
 
@@ -106,6 +105,7 @@ def jsonl_writer(
             **({"set": set_of(result)} if set_of else {}),
             "scores": {term: float(f"{score:.6g}") for term, score in result.scores.items()},
             **({"areas": result.areas} if areas else {}),
+            **({"areas_mm2": result.areas_mm2} if mm2 else {}),
             **({"unfamiliar": True} if result.unfamiliar else {}),
             "top_regions": {term: result.top_region(term) for term in result.terms},
             "region_scores": result.region_scores.astype(float).round(5).tolist(),

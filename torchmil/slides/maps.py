@@ -38,6 +38,13 @@ class Grid:
         )
         return np.asarray(values[rows][:, columns])
 
+    def inside(self, covered: np.ndarray, tissue: np.ndarray | None) -> np.ndarray:
+        """The covered cells that lie on the tissue, and not over the slide's edge."""
+        rows, columns = (max(1, int(length / self.cell + 1e-6)) for length in self.size[::-1])
+        kept = covered.copy() if tissue is None else covered & self.from_picture(tissue)
+        kept[rows:] = kept[:, columns:] = False
+        return kept
+
     def to_picture(self, values: np.ndarray, height: int, width: int) -> np.ndarray:
         """The cells' values as a picture of the whole slide."""
         rows, columns = (
@@ -123,9 +130,7 @@ def map_tiles(tiles: Tiles, scores: np.ndarray, earned: np.ndarray, exclusive: b
         return steps.cumsum(0).cumsum(1)[:-1, :-1]
 
     count = painted(np.ones(len(scores)))
-    tissue = count > 0.5
-    if tiles.tissue is not None:
-        tissue &= grid.from_picture(tiles.tissue)
+    tissue = grid.inside(count > 0.5, tiles.tissue)
     share = tissue / np.maximum(count, 1)
     maps = np.stack([(painted(column) * share).clip(0, 1).astype(np.float32) for column in scores.T])
 
@@ -165,9 +170,7 @@ class Blend:
 
     def result(self) -> SlideMap:
         weight = self._votes.sum(0)
-        tissue = weight > 0
-        if self._tiles.tissue is not None:
-            tissue &= self.grid.from_picture(self._tiles.tissue)
+        tissue = self.grid.inside(weight > 0, self._tiles.tissue)
         labels = np.where(tissue, self._votes.argmax(0) - 1, -1).astype(np.int16)
         scores = (self._scores * (tissue / np.maximum(weight, 1e-20))).clip(0, 1)
         return SlideMap(self.grid, scores, labels, tissue, self._tiles.mpp)

@@ -1,0 +1,147 @@
+"""Draw an annotation on its slide."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+
+from torchmil.bags.layouts import Tiles
+from torchmil.drawing.colors import HEAT, term_color
+from torchmil.errors import InputError
+from torchmil.io.slides.opening import open_slide
+from torchmil.io.slides.slide import Slide
+from torchmil.slides.maps import SlideMap
+
+if TYPE_CHECKING:
+    from torchmil.annotation import Annotation
+
+_MOST_PANELS = 5
+
+
+@contextmanager
+def reopened(annotation: Annotation) -> Iterator[Slide | None]:
+    """The annotation's slide, if it has one and the file is still what it was."""
+    tiles = annotation.layout
+    if not isinstance(tiles, Tiles) or tiles.slide is None:
+        yield None
+        return
+    try:
+        slide = open_slide(tiles.slide)
+    except InputError as error:
+        warnings.warn(f"{error}; its maps get no picture", stacklevel=2)
+        yield None
+        return
+    with slide:
+        yield slide if slide.size == tiles.slide_size else None
+
+
+def backdrop(slide: Slide | None, found: SlideMap, side: int) -> Image.Image:
+    """The slide with its longer side at most ``side``; without one, its tiles in grey."""
+    if slide is not None:
+        try:
+            return Image.fromarray(slide.overview(side))
+        except InputError as error:
+            warnings.warn(f"{error}; its maps get no picture", stacklevel=2)
+    width, height = (max(1, round(n * side / max(found.grid.size))) for n in found.grid.size)
+    tissue = found.grid.to_picture(found.tissue, height, width)
+    return Image.fromarray(np.where(tissue, np.uint8(205), np.uint8(245))).convert("RGB")
+
+
+def slide_heat_map(annotation: Annotation, term: str, side: int) -> Image.Image:
+    """One term's scores over the slide, with a colour bar and a scale bar."""
+    annotation.top_region(term)  # checks the term
+    return _panels(annotation, [term], side)
+
+
+def slide_overlay(annotation: Annotation, side: int) -> Image.Image:
+    """The outlines, beside a heat map for each of the most confident terms."""
+    ranked = sorted(annotation.scores, key=lambda term: -annotation.scores[term])
+    return _panels(annotation, [None, *ranked[:_MOST_PANELS]], side)
+
+
+def _panels(annotation: Annotation, terms: list[str | None], side: int) -> Image.Image:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    found = annotation.slide_map
+    assert found is not None
+    with reopened(annotation) as slide:
+        picture = backdrop(slide, found, side)
+    columns = min(3, len(terms))
+    rows, aspect = -(-len(terms) // columns), np.clip(picture.height / picture.width, 0.3, 1.6)
+    width = 6 * min(1, 1 / aspect)
+    figure = Figure(((width + 0.7) * columns, (width * aspect + 0.4) * rows), side / 6, layout="constrained")
+    for i, term in enumerate(terms, 1):
+        axes = figure.add_subplot(rows, columns, i)
+        axes.imshow(picture if term is None else picture.convert("L").convert("RGB"))
+        title = (
+            _outlines(axes, annotation, picture) if term is None else _heat(axes, annotation, term, picture)
+        )
+        axes.set_title(title, parse_math=False, fontsize=11)
+        axes.set(xticks=[], yticks=[])
+        _scale_bar(axes, found, picture.width)
+    canvas = FigureCanvasAgg(figure)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        canvas.draw()
+    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+
+
+def _short(text: str) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= 40 else text[:39] + "…"
+
+
+def _heat(axes: Any, annotation: Annotation, term: str, picture: Image.Image) -> str:
+    from matplotlib.cm import ScalarMappable
+    from matplotlib.colors import LinearSegmentedColormap
+
+    found, column = annotation.slide_map, list(annotation.scores).index(term)
+    assert found is not None
+    colours = LinearSegmentedColormap.from_list("heat", np.array(HEAT) / 255)
+    tissue = found.grid.to_picture(found.tissue, picture.height, picture.width)
+    scores = np.ma.masked_array(found.term_map(column, picture.height, picture.width), ~tissue)
+    axes.imshow(scores, colours, vmin=0, vmax=1, alpha=0.65, interpolation="nearest")
+    axes.figure.colorbar(ScalarMappable(cmap=colours), cax=axes.inset_axes((1.02, 0, 0.03, 1)))
+    share = found.shares()[column]
+    area = "" if found.tissue_mm2 is None else f", {share * found.tissue_mm2:.3g} mm²"
+    return f"{_short(term)} {annotation.scores[term]:.2f}: {share:.0%} of the tissue{area}"
+
+
+def _outlines(axes: Any, annotation: Annotation, picture: Image.Image) -> str:
+    from matplotlib.lines import Line2D
+
+    assert annotation.slide_map is not None
+    labels, names, keys = (
+        annotation.slide_map.mask(picture.height, picture.width),
+        list(annotation.scores),
+        {},
+    )
+    for column in np.unique(labels[labels >= 0]).tolist():
+        colour = np.array(term_color(column)) / 255
+        around = np.arange(-1, picture.width + 1), np.arange(-1, picture.height + 1)
+        axes.contour(*around, np.pad(labels == column, 1), [0.5], colors=[colour], linewidths=2)
+        keys[Line2D([], [], color=colour, linewidth=3)] = f" {_short(names[column])}"
+    if keys:
+        for text in axes.legend(list(keys)[:8], list(keys.values())[:8], loc="upper right").get_texts():
+            text.set_parse_math(False)
+    return _short(annotation.name)
+
+
+def _scale_bar(axes: Any, found: SlideMap, pixels: int) -> None:
+    from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
+
+    across = found.grid.size[0] * (found.mpp or 1)
+    power = 10 ** math.floor(math.log10(across / 4))
+    length = power * max(step for step in (1, 2, 5) if step * power <= across / 4 * 1.001)
+    label = f"{length / 1000:g} mm" if length >= 1000 else f"{length:g} µm"
+    label = label if found.mpp else f"{length:g} pixels"
+    axes.add_artist(
+        AnchoredSizeBar(axes.transData, pixels * length / across, label, "lower left", 0.3, size_vertical=2)
+    )
