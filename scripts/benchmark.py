@@ -5,15 +5,16 @@ TORCHMIL_DATA=data python scripts/benchmark.py [PART...] [--device cuda]
 
 from bench.jobs import jobs
 from bench.kernels import kernels
+from bench.neural import epochs
 from bench.options import parser_of_parts
 from bench.release import release
-from bench.scale import scale
+from bench.scale import cohort, disk, disk1000, scale
 from bench.stages import batches, compiled, stages
 from bench.timing import Clock, hardware
 
 from torchmil.runtime import resolve_device
 
-PARTS = (release, stages, kernels, jobs, batches, compiled, scale)
+PARTS = (release, stages, kernels, jobs, batches, compiled, scale, cohort, disk, disk1000, epochs)
 
 
 def main() -> None:

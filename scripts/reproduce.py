@@ -10,17 +10,19 @@ from pathlib import Path
 from bench.accuracy import accuracy, cuts
 from bench.bag_sets import bags
 from bench.datasets import Extractions
+from bench.neural import neural
 from bench.options import parser_of_parts
 from bench.papers import paper1, paper2
+from bench.suggest import suggest
 from bench.timing import hardware
 
 from torchmil.runtime import resolve_device
 
-PARTS = (accuracy, cuts, paper1, paper2, bags)
+PARTS = (accuracy, cuts, paper1, paper2, bags, suggest)
 
 
 def main() -> None:
-    parser = parser_of_parts(__doc__, PARTS, PARTS)
+    parser = parser_of_parts(__doc__, (*PARTS, neural), PARTS)
     parser.add_argument("--repeats", type=int, help="fewer splits and seeds, for a quick look")
     parser.add_argument("--cache", type=Path, help="a folder in which to keep the extracted bags")
     options = parser.parse_args()

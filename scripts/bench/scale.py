@@ -22,8 +22,10 @@ from torchmil import Annotator, Bags, RegionFeatures
 from torchmil.cli import main
 from torchmil.functional import average_hausdorff
 from torchmil.io import find_images
+from torchmil.learners import learner_named
 
 Device = torch.device
+_BRIEF = {torchmil.GPMIL: {"max_steps": 10}}
 
 
 def _resident(key: str) -> float:
@@ -114,6 +116,58 @@ def _annotate(count: int, scratch: Path, device: Device) -> None:
 def _in_new_process(job: Callable[..., None], *arguments: object) -> None:
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         pool.submit(job, *arguments).result()
+
+
+def cohort(clock: Clock) -> None:
+    """The default learner on 100 slides in memory, which take 11 GB."""
+    heading("Slides in memory", "Job", "Time", "GB before", "GB at peak", "")
+    _in_new_process(_slides, "Ensemble", clock.device)
+
+
+def write_cohort(folder: Path, count: int) -> None:
+    """Composed float16 slides of 10,000 x 1,024. Beyond twenty, they are links to those, to spare the disk."""
+    (folder / "slides").mkdir()
+    for i in range(count):
+        path = folder / "slides" / f"{i}.npy"
+        if i >= 20:
+            path.hardlink_to(path.with_stem(str(i % 20)))
+        else:
+            np.save(path, _slide_bags(np.full(2, 10_000), i)[0][i % 2].half().numpy())
+    (folder / "labels.csv").write_text("image,tumour\n" + "".join(f"{i}.npy,{i % 2}\n" for i in range(count)))
+
+
+def fit_cohort(folder: Path, learner: str, device: Device) -> None:
+    """Only the start of each training run: its memory is the same at every step."""
+    model = learner_named(learner)
+    options = {"callback": lambda entry: True} if "callback" in model.training_options() else {}
+    if learner == "ensemble":
+        model.members = [
+            member.set_params(**_BRIEF.get(type(member), {})) for member in model._unfitted_members()
+        ]
+
+    def work() -> str:
+        Annotator(learner=model, device=device).fit(folder / "slides", folder / "labels.csv", **options)
+        return ""
+
+    _measure(f"`{learner}`, {len(list(folder.glob('slides/*'))):,} slides", work, device)
+
+
+def _from_disk(clock: Clock, count: int, learners: tuple[str, ...]) -> None:
+    heading("Slides on disk, with training cut short", "Job", "Time", "GB before", "GB at peak", "")
+    with tempfile.TemporaryDirectory() as scratch:
+        write_cohort(Path(scratch), count)
+        for learner in learners:
+            _in_new_process(fit_cohort, Path(scratch), learner, clock.device)
+
+
+def disk(clock: Clock) -> None:
+    """The memory of fitting 100 slides of 10,000 x 1,024 from their files."""
+    _from_disk(clock, 100, ("linear-probe", "gpmil", "ensemble", "clam", "transmil"))
+
+
+def disk1000(clock: Clock) -> None:
+    """The same for 1,000 slides."""
+    _from_disk(clock, 1000, ("linear-probe", "ensemble", "clam"))
 
 
 def scale(clock: Clock) -> None:

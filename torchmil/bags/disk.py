@@ -16,6 +16,7 @@ from torchmil.bags.packed import Bags, packed_rows
 from torchmil.bags.statistics import column_statistics
 from torchmil.errors import InputError
 from torchmil.runtime.ahead import read_ahead
+from torchmil.runtime.buffers import empty_matrix
 
 
 class BagFile(Protocol):
@@ -132,7 +133,8 @@ class DiskBags:
                 values = values[torch.from_numpy(repeats)]
             if len(places) == len(index) and isinstance(_as_run(places), slice):
                 return values
-            result = values.new_empty(len(index), *values.shape[1:]) if result is None else result
+            if result is None:
+                result = empty_matrix(len(index), values.shape[1], values.dtype, self.device)
             # NumPy does the copying, because a torch op on a reading thread would start a team of threads.
             _bytes(result)[_as_run(places)] = _bytes(values.contiguous())
         assert result is not None

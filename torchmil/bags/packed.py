@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchmil.errors import InputError
 from torchmil.runtime import upload
+from torchmil.runtime.buffers import empty_matrix
 
 Columns = range | slice | Sequence[int]
 
@@ -214,7 +215,10 @@ class Bags:
     def read_rows(self, index: np.ndarray | slice) -> Tensor:
         """Instances by their row numbers, without gradients. With `read_bags`, it makes this a `BagStore`."""
         rows = self.instances.detach()
-        return rows[index] if isinstance(index, slice) else rows.index_select(0, upload(index, self.device))
+        if isinstance(index, slice):
+            return rows[index]
+        out = empty_matrix(len(index), self.width, rows.dtype, self.device)
+        return torch.index_select(rows, 0, upload(index, self.device), out=out)
 
     def read_bags(self, index: np.ndarray | slice) -> Bags:
         """Some of the bags, without gradients."""
@@ -316,6 +320,8 @@ def _as_tensor(values: Any) -> Tensor:
     array = np.asarray(values)
     if array.dtype.kind == "O":
         array = array.astype(np.float64)
+    if min(array.strides, default=0) < 0:  # one row, reversed, counts as contiguous to NumPy but not to torch
+        array = array.copy()
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 

@@ -21,7 +21,7 @@ def most_useful(doubt: Tensor, looks: Tensor, count: int, labelled: Tensor | Non
     """Up to ``count`` rows, best first, that together stand for as much of the doubt as can be.
 
     A label is taken to settle the doubt about each bag as far as that looks like the labelled one. So the
-    choice goes to doubtful bags with many doubtful likes, and never to a second of a kind while another waits.
+    choice goes to doubtful bags with many doubtful likes, and to other kinds before a second of one.
 
     Args:
         doubt: ``(B,)`` from `uncertainty`.

@@ -121,6 +121,7 @@ class GPMIL(Learner):
             learn_inducing=self.learn_inducing,
             seed=self.seed,
         )
+        gp.centred = self.centred_ = data.store.large
         gp.mean_module.constant.copy_(y.nanmean(0).logit())
         if gp.mixing is not None:
             gp.mixing.copy_(_mixing_from_labels(y, gp.mixing))
@@ -163,6 +164,7 @@ class GPMIL(Learner):
         self.gp_ = InstanceGP(
             points, len(self.learned_), latents=None if mixing is None else mixing.shape[1], lengthscale=1.0
         )
+        self.gp_.centred = getattr(self, "centred_", False)
 
     def _floats_per_instance(self) -> int:
         return 4 * len(self.inducing_noise_) + 2 * _WAVES + 4 * len(self.learned_) + 8 * _DRAWS

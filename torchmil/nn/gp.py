@@ -13,6 +13,7 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor, nn
 
 from torchmil.errors import InputError, check_count, check_positive
+from torchmil.functional.centred import centred_squared_distance
 from torchmil.kernels.tiles import squared_distance
 from torchmil.runtime import Draws, at_least_float32, full_precision, upload
 
@@ -105,6 +106,8 @@ class InstanceGP(ApproximateGP):
     ((2, 5), 7.0)
     """
 
+    centred = False  # a promise that the instances lie around the origin, which saves copying them
+
     def __init__(
         self,
         inducing_points: Tensor,
@@ -152,7 +155,8 @@ class InstanceGP(ApproximateGP):
 
     def _correlation(self, x: Tensor) -> Tensor:
         """The kernel at unit variance between ``x`` and the inducing points, ``(n, M)``."""
-        exponent = squared_distance(x, self.inducing_points) * (-0.5 / self.lengthscale.square())
+        distance = centred_squared_distance if self.centred else squared_distance
+        exponent = distance(x, self.inducing_points) * (-0.5 / self.lengthscale.square())
         return exponent.clamp_min(-30).exp()
 
     def whitening(self) -> Tensor:

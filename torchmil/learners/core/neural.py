@@ -16,6 +16,7 @@ from torchmil.learners.core.minibatches import BAG_CAP, Minibatches
 from torchmil.learners.core.monitor import OPTIONS
 from torchmil.learners.core.scaling import ScaledBags
 from torchmil.runtime import seeded
+from torchmil.runtime.buffers import empty_matrix
 
 _FEWEST_STEPS = 200
 
@@ -107,4 +108,5 @@ class _Objective(torch.nn.Module):
 
 def _unit_columns(bags: Bags) -> Bags:
     """Scaled bags have a total variance of one; a network starts best with that much in each column."""
-    return bags.with_instances(bags.instances * math.sqrt(bags.width))
+    out = empty_matrix(len(bags.instances), bags.width, bags.instances.dtype, bags.device)
+    return bags.with_instances(torch.mul(bags.instances, math.sqrt(bags.width), out=out))

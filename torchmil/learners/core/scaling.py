@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from torchmil.bags import Bags, BagStore, bag_spans, packed_rows
+from torchmil.bags.statistics import are_large
 from torchmil.functional.segments import bag_mean, bag_sum, spread
 from torchmil.learners.core.survey import surveyed
 from torchmil.runtime import upload
 from torchmil.runtime.ahead import read_ahead
+from torchmil.runtime.buffers import empty_matrix
 
 
 def fit_scaling(
@@ -53,7 +55,12 @@ class ScaledBags:
         """Rows as read, whose type is kept until they are on the device. If ``owned``, they may be reused."""
         dtype = torch.promote_types(x.dtype, torch.float32)
         there, centre = upload(x[:, columns], self.device), self.centre[columns].to(dtype)
-        centred = there.to(dtype).sub_(centre) if owned or x.dtype != dtype else there - centre
+        if x.dtype != dtype:
+            centred = empty_matrix(len(x), len(centre), dtype, self.device).copy_(there).sub_(centre)
+        else:
+            centred = torch.sub(
+                there, centre, out=there if owned else empty_matrix(len(x), len(centre), dtype, self.device)
+            )
         return centred.mul_(self.factor[columns].to(dtype)).float()
 
     def rows(self, index: np.ndarray) -> Tensor:
@@ -108,4 +115,7 @@ def area_shares(bags: Bags) -> Tensor:
 
 def area_means(bags: Bags) -> Tensor:
     """``(B, D)``: the picture as a whole."""
+    if are_large(bags.host_sizes) and len(bags) <= 64:  # one product, and no copy of the instances
+        members = bags.bag_index == torch.arange(len(bags), device=bags.device)[:, None]
+        return (members * area_shares(bags).T).to(bags.instances.dtype) @ bags.instances
     return bag_sum(bags.instances * area_shares(bags), bags.sizes)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchmil.bags import Bags
+from torchmil.functional.centred import centred_squared_distance
 from torchmil.functional.segments import bag_max, bag_mean, bag_sum, spread
 from torchmil.kernels.distances import FADED, bag_distances
 from torchmil.kernels.tiles import lift_block, plan_blocks, squared_distance
@@ -54,7 +55,7 @@ def summarize(bags: Bags, landmarks: Tensor, whitening: Tensor) -> Tensor:
 
     The cost is linear in the instances. The root lets a rare kind of instance count.
     """
-    squared = squared_distance(bags.instances, landmarks)
+    squared = centred_squared_distance(bags.instances, landmarks)
     excess = (squared - squared.amin(1, keepdim=True)).div_(-_SOFTNESS).clamp_min_(-30)
     shares = bag_mean(excess.softmax(1), bags.sizes)
     return torch.stack([bag_mean(_likeness_(squared), bags.sizes) @ whitening, shares.sqrt()])
