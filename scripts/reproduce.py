@@ -9,7 +9,9 @@ from pathlib import Path
 
 from bench.accuracy import accuracy, cuts
 from bench.bag_sets import bags
+from bench.cohorts import patients, rare_terms, sets
 from bench.datasets import Extractions
+from bench.masks import masks
 from bench.neural import neural
 from bench.options import parser_of_parts
 from bench.papers import paper1, paper2
@@ -18,7 +20,7 @@ from bench.timing import hardware
 
 from torchmil.runtime import resolve_device
 
-PARTS = (accuracy, cuts, paper1, paper2, bags, suggest)
+PARTS = (accuracy, masks, rare_terms, sets, patients, cuts, paper1, paper2, bags, suggest)
 
 
 def main() -> None:

@@ -29,59 +29,31 @@ from torchmil.io import find_images, read_image
 from torchmil.io.bags.shards import ShardFolder
 from torchmil.kernels.color import rgb_to_luv
 from torchmil.learners import learner_named
+from torchmil.segmentation.ncut import default_cut
 
-RESNET, DINO = "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"
-_ALL = ("ensemble", "citation-knn", "gpmil", "ebmil")
+DINO = "hf:facebook/dinov2-small"
+_BOTH = ("ensemble", "linear-probe")
+_ALL = (*_BOTH, "citation-knn", "gpmil", "ebmil")
 RUNS = [
-    ("corel1000", "dwt", ("citation-knn",)),
     ("corel1000", "classic", _ALL),
-    ("msrc", "dwt", ("citation-knn",)),
     ("msrc", "classic", _ALL),
-    ("msrc", RESNET, ("ensemble",)),
-    ("msrc", DINO, ("ensemble",)),
-    ("lung_he", "classic", ("ensemble",)),
-    ("lung_he", DINO, ("ensemble",)),
+    ("msrc", DINO, _BOTH),
+    ("lung_he", "classic", _BOTH),
+    ("lung_he", DINO, _BOTH),
 ]
 _MEASURES = {
     "map": "MAP",
     "roc_auc": "ROC AUC",
     "f1": "F1",
-    "top_region_purity": "Purity",
-    "pixel_accuracy": "Pixel accuracy",
+    "accuracy": "Accuracy",
     "calibration_error": "Calibration error",
-    "brier": "Brier",
 }
-
-
-@torch.no_grad()
-def _pooled(name: str, backbone: str, split: str, device: torch.device) -> np.ndarray:
-    """The library's own preprocessing and pooled output: what a user would feed to a probe."""
-    from PIL import Image
-
-    pictures = [
-        Image.open(datasets.folder(name) / "images" / file).convert("RGB")
-        for file in datasets.labels(name, split).images
-    ]
-    library, _, model = backbone.partition(":")
-    if library == "timm":
-        import timm
-
-        network = timm.create_model(model, pretrained=True, num_classes=0).eval().to(device)
-        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
-        parts = [network(x.to(device)) for x in torch.stack(list(map(transform, pictures))).split(16)]
-    else:
-        from transformers import AutoImageProcessor, AutoModel
-
-        network = AutoModel.from_pretrained(model).to(device)
-        pixels = AutoImageProcessor.from_pretrained(model)(pictures, return_tensors="pt").pixel_values
-        parts = [network(x.to(device)).pooler_output for x in pixels.split(16)]
-    return torch.cat(parts).cpu().numpy()
 
 
 def _image_means(name: str, shards: Path, split: str) -> np.ndarray:
     """The mean of the feature map over the whole, uncropped image: the very features that we learn from."""
     means = {
-        file: np.average(bag.numpy(), 0, np.bincount(cut.regions.flatten()))
+        file: np.average(bag.numpy(), 0, np.bincount(cut.ids.flatten()))
         for bags, cuts in ShardFolder(shards)
         for file, bag, cut in zip(bags.names, bags, cuts)
     }
@@ -102,35 +74,19 @@ def _probe(name: str, describe: Callable[[str], np.ndarray]) -> float:
     return float(average_precision_score(test.matrix_for(train.terms), probe.predict_proba(describe("test"))))
 
 
-def _members_brier(learner: Any, extractions: Extractions, name: str, features: str) -> str:
-    bags, y = extractions.splits(name, features)[1]
-    scores = [np.mean((member.predict_proba(bags).cpu().numpy() - y) ** 2) for member in learner.members_]
-    return ", ".join(f"{score:.4f}" for score in scores)
-
-
 def accuracy(extractions: Extractions, repeats: int | None) -> None:
-    """The Annotator on each set's test split, and linear probes. It downloads two backbones."""
-    heading("Test splits", "Data", "Features", "Learner", *_MEASURES.values(), "Members' Brier")
+    """The Annotator's terms on each set's test split, and linear probes. It downloads a backbone."""
+    heading("Test splits", "Data", "Features", "Learner", *_MEASURES.values())
     for name, features, learners in RUNS:
-        shards, root = extractions.shards(name, features), datasets.folder(name)
-        masks = (root / "masks", root / "mask_values.csv") if (root / "masks").exists() else None
+        shards = extractions.shards(name, features, default_cut())
         for learner in learners:
             annotator = Annotator(learner=learner_named(learner), device=extractions.device)
             annotator.fit(shards, datasets.labels(name, "train"))
-            scores = assess(annotator, as_inputs(shards), datasets.labels(name, "test"), masks, None)
-            scores["brier"] = f"{scores['brier']:.4f}"
-            members = (
-                _members_brier(annotator.learner_, extractions, name, features)
-                if learner == "ensemble"
-                else ""
-            )
-            row(name, features, learner, *(scores.get(key, "") for key in _MEASURES), members)
-        if name == "msrc" and features in (RESNET, DINO):
-            for kind, describe in (
-                ("the model's pooled output", partial(_pooled, name, features, device=extractions.device)),
-                ("the mean of its feature map", partial(_image_means, name, shards)),
-            ):
-                row(name, features, f"probe on {kind}", _probe(name, describe), *[""] * len(_MEASURES))
+            scores = assess(annotator, as_inputs(shards), datasets.labels(name, "test"), None, None)
+            row(name, features, learner, *(scores.get(key, "") for key in _MEASURES))
+        if features == DINO and name == "msrc":
+            probe = _probe(name, partial(_image_means, name, shards))
+            row(name, features, "scikit-learn's probe", probe, *[""] * (len(_MEASURES) - 1))
 
 
 def _covering(segmenter: Any, device: torch.device) -> tuple[float, float]:

@@ -31,7 +31,7 @@ class Localizer:
     """Turns an image's region scores into maps and a mask, only when asked.
 
     A pixel gets the best of the image's terms there. It gets none if it is bare glass, if it lies in a
-    region unlike any in training, or if a backbone finds that a term which the image lacks fits it far better.
+    region unlike any in training, or if by a backbone a term that the image lacks fits it far better.
 
     Args:
         layout, region_scores: the regions, and their ``(regions, terms)`` scores.
