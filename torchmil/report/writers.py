@@ -41,8 +41,7 @@ def as_list(terms: Sequence[str]) -> str:
         not sign.isascii() and unicodedata.category(sign) in ("Po", "Sm") for sign in "".join(terms)
     )
     if foreign or any(re.search(r"[;|,\r\n]|^[\[(]", term) for term in terms):
-        # The reader knows no escapes, so a term takes the kind of quote that it does not hold.
-        return "[" + ", ".join(f"'{term}'" if '"' in term else f'"{term}"' for term in terms) + "]"
+        return "[" + ", ".join('"' + term.replace('"', '""') + '"' for term in terms) + "]"
     # Each term is guarded, since a spreadsheet may be set to split at semicolons.
     return ";".join(map(as_text, terms))
 

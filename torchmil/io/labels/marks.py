@@ -24,7 +24,8 @@ MISSING = {"?", "na", "n/a", "#n/a", "<na>", "nan", "null", "--"} | {
 }
 MARKS = YES | NO | MISSING | {"none", "unknown"}
 
-_LIST_ITEM = r"'([^']*)'|\"([^\"]*)\"|(\d+)\b"
+# Python escapes with a backslash within single quotes; our own lists double a quote within double quotes.
+_LIST_ITEM = r"'((?:[^'\\]|\\.)*+)'|\"((?:[^\"]|\"\")*+)\"|(\d+)\b"
 _OTHER_SEPARATORS = "\n\uff1b\uff0c\uff5c\u3001\u061b\u060c"  # full-width and Arabic commas and semicolons
 # Full-width letters and digits, and the two capitals that casefold() does not bring to their lower case.
 _PLAIN_LETTERS = {code + 0xFEE0: chr(code) for code in range(0x21, 0x7F)} | {ord("İ"): "i", ord("ẞ"): "ß"}
@@ -70,7 +71,10 @@ def split_terms(cell: str, separators: str) -> list[str]:
     if cell.endswith(LIST_MARK):
         terms = cell.split(LIST_MARK)
     elif re.fullmatch(rf"[\[(](?:(?:{_LIST_ITEM})[, ]*)*[\])]", cell):  # a list, as pandas prints it
-        terms = ["".join(groups) for groups in re.findall(_LIST_ITEM, cell)]
+        terms = [
+            re.sub(r"\\(['\\])", r"\1", single) + double.replace('""', '"') + number
+            for single, double, number in re.findall(_LIST_ITEM, cell)
+        ]
     else:
         terms = re.split(f"[{separators}{_OTHER_SEPARATORS}]", cell)
     return [term for term in map(clean, terms) if term]
