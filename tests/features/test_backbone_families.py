@@ -70,7 +70,9 @@ def test_pathology_backbones_follow_their_cards(name, source, tmp_path, monkeypa
     folder = tmp_path / (name if source == "folder" else "weights")
     network = save_timm(folder, architecture, given | SMALL, unsaid)
     if source == "hub":
-        monkeypatch.setattr(timm.models._hub, "hf_hub_download", lambda *_, filename, **__: folder / filename)
+        monkeypatch.setattr(
+            timm.models._hub, "hf_hub_download", lambda repo_id, filename, **_: str(folder / filename)
+        )
     backbone = saved_and_loaded(Backbone.fetch(f"timm:hf-hub:{name}" if source == "hub" else str(folder)))
     images = tiles(224)
     tokens = network.forward_features(normalised(images, *(OPTIMUS if "H-optimus" in name else IMAGENET)))

@@ -99,7 +99,7 @@ def test_a_pyramid_of_channel_pages_is_in_colour_and_names_mpp(tmp_path):
 @pytest.mark.parametrize("channels", [slice(None), 0])
 def test_twelve_bits_in_sixteen_warn_and_can_be_kept(tmp_path, suffix, channels):
     path, values = tmp_path / f"a{suffix}", np.ascontiguousarray(TWELVE[..., channels])
-    imagecodecs.imwrite(path, values)
+    (tifffile if suffix == ".tif" else imagecodecs).imwrite(path, values)
     with pytest.warns(UserWarning, match=r"at most 16 of 256 grey levels.*bits=12"):
         assert read(path).max() <= 16
     assert np.array_equal(read(path, bits=12)[..., channels], RGB[..., channels])
