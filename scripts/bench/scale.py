@@ -125,7 +125,7 @@ def cohort(clock: Clock) -> None:
 
 
 def write_cohort(folder: Path, count: int) -> None:
-    """Composed float16 slides of 10,000 x 1,024. Beyond twenty, they are links to those, to spare the disk."""
+    """Composed float16 slides of 10,000 x 1,024. Beyond twenty, they are links, to spare the disk."""
     (folder / "slides").mkdir()
     for i in range(count):
         path = folder / "slides" / f"{i}.npy"

@@ -23,6 +23,7 @@ Y = np.arange(8) % 2
 @pytest.fixture
 def cohort(tmp_path, monkeypatch):
     monkeypatch.setattr(neural, "_FEWEST_STEPS", 1)
+    monkeypatch.setattr("torchmil.learners.core.term_model._HELD_OUT_INSTANCES", 600)
     rng = np.random.default_rng(0)
     for i, size in enumerate([1100, 300, 40, 500, 260, 1, 700, 90]):
         with h5py.File(tmp_path / f"s{i}.h5", "w") as file:

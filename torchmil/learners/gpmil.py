@@ -126,9 +126,11 @@ class GPMIL(Learner):
         if gp.mixing is not None:
             gp.mixing.copy_(_mixing_from_labels(y, gp.mixing))
         draws = Draws(self.seed, data.device)
-        self.frequencies_ = draws.normal(data.width, _WAVES)
-        self.phases_ = draws.uniform(_WAVES) * 2 * math.pi
-        self.wave_noise_, self.inducing_noise_ = (_antithetic(draws, n) for n in (_WAVES, len(points)))
+        # On slides, the waves would be most of the cost of a prediction, and their errors average out.
+        waves = min(_WAVES, max(_WAVES // 4, len(points))) if data.store.large else _WAVES
+        self.frequencies_ = draws.normal(data.width, waves)
+        self.phases_ = draws.uniform(waves) * 2 * math.pi
+        self.wave_noise_, self.inducing_noise_ = (_antithetic(draws, n) for n in (waves, len(points)))
         batches, monitor = Minibatches(data, y, self.batch_size, rng), self._monitor(data, y)
         count = len(batches.labelled)
         elbo = BagELBO(self.likelihood_, gp, count, self.kl_weight)

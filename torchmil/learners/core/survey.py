@@ -76,6 +76,13 @@ class Survey:
         assert whole.coords is not None
         return whole.coords[upload(rows + (whole.host_sizes.cumsum() - ends[bags])[owner], whole.device)]
 
+    def sample_of(self, bag: int, count: int, rng: np.random.Generator) -> Bags:
+        """One bag, of at most ``count`` of its instances."""
+        if (size := int(self.host_sizes[bag])) <= count:
+            return self.read_bags(slice(bag, bag + 1))
+        rows = self.host_sizes[:bag].sum() + np.sort(rng.choice(size, count, replace=False))
+        return Bags.from_packed(self.read_rows(rows), [count], coords=self.read_coords(rows))
+
     def check_finite(self) -> None:
         """`check_finite`, once."""
         if not self._finite and not (self.large and self.statistics[:, 2:].isfinite().all()):

@@ -1,6 +1,7 @@
 """A learner's inner side: the hooks that it fills in, and running them on checked bags within a budget."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -18,9 +19,11 @@ from torchmil.learners.core.scaling import ScaledBags, fit_scaling
 from torchmil.learners.core.state import EstimatorModule
 from torchmil.learners.core.survey import surveyed
 from torchmil.runtime import MIB, Device, chunk_budget, full_precision, resolve_device, shrinking, spans
+from torchmil.runtime.ahead import read_ahead
 
 R = TypeVar("R")
 
+_HELD_OUT_INSTANCES = 8192  # of a slide, for the predictions that only calibrate
 _CPU_REACH = 1e14  # arithmetic operations: a quarter of an hour on two cores
 
 
@@ -198,7 +201,14 @@ class TermModel(EstimatorModule):
             rows = np.flatnonzero(folds == fold)
             if result is None:
                 result = inner.fallback_.new_empty(y.shape)
-            result[rows] = inner.predict_terms(bags, rows)
+            if bags.large:
+                sample = partial(
+                    bags.sample_of, count=_HELD_OUT_INSTANCES, rng=np.random.default_rng(self.seed)
+                )
+                samples = read_ahead(sample, rows.tolist(), int(bags.on_disk))
+                result[rows] = torch.cat([inner.predict_terms(each) for each in samples])
+            else:
+                result[rows] = inner.predict_terms(bags, rows)
         assert result is not None
         return result
 
