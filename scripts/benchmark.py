@@ -9,12 +9,27 @@ from bench.neural import epochs
 from bench.options import parser_of_parts
 from bench.release import release
 from bench.scale import cohort, disk, disk1000, scale
+from bench.slides import giant, slides
 from bench.stages import batches, compiled, stages
 from bench.timing import Clock, hardware
 
 from torchmil.runtime import resolve_device
 
-PARTS = (release, stages, kernels, jobs, batches, compiled, scale, cohort, disk, disk1000, epochs)
+PARTS = (
+    release,
+    stages,
+    kernels,
+    jobs,
+    batches,
+    compiled,
+    scale,
+    cohort,
+    disk,
+    disk1000,
+    epochs,
+    slides,
+    giant,
+)
 
 
 def main() -> None:

@@ -15,12 +15,27 @@ from bench.masks import masks
 from bench.neural import neural
 from bench.options import parser_of_parts
 from bench.papers import paper1, paper2
+from bench.slide_accuracy import slide_backbone, slide_fields, slides
 from bench.suggest import suggest
 from bench.timing import hardware
 
 from torchmil.runtime import resolve_device
 
-PARTS = (accuracy, masks, rare_terms, sets, patients, cuts, paper1, paper2, bags, suggest)
+PARTS = (
+    accuracy,
+    masks,
+    rare_terms,
+    sets,
+    patients,
+    cuts,
+    paper1,
+    paper2,
+    bags,
+    suggest,
+    slides,
+    slide_backbone,
+    slide_fields,
+)
 
 
 def main() -> None:

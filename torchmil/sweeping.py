@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torchmil.annotator import Annotator
 
 _FIELDS_AT_ONCE = 64
+_SMALLEST_MAP = 32
 _TOP_SHARE = 0.01
 
 
@@ -86,7 +87,8 @@ def _pool(task: str) -> Callable[[np.ndarray], np.ndarray]:
 
 
 def _maps(field: Annotation, side: int) -> tuple[np.ndarray, np.ndarray]:
-    scores = np.stack([field.term_map(term) for term in field.scores])
-    votes = field.mask == np.arange(len(scores))[:, None, None]
+    localizer, drawn = field.localizer, max(side, _SMALLEST_MAP)
+    scores = np.stack([localizer.term_map(column, drawn, drawn) for column in range(len(field.scores))])
+    votes = localizer.mask(drawn, drawn) == np.arange(len(scores))[:, None, None]
     both = F.adaptive_avg_pool2d(torch.from_numpy(np.stack([scores, votes], dtype=np.float32)), side).numpy()
     return both[0], both[1]

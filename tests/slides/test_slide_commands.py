@@ -1,0 +1,217 @@
+"""From slides to models, maps, outlines, feature files and the viewer."""
+
+import csv
+import json
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+import shapely
+import torch
+from filelock import FileLock
+from PIL import Image
+
+import torchmil
+from torchmil import Annotator, LinearProbe, NCut, Tiling
+from torchmil.bags.layouts import Tiles
+from torchmil.report import Report
+from torchmil.slides.composed import GLASS, write_pyramid
+from torchmil.slides.maps import Blend, map_tiles
+
+OPTIONS = ("--mpp", 1, "--tile", 32, "--features", "color_moments")
+
+
+def iou(found, truth):
+    return (found & truth).sum() / (found | truth).sum()
+
+
+def covered(collection, shape, scale=1):
+    y, x = (np.indices(shape) + 0.5) * scale
+    outline = shapely.union_all([shapely.geometry.shape(each["geometry"]) for each in collection["features"]])
+    return shapely.contains_xy(outline, x, y)
+
+
+def test_slide_labels_give_outlines_at_full_resolution(cli, cohort, tmp_path):
+    fitted = cli(
+        "fit", cohort / "train", "--labels", cohort / "labels.csv", *OPTIONS, "--out", tmp_path / "m"
+    )
+    assert fitted.status == 0 and "10 slides" in fitted.out
+    outputs = [part for name in ("outlines", "masks", "overlays") for part in (f"--{name}", tmp_path / name)]
+    result = cli("annotate", tmp_path / "m", cohort / "new", *outputs)
+    assert [row["terms"] for row in csv.DictReader(result.out.splitlines())] == ["", "lesion"]
+    truth = np.load(cohort / "truth.npy")[::4, ::4] == 1
+    clear, lesion = (json.loads((tmp_path / f"outlines/{i}.geojson").read_text()) for i in range(2))
+    assert not clear["features"] and iou(covered(lesion, truth.shape, 8), truth) > 0.6
+    assert (
+        Image.open(tmp_path / "masks/1.png").size == (1536, 1152) and (tmp_path / "overlays/1.png").exists()
+    )
+
+
+def test_areas_are_shares_of_the_tissue_and_square_millimetres(slide_model, cohort):
+    (result,), truth = (
+        torchmil.load(slide_model).annotate([cohort / "new/1.tif"]),
+        np.load(cohort / "truth.npy"),
+    )
+    assert result.mask.shape == result.term_map("lesion").shape == (1152, 1536)
+    assert result.areas["lesion"] == pytest.approx((truth == 1).sum() / (truth >= 0).sum(), abs=0.08)
+    assert result.areas_mm2["lesion"] == pytest.approx((result.mask == 0).sum() * 0.25e-3**2, rel=0.01)
+    assert result.slide_map.tissue_mm2 == pytest.approx((truth >= 0).sum() * 0.5e-3**2, rel=0.1)
+
+
+def test_bad_slides_are_named_and_the_rest_go_on(cli, slide_model, cohort, tmp_path):
+    shutil.copytree(cohort / "new", tmp_path / "s")
+    write_pyramid(tmp_path / "s/blank.tif", np.full((300, 300, 3), GLASS, np.uint8), 0.5)
+    (tmp_path / "s/broken.ndpi").write_bytes(b"II*\0 nothing")
+    Image.new("RGB", (200, 200), "orchid").save(tmp_path / "s/flat.png")
+    result = cli("annotate", slide_model, tmp_path / "s")
+    assert result.status == 2 and len(result.out.splitlines()) == 3
+    assert all(text in result.err for text in ("blank.tif: no tissue", "broken.ndpi: damaged", "--slide-mpp"))
+    assert cli("annotate", slide_model, tmp_path / "s/flat.png", "--slide-mpp", 1).status == 0
+    assert "fitted with mpp=1.0" in cli("annotate", slide_model, cohort / "new", "--mpp", 2).err
+
+
+def test_a_saved_model_keeps_its_stain_normalisation_and_forgets_the_files_resolution(
+    cohort, tmp_path, device
+):
+    network = torch.nn.Conv2d(3, 6, 3)
+    model = Annotator(
+        features=network, learner=LinearProbe(), tiling=Tiling(2, 32, stain=True), device=device
+    )
+    model.fit(cohort / "train", cohort / "labels.csv")
+    expected = model.predict_proba(cohort / "new")
+    with pytest.warns(UserWarning, match="states 0.25"):
+        model.set_params(tiling=Tiling(2, 32, stain=True, slide_mpp=0.5)).predict(cohort / "new")
+    model.save(tmp_path / "m")
+    loaded = torchmil.load(tmp_path / "m", device, features=network)
+    assert np.allclose(loaded.predict_proba(cohort / "new"), expected)
+    loaded.extractor_.stain_reference /= 2
+    assert not np.allclose(loaded.predict_proba(cohort / "new"), expected)
+
+
+def test_a_model_of_fields_goes_across_a_slide(cli, cohort, pieces, tmp_path, device):
+    fields = [
+        piece[y : y + 64, x : x + 64] for kind in pieces for piece in kind for x in (0, 64) for y in (0, 64)
+    ]
+    model = Annotator(NCut(2), "color_moments", LinearProbe(), device=device).fit(
+        fields, [["stroma"]] * 16 + [["lesion"]] * 16
+    )
+    model.save(tmp_path / "m")
+    result = cli(
+        "annotate", tmp_path / "m", cohort / "new/1.tif", "--mpp", 0.5, "--tile", 64, "--outlines", tmp_path
+    )
+    found, truth = (
+        json.loads(next(tmp_path.rglob("1.geojson")).read_text()),
+        np.load(cohort / "truth.npy")[::4, ::4],
+    )
+    assert result.status == 0
+    for value, term in enumerate(["stroma", "lesion"]):
+        mine = [each for each in found["features"] if each["properties"]["classification"]["name"] == term]
+        assert iou(covered({"features": mine}, truth.shape, 8), truth == value) > 0.65
+
+
+def test_fields_that_disagree_blend_without_a_step():
+    corners = np.array([[0, 0], [32, 0]])
+    blend = Blend(Tiles(corners, 64, (96, 64)), 64, 1)
+    for corner, value in zip(corners, (0, 1)):
+        blend.add(corner, *np.full((2, 1, blend.side, blend.side), value, np.float32))
+    line = blend.result().scores[0, 10]
+    assert (line[0], line[-1]) == (0, 1) and np.abs(np.diff(line)).max() < 0.11
+
+
+def test_a_tile_goes_to_its_best_class_if_the_slide_has_it():
+    tiles, scores = (
+        Tiles(np.array([[0, 0], [10, 0], [30, 0]])),
+        np.array([[0.6, 0.4], [0.3, 0.7], [0.9, 0.1]]),
+    )
+    assert map_tiles(tiles, scores, np.array([True, False]), True).mask(1, 4).tolist() == [[0, -1, -1, 0]]
+
+
+@pytest.mark.parametrize("kind", ["shards", "h5", "stamp"])
+def test_extracted_slides_resume_and_give_the_same_maps(cli, slide_model, cohort, tmp_path, kind):
+    command = "extract", cohort / "new", *OPTIONS, "--format", kind, "--out", tmp_path / "f"
+    assert "2 extracted now" in cli(*command).out
+    next(path for path in (tmp_path / "f").iterdir() if path.name.startswith(("1.", "shard"))).write_bytes(
+        b""
+    )
+    assert "1 extracted now, 1 already there" in cli(*command).out
+    assert "another configuration" in cli(*command, "--stain").err
+    beside = () if kind == "shards" else ("--slide-folder", cohort / "new")
+    result = cli("annotate", slide_model, tmp_path / "f", *beside, "--outlines", tmp_path / "o")
+    assert result.status == 0 and "warning" not in result.err
+    (direct,) = torchmil.load(slide_model).annotate([cohort / "new/1.tif"])
+    found = json.loads((tmp_path / "o/1.geojson").read_text())
+    assert iou(covered(found, (144, 192), 8), direct.mask[4::8, 4::8] == 0) > 0.9
+    if kind == "stamp":
+        assert (
+            "--slide-folder" in cli("annotate", slide_model, tmp_path / "f", "--outlines", tmp_path / "o").err
+        )
+
+
+def test_a_model_of_feature_files_warns_of_another_encoder_or_scale(cli, cohort, tmp_path):
+    cli("extract", cohort / "train", *OPTIONS, "--format", "h5", "--out", tmp_path / "f")
+    cli(
+        "fit",
+        tmp_path / "f",
+        "--labels",
+        cohort / "labels.csv",
+        "--learner",
+        "linear-probe",
+        "--out",
+        tmp_path / "m",
+    )
+    with h5py.File(tmp_path / "f/3.h5", "r+") as file:
+        file["features"].attrs["encoder"] = "uni_v1"
+    with h5py.File(tmp_path / "f/4.h5", "r+") as file:
+        file["coords"].attrs["level0_mpp"] = 1.0
+    first, second = [
+        line for line in cli("annotate", tmp_path / "m", tmp_path / "f").err.splitlines() if "warn" in line
+    ]
+    assert "3.h5" in first and "'uni_v1', not 'color_moments'" in first
+    assert "4.h5" in second and "2 microns per pixel, not 1" in second
+
+
+def test_an_extraction_never_loses_another_ones_bags(cli, cohort, tmp_path):
+    out = ("--out", tmp_path / "f")
+    assert cli("extract", cohort / "train", *OPTIONS, *out).status == 0
+    assert "would lose 8 of its 10" in cli("extract", cohort / "new", *OPTIONS, *out).err
+    with FileLock(tmp_path / "f/.lock"):
+        assert "another torchmil extract" in cli("extract", cohort / "train", *OPTIONS, *out).err
+    shutil.copytree(cohort / "train", tmp_path / "fewer", ignore=shutil.ignore_patterns("9.tif"))
+    assert "removing the bags of '9.tif'" in cli("extract", tmp_path / "fewer", *OPTIONS, *out).err
+
+
+def test_the_viewer_pans_zooms_and_switches_terms_without_a_network(slide_model, cohort, tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if program is None:
+        pytest.skip("no Chromium on the PATH")
+    hostile = "</script><b>x"
+    model = Annotator(features="color_moments", learner=LinearProbe(), tiling=Tiling(2, 32))
+    model.fit(cohort / "train", [["lesion" if i % 2 else hostile] for i in range(10)])
+    report = Report(model)
+    for result in model.annotate(cohort / "new"):
+        report.add(result)
+    report.write(tmp_path / "report.html")
+    with sync_playwright() as playwright:
+        page, problems = playwright.chromium.launch(executable_path=program).new_page(), []
+        page.on("pageerror", problems.append)
+        page.on("request", lambda sent: sent.url.startswith(("data:", "file:")) or problems.append(sent.url))
+        page.goto((tmp_path / "report.html").as_uri())
+        page.select_option("#slide", label="1.tif")
+        heat, bar = page.locator("#viewer .cells"), page.locator(".leaflet-control-scale-line")
+        whole, lesion = heat.bounding_box(), heat.get_attribute("src")
+        microns = float(bar.inner_text().removesuffix(" µm"))
+        assert bar.bounding_box()["width"] / whole["width"] == pytest.approx(microns / 384, rel=0.02)
+        assert page.locator("#viewer path").count() and page.locator("#top-tiles img").count() == 6
+        page.get_by_role("button", name=hostile).click()
+        assert heat.get_attribute("src") != lesion and page.inner_text("#top-title").endswith(hostile)
+        page.mouse.move(800, 400)
+        page.mouse.down()
+        page.mouse.move(700, 400, steps=3)
+        assert heat.bounding_box()["x"] < whole["x"] - 50
+        page.mouse.up()
+        page.click(".leaflet-control-zoom-in")
+        page.wait_for_function(f"document.querySelector('.cells').width > {1.9 * whole['width']}")
+        assert not problems
