@@ -48,7 +48,8 @@ def build_network(settings: Settings) -> nn.Module:
     if settings["library"] == "hf":
         transformers = import_extra("transformers", "backbones", "this model's backbone")
         config = transformers.AutoConfig.for_model(**_inert(architecture))
-        return transformers.AutoModel.from_config(config, trust_remote_code=False)
+        network = transformers.AutoModel.from_config(config, trust_remote_code=False)
+        return getattr(network, "vision_model", network)  # some releases wrap CLIP's
     from torchvision.models import get_model
 
     quiet = {"init_weights": False} if architecture in ("googlenet", "inception_v3") else {}
