@@ -45,6 +45,9 @@ class Labels:
                 f"{len(self.images)} images and {len(self.terms)} terms"
             )
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self.__dict__.update({"label_columns": []} | state)  # which older pickles lack
+
     @classmethod
     def from_terms(
         cls, terms: Iterable[Iterable[str] | str], images: Sequence[str] | None = None
