@@ -15,7 +15,7 @@ def pieces():
 
 @pytest.fixture(scope="session")
 def cohort(tmp_path_factory, pieces):
-    """train/ with labels.csv, and new/ with 0.tif (clear) and 1.tif (a lesion, at 0.25). Not to be changed."""
+    """train/, labels.csv, and new/ with 0.tif (clear) and 1.tif (a lesion, at 0.25). Not to be changed."""
     root, rng = tmp_path_factory.mktemp("cohort"), np.random.default_rng(1)
     for split, count in (("train", 10), ("new", 2)):
         (root / split).mkdir()

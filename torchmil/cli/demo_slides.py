@@ -10,6 +10,7 @@ from torchmil.errors import reraise
 from torchmil.evaluation.assessment import assess
 from torchmil.inputs import Images
 from torchmil.io import read_labels
+from torchmil.report import Report
 from torchmil.report.outputs import Outputs, write_annotations
 from torchmil.report.writers import text_file
 from torchmil.runtime.ranks import Ranks
@@ -32,11 +33,12 @@ def demo_slides(out: Path, ranks: Ranks, seed: int) -> None:
     train, test = (write_slides(out, name, count, seed) for name, count in (("train", 16), ("test", 6)))
     annotator = Annotator(tiling=Tiling(0.5, 112), device=ranks.device, seed=seed, progress=True)
     annotator.fit(train, read_labels(out / "train.csv")).save(out / "model.safetensors")
-    print_scores(assess(annotator, test, read_labels(out / "test.csv"), None, None))
+    page = Report(annotator, "torchmil demo: composed slides")
+    print_scores(assess(annotator, test, read_labels(out / "test.csv"), None, None, page.add))
+    page.write(out / "report.html")
     outputs = Outputs(
         out / "predictions.csv",
         overlays=out / "overlays",
-        report=out / "report.html",
         outlines=out / "outlines",
     )
     write_annotations(annotator, test, outputs, ranks, reraise)

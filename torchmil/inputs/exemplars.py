@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from torchmil.bags.layouts import RegionMap
-from torchmil.extraction import Extractor
+from torchmil.extraction import Extractor, TileExtractor
 from torchmil.inputs.base import Inputs
 from torchmil.io.images.pixels import encode
 
@@ -41,7 +41,7 @@ def find_exemplars(
         for prototype in [prototype for prototype in prototypes if prototype.kind == kind][:count]
     ]
     pictures = {}
-    if inputs.has_pixels:
+    if inputs.has_pixels and not isinstance(extractor, TileExtractor):
         wanted = {(position, p.instance) for _, p, position in chosen if position is not None}
         for batch in inputs.batches(extractor, sorted({position for position, _ in wanted}), None):
             for position, layout, picture in zip(batch.positions, batch.layouts, batch.pictures):

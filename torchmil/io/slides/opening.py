@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torchmil.errors import InputError, check_positive, import_extra, one_line
 from torchmil.io.atomic import PathLike
+from torchmil.io.images.pixels import check_pixel_count
 from torchmil.io.limits import MAX_PIXELS
 from torchmil.io.slides.pyramids import FlatPyramid, OpenSlidePyramid, Pyramid
 from torchmil.io.slides.slide import Slide
@@ -79,6 +80,7 @@ def _tiff_pyramid(path: Path) -> Pyramid:
             if vendor not in (None, "generic-tiff") and (vendor != "aperio" or page.compression != _JPEG):
                 return OpenSlidePyramid(path)
         if not is_plain(page):
+            check_pixel_count(page.imagelength, page.imagewidth)  # or a smaller level would stand in for it
             return FlatPyramid(path, stated_resolution(tiff))
         pyramid = TiffPyramid(tiff)
         stack.pop_all()

@@ -59,6 +59,8 @@ class TiffPyramid:
         if channels > 3 and not self._alpha:
             raise InputError(f"has {channels} channels; export up to three of them as red, green and blue")
         self._levels = [[page.aspage() for page in level.pages] for level in series.levels]
+        if len(self._levels[0]) * series.keyframe.samplesperpixel != channels:
+            raise InputError(f"says that it has {channels} channels, but does not hold a picture of each")
         if len(self._levels) == 1 and len(self._levels[0]) == 1:
             self._levels += _unlisted_levels(tiff)
         for page in (page for pages in self._levels for page in pages):
