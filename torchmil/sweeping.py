@@ -11,10 +11,9 @@ import torch.nn.functional as F
 
 from torchmil.annotation import Annotation
 from torchmil.errors import InputError, MissingExtraError, OnError, reraise
-from torchmil.extraction.tiles import lay_tiles, open_item, read_tiles
+from torchmil.extraction.tiles import lay_tiles, open_item, read_tiles, tile_progress
 from torchmil.inputs import Images, Inputs
 from torchmil.io.slides.slide import Slide
-from torchmil.runtime.progress import progress_bar
 from torchmil.slides.maps import Blend
 from torchmil.slides.tiling import Tiling
 
@@ -55,9 +54,8 @@ def _sweep_slide(annotator: "Annotator", slide: Slide, tiling: Tiling, name: str
     blend, rows = Blend(layout, tiling.size, len(terms)), list[list[float]]()
     with (
         closing(read_tiles(slide, layout, tiling.size, _FIELDS_AT_ONCE, torch.device("cpu"))) as batches,
-        progress_bar(len(layout.coords), slide.path.name, annotator.progress, "tile") as bar,
+        tile_progress(slide, len(layout.coords), annotator.progress) as bar,
     ):
-        bar.leave = False
         for tiles in batches:
             fields = Images(list(tiles))
             for batch in fields.batches(annotator.extractor_, range(len(fields)), None):

@@ -1,6 +1,7 @@
 """Slides to bags, with tiles as the instances."""
 
 import os
+import sys
 import warnings
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -135,6 +136,15 @@ def read_tiles(
         readers.shutdown(cancel_futures=True)
 
 
+def tile_progress(slide: Slide, count: int, progress: Progress) -> Any:
+    """One slide's bar. It lies below that of all slides on a terminal; a log has no cursor to move."""
+    bar = progress_bar(count, slide.path.name, progress, "tile")
+    bar.leave = False
+    if sys.stderr is None or not sys.stderr.isatty():
+        bar.pos = 0
+    return bar
+
+
 def _stains(slide: Slide, layout: Tiles, tiling: Tiling) -> Stains | None:
     tissue, extent, size = slide.tissue(tiling), slide.extent(tiling), tiling.size
     chosen = layout.coords[np.unique(np.linspace(0, len(layout.coords) - 1, _STAIN_TILES).astype(int))]
@@ -158,9 +168,8 @@ def extract_slide(extractor: TileExtractor, slide: Slide) -> tuple[Bags, Tiles]:
         instances, at = None, 0
         with (
             closing(read_tiles(slide, layout, tiling.size, step, extractor.device)) as batches,
-            progress_bar(count, slide.path.name, extractor.progress, "tile") as bar,
+            tile_progress(slide, count, extractor.progress) as bar,
         ):
-            bar.leave = False
             for tiles in batches:
                 if stains is not None:
                     tiles = normalize_stains(tiles, stains, extractor.stain_reference)
