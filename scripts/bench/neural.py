@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -81,18 +82,22 @@ def neural(extractions: datasets.Extractions, repeats: int | None) -> None:
         "Elephant": [split for run in runs for split in _splits("elephant.mat", run)],
         "composed slides": [
             (*composed_slides(96, 16, 32, 1 + run), *composed_slides(100, 16, 32, 1000 + run))
-            for run in range(3 * len(runs))
+            for run in range(2 * len(runs))
         ],
     }
     heading(
         "Accuracy in %, ± its standard error over the splits", "Data", "Learner", "Ours", "Theirs", "Gain"
     )
+    jobs = []
+    for splits, name in product(sets.values(), NAMES):
+        # Their TransMIL takes no mask, so it gets one bag per step. The others get our 200 steps or more.
+        passes = max(30, math.ceil(200 / math.ceil(len(splits[0][0]) / 32)))
+        batch, passes = (1, 6) if name == "TransMIL" else (32, passes)
+        jobs += [_job(name, split, batch, passes, seed) for seed, split in enumerate(splits)]
+    results = iter(_peer(jobs))
     for data, splits in sets.items():
         for name in NAMES:
-            # Their TransMIL takes no mask, so it gets one bag per step. The others get our 200 steps or more.
-            epochs = max(30, math.ceil(200 / math.ceil(len(splits[0][0]) / 32)))
-            batch, epochs = (1, 10) if name == "TransMIL" else (32, epochs)
-            found = _peer([_job(name, split, batch, epochs, seed) for seed, split in enumerate(splits)])
+            found = [next(results) for _ in splits]
             theirs = [np.mean((p.numpy() > 0.5) == split[3]) for (p, _), split in zip(found, splits)]
             ours = [
                 getattr(torchmil, name)(seed=seed, device=extractions.device)

@@ -20,7 +20,9 @@ def _network(name: str, width: int) -> Any:
     if name == "TransMIL":
         return TransMIL((width,), att_dim=128, n_heads=4, n_landmarks=32, feat_ext=encoder)
     if name == "CLAM":
-        return CLAM_SB((width,), att_dim=64, gated=True, k_sample=8, feat_ext=encoder)
+        # In version 1.0.2 the default instance loss, the smooth hinge, raises an error on MUSK1.
+        loss = "BCEWithLogitsLoss"
+        return CLAM_SB((width,), att_dim=64, gated=True, k_sample=8, inst_loss_name=loss, feat_ext=encoder)
     return ABMIL((width,), att_dim=64, gated=True, feat_ext=encoder)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from bench import datasets
 from bench.tables import heading, row, spread
-from torchmil import Annotator, Bags, Labels
+from torchmil import Annotator, Bags, Labels, SetKernelGP
 from torchmil.evaluation import suggest as choose
 
 _SIZES = (30, 60, 90, 135, 180)
@@ -18,7 +18,9 @@ def _curves(train: tuple[Bags, np.ndarray], test: tuple[Bags, np.ndarray], seed:
     def fit(rows: list[int]) -> Annotator:
         rows = sorted(rows)
         labels = Labels([names[i] for i in rows], terms, y[rows])
-        return Annotator(task="terms", seed=seed, device=bags.device).fit(bags[rows], labels)
+        return Annotator(learner=SetKernelGP(seed=seed), task="terms", device=bags.device).fit(
+            bags[rows], labels
+        )
 
     rows = order[: _SIZES[0]].tolist()
     suggested = [fit(rows)]
@@ -30,7 +32,7 @@ def _curves(train: tuple[Bags, np.ndarray], test: tuple[Bags, np.ndarray], seed:
 
 
 def suggest(extractions: datasets.Extractions, repeats: int | None) -> None:
-    """MAP on msrc against the number of labels, as suggested and at random."""
+    """MAP on msrc against the number of labels, as suggested and at random, with SetKernelGP."""
     train, test = extractions.splits("msrc", "classic")
     found = np.array([_curves(train, test, seed) for seed in range(repeats or 5)])
     heading(

@@ -151,7 +151,7 @@ def present_ranks(device: torch.device) -> Ranks:
     """This process's place in the group that it has joined. Outside ``torchrun``, it is alone."""
     if dist.is_available() and dist.is_initialized():
         return Ranks(device, dist.get_rank(), dist.get_world_size())
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ:
         raise InputError("distributed needs a process group: call torch.distributed.init_process_group first")
     return Ranks(device)
 
