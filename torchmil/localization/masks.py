@@ -17,7 +17,7 @@ from torchmil.bags.layouts import RegionMap, enlarge
 from torchmil.errors import InputError
 from torchmil.features.glass import glass
 from torchmil.io.images.reading import Picture, load_image
-from torchmil.localization.voting import Vote
+from torchmil.localization.voting import Vote, weigh_by_colour, without_halo
 from torchmil.runtime import full_precision, spans
 from torchmil.segmentation.base import bounded_size
 
@@ -65,11 +65,15 @@ class Localizer:
     def _pieces(self) -> tuple[Tensor, Tensor]:
         """A map of pieces, and their scores, with a last column for having any of the image's terms."""
         if self.vote is not None and self.picture is not None:
-            ids, scores = self.vote(load_image(self.picture.open(), None)[0], self.region_scores.shape[1])
-            ours = scores[:, self.earned] >= _OUTSCORED * bool(self.vote.cells) * scores[:, :-1].amax(
-                1, keepdim=True
+            ids, scores, colour = self.vote(
+                load_image(self.picture.open(), None)[0], self.region_scores.shape[1]
             )
-            scores[:, -1] *= ours.any(1)
+            ours, any_term = scores[:, self.earned], scores[:, -1:]
+            fits = (ours >= _OUTSCORED * bool(self.vote.cells) * scores[:, :-1].amax(1, keepdim=True)).any(1)
+            rivals = torch.cat([F.normalize(ours, p=1) * any_term, 1 - any_term], 1)
+            beliefs = weigh_by_colour(rivals, colour)
+            scores[:, self.earned] = beliefs[:, :-1] * ours.sum(1, keepdim=True) / any_term.clamp_min(1e-6)
+            scores[:, -1] = without_halo(1 - beliefs[:, -1], colour) * fits
             return ids, scores
         scores = torch.tensor(self.region_scores, dtype=torch.float32, device="cpu")
         ours = scores[:, self.earned]

@@ -39,6 +39,7 @@ class RegionModel(nn.Module):
     glass_counts: Tensor
     head: Tensor
     bias: Tensor
+    context: Tensor
 
     def __init__(self, state: dict[str, Tensor]) -> None:
         super().__init__()
@@ -61,7 +62,7 @@ class RegionModel(nn.Module):
 
     def shares(self, scaled: Bags) -> Tensor:
         """``(total, terms)``, or one more column for "none": the head's probabilities."""
-        return (_in_context(scaled) @ self.head + self.bias).softmax(1)
+        return (_in_context(scaled, self.context) @ self.head + self.bias).softmax(1)
 
     @full_precision
     def strange(self, bags: Bags) -> np.ndarray:
@@ -82,13 +83,21 @@ class RegionModel(nn.Module):
         return scores * self.familiar(scaled)
 
 
+def _factor(learner: Learner, store: BagStore) -> Tensor:
+    """The learner ignores a histogram's bins that training never filled, which are what shows the strange."""
+    factor = learner.factor_.float().clone()
+    for run in (store.sources[name] for name in store.shared_units):
+        factor[run.start : run.stop] = factor[run.start : run.stop].amax()
+    return factor
+
+
 def _is_glass(bags: Bags) -> Tensor:
     areas = torch.ones_like(bags.instances[:, :1]) if bags.areas is None else bags.areas.sum(1, keepdim=True)
     return areas <= 2 * GLASS_WEIGHT
 
 
-def _in_context(scaled: Bags) -> Tensor:
-    return scaled.instances - _CONTEXT * area_means(scaled)[scaled.bag_index]
+def _in_context(scaled: Bags, share: Tensor) -> Tensor:
+    return scaled.instances - share * area_means(scaled)[scaled.bag_index]
 
 
 @full_precision
@@ -107,7 +116,7 @@ def fit_region_model(
     chosen = np.sort(order[bag_spans(store.host_sizes[order], _MOST_REGIONS)[0]])
     bags, model = (
         store.read_bags(chosen),
-        RegionModel({"centre": learner.centre_.float(), "factor": learner.factor_.float()}),
+        RegionModel({"centre": learner.centre_.float(), "factor": _factor(learner, store)}),
     )
     scaled = model.scaled(bags)
     owners = upload(np.repeat(chosen if groups is None else groups[chosen], bags.host_sizes), scaled.device)
@@ -123,8 +132,13 @@ def fit_region_model(
     glass_counts = ((blank & (labels == 1)).sum(0) > 0.1 * (labels == 1).sum(0)).any()
     state = {"known": scaled.instances[kept], "limit": limit, "glass_counts": glass_counts}
     if extractor is not None and extractor.shares_networks:
+        # Against "none", that would let the healthy part of an image borrow from the lesion beside it.
+        state["context"] = _CONTEXT * ~(labels == 0).all(1).any()
         scores = learner.score_instances_by_term(bags)
         state["head"], state["bias"] = train_head(
-            scaled.with_instances(_in_context(scaled)), labels, scores, len(extractor.features.networks) > 0
+            scaled.with_instances(_in_context(scaled, state["context"])),
+            labels,
+            scores,
+            len(extractor.features.networks) > 0,
         )
     return RegionModel(dict(model.named_buffers()) | state)

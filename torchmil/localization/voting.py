@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchmil.bags.layouts import enlarge
@@ -13,6 +14,8 @@ from torchmil.segmentation.ncut import NCut
 from torchmil.segmentation.nodes import find_nodes
 
 _SMOOTHING_REACH, _SMOOTHING_STEPS = 2.0, 2
+_COLOUR_SCALE, _COLOUR_POWER, _COLOUR_STEPS = 6.0, 0.7, 3
+_SAME_COLOUR = 1.5  # in LUV: about the least difference that can be seen
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,8 @@ class Vote:
 
     @full_precision
     @torch.no_grad()
-    def __call__(self, pixels: Tensor, terms: int) -> tuple[Tensor, Tensor]:
-        """The ``(h, w)`` superpixels of a ``(3, H, W)`` image, and their ``(N, terms + 1)`` scores.
+    def __call__(self, pixels: Tensor, terms: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The ``(h, w)`` superpixels of a ``(3, H, W)`` image, their ``(N, terms + 1)`` scores and colours.
 
         The last column is how surely a superpixel has any term at all.
         """
@@ -52,4 +55,30 @@ class Vote:
         weights = self.cut.graph(nodes, first, _SMOOTHING_REACH)[0]
         for _ in range(_SMOOTHING_STEPS):
             scores = weights @ scores / weights.sum(1, keepdim=True)
-        return nodes.partition.ids[0].cpu(), scores.cpu()
+        return nodes.partition.ids[0].cpu(), scores.cpu(), nodes.colour[0].cpu()
+
+
+def weigh_by_colour(scores: Tensor, colour: Tensor) -> Tensor:
+    """Rival ``(N, K)`` scores, each times how typical the superpixel's colour is of that rival in this image.
+
+    Regions along a border share the texture of both sides, and their colour tells which they belong to.
+    """
+    likeness = (torch.cdist(colour, colour) / -_COLOUR_SCALE).exp() + 1e-4
+    beliefs = prior = F.normalize(scores.clamp_min(1e-9), p=1)
+    for _ in range(_COLOUR_STEPS):
+        beliefs = F.normalize(
+            prior * ((likeness @ beliefs + 1e-3) / (beliefs.sum(0) + 1)) ** _COLOUR_POWER, p=1
+        )
+    return beliefs
+
+
+def without_halo(any_term: Tensor, colour: Tensor) -> Tensor:
+    """``(N,)`` beliefs, less those in superpixels of just the colour that most of the bare background has.
+
+    The background beside a lesion is found only in images with the term, so it is learned as the term too.
+    This applies only where much of what was found has a colour of its own.
+    """
+    found, likeness = any_term >= 0.5, (torch.cdist(colour, colour) / -_SAME_COLOUR).exp()
+    background = likeness @ (~found).float() / likeness.sum(1)
+    distinct = (found & (background < 0.02)).sum() > 0.3 * found.sum()
+    return torch.where(distinct & (background > 0.4), any_term * (1 - background) / 2, any_term)

@@ -41,15 +41,15 @@ class Nodes(NamedTuple):
     def texture(self) -> Tensor:
         """``(B, N, C)``: each node's colour, contrast at two scales, and local binary patterns."""
         first = haar(self.luv, (0, 1, 2))
-        energies = [
-            region_moments(bands, self.partition, stride, 1, True)[:, :, 0]
-            for bands, stride in ((first, 2), (haar(first, (0,)), 4))
-        ]
-        details = [energy.unflatten(2, (-1, 4))[..., 1:].flatten(2) for energy in energies]
+        details = []
+        for bands, stride in ((first, 2), (haar(first, (0,)), 4)):
+            # A mean of logarithms, or one sharp border would make a ring of "texture" along itself.
+            logs = bands.unflatten(1, (-1, 4))[:, :, 1:].abs().add_(0.5).log_().flatten(1, 2)
+            details.append(region_moments(logs, self.partition, stride)[:, :, 0])
         patterns = region_histogram(binary_patterns(self.luv, 1.0), self.partition, PATTERNS)
         parts = [
             self.colour / 15,
-            (torch.cat(details, -1) + 0.5).log() / 1.5,
+            torch.cat(details, -1) / 1.3,
             2 * (patterns / self.pixels[..., None]).sqrt(),
         ]
         return torch.cat(parts, -1)

@@ -1,0 +1,183 @@
+import csv
+import json
+import pickle
+
+import numpy as np
+import pytest
+import shapely
+import torch
+from PIL import Image
+from samples import photos, quick
+
+import torchmil
+from torchmil import Annotation, Annotator, InputError, NCut
+from torchmil.bags.layouts import RegionMap
+from torchmil.evaluation import MaskScorer
+from torchmil.features.glass import glass
+from torchmil.io.geojson import rasterize, read_outlines
+from torchmil.localization.outlines import outlines
+from torchmil.localization.voting import Vote
+from torchmil.report import heat_map, overlay
+
+PINK, PURPLE = (225, 140, 190), (110, 60, 150)
+
+
+def section(seed, radius, side=64):
+    """Pink tissue with a purple disc, and the disc's mask."""
+    rng = np.random.default_rng(seed)
+    y, x = np.mgrid[:side, :side] / side - rng.uniform(0.35, 0.65, (2, 1, 1))
+    disc = np.hypot(y, x) < radius
+    return (np.where(disc[..., None], PURPLE, PINK) + rng.integers(-9, 10, (side, side, 3))).astype(
+        np.uint8
+    ), disc
+
+
+@pytest.fixture(scope="module")
+def lesions(device):
+    images = [section(i, 0.25 * (i % 2))[0] for i in range(24)]
+    return Annotator(learner=quick("GPMIL"), size=64, device=device).fit(images, [[], ["tumour"]] * 12)
+
+
+@pytest.fixture(scope="module")
+def textures(folder, mosaics, device):
+    return Annotator(learner=quick("LinearProbe"), device=device).fit(folder / "images", mosaics.terms)
+
+
+def iou(a, b):
+    return (a & b).sum() / (a | b).sum()
+
+
+def test_a_lesion_is_masked_at_the_images_own_resolution_and_the_rest_is_none(lesions):
+    image, disc = section(99, 0.25, side=256)
+    (result,) = lesions.annotate([image])
+    assert result.mask.shape == result.term_map("tumour").shape == (256, 256)
+    assert set(np.unique(result.mask)) == {-1, 0} and iou(result.mask == 0, disc) > 0.98
+    assert result.areas["tumour"] == pytest.approx(np.pi / 16, abs=0.01)
+    assert result.term_map("tumour")[disc].mean() > 0.7 > 0.3 > result.term_map("tumour")[~disc].mean()
+
+
+def test_glass_and_strange_images_get_no_term(lesions):
+    image, disc = section(98, 0.3)
+    y, x = np.argwhere(disc).mean(0).astype(int)
+    image[y - 6 : y + 6, x - 6 : x + 6] = 243
+    blank, photo = np.full((64, 64, 3), 243, np.uint8), photos(64, 64)[1]
+    lumen, *others = lesions.annotate([image, blank, photo])
+    assert (lumen.terms, lumen.unfamiliar, lumen.mask[y, x], lumen.mask[y, x + 12]) == (
+        ["tumour"],
+        False,
+        -1,
+        0,
+    )
+    assert [(each.terms, each.unfamiliar, each.mask.max()) for each in others] == [([], True, -1)] * 2
+    assert not lesions.predict_proba([blank, photo]).any()
+
+
+def test_white_is_not_glass_in_a_photograph_or_when_it_has_a_term(device):
+    images = photos(48, 48)
+    images[..., :10, :] = 250
+    assert not glass(images).any()
+    tiles = [section(i, 0)[0] if i % 2 else np.full((64, 64, 3), 240 + i, np.uint8) for i in range(8)]
+    annotator = Annotator(learner=quick("LinearProbe"), device=device).fit(tiles, ["fat", "stroma"] * 4)
+    assert annotator.annotate(tiles[:1])[0].areas == {"fat": 1, "stroma": 0}
+
+
+def test_the_feature_cut_separates_textures_of_one_mean_colour(device):
+    y, x = np.mgrid[:96, :128]
+    image = torch.tensor(np.where(x < 48, y % 2, x % 2) * 0.3 + 0.3).float().expand(1, 3, -1, -1).to(device)
+    left = {kind: NCut(2, affinity=kind)(image)[0].cpu().numpy() == 1 for kind in ("colour", "features")}
+    assert iou(left["features"], x < 48) > 0.85 > iou(left["colour"], x < 48)
+
+
+def test_a_network_runs_once_and_masks_cost_nothing_until_asked(mosaics, monkeypatch, device):
+    network, seen, votes = torch.nn.AvgPool2d(8), [], []
+    annotator = Annotator(features=network, learner=quick("LinearProbe"), device=device)
+    annotator.fit(mosaics.images[:8], mosaics.terms[:8])
+    annotator.extractor_.features.networks["0"].register_forward_hook(
+        lambda _, given, out: seen.append(len(out))
+    )
+    vote = Vote.__call__
+    monkeypatch.setattr(Vote, "__call__", lambda *given: votes.append(1) or vote(*given))
+    results = annotator.annotate(mosaics.images[:3])
+    assert votes == []
+    assert results[0].mask.max() >= 0 and (sum(seen), len(votes)) == (3, 1)
+
+
+def test_masks_survive_saving_and_pickling(textures, folder, tmp_path):
+    textures.save(tmp_path / "model")
+    ours, loaded = (
+        m.annotate([folder / "images" / "m01.png"])[0]
+        for m in (textures, torchmil.load(tmp_path / "model", textures.device))
+    )
+    assert (pickle.loads(pickle.dumps(loaded)).mask == ours.mask).all() and len(np.unique(ours.mask)) > 1
+
+
+def test_outlines_are_valid_keep_holes_and_give_the_mask_back(tmp_path):
+    y, x = np.mgrid[:60, :80]
+    mask = np.where((np.hypot(y - 30, x - 30) - 18) ** 2 < 36, 1, -1)
+    mask[:, 70:] = 0
+    (tmp_path / "a.geojson").write_text(json.dumps(outlines(mask, ["a", "b"])))
+    (_, ring), (_, band) = shapes = read_outlines(tmp_path / "a.geojson")
+    assert [name for name, _ in shapes] == ["b", "a"] and len(ring.interiors) == 1
+    assert band.bounds == (70, 0, 80, 60) and shapely.get_num_coordinates(ring) < 120
+    assert (rasterize([(2, ring), (1, band)], 60, 80) - 1 == mask).mean() > 0.99
+    noise = outlines(np.random.default_rng(0).integers(-1, 2, (30, 30)), ["a", "b"])["features"]
+    assert noise and all(shapely.geometry.shape(feature["geometry"]).is_valid for feature in noise)
+
+
+def test_iou_and_dice_by_hand():
+    layout, scores = (
+        RegionMap(torch.tensor([[0, 0, 0, 1, 1, 2]]), (1, 6)),
+        np.array([[0.9, 0], [0, 0.8], [0.1, 0.1]]),
+    )
+    annotation, scorer = (
+        Annotation("x", ["a", "b"], {"a": 1, "b": 1}, scores, None, layout),
+        MaskScorer(["a", "b"], {1: "a", 2: "b"}),
+    )
+    scorer.add(annotation, np.array([[0, 1, 2, 2, 2, 2]]), np.array([1, 1]))
+    assert annotation.mask.tolist() == [[0, 0, 0, 1, 1, -1]]
+    assert (scorer.overlaps()["miou"], scorer.overlaps()["dice"]) == pytest.approx((1 / 2, 2 / 3))
+    assert annotation.centres.tolist() == [[1.5, 0.5], [4, 0.5], [5.5, 0.5]]
+
+
+def test_what_is_exported_is_what_is_drawn_and_scored(textures, folder, tmp_path, cli):
+    textures.save(model := tmp_path / "model")
+    images, out = (
+        [folder / "images" / f"m0{i}.png" for i in range(2)],
+        {name: tmp_path / name for name in ("masks", "outlines", "overlays", "instances")},
+    )
+    for image in images:
+        (tmp_path / "images").mkdir(exist_ok=True)
+        (tmp_path / "images" / image.name).write_bytes(image.read_bytes())
+    done = cli(
+        "annotate",
+        model,
+        tmp_path / "images",
+        "--areas",
+        "--full-size",
+        *(part for name, path in out.items() for part in (f"--{name}", path)),
+    )
+    result, row = textures.annotate(images)[0], next(csv.DictReader(done.out.splitlines()))
+    picture = Image.open(out["masks"] / "m00.png")
+    assert picture.mode == "P" and (np.asarray(picture) == result.mask + 1).all()
+    assert [float(row[f"area:{term}"]) for term in textures.terms_] == pytest.approx(
+        list(result.areas.values()), abs=1e-5
+    )
+    assert (
+        Image.open(out["overlays"] / "m00.png").size
+        == overlay(result, side=None).size
+        == heat_map(result, "cat", side=None).size
+        == (96, 72)
+    )
+    assert all(
+        0 < float(line["x"]) < 96 for line in csv.DictReader(out["instances"].read_text().splitlines())
+    )
+    for kind, least in (("masks", 1), ("outlines", 0.95)):
+        given = ["--labels", folder / "labels.csv", "--skip-missing", "--masks", out[kind], "--json"]
+        assert json.loads(cli("evaluate", model, tmp_path / "images", *given).out)["miou"] >= least
+
+
+def test_plain_bags_have_no_mask():
+    annotation = Annotation("x", ["a"], {"a": 1}, np.ones((1, 1)))
+    assert (annotation.mask, annotation.areas) == (None, None)
+    with pytest.raises(InputError, match="bag of features"):
+        annotation.term_map("a")
