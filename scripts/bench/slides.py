@@ -115,7 +115,7 @@ def write_giant(path: Path, radius: float, size: tuple[int, int] = (100_000, 80_
             )
 
 
-def giant(clock: Clock, radius: float = 22_000, features: str = "classic") -> None:
+def giant(clock: Clock, radius: float = 14_000, features: str = "classic") -> None:
     """The peak memory of annotating a composed slide of 100,000 x 80,000 pixels, with every output."""
     rng = np.random.default_rng(0)
     tissue, lesion = _pieces(rng)
