@@ -20,9 +20,7 @@ def _network(name: str, width: int) -> Any:
     if name == "TransMIL":
         return TransMIL((width,), att_dim=128, n_heads=4, n_landmarks=32, feat_ext=encoder)
     if name == "CLAM":
-        # In version 1.0.2 the default instance loss, the smooth hinge, raises an error on MUSK1.
-        loss = "BCEWithLogitsLoss"
-        return CLAM_SB((width,), att_dim=64, gated=True, k_sample=8, inst_loss_name=loss, feat_ext=encoder)
+        return CLAM_SB((width,), att_dim=64, gated=True, k_sample=8, feat_ext=encoder)
     return ABMIL((width,), att_dim=64, gated=True, feat_ext=encoder)
 
 
@@ -46,7 +44,12 @@ def _run(
             bags = [train[i] for i in rows]
             x = bags[0][None] if len(bags) == 1 else pad_sequence(bags, batch_first=True)
             mask = torch.arange(x.shape[1]) < torch.tensor([len(bag) for bag in bags])[:, None]
-            losses = network.compute_loss(y[rows], x, *[mask] * (name != "TransMIL"))[1]
+            try:
+                losses = network.compute_loss(y[rows], x, *[mask] * (name != "TransMIL"))[1]
+            except RuntimeError:  # in version 1.0.2, CLAM's instance loss fails on some batches
+                if name != "CLAM":
+                    raise
+                losses = {"bags": nn.functional.binary_cross_entropy_with_logits(network(x, mask), y[rows])}
             optimizer.zero_grad()
             sum(losses.values()).backward()
             optimizer.step()
