@@ -170,7 +170,7 @@ class Annotator(BaseEstimator):
     @classmethod
     def from_model(cls, model: Model) -> Self:
         """A fitted Annotator from its parts."""
-        stages = model.extractor and {
+        stages: Any = model.extractor and {
             name: getattr(model.extractor, name, None) for name in ("segmenter", "features", "size", "tiling")
         }
         return cls._keep(

@@ -53,7 +53,10 @@ class TileExtractor(Extractor):
                 f"the model was fitted with {keys[0]}={ours[keys[0]]}, so it cannot take tiles with "
                 f"{keys[0]}={getattr(tiling, keys[0])}"
             )
-        self.tiling, self.progress = replace(self.tiling, slide_mpp=tiling and tiling.slide_mpp), progress
+        self.tiling, self.progress = (
+            replace(self.tiling, slide_mpp=tiling.slide_mpp if tiling else None),
+            progress,
+        )
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> tuple[Bags, Tensor]:

@@ -3,6 +3,7 @@
 import os
 import re
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,7 @@ def origin_differences(found: Origin, expected: Origin) -> str:
 def common_origin(origins: Sequence[Origin], names: Sequence[str]) -> Origin:
     """The usual origin of the training files. A warning names those that have another."""
     keys = [tuple(origin.items()) for origin in origins if origin]
-    usual = dict(max(dict.fromkeys(keys), key=keys.count)) if keys else {}
+    usual = dict(Counter(keys).most_common(1)[0][0]) if keys else {}
     if odd := {name: how for name, each in zip(names, origins) if (how := origin_differences(each, usual))}:
         warnings.warn(
             f"{listing(odd, 3)}: extracted unlike the other files, with {next(iter(odd.values()))}",

@@ -67,7 +67,7 @@ def describe_slide(annotation: Annotation, number: int) -> dict[str, Any]:
                 entry["picture"] = _address(Image.fromarray(pixels), "JPEG", quality=70)
             return entry
 
-        terms = [
+        terms: list[dict[str, Any]] = [
             {
                 "colour": term_color(column),
                 "share": float(share),

@@ -38,7 +38,9 @@ def _blob(
     """A rounded shape. Its middle (x, y) and its radius are shares of the picture's sides."""
     angles = np.linspace(0, 2 * np.pi, 180, endpoint=False)
     radii = radius * (1 + sum(0.16 / k * np.sin(k * angles + rng.uniform(0, 7)) for k in (2, 3, 5)))
-    points = (np.stack([np.cos(angles), np.sin(angles)], 1) * radii[:, None] + middle) * shape[::-1]
+    points = (np.stack([np.cos(angles), np.sin(angles)], 1) * np.asarray(radii)[:, None] + middle) * shape[
+        ::-1
+    ]
     picture = Image.new("1", shape[::-1])
     ImageDraw.Draw(picture).polygon(points.ravel().tolist(), fill=1)
     return np.asarray(picture)
@@ -50,7 +52,7 @@ def patchwork(pieces: Sequence[np.ndarray], shape: tuple[int, int], rng: np.rand
     rows = [
         np.hstack(
             [
-                pieces[rng.integers(len(pieces))][:: rng.choice([-1, 1]), :: rng.choice([-1, 1])]
+                pieces[int(rng.integers(len(pieces)))][:: rng.choice([-1, 1]), :: rng.choice([-1, 1])]
                 for _ in range(shape[1] // width + 2)
             ]
         )
