@@ -122,9 +122,9 @@ def test_fields_that_disagree_blend_without_a_step():
 def test_a_tile_goes_to_its_best_class_if_the_slide_has_it():
     tiles, scores = (
         Tiles(np.array([[0, 0], [10, 0], [30, 0]])),
-        np.array([[0.6, 0.4], [0.3, 0.7], [0.9, 0.1]]),
+        np.array([[0.9, 0.4], [0.6, 0.9], [0.4, 0.1]]),
     )
-    assert map_tiles(tiles, scores, np.array([True, False]), True).mask(1, 4).tolist() == [[0, -1, -1, 0]]
+    assert map_tiles(tiles, scores, np.array([True, False]), True).mask(1, 4).tolist() == [[0, -1, -1, -1]]
 
 
 @pytest.mark.parametrize("kind", ["shards", "h5", "stamp"])

@@ -108,8 +108,8 @@ def tile_extent(tiles: Tiles) -> float:
 def map_tiles(tiles: Tiles, scores: np.ndarray, earned: np.ndarray, exclusive: bool) -> SlideMap:
     """Spread ``(N, terms)`` scores over their tiles, with the mean where tiles overlap.
 
-    A cell goes to its best term if the slide has ``earned`` that term. Unless the terms are ``exclusive``
-    classes, it needs a score of a half, too.
+    A cell goes to the best of the terms that the slide has ``earned``, if that scores over a half. Among
+    ``exclusive`` classes, it must beat the others too.
 
     >>> tiles = Tiles(np.array([[0, 0], [50, 0]]), extent=100)
     >>> found = map_tiles(tiles, np.array([[1.0], [0.0]]), np.array([True]), False)
@@ -138,7 +138,7 @@ def map_tiles(tiles: Tiles, scores: np.ndarray, earned: np.ndarray, exclusive: b
         return np.asarray(ndimage.gaussian_filter(values, 0.2 * extent / grid.cell, truncate=2.5))
 
     weight = smooth(tissue.astype(np.float32))
-    best, labels = weight * (-1 if exclusive else 0.5), np.full(grid.shape, -1, np.int16)
+    best, labels = weight / 2, np.full(grid.shape, -1, np.int16)
     for column in range(len(maps)) if exclusive else np.flatnonzero(earned):
         smoothed = smooth(maps[column])
         labels[tissue & (smoothed > best)] = column if earned[column] else -1
