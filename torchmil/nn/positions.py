@@ -22,7 +22,10 @@ class PyramidPositions(nn.Module):
     def __init__(self, width: int, grid: int | None) -> None:
         super().__init__()
         self.grid = grid
-        self.kernels = nn.ParameterList(torch.zeros(width, 1, side, side) for side in (7, 5, 3))
+        device = torch.get_default_device()
+        self.kernels = nn.ParameterList(
+            torch.zeros(width, 1, side, side, device=device) for side in (7, 5, 3)
+        )
 
     def forward(self, bags: Bags) -> Tensor:
         """``(total, width)`` to add to the instances."""

@@ -58,7 +58,8 @@ class TransMILNetwork(nn.Module):
         if hidden % heads:
             raise InputError(f"hidden must be a multiple of heads, got {hidden} and {heads}")
         self.dropout, self.heads, self.landmarks = dropout, heads, landmarks
-        self.encoder, self.token = nn.Linear(features, hidden), nn.Parameter(0.02 * torch.randn(1, hidden))
+        self.encoder = nn.Linear(features, hidden)
+        self.token = nn.Parameter(0.02 * torch.randn_like(self.encoder.bias[None]))
         self.norms = nn.ModuleList(nn.LayerNorm(hidden) for _ in range(3))
         self.projections, self.mixer = nn.Linear(hidden, 3 * hidden, bias=False), nn.Linear(hidden, hidden)
         self.positions = PyramidPositions(hidden, grid) if positions else None
