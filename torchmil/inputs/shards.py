@@ -36,7 +36,8 @@ class Shards(Inputs):
     ) -> Iterator[Batch]:
         if extractor is not None and extractor is not self._checked and not self._made_by(extractor):
             raise InputError(
-                f"{self.where}: extracted with another segmenter, features or size than the model's"
+                f"{self.where}: extracted with another segmenter, features or size than the model's. "
+                "An older model was cut on colour, and needs bags from extract --affinity colour"
             )
         self._checked, start, wanted = extractor, 0, np.array(positions, dtype=np.int64)
         for file, names in self.folder.shards.items():

@@ -18,7 +18,7 @@ from torchmil.slides.maps import Blend
 from torchmil.slides.tiling import Tiling
 
 if TYPE_CHECKING:
-    from torchmil.annotator import Annotator
+    from torchmil.annotator.estimator import Annotator
 
 _FIELDS_AT_ONCE = 64
 _SMALLEST_MAP = 32

@@ -1,4 +1,4 @@
-"""Join the stages: images to regions to bags to terms."""
+"""The Annotator: fitting, streaming inputs through it, saving and loading."""
 
 import html
 import inspect
@@ -6,37 +6,30 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
-import torch
 from sklearn.base import BaseEstimator, clone
-from sklearn.exceptions import NotFittedError
 
 from torchmil.annotation import Annotation
-from torchmil.bags import Bags
-from torchmil.decisions.sets import conformal_cut
+from torchmil.annotator.answering import Answering
+from torchmil.annotator.stages import new_extractor
+from torchmil.annotator.sweeping import sweep
 from torchmil.decisions.tasks import TASKS, choose_task
-from torchmil.decisions.thresholds import top_terms
 from torchmil.errors import InputError, OnError, check_count
 from torchmil.extraction import Batch, Extractor, TileExtractor
-from torchmil.extraction.files import differences
 from torchmil.inputs import Inputs, as_inputs
 from torchmil.inputs.exemplars import Exemplar, find_exemplars
-from torchmil.inputs.slides import Origin, check_origin, common_origin, extractor_origin
+from torchmil.inputs.slides import common_origin, extractor_origin
 from torchmil.inputs.stores import open_store, training_arguments
 from torchmil.io.atomic import PathLike
 from torchmil.learners.core.base import Learner
 from torchmil.learners.ensemble import Ensemble
-from torchmil.localization.locating import localizer
-from torchmil.localization.region_model import RegionModel, fit_region_model
+from torchmil.localization.region_model import fit_region_model
 from torchmil.persistence import Model, read_model, write_model
 from torchmil.runtime import Device, resolve_device
-from torchmil.runtime.arrays import to_numpy
 from torchmil.runtime.progress import Progress, progress_bar
-from torchmil.segmentation.ncut import default_cut
 from torchmil.slides.tiling import Tiling
-from torchmil.sweeping import sweep
 
 
-class Annotator(BaseEstimator):
+class Annotator(Answering, BaseEstimator):
     """Learns to annotate images from image-level terms, and shows which region earned each.
 
     ``images`` is a sequence or a Dataset of paths, PIL images, ``(H, W, C)`` arrays or ``(C, H, W)``
@@ -70,13 +63,6 @@ class Annotator(BaseEstimator):
         exemplars_: the training regions that an `EBMIL` chose as prototypes.
     """
 
-    task_ = "terms"
-    origin_: Origin | None = None
-    region_model_: RegionModel | None = None
-    _by_threshold = False
-    terms_: list[str]
-    learner_: Any
-    extractor_: Extractor | None
     exemplars_: list[Exemplar]
 
     def __init__(
@@ -122,7 +108,7 @@ class Annotator(BaseEstimator):
         learner = Ensemble(seed=self.seed) if self.learner is None else clone(self.learner, safe=False)
         if isinstance(learner, type) or not hasattr(learner, "predict_proba"):
             raise InputError(f"learner must be a learner such as GPMIL(), got {self.learner!r}")
-        extractor = self._new_extractor(inputs)
+        extractor = new_extractor(self, inputs)
         options = training_arguments(learner, training, extractor, labelled.labels.terms, self.progress)
         batch = open_store(inputs, extractor, labelled.positions, on_error, self.progress)
         _, labels, groups = labelled.only(batch.positions)
@@ -143,29 +129,6 @@ class Annotator(BaseEstimator):
         return self._keep(
             Model(learner, labels.terms, extractor, exemplars, task=task, origin=origin, region_model=regions)
         )
-
-    def _new_extractor(self, inputs: Inputs) -> Extractor | None:
-        extractor: Extractor
-        if inputs.has_pixels and self.tiling is not None:
-            if self.segmenter is not None:
-                raise InputError("with a tiling, the tiles are the instances, so a segmenter does not apply")
-            extractor = TileExtractor(self.tiling, self.features)
-            extractor.expect(self.tiling, self.progress)
-        elif inputs.has_pixels:
-            segmenter = default_cut(self.seed) if self.segmenter is None else self.segmenter
-            extractor = Extractor(segmenter, self.features, self.size)
-        elif (stored := inputs.stored_extractor()) is not None:
-            extractor, features = stored, stored.features if self.features == "classic" else self.features
-            asked = (
-                TileExtractor(self.tiling or stored.tiling, features)
-                if isinstance(stored, TileExtractor)
-                else Extractor(self.segmenter or stored.segmenter, features, stored.size)
-            )
-            if differences(asked, stored):
-                raise InputError(f"{inputs.where}: extracted with another segmenter or other features")
-        else:
-            return None
-        return extractor.place(resolve_device(self.device), self.batch_size)
 
     @classmethod
     def from_model(cls, model: Model) -> Self:
@@ -197,39 +160,6 @@ class Annotator(BaseEstimator):
             vars(Annotator()) | {renamed.get(name, name): value for name, value in state.items()}
         )
 
-    def _check_fitted(self) -> None:
-        if not hasattr(self, "learner_"):
-            raise NotFittedError("this Annotator is not fitted yet: call fit first")
-
-    @property
-    def thresholds_(self) -> np.ndarray:
-        self._check_fitted()
-        found = getattr(self.learner_, "thresholds_", np.full(len(self.terms_), 0.5))
-        return to_numpy(found).astype(np.float32)
-
-    @thresholds_.setter
-    def thresholds_(self, values: Any) -> None:
-        given, count = np.asarray(values, dtype=np.float32), len(self.thresholds_)
-        if given.shape not in ((), (count,)) or not ((given >= 0) & (given <= 1)).all():
-            raise InputError(f"thresholds must be one number in 0..1, or {count} of them; got {values!r}")
-        device = getattr(getattr(self.learner_, "thresholds_", None), "device", "cpu")
-        self.learner_.thresholds_, self._by_threshold = (
-            torch.tensor(np.resize(given, count), device=device),
-            True,
-        )
-
-    def _term_columns(self, columns: Any) -> np.ndarray:
-        found = to_numpy(columns)
-        return self.learner_.task.term_columns(found) if isinstance(self.learner_, Learner) else found
-
-    def _confidences(self, probabilities: Any, bags: Bags) -> tuple[np.ndarray, np.ndarray]:
-        """The confidences, and which bags are unlike any in training. Those have no terms, but some class."""
-        found = TASKS[self.task_]().link(torch.from_numpy(self._term_columns(probabilities))).float().numpy()
-        strange = (
-            np.zeros(len(bags), bool) if self.region_model_ is None else self.region_model_.strange(bags)
-        )
-        return found if self.task_ == "classes" else found * ~strange[:, None], strange
-
     def _prepare(self) -> None:
         if isinstance(self.extractor_, TileExtractor):
             self.extractor_.expect(self.tiling, self.progress)
@@ -260,20 +190,6 @@ class Annotator(BaseEstimator):
         """``(images, terms)`` of 0 and 1, as `decide` chooses."""
         return self.decide(self.predict_proba(images)).astype(np.int64)
 
-    def decide(self, confidences: Any) -> np.ndarray:
-        """Which terms the confidences earn: the ``top_k``, the best class, or those over their thresholds."""
-        check_count("top_k", self.top_k, optional=True)
-        thresholds, scores = (
-            torch.from_numpy(self.thresholds_),
-            torch.from_numpy(np.array(confidences, dtype=np.float32)),
-        )
-        if self.top_k is not None:
-            frequencies = (
-                getattr(self.learner_, "frequencies_of_terms_", None) if self.task_ == "terms" else None
-            )
-            return top_terms(scores, None if frequencies is None else frequencies.cpu(), self.top_k).numpy()
-        return TASKS["terms" if self._by_threshold else self.task_]().decide(scores, thresholds).numpy()
-
     def predict_sets(self, images: Any, coverage: float = 0.9) -> list[list[str]]:
         """One list of terms per image, most confident first, by conformal prediction.
 
@@ -282,26 +198,6 @@ class Annotator(BaseEstimator):
         """
         self.sets_from(np.zeros((0, len(self.thresholds_))), coverage)  # fail before the long work
         return self.sets_from(self.predict_proba(images), coverage)
-
-    def sets_from(self, confidences: Any, coverage: float) -> list[list[str]]:
-        """`predict_sets`, for ``(images, terms)`` confidences that you already have."""
-        self._check_fitted()
-        if (record := getattr(self.learner_, "conformal_", None)) is None:
-            raise InputError(
-                "sets need held-out scores, which this model lacks: it comes from an older torchmil, or its "
-                "learner makes none. Fit it again with the default learner, or with Ensemble([your learner])"
-            )
-        scores = np.asarray(confidences, dtype=np.float32).reshape(-1, len(self.terms_))
-        cut = np.float32(conformal_cut(to_numpy(record), coverage))
-        # An image has some class, so an empty set could only be wrong.
-        return self._ranked(
-            scores,
-            scores >= (np.minimum(cut, scores.max(1, keepdims=True)) if self.task_ == "classes" else cut),
-        )
-
-    def _ranked(self, confidences: np.ndarray, chosen: np.ndarray) -> list[list[str]]:
-        orders = np.argsort(-confidences, axis=1, kind="stable")
-        return [[self.terms_[t] for t in order[marks[order]]] for order, marks in zip(orders, chosen)]
 
     def score(self, images: Any, terms: Any) -> float:
         """Accuracy for classes, and otherwise mean average precision. ``terms`` is as in `fit`."""
@@ -341,59 +237,6 @@ class Annotator(BaseEstimator):
     def _annotated(self, inputs: Inputs, batches: Iterable[Batch]) -> Iterator[tuple[int, Annotation]]:
         for batch in batches:
             yield from zip(batch.positions, self.annotate_batch(inputs, batch))
-
-    def _check_width(self, inputs: Inputs, batch: Batch) -> None:
-        width = getattr(self.learner_, "n_features_in_", batch.bags.width)
-        if batch.bags.width != width:
-            raise InputError(
-                f"{inputs.where}: {inputs.names[batch.positions[0]]!r} has {batch.bags.width} "
-                f"features per instance, but the model was fitted on {width}"
-            )
-        check_origin(inputs, batch.positions, self.origin_)
-
-    def annotate_batch(self, inputs: Inputs, batch: Batch) -> list[Annotation]:
-        """The annotations of bags that have already been read from ``inputs``."""
-        self._check_width(inputs, batch)
-        bags, edges = batch.bags, batch.bags.host_starts[1:]
-        if isinstance(self.learner_, Learner):
-            (confidences, by_region), seen = (
-                self.learner_.predict_with_instances(bags),
-                self.learner_.recognizes(bags),
-            )
-        else:
-            confidences, seen = self.learner_.predict_proba(bags), np.zeros(len(bags), dtype=bool)
-            by_region = np.concatenate([to_numpy(part) for part in self.learner_.instance_scores(bags)])
-        confidences, strange = self._confidences(confidences, bags)
-        chosen = self.decide(confidences)
-        terms, earned = self._ranked(confidences, chosen), chosen & ~strange[:, None]
-        if self.region_model_ is not None:
-            by_region = self.region_model_.refine(bags, by_region)
-        region_scores = np.split(self._term_columns(by_region).astype(np.float32), edges)
-        coords = None if bags.coords is None else np.split(to_numpy(bags.coords), edges)
-        return [
-            Annotation(
-                inputs.names[position],
-                terms[i],
-                dict(zip(self.terms_, confidences[i].tolist())),
-                region_scores[i],
-                None if coords is None else coords[i],
-                batch.layouts[i],
-                batch.pictures[i] if batch.pictures else None,
-                bool(seen[i]),
-                exclusive=self.task_ == "classes",
-                unfamiliar=bool(strange[i]),
-                located=localizer(
-                    inputs,
-                    batch,
-                    i,
-                    region_scores[i],
-                    np.flatnonzero(earned[i]).tolist(),
-                    self.extractor_,
-                    self.region_model_,
-                ),
-            )
-            for i, position in enumerate(batch.positions)
-        ]
 
     def to(self, device: Device) -> Self:
         """Move to another device."""
