@@ -68,7 +68,7 @@ def compare(
     device: Device = "auto",
     seed: Seed = 0,
 ) -> None:
-    """Cross-validate features x learners on your data, extracting once. Under torchrun, ranks share the folds."""
+    """Cross-validate features x learners on your data, extracting once. Also runs under torchrun."""
     from torchmil.cli.common import (
         Failures,
         Stages,
