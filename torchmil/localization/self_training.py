@@ -10,7 +10,7 @@ from torchmil.learners.core.scaling import area_shares
 # Chosen by cross-validation on the training splits of MSRC and of the lung tiles.
 _C, _C_OF_NETWORKS = 0.015, 0.003
 _ROUNDS, _STEPS, _AXES = 4, 30, 200
-_FEWEST_REGIONS = 2400  # fewer count as this many, or the penalty would leave the head unsure of everything
+_REGIONS = 2400  # fewer count as this many. A network's count as no more, or it learns the labels' errors
 _FAIR_SHARE = 0.8  # each of an image's n terms gets at least this over n of its area
 
 
@@ -32,7 +32,7 @@ def train_head(bags: Bags, y: Tensor, scores: Tensor, networks: bool) -> tuple[T
     origin, areas = x.mean(0), area_shares(bags)
     axes = torch.linalg.svd(x[:: 1 + len(x) // 8192] - origin, full_matrices=False).Vh[:_AXES].T
     design = torch.cat([(x - origin) @ axes, torch.ones_like(x[:, :1])], 1)
-    weights = areas * max(len(x), _FEWEST_REGIONS) / len(bags)
+    weights = areas * (_REGIONS if networks else max(len(x), _REGIONS)) / len(bags)
     penalty = torch.cat(
         [torch.full_like(axes[0], 1 / (_C_OF_NETWORKS if networks else _C)), axes.new_zeros(1)]
     )[:, None]

@@ -13,7 +13,8 @@ from torchmil.runtime import full_precision
 from torchmil.segmentation.ncut import NCut
 from torchmil.segmentation.nodes import find_nodes
 
-_SMOOTHING_REACH, _SMOOTHING_STEPS = 2.0, 2
+_SMOOTHING_REACH = 2.0
+_TEXTURE_STEPS, _BACKBONE_STEPS = 2, 8  # of smoothing; a backbone holds it within objects
 _COLOUR_SCALE, _COLOUR_POWER, _COLOUR_STEPS = 6.0, 0.7, 3
 _SAME_COLOUR = 1.5  # in LUV: about the least difference that can be seen
 
@@ -52,9 +53,9 @@ class Vote:
         shares = self.model.shares(bags)[:, :terms] * self.model.familiar(bags)
         by_cut = bags.split(torch.cat([shares, shares.sum(1, keepdim=True)], 1))
         scores = torch.stack([part[cut[0]] for part, cut in zip(by_cut, cuts)]).mean(0)
-        weights = self.cut.graph(nodes, first, _SMOOTHING_REACH)[0]
-        for _ in range(_SMOOTHING_STEPS):
-            scores = weights @ scores / weights.sum(1, keepdim=True)
+        weights = F.normalize(self.cut.graph(nodes, first, _SMOOTHING_REACH)[0], p=1, eps=1e-30)
+        for _ in range(_BACKBONE_STEPS if cells else _TEXTURE_STEPS):
+            scores = weights @ scores
         return nodes.partition.ids[0].cpu(), scores.cpu(), nodes.colour[0].cpu()
 
 
