@@ -20,6 +20,8 @@ SMALL = {
     "gpmil": {"inducing": 8},
     "ebmil": {"rounds": 8},
     "attention-mil": {"hidden": 8},
+    "clam": {"hidden": 8},
+    "transmil": {"hidden": 8},
     "mi-boosting": {"rounds": 8},
     "ensemble": {"members": [torchmil.SetKernelGP(), torchmil.GPMIL(inducing=8, latents=2)]},
 }

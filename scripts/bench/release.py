@@ -9,13 +9,17 @@ import tempfile
 from pathlib import Path
 
 from bench import datasets
+from bench.accuracy import DINO
 from bench.tables import duration, heading, row
 from bench.timing import Clock
+from torchmil import Annotator
 
 ROOT = Path(__file__).parents[2]
 FIRST_RELEASE = "794ddac"
 _STAGES = {
     "annotate": "JPEG to terms, with the same model",
+    "default": "JPEG to terms, each with its own default model",
+    "fit": "`Annotator().fit` on all of MSRC's training split",
     "cut": "`NCut()`",
     "classic": '"classic" features',
 }
@@ -64,7 +68,28 @@ def release(clock: Clock) -> None:
         model = scratch / "model.safetensors"
         with _start(scratch / "old", model, clock) as old, _start(ROOT, model, clock) as new:
             for stage, title in _STAGES.items():
-                turns = [[_seconds(worker, stage) for worker in (new, old)] for _ in range(6)][1:]
+                turns = [
+                    [_seconds(worker, stage) for worker in (new, old)]
+                    for _ in range(1 if stage == "fit" else 3)
+                ]
                 ours, theirs = map(statistics.median, zip(*turns))
                 row(title, duration(ours), duration(theirs), f"{theirs / ours:.1f}x")
         row("Compiling the kernels, once", duration(_compiling(model, scratch, clock)), "", "")
+
+
+def mask_cost(clock: Clock) -> None:
+    """What masks add to annotating with a backbone, which it downloads."""
+    heading("Masks with dinov2-small, per image", "Terms", "Terms and masks", "Added")
+    images, labels = datasets.folder("msrc") / "images", datasets.labels("msrc", "train")
+    annotator = Annotator(features=DINO, device=clock.device).fit(
+        images, labels.select(range(0, len(labels), 6))
+    )
+    paths = labels.paths_in(images)[1::16]
+    plain, masked = (
+        clock.median(work, 1) / len(paths)
+        for work in (
+            lambda: annotator.annotate(paths),
+            lambda: [result.mask for result in annotator.annotate(paths)],
+        )
+    )
+    row(duration(plain), duration(masked), f"{masked / plain - 1:.0%}")

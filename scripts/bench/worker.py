@@ -13,8 +13,12 @@ import torchmil
 
 
 def main(data: Path, model: Path, device: torch.device) -> None:
+    default, msrc = (
+        torchmil.Annotator(device=device).fit(data / "images", data / "train.csv"),
+        data.parent / "msrc",
+    )
     if not model.exists():
-        torchmil.Annotator(device=device).fit(data / "images", data / "train.csv").save(model)
+        default.save(model)
     annotator = torchmil.load(model, device)
     paths = [data / "images" / name for name in torchmil.io.read_labels(data / "test.csv").images[::2]]
     wide = [image for image in map(torchmil.io.read_image, paths) if image.shape[2] == 384]
@@ -25,6 +29,8 @@ def main(data: Path, model: Path, device: torch.device) -> None:
         "cut": lambda: sum(len(cut(batch)) for batch in batches),
         "classic": lambda: sum(len(describe(*pair)) for pair in zip(batches, regions)),
         "annotate": lambda: len(annotator.annotate(paths)),
+        "default": lambda: len(default.annotate(paths)),
+        "fit": lambda: bool(torchmil.Annotator(device=device).fit(msrc / "images", msrc / "train.csv")),
     }
     print("ready", flush=True)
     for line in sys.stdin:

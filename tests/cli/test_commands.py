@@ -108,7 +108,7 @@ def test_broken_images_are_listed_and_the_others_saved(cli, folder, model, tmp_p
         ("annotate {model} {images} --out p.xlsx", ".csv or .jsonl"),
         ("annotate {model} {images} --overlays {images} --out p.csv", "replace the images"),
         ("annotate {model} {images} --report {labels}/r.html", "cannot write"),
-        ("evaluate {model} {images} --labels {labels} --masks {images}", "go together"),
+        ("evaluate {model} {images} --labels {labels} --masks {images}", "need --mask-values"),
         ("evaluate {model} {images} --labels {labels} --groups ward", "no column 'ward'"),
         ("evaluate {model} {images} --labels {labels} --coverage 90", "coverage must lie between"),
         ("annotate {model} {images} --coverage 1 --out p.csv", "coverage must lie between"),

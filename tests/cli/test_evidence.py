@@ -123,7 +123,7 @@ def test_an_overlay_that_cannot_be_written_costs_nothing_else(cli, folder, model
     (tmp_path / "o" / "m01.png").mkdir(parents=True)
     images = [folder / "images" / f"m0{i}.png" for i in range(3)]
     result = cli("annotate", model, *images, "--overlays", tmp_path / "o", "--out", tmp_path / "p.csv")
-    assert result.status == 2 and "1 of 3 overlays are missing" in result.err
+    assert result.status == 2 and "1 of the files for 3 images are missing" in result.err
     assert len(rows(tmp_path / "p.csv")) == 3 and (tmp_path / "o" / "m02.png").is_file()
 
 

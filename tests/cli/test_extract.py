@@ -1,5 +1,6 @@
 """Extraction to shards, and whatever runs as separate processes."""
 
+import json
 import shutil
 import socket
 import subprocess
@@ -64,10 +65,12 @@ def test_shards_stand_in_for_their_images(cli, folder, annotator, model, tmp_pat
     found = torchmil.load(tmp_path / "m").predict_proba(folder / "images")
     np.testing.assert_allclose(found, annotator.predict_proba(folder / "images"), atol=1e-4)
     masks = ("--masks", folder / "masks", "--mask-values", folder / "values.csv")
-    assert (
-        cli("evaluate", model, bags, *labels, *masks).out
-        == cli("evaluate", model, folder / "images", *labels, *masks).out
+    stored, fresh = (
+        json.loads(cli("evaluate", model, given, *labels, *masks, "--json").out)
+        for given in (bags, folder / "images")
     )
+    assert (stored["map"], stored["top_region_purity"]) == (fresh["map"], fresh["top_region_purity"])
+    assert stored["miou"] == pytest.approx(fresh["miou"], abs=0.03)  # only images refine the borders
     assert "citation-knn" in cli("compare", bags, *labels, "--learner", "citation-knn").out
 
 

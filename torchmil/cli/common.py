@@ -59,8 +59,10 @@ class Stages(NamedTuple):
         settings = {"seed": self.seed} | ({"regions": self.regions} if self.regions else {})
         if self.segmenter == "jseg" and self.affinity:
             raise InputError("--affinity applies to ncut, and not to jseg")
-        check_choice("--affinity", self.affinity or "features", ("colour", "features"))
-        plain = self.segmenter == "jseg" or self.affinity == "colour"
+        # --segmenter and --regions name a cut, and go on meaning the one that they were released with.
+        affinity = self.affinity or ("colour" if self.segmenter or self.regions else "features")
+        check_choice("--affinity", affinity, ("colour", "features"))
+        plain = affinity == "colour"
         return {
             "segmenter": SEGMENTERS[self.segmenter or "ncut"](**settings)
             if plain

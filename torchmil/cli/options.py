@@ -20,10 +20,10 @@ LabelTable = Annotated[
     Option(help="A table of images and terms, or a folder of class folders. A bag file has its own."),
 ]
 Features = Annotated[str | None, Option(help=f"{FEATURES} [default: classic]")]
-Regions = Annotated[int | None, Option(min=1, help="The most regions per image. [default: 16]")]
+Regions = Annotated[int | None, Option(min=1, help="The most regions per image. [default: 16; 10 on colour]")]
 Affinity = Annotated[
     str | None,
-    Option(help="What ncut cuts on: features, or colour alone (and then 10 regions). [default: features]"),
+    Option(help="Cut on features or on colour. [default: features; colour after --regions or --segmenter]"),
 ]
 Segmenter = Annotated[str | None, Option(help=f"{' or '.join(SEGMENTERS)}. [default: ncut]")]
 Size = Annotated[

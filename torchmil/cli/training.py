@@ -87,7 +87,11 @@ class TrainingOptions(NamedTuple):
                 raise InputError(
                     f"{self.table}: shares {listing(sorted(first & second), 3)} with the training labels"
                 )
-        found = {"validation": validation, "patience": self.patience or 10, "distributed": "ranks" in able}
+        found: dict[str, Any] = {
+            "validation": validation,
+            "patience": self.patience or 10,
+            "distributed": "ranks" in able,
+        }
         if "callback" in able:
             found["callback"] = _Narrator()
         if self.checkpoint is not None:

@@ -51,8 +51,8 @@ def assess(
         where = labels.path or inputs.where
         raise InputError(f"{where}: has the terms {listing(unknown)}; the model knows {listing(terms)}")
     truth = dict(zip(labelled.positions, labelled.labels.matrix_for(terms)))
-    true_masks = masks and TrueMasks(*masks, [inputs.names[i] for i in truth], terms)
-    scorer = true_masks and MaskScorer(terms, true_masks.values)
+    true_masks = TrueMasks(*masks, [inputs.names[i] for i in truth], terms) if masks else None
+    scorer = MaskScorer(terms, true_masks.values) if true_masks else None
     confidences, seen = {}, []
     for position, annotation in annotator.enumerate_annotations(
         inputs, labelled.positions, on_error=on_error

@@ -48,7 +48,7 @@ def stream(
 
 def _extract(extractor: Extractor, window: Window) -> Batch:
     def attempt(batch_size: int) -> tuple[Bags, list[Tensor], list[dict[str, Tensor]]]:
-        parts, regions, cells = [], [], []
+        parts, regions, cells = [], list[Tensor](), []
         for _, pixels in window.stacks:
             for batch in pixels.tensor_split(-(-len(pixels) // batch_size)):
                 bags, cut, maps = extractor.with_maps(batch)

@@ -70,7 +70,7 @@ def _preprocessing(mean: Any, std: Any, size: int, bicubic: bool, stride: int, f
 def _timm(name: str) -> tuple[nn.Module, Settings]:
     timm = import_extra("timm", "backbones", f"the backbone timm:{name}")
     name = name.removeprefix("local-dir:")
-    card, given = NO_CARD, {}
+    card, given = NO_CARD, dict[str, Any]()
     if Path(name).is_dir():
         saved = json.loads((Path(name) / "config.json").read_text(encoding="utf-8"))
         card, given = folder_card(Path(name), saved["architecture"]), saved.get("model_args") or {}

@@ -50,6 +50,8 @@ class Ensemble(Learner):
     [1]
     """
 
+    calibrator_: Calibrator
+
     def __init__(
         self,
         members: Sequence[Learner] | None = None,

@@ -84,30 +84,21 @@ class SetKernelGP(Learner):
         folds = None if groups is None or groups.max() == 0 else assign_folds(labels, groups, 10, self.seed)
         scene = self._fit_scenes(data, rows)
 
-        def fit(
-            minimax: float, columns: Tensor | slice, kept: Tensor | slice
-        ) -> tuple[Tensor, Tensor, Tensor]:
-            kernel = self._kernel(
-                between[:, kept][..., columns], minimax, None if scene is None else scene[kept][:, columns]
-            )
-            whole = isinstance(kept, slice)
-            inner = folds if whole or folds is None else folds[kept.cpu().numpy()]
-            weights, held_out = kernel_ridge(
-                kernel,
-                rows if whole else torch.arange(len(kernel), device=y.device),
-                targets[kept],
-                noises,
-                inner,
-            )
+        def fit(minimax: float, some: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+            """On all the bags, or on only ``some`` of the inducing ones."""
+            kept, columns = (slice(None), slice(None)) if some is None else (rows[some], some)
+            cosines = None if scene is None else scene[kept][:, columns]
+            kernel = self._kernel(between[:, kept][..., columns], minimax, cosines)
+            inner = folds if some is None or folds is None else folds[chosen[some.cpu().numpy()]]
+            inducing = rows if some is None else torch.arange(len(some), device=y.device)
+            weights, held_out = kernel_ridge(kernel, inducing, targets[kept], noises, inner)
             return weights, held_out, (held_out - targets[kept]).square().nanmean((1, 2))
 
-        everything, shares = slice(None), _MINIMAX_SHARES
+        shares = list(_MINIMAX_SHARES)
         if len(rows) > _SOME:
-            some = Draws(self.seed, y.device).subset(len(rows), _SOME)
-            shares = (min(shares, key=lambda share: float(fit(share, some, rows[some])[2].min())),)
-        weights, held_out, errors = map(
-            torch.cat, zip(*(fit(share, everything, everything) for share in shares))
-        )
+            sample = Draws(self.seed, y.device).subset(len(rows), _SOME)
+            shares = [min(shares, key=lambda share: float(fit(share, sample)[2].min()))]
+        weights, held_out, errors = map(torch.cat, zip(*map(fit, shares)))
         best = int(errors.argmin())
         self.minimax_, self.noise_ = shares[best // len(noises)], float(noises[best % len(noises)])
         self.weights_ = weights[best].clone()

@@ -48,7 +48,7 @@ class PyramidPositions(nn.Module):
             counts = x.new_zeros(len(members) * side * side, 1).index_add_(0, cell, x.new_ones(len(cell), 1))
             sums = x.new_zeros(len(counts), x.shape[1]).index_add(0, cell, x.index_select(0, rows))
             means = (sums / counts.clamp_min(1)).view(-1, side, side, x.shape[1]).permute(0, 3, 1, 2)
-            mixed = F.conv2d(means, kernel, padding=3, groups=x.shape[1])  # type: ignore[call-overload]
+            mixed = F.conv2d(means, kernel, padding=3, groups=x.shape[1])  # type: ignore[arg-type]
             around = mixed.permute(0, 2, 3, 1).flatten(0, 2).index_select(0, cell)
             result = result.index_copy(0, rows, around.to(x.dtype))
         return result

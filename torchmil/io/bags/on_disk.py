@@ -144,7 +144,8 @@ def open_feature_files(
         except InputError as error:
             return error
 
-    kept, pieces, types, known = [], [], [], {}
+    kept: list[int] = []
+    pieces, types, known = [], [], {}
     with progress_bar(len(opened), "checking", progress, "file") as bar:
         for i, found in zip(opened, read_ahead(read, opened.values(), 1)):
             bar.update()

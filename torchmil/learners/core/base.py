@@ -212,7 +212,9 @@ class Learner(TermModel):
         if "signatures_" not in self._buffers:
             return np.zeros(len(bags), dtype=bool)
         scaled = ScaledBags(bags, self.centre_, self.factor_, self._budget(self.centre_.device))
-        return np.concatenate([is_among(signatures(chunk), self.signatures_) for chunk in scaled.chunks()])
+        return np.concatenate(
+            [is_among(signatures(chunk), self.get_buffer("signatures_")) for chunk in scaled.chunks()]
+        )
 
     def describe(self, bags: Bags) -> Tensor:
         """``(B, D)``: each bag's mean instance, by area, on the scale on which the learner compares bags."""

@@ -21,13 +21,13 @@ class Minibatch(NamedTuple):
     """Scaled bags and their labels.
 
     Attributes:
-        count: the bags in the step, on all ranks together.
+        total: the bags in the step, on all ranks together.
         weight: what makes the mean of the ranks' losses the loss of all those bags.
     """
 
     bags: Bags
     y: Tensor
-    count: int
+    total: int
     weight: float
 
 

@@ -109,7 +109,7 @@ class Monitor:
     def resume(self) -> Saved | None:
         """What `save` last kept of this run."""
         checkpoint = self.training.checkpoint
-        saved = self.ranks.first(lambda: checkpoint and checkpoint.find(self._key, self._centre))
+        saved = self.ranks.first(lambda: checkpoint.find(self._key, self._centre) if checkpoint else None)
         if saved is not None:
             self._entries = [dict(entry) for entry in saved.record["history"]]
         return saved

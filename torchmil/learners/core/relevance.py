@@ -22,8 +22,8 @@ def source_weights(data: ScaledBags, y: Tensor, groups: np.ndarray | None, seed:
     """Each source's share of the variance, as a multiple of an equal share.
 
     A source's skill is the share of the labels' variance that a ridge regression on its bag means explains,
-    held out. From that is taken what it explains by luck, when whole groups' labels are flipped at random. With a
-    dozen patients that is much for a source that follows the patient, and little for one that does not.
+    held out. From that is taken what it explains by luck, when whole groups' labels are flipped at random.
+    With a dozen patients that is much for a source that follows the patient, and little for any other.
     The weights stay equal unless the groups are few, or following the skills lowers the joint error.
     """
     equal = dict.fromkeys(data.sources, 1.0)
@@ -37,7 +37,7 @@ def source_weights(data: ScaledBags, y: Tensor, groups: np.ndarray | None, seed:
     means, targets, owners = means - means.mean(0), (y - y.nanmean(0)).double(), upload(units, y.device)
 
     def errors(features: Tensor, signs: Tensor | None = None) -> Tensor:
-        """``(bags, trials)`` squared errors at each trial's best penalty. A trial flips some bags' targets."""
+        """``(bags, trials)`` squared errors at each trial's best penalty. A trial flips some targets."""
         features = features / features.square().sum().sqrt().clamp_min(1e-12)
         trials = targets[:, None] if signs is None else targets[:, None, common] * signs[..., None]
         held_out = ridge(features, trials.flatten(1), targets.new_tensor(_NOISES), folds)[1]
