@@ -31,19 +31,12 @@ folder = Path(__file__).parents[1] / "tests" / "fixtures" / f"format-{FORMAT_VER
 mosaics = make_mosaics(8)
 for i, image in enumerate(mosaics.images):
     Image.fromarray(image).resize((64, 48)).save(folder / "images" / f"{i}.png")
-for out, features in (("bags", "dwt+position"), ("every-source", "+".join(SOURCES))):
-    main(
-        [
-            "extract",
-            str(folder / "images"),
-            "--out",
-            str(folder / out),
-            "--features",
-            features,
-            "--regions",
-            "3",
-        ]
-    )
+for out, features, affinity in (
+    ("bags", "dwt+position", "features"),
+    ("every-source", "+".join(SOURCES), "colour"),
+):
+    options = ["--features", features, "--affinity", affinity, "--regions", "3"]
+    main(["extract", str(folder / "images"), "--out", str(folder / out), *options])
 terms = [[term for term in row if term in ("brick", "grass", "space")] for row in mosaics.terms]
 expected = {}
 for name in LEARNERS:

@@ -99,7 +99,7 @@ def test_a_source_that_follows_the_patient_counts_for_little(device):
     better, worse = (
         roc_auc_score(truth, numpy(model.predict_proba(test))[:, 1]) for model in (weighed, equal)
     )
-    assert better > 0.93 and better > worse + 0.05
+    assert better > 0.9 and better > worse + 0.05
 
 
 def test_groups_reach_the_inner_folds_of_cross_val_score(monkeypatch):

@@ -15,7 +15,9 @@ from torchmil.io import read_bags
 from torchmil.io.atomic import atomic_path, check_writable
 from torchmil.io.model_files import read_file, write_file
 
-FIRST = Path(__file__).parents[1] / "fixtures" / "format-1"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIRST = FIXTURES / "format-1"
+STORED = sorted(FIXTURES.glob("format-*/*.safetensors"))
 
 
 def record_of(path):
@@ -23,27 +25,27 @@ def record_of(path):
         return json.loads(file.metadata()["torchmil"])
 
 
-@pytest.mark.parametrize("name", [path.stem for path in sorted(FIRST.glob("*.safetensors"))])
-def test_models_of_the_first_format_predict_as_they_did(name, device):
-    expected = json.loads((FIRST / "expected.json").read_text())[name]
-    results = torchmil.load(FIRST / f"{name}.safetensors", device).annotate(FIRST / "bags")
+@pytest.mark.parametrize("path", STORED, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_models_of_every_format_predict_as_they_did(path, device):
+    expected = json.loads((path.parent / "expected.json").read_text())[path.stem]
+    results = torchmil.load(path, device).annotate(path.parent / "bags")
     np.testing.assert_allclose([list(r.scores.values()) for r in results], expected["scores"], atol=1e-3)
     np.testing.assert_allclose(results[0].region_scores, expected["first_region_scores"], atol=1e-3)
     assert [r.terms for r in results] == expected["terms"]
 
 
-def test_shards_of_the_first_format_are_what_their_extractor_makes_today(device):
+def test_shards_of_every_format_are_what_their_extractor_makes_today(device):
     from torchmil.extraction.files import read_extractor
     from torchmil.extraction.streaming import stream
     from torchmil.io import find_images
     from torchmil.io.bags.shards import ShardFolder
 
-    for folder in (FIRST / "bags", FIRST / "every-source"):
+    for folder in (path.parent for path in sorted(FIXTURES.glob("format-*/*/extractor.safetensors"))):
         extractor, stored = (
             read_extractor(folder / "extractor.safetensors").extractor.place(device, None),
             read_bags(folder)[0],
         )
-        ((fresh,),) = stream(extractor, find_images(FIRST / "images"), [range(len(stored))])
+        ((fresh,),) = stream(extractor, find_images(folder.parent / "images"), [range(len(stored))])
         cuts = [cut for _, cuts in ShardFolder(folder) for cut in cuts]
         alike = [i for i, cut in enumerate(cuts) if (cut.ids == fresh.layouts[i].ids).all()]
         assert (

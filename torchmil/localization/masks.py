@@ -96,7 +96,7 @@ class Localizer:
             return None
         pixels = load_image(picture, None)[0]
         if pixels.shape[1:] == (height, width):
-            return pixels[None] / 255
+            return pixels[None].float() / 255
         return F.interpolate(pixels[None].float(), (height, width), mode="bilinear", antialias=True) / 255
 
     def _maps(self, columns: list[int], height: int, width: int) -> Iterator[Tensor]:

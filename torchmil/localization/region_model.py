@@ -133,7 +133,7 @@ def fit_region_model(
     state = {"known": scaled.instances[kept], "limit": limit, "glass_counts": glass_counts}
     if extractor is not None and extractor.shares_networks:
         # Against "none", that would let the healthy part of an image borrow from the lesion beside it.
-        state["context"] = _CONTEXT * ~(labels == 0).all(1).any()
+        state["context"] = _CONTEXT * (~(labels == 0).all(1).any()).float()
         scores = learner.score_instances_by_term(bags)
         state["head"], state["bias"] = train_head(
             scaled.with_instances(_in_context(scaled, state["context"])),

@@ -56,7 +56,7 @@ def train_head(bags: Bags, y: Tensor, scores: Tensor, networks: bool) -> tuple[T
 def _assign(beliefs: Tensor, bags: Bags, allowed: Tensor, required: Tensor, areas: Tensor) -> Tensor:
     """Soft labels among each image's own terms. Without the fair share, one term takes everything."""
     need = _FAIR_SHARE * required / allowed.sum(1, keepdim=True).clamp_min(1)
-    need = need * torch.where((allowed > required).any(1, keepdim=True), 0.1, 1)  # a lesion may be small
+    need = torch.where((allowed > required).any(1, keepdim=True), 0.1 * need, need)  # a lesion may be small
     labels = _normalised(beliefs.clamp_min(1e-6) * allowed[bags.bag_index])
     for _ in range(5):
         boost = (need / bag_sum(labels * areas, bags.sizes).clamp_min(1e-9)).clamp(1, 100)
