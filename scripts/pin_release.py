@@ -1,4 +1,4 @@
-"""Record what a release promises: its public names, signatures and flags, and some pickles.
+"""Record what a release promises: its public names, signatures and flags, some pickles, and its masks.
 
     python scripts/pin_release.py tests/fixtures/release-N
 
@@ -9,15 +9,17 @@ import inspect
 import json
 import pickle
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import pin_masks
 import typer
 
 import torchmil
 from torchmil.cli.app import app
 
-_MODULES = ("", ".functional", ".nn", ".io", ".evaluation", ".report", ".demo")
+_MODULES = ("", ".functional", ".nn", ".io", ".evaluation", ".report", ".demo", ".inputs")
 _IMAGES = Path(__file__).parents[1] / "tests" / "fixtures" / "format-1" / "images"
 
 
@@ -33,7 +35,7 @@ def public_names() -> dict[str, Any]:
     """Every public name, with the methods and properties that torchmil defines on its classes."""
     names = {}
     for suffix in _MODULES:
-        module = getattr(torchmil, suffix[1:]) if suffix else torchmil
+        module = import_module(f"torchmil{suffix}")
         for name in module.__all__:
             value = getattr(module, name)
             names[f"torchmil{suffix}.{name}"] = _parameters(value)
@@ -82,3 +84,4 @@ if __name__ == "__main__":
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in record.items())
         (folder / file).write_text("{\n" + ",\n".join(lines) + "\n}\n")
     (folder / "fitted.pickle").write_bytes(pickle.dumps(_pickles()))
+    pin_masks.record(folder)

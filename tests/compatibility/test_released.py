@@ -52,8 +52,10 @@ def test_no_name_argument_or_flag_has_gone(release):
         )
 
 
-def test_pickles_predict_as_they_did_and_can_be_saved_and_fitted_again(tmp_path):
-    kept, paths = pickle.loads((FIRST / "fitted.pickle").read_bytes()), torchmil.io.find_images(IMAGES)
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_pickles_predict_as_they_did_and_can_be_saved_and_fitted_again(release, tmp_path):
+    kept = pickle.loads((release / "fitted.pickle").read_bytes())
+    paths = torchmil.io.find_images(IMAGES)
     for learner, bags, probabilities, answers in kept["learners"]:
         learner.save(tmp_path / "learner")
         for model in (learner, torchmil.load(tmp_path / "learner", "cpu")):
