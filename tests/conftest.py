@@ -1,12 +1,15 @@
 """Fixtures that several folders of tests share."""
 
 import csv
+import socket
+import subprocess
+import sys
 from typing import NamedTuple
 
 import pytest
 from PIL import Image
 
-from torchmil import Annotator, CitationKNN, NCut
+from torchmil import Annotator, CitationKNN
 from torchmil.cli import main
 from torchmil.demo import make_mosaics
 
@@ -29,6 +32,24 @@ def cli(capsys, device):
         except SystemExit as stop:
             status = stop.code
         return Result(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def torchrun():
+    """Run a script or a module on two ranks, and return its stdout."""
+
+    def run(*arguments):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+        address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+        command = [*launcher, *address, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
 
     return run
 
@@ -60,7 +81,9 @@ def folder(tmp_path_factory, mosaics):
 
 @pytest.fixture(scope="session")
 def annotator(folder, mosaics, device):
-    return Annotator(NCut(6), "dwt", CitationKNN(), device=device).fit(folder / "images", mosaics.terms)
+    return Annotator(features="dwt", learner=CitationKNN(), device=device).fit(
+        folder / "images", mosaics.terms
+    )
 
 
 @pytest.fixture(scope="session")

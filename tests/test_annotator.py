@@ -78,7 +78,7 @@ def test_a_dataset_is_read_only_a_little_ahead(annotator):
 
 def test_labels_find_their_files_by_name(annotator, folder, device):
     paths, labels = find_images(folder / "images"), read_labels(folder / "labels.csv")
-    shuffled = Annotator(NCut(6), "dwt", CitationKNN(), device=device).fit(paths[::-1], labels)
+    shuffled = Annotator(features="dwt", learner=CitationKNN(), device=device).fit(paths[::-1], labels)
     np.testing.assert_allclose(shuffled.predict_proba(paths), annotator.predict_proba(paths), atol=1e-4)
     assert not hasattr(shuffled.learner, "classes_") and shuffled.learner_ is not shuffled.learner
 
@@ -90,7 +90,7 @@ def test_paths_and_labels_meet_by_name_in_any_container(annotator, folder, mosai
         (np.array([str(path) for path in paths[::-1]]), by_name),
         (torch.utils.data.Subset(paths, range(29, -1, -1)), folder / "labels.csv"),
     ):
-        fitted = Annotator(NCut(6), "dwt", CitationKNN(), device=device).fit(images, terms)
+        fitted = Annotator(features="dwt", learner=CitationKNN(), device=device).fit(images, terms)
         np.testing.assert_allclose(fitted.predict_proba(paths), annotator.predict_proba(paths), atol=1e-4)
 
 

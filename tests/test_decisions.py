@@ -91,15 +91,23 @@ def stained(patients, seed):
 
 
 def test_a_source_that_follows_the_patient_counts_for_little(device):
-    (train, y, groups), (test, truth, _) = stained(12, 1), stained(30, 2)
-    weighed, equal = (
-        SetKernelGP(weigh_sources=flag, device=device).fit(train, y, groups=groups) for flag in (True, False)
-    )
-    assert weighed.source_weights_["colour"] < 0.2 * weighed.source_weights_["texture"]
-    better, worse = (
-        roc_auc_score(truth, numpy(model.predict_proba(test))[:, 1]) for model in (weighed, equal)
-    )
-    assert better > 0.9 and better > worse + 0.05
+    """With under a fifth of the weight, the stain may do at most a fifth of the harm that it does unweighed.
+
+    Among 12 patients, the stain can follow the disease by chance, so three cohorts are averaged.
+    """
+    test, truth, _ = stained(30, 0)
+    areas = []
+    for seed in (1, 2, 3):
+        train, y, groups = stained(12, seed)
+        weighed = SetKernelGP(weigh_sources=True, device=device).fit(train, y, groups=groups)
+        equal = SetKernelGP(weigh_sources=False, device=device).fit(train, y, groups=groups)
+        unstained = SetKernelGP(device=device).fit(train.select(["texture"]), y, groups=groups)
+        assert weighed.source_weights_["colour"] < 0.2 * weighed.source_weights_["texture"]
+        pairs = (weighed, test), (equal, test), (unstained, test.select(["texture"]))
+        areas.append([roc_auc_score(truth, numpy(model.predict_proba(bags))[:, 1]) for model, bags in pairs])
+    better, worse, best = np.mean(areas, 0)
+    assert best - better < 0.2 * (best - worse)
+    assert better > 0.93 and better > worse + 0.05
 
 
 def test_groups_reach_the_inner_folds_of_cross_val_score(monkeypatch):

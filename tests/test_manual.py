@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import sys
 from doctest import ELLIPSIS, OutputChecker
 from pathlib import Path
@@ -9,9 +10,11 @@ from pathlib import Path
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from PIL import Image
 from pin_release import flags
 
 import torchmil
+from torchmil.demo import make_mosaics
 from torchmil.io import Labels, read_labels
 
 ROOT = Path(__file__).parents[1]
@@ -22,21 +25,35 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+@pytest.fixture(scope="module")
+def unseen():
+    return make_mosaics(12, unseen=True)
+
+
+def save(mosaics, prefix):
+    """Write the images at half size, and return their rows for a table of labels."""
+    paths = [Path(f"{prefix}{i:02}.png") for i in range(len(mosaics.images))]
+    for path, image in zip(paths, mosaics.images):
+        Image.fromarray(image[::2, ::2]).save(path)
+    return "".join(f"{path.name},{';'.join(terms)}\n" for path, terms in zip(paths, mosaics.terms))
+
+
 @pytest.fixture
-def workplace(folder, tmp_path, monkeypatch):
-    """The files that the examples name."""
-    for name in ("images", "new_images"):
-        (tmp_path / name).symlink_to(folder / "images")
-    for name in ("train.csv", "test.csv"):
-        (tmp_path / name).symlink_to(folder / "labels.csv")
+def workplace(folder, unseen, tmp_path, monkeypatch):
+    """The files that the examples name. The test images and the new ones share no pixel with the others."""
     monkeypatch.chdir(tmp_path)
+    shutil.copytree(folder / "images", "images")
+    shutil.copy(folder / "labels.csv", "train.csv")
+    Path("test.csv").write_text("image,terms\n" + save(unseen, "images/test"))
+    Path("new_images").mkdir()
+    save(unseen, "new_images/m")
     return tmp_path
 
 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
-def test_python_examples_give_what_their_comments_say(page, workplace, mosaics):
+def test_python_examples_give_what_their_comments_say(page, workplace):
     """A line such as ``print(x)  # 3`` must print 3, where "..." stands for any text."""
     code, printed = "\n".join(blocks(page, "python")), {}
 
@@ -50,7 +67,8 @@ def test_python_examples_give_what_their_comments_say(page, workplace, mosaics):
         assert OutputChecker().check_output(claim, printed[number], ELLIPSIS), (claim, printed[number])
 
 
-def test_the_readmes_commands_give_the_right_terms(workplace, cli, mosaics):
+def test_the_readmes_commands_give_the_right_terms(workplace, cli, unseen):
+    Path("train.csv").write_text("image,terms\n" + save(make_mosaics(120), "images/m"))  # as in the demo
     lines = [line for block in blocks(PAGES[0], "sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("torchmil ")]
     results = {command[0]: cli(*command) for command in commands}
@@ -59,9 +77,12 @@ def test_the_readmes_commands_give_the_right_terms(workplace, cli, mosaics):
         "evaluate": 0,
         "annotate": 0,
     }
-    assert float(results["evaluate"].out.split("\nMAP")[1].split()[0]) > 0.95
-    assert (read_labels("predictions.csv").matrix == Labels.from_terms(mosaics.terms).matrix).mean() > 0.95
-    assert len(list((workplace / "overlays").iterdir())) == 30
+    assert "trained on" not in results["evaluate"].err
+    # Guessing gives a MAP of about 0.4, and gets about 0.6 of the marks right.
+    assert float(results["evaluate"].out.split("\nMAP")[1].split()[0]) > 0.85
+    truth = Labels.from_terms(unseen.terms)
+    assert (read_labels("predictions.csv").matrix_for(truth.terms) == truth.matrix).mean() > 0.85
+    assert len(list((workplace / "overlays").iterdir())) == 12
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -51,8 +51,11 @@ def test_a_lesion_is_masked_at_the_images_own_resolution_and_the_rest_is_none(le
     image, disc = section(99, 0.25, side=256)
     (result,) = lesions.annotate([image])
     assert result.mask.shape == result.term_map("tumour").shape == (256, 256)
-    assert set(np.unique(result.mask)) == {-1, 0} and iou(result.mask == 0, disc) > 0.93
-    assert result.areas["tumour"] == pytest.approx(np.pi / 16, abs=0.0125)  # half a working pixel all round
+    assert set(np.unique(result.mask)) == {-1, 0}
+    # The model decides on 64 x 64 pixels, where the radius is 16, so the border may stray by half of one.
+    growth = (16.5 / 16) ** 2
+    assert iou(result.mask == 0, disc) > 1 / growth
+    assert result.areas["tumour"] == pytest.approx(np.pi / 16, rel=growth - 1)
     assert result.term_map("tumour")[disc].mean() > 0.7 > 0.3 > result.term_map("tumour")[~disc].mean()
 
 

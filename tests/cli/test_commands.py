@@ -13,7 +13,7 @@ import torchmil
 from torchmil.cli import main
 from torchmil.extraction.streaming import stream
 
-QUICK = ("--features", "dwt", "--regions", 6, "--learner", "citation-knn")
+QUICK = ("--features", "dwt", "--learner", "citation-knn")
 
 
 def rows(text):
@@ -185,3 +185,21 @@ def test_piped_results_are_utf8_in_any_locale(tmp_path, monkeypatch, device):
     monkeypatch.setattr("sys.stdout", pipe)
     main(["annotate", str(tmp_path / "m"), str(tmp_path / "b.csv"), "--device", str(device)])
     assert pipe.buffer.getvalue().decode().startswith("image,terms,опухоль")
+
+
+@pytest.mark.parametrize(
+    ("options", "affinity", "regions"),
+    [
+        ("", "features", 16),
+        ("--affinity colour", "colour", 10),
+        ("--affinity features --regions 5", "features", 5),
+        ("--regions 16", "colour", 16),
+        ("--segmenter ncut", "colour", 10),
+    ],
+)
+def test_the_options_choose_the_cut(cli, folder, tmp_path, options, affinity, regions):
+    given = "--labels", folder / "labels.csv", "--size", 32, "--out", tmp_path / "m", *QUICK
+    result = cli("fit", folder / "images", *given, *options.split())
+    model = torchmil.load(tmp_path / "m")
+    assert (model.segmenter.affinity, model.segmenter.regions) == (affinity, regions)
+    assert result.status == 0 and model.region_model_.has_head == (affinity == "features")

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -16,7 +15,7 @@ from PIL import Image
 import torchmil
 from torchmil.io import read_bags
 
-OPTIONS = ("--features", "dwt", "--regions", "6")
+OPTIONS = ("--features", "dwt")
 TRAIN = Path(__file__).parents[2] / "scripts" / "train.py"
 
 
@@ -39,23 +38,6 @@ def assert_same_bags(found, expected):
     assert a.names == b.names
     # Another number of threads changes the rounding, which may flip a near-tie in a cut.
     assert np.mean([x.shape == y.shape and torch.allclose(x, y, atol=1e-3) for x, y in zip(a, b)]) > 0.95
-
-
-def torchrun(*arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    done = subprocess.run([*launcher, *map(str, arguments)], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_shards_stand_in_for_their_images(cli, folder, annotator, model, tmp_path):
@@ -145,7 +127,7 @@ def test_a_killed_extraction_resumes_to_the_same_result(cli, many, tmp_path, dev
     assert_same_bags(killed, tmp_path / "whole")
 
 
-def test_two_ranks_extract_and_annotate_as_one_process_does(cli, many, model, tmp_path, device):
+def test_two_ranks_extract_and_annotate_as_one_process_does(cli, torchrun, many, model, tmp_path, device):
     on = ("--device", device.type)
     assert (
         torchrun("-m", "torchmil", "extract", many, "--out", tmp_path / "two", *OPTIONS, *on).count(
@@ -162,7 +144,7 @@ def test_two_ranks_extract_and_annotate_as_one_process_does(cli, many, model, tm
     )
 
 
-def test_training_on_two_ranks_learns_and_resumes(folder, tmp_path, device):
+def test_training_on_two_ranks_learns_and_resumes(torchrun, folder, tmp_path, device):
     common = [
         folder / "images",
         "--labels",

@@ -2,8 +2,6 @@
 
 import csv
 import io
-import socket
-import subprocess
 import sys
 
 import numpy as np
@@ -102,20 +100,10 @@ dist.destroy_process_group()
 """
 
 
-def test_two_ranks_fit_and_compare_as_one_process_does(cohort):
+def test_two_ranks_fit_and_compare_as_one_process_does(torchrun, cohort):
     """Batches of two and of one bag leave a rank without any."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     (cohort / "ranks.py").write_text(RANKS)
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    done = subprocess.run(
-        [sys.executable, *launcher, f"--master-port={port}", "ranks.py"],
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr
+    torchrun("ranks.py")
     bags, labels = torchmil.io.open_bags("bags"), torchmil.io.read_labels("train.csv")
     bags = bags[[bags.names.index(name) for name in labels.images]]
     alone = torchmil.CLAM(hidden=8, dropout=0.0, batch_size=2, epochs=1).fit(bags, labels)
@@ -125,3 +113,9 @@ def test_two_ranks_fit_and_compare_as_one_process_does(cohort):
         np.testing.assert_allclose(shared.predict_proba(bags), alone.predict_proba(bags), atol=1e-4)
         assert shared.history_[-1] == pytest.approx(alone.history_[-1], abs=1e-4)
         np.testing.assert_allclose(np.load(f"folds{rank}.npy"), rows.confidences[0], atol=1e-4)
+
+
+def test_the_fit_command_on_two_ranks_writes_one_model_that_has_learned(torchrun, cohort):
+    out = torchrun("-m", "torchmil", *FIT, "--epochs", 1, "--device", "cpu")
+    assert out.count("Learned 'tumour' from 21 bags") == 1
+    assert torchmil.load("model.safetensors", "cpu").score("bags", "valid.csv") > 0.9  # chance is about 0.5

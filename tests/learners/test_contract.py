@@ -102,7 +102,11 @@ def test_classes_follow_scikit_learn(name, device):
     )
     learner.fit(TRAIN, 2 * Y[:, 0] - 1)
     assert learner.predict_proba(TEST).shape == (40, 2) and learner.instance_scores(TEST)[0].shape[1] == 2
-    assert set(learner.predict(TEST)) == {-1, 1} and learner.score(TEST, 2 * TEST_Y[:, 0] - 1) >= 0.8
+    assert set(learner.predict(TEST)) == {-1, 1}
+    # Even a bag's mean holds the witness at over three deviations, so nine in ten can be told apart.
+    # The accuracy on 40 bags would be uncertain by 0.05; on 400, it is by 0.015.
+    many, truth = planted(400, seed=1)
+    assert learner.score(many, 2 * truth[:, 0] - 1) > 0.85
 
 
 def test_it_works_in_scikit_learns_searches(name, device):

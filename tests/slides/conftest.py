@@ -14,6 +14,14 @@ def pieces():
 
 
 @pytest.fixture(scope="session")
+def fields(pieces):
+    """Images of 64 x 64 pixels at 0.5 microns, and their terms."""
+    corners = [(0, 0), (0, 64), (64, 0), (64, 64)]
+    images = [piece[y : y + 64, x : x + 64] for kind in pieces for piece in kind for x, y in corners]
+    return images, [["stroma"]] * 16 + [["lesion"]] * 16
+
+
+@pytest.fixture(scope="session")
 def cohort(tmp_path_factory, pieces):
     """train/, labels.csv, and new/ with 0.tif (clear) and 1.tif (a lesion, at 0.25). Not to be changed."""
     root, rng = tmp_path_factory.mktemp("cohort"), np.random.default_rng(1)

@@ -89,14 +89,24 @@ def test_a_saved_model_keeps_its_stain_normalisation_and_forgets_the_files_resol
     assert not np.allclose(loaded.predict_proba(cohort / "new"), expected)
 
 
-def test_a_model_of_fields_goes_across_a_slide(cli, cohort, pieces, tmp_path, device):
-    fields = [
-        piece[y : y + 64, x : x + 64] for kind in pieces for piece in kind for x in (0, 64) for y in (0, 64)
-    ]
-    model = Annotator(NCut(2), "color_moments", LinearProbe(), device=device).fit(
-        fields, [["stroma"]] * 16 + [["lesion"]] * 16
-    )
-    model.save(tmp_path / "m")
+@pytest.mark.parametrize("task", ["classes", "terms"])
+def test_a_swept_slides_confidence_follows_its_lesion(cohort, fields, task, device):
+    model = Annotator(NCut(2), "color_moments", LinearProbe(), task=task, device=device).fit(*fields)
+    model.set_params(tiling=Tiling(0.5, 64, overlap=0))
+    clear, diseased = model.annotate(cohort / "new")
+    truth = np.load(cohort / "truth.npy")
+    assert model.predict_proba(cohort / "new")[1] == pytest.approx(list(diseased.scores.values()))
+    assert clear.terms == ["stroma"]
+    if task == "classes":  # the mean of the fields, which is the share of the tissue
+        share = (truth == 1).sum() / (truth >= 0).sum()
+        assert diseased.scores["lesion"] - clear.scores["lesion"] == pytest.approx(share, rel=0.5)
+        assert sum(diseased.scores.values()) == pytest.approx(1)
+    else:  # the most confident fields, which lie wholly in the lesion
+        assert sorted(diseased.terms) == ["lesion", "stroma"] and diseased.scores["lesion"] > 0.9
+
+
+def test_a_model_of_fields_goes_across_a_slide(cli, cohort, fields, tmp_path, device):
+    Annotator(NCut(2), "color_moments", LinearProbe(), device=device).fit(*fields).save(tmp_path / "m")
     result = cli(
         "annotate", tmp_path / "m", cohort / "new/1.tif", "--mpp", 0.5, "--tile", 64, "--outlines", tmp_path
     )
