@@ -11,7 +11,7 @@ from sklearn.model_selection import GroupKFold, cross_val_score
 
 import torchmil
 from torchmil import Annotator, Bags, InputError, Labels, LinearProbe, SetKernelGP
-from torchmil.decisions.thresholds import top_terms
+from torchmil.tasks.thresholds import top_terms
 
 
 def clouds(count, seed, classes=3):

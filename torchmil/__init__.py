@@ -5,8 +5,8 @@
 
 import lazy_loader
 
-from torchmil import moved
+from torchmil import released
 from torchmil.version import __version__ as __version__
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-moved.install()
+released.install()

@@ -1,6 +1,6 @@
-"""What the Annotator says about one image."""
+"""What the Annotator says about one image, slide or patient."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -8,13 +8,14 @@ import numpy as np
 from PIL import Image
 
 from torchmil.bags.layouts import Layout, RegionMap, Tiles
-from torchmil.drawing.overlays import overlay
+from torchmil.drawing.captions import Caption
+from torchmil.drawing.overlays import image_heat_map, image_overlay
+from torchmil.drawing.slides import slide_overlay, slide_panels
 from torchmil.errors import InputError
 from torchmil.io.images.pixels import encode
 from torchmil.io.images.reading import Picture
 from torchmil.localization.masks import Localizer
-from torchmil.localization.outlines import outlines
-from torchmil.slides.maps import SlideMap, map_tiles
+from torchmil.localization.slide_maps import SlideMap, map_tiles
 
 
 @dataclass(eq=False)
@@ -34,6 +35,7 @@ class Annotation:
         swept: the joined maps of a slide's fields, if a model of images went across it.
         unfamiliar: whether the image is blank, or unlike anything in training. Its mask is then empty.
         located: what draws its masks, if the model has more to go on than ``region_scores``.
+        parts: for a patient, an annotation for each file. Each has the patient's terms, and its own maps.
     """
 
     name: str
@@ -48,14 +50,39 @@ class Annotation:
     swept: SlideMap | None = field(default=None, repr=False, kw_only=True)
     unfamiliar: bool = field(default=False, repr=False, kw_only=True)
     located: Localizer | None = field(default=None, repr=False, kw_only=True)
+    parts: tuple["Annotation", ...] = field(default=(), repr=False, kw_only=True)
+
+    @cached_property
+    def _map(self) -> Localizer | SlideMap | None:
+        """The one source of the mask, the areas, the outlines and the heat maps. None for plain bags."""
+        if isinstance(self.layout, RegionMap):
+            columns = [_caption(self).column(term) for term in self.terms]
+            return self.located or Localizer(self.layout, self.region_scores, columns, self.source)
+        if self.layout is None or not self.layout.are_places():
+            return None
+        if self.swept is not None:
+            return replace(self.swept, tiles=self.layout)  # which a pickle of the second release lacks
+        earned = np.array([term in self.terms for term in self.scores])
+        return map_tiles(self.layout, self.region_scores, earned, self.exclusive)
+
+    def _required_map(self) -> Localizer | SlideMap:
+        if self._map is not None:
+            return self._map
+        if self.parts:
+            raise InputError(f"{self.name} is a bag of several files; take the map of each of its parts")
+        raise InputError(f"{self.name} is a bag of features, so it has no pixels")
 
     @property
     def localizer(self) -> Localizer:
         """What gives the mask and the maps of an image, at any size."""
-        if not isinstance(self.layout, RegionMap):
-            raise InputError(f"{self.name} is a bag of features, so it has no pixels")
-        earned = [self._column(term) for term in self.terms]
-        return self.located or Localizer(self.layout, self.region_scores, earned, self.source)
+        if not isinstance(found := self._required_map(), Localizer):
+            raise InputError(f"{self.name} is a slide, and has a slide_map instead")
+        return found
+
+    @property
+    def slide_map(self) -> SlideMap | None:
+        """The scores over a slide, or over a bag's coordinates. None for anything else."""
+        return self._map if isinstance(self._map, SlideMap) else None
 
     @cached_property
     def mask(self) -> np.ndarray | None:
@@ -64,98 +91,95 @@ class Annotation:
         Only the image's own terms appear. It is computed on first use, and is None for plain bags.
         A slide of over 67 megapixels is halved until it has no more.
         """
-        if (slide := self.slide_map) is not None:
-            return slide.mask(*slide.picture_shape)
-        return self.localizer.mask(*self.layout.size) if isinstance(self.layout, RegionMap) else None
+        return None if self._map is None else self._map.full_mask
 
     def term_map(self, term: str) -> np.ndarray:
         """``(H, W)`` float32 in 0..1: how much each pixel looks like a term, present or not."""
-        if (slide := self.slide_map) is not None:
-            return slide.term_map(self._column(term), *slide.picture_shape)
-        localizer = self.localizer
-        return localizer.term_map(self._column(term), *localizer.layout.size)
+        found = self._required_map()
+        return found.term_map(_caption(self).column(term), *found.picture_shape)
 
     @cached_property
     def areas(self) -> dict[str, float] | None:
-        """Every term's share of the image, or of a slide's tissue, by the `mask`. None for plain bags."""
-        if self.slide_map is not None:
-            return dict(zip(self.scores, self.slide_map.shares().tolist()))
-        if self.mask is None:
+        """Every term's share of the image, or of a slide's or a patient's tissue. None for plain bags."""
+        maps: list[Any] = [each._map for each in self.parts or [self]]  # noqa: SLF001
+        if any(found is None for found in maps):
             return None
-        counts = np.bincount(self.mask.ravel() + 1, minlength=len(self.scores) + 1)[1:]
-        return dict(zip(self.scores, (counts / self.mask.size).tolist()))
+        sizes = [found.tissue_mm2 for found in maps]
+        weights = np.array([found.area for found in maps] if None in sizes else sizes)
+        shares = weights / max(weights.sum(), 1e-12) @ [found.shares() for found in maps]
+        return dict(zip(self.scores, shares.tolist()))
 
     @cached_property
     def areas_mm2(self) -> dict[str, float] | None:
-        """Every term's area on a slide in square millimetres. None if the scale is not known."""
-        tissue = None if self.slide_map is None else self.slide_map.tissue_mm2
-        return (
-            None if tissue is None else {term: tissue * share for term, share in (self.areas or {}).items()}
-        )
+        """Every term's area on a slide, or on a patient's slides, in mm². None if the scale is not known."""
+        tissue = [each.slide_map and each.slide_map.tissue_mm2 for each in self.parts or [self]]
+        if None in tissue or self.areas is None:
+            return None
+        return {term: sum(tissue) * share for term, share in self.areas.items()}  # type: ignore[arg-type]
 
     def outlines(self) -> dict[str, Any]:
         """The `mask` as a GeoJSON FeatureCollection that QuPath imports, in the image's own pixels."""
-        if (slide := self.slide_map) is not None:
-            if isinstance(self.layout, Tiles) and self.layout.in_microns:
-                raise InputError(
-                    f"{self.name}: has coordinates in microns, and outlines are in pixels; "
-                    "give --slide-folder or --slide-mpp"
-                )
-            return outlines(slide.labels, list(self.scores), (slide.grid.cell,) * 2, mpp=slide.mpp)
-        if self.mask is None:
-            raise InputError(f"{self.name} is a bag of features, so it has no pixels to outline")
-        return outlines(self.mask, list(self.scores))
+        if isinstance(self.layout, Tiles) and self.layout.in_microns:
+            raise InputError(
+                f"{self.name}: has coordinates in microns, and outlines are in pixels; "
+                "give --slide-folder or --slide-mpp"
+            )
+        return self._required_map().outlines(list(self.scores))
 
     @cached_property
     def centres(self) -> np.ndarray | None:
         """``(regions, 2)``: the ``coords``, or for an image each region's mean x and y in its own pixels."""
         if self.coords is not None or not isinstance(self.layout, RegionMap):
             return self.coords
-        ids, scale = self.layout.ids.numpy(), np.divide(self.layout.size, self.layout.ids.shape)
-        sums = [
-            np.bincount(ids.ravel(), axis.ravel() + 0.5) * step
-            for axis, step in zip(np.indices(ids.shape), scale)
-        ]
-        return (np.stack(sums[::-1], 1) / np.bincount(ids.ravel()).clip(1)[:, None]).round(1)
-
-    def _column(self, term: str) -> int:
-        if term not in self.scores:
-            raise KeyError(f"{term!r} is not one of the model's terms")
-        return list(self.scores).index(term)
-
-    @cached_property
-    def slide_map(self) -> SlideMap | None:
-        """The scores over a slide, or over a bag's coordinates. None for anything else."""
-        if self.swept is not None or not isinstance(self.layout, Tiles):
-            return self.swept
-        if not (np.isfinite(self.layout.coords) & (self.layout.coords >= 0)).all():
-            return None  # these are no places on a slide
-        earned = np.array([term in self.terms for term in self.scores])
-        return map_tiles(self.layout, self.region_scores, earned, self.exclusive)
+        return self.layout.centres()
 
     @property
     def regions(self) -> np.ndarray | None:
         """``(H, W)`` int64 at the size of the user's image, enlarged on each access. None for plain bags."""
-        return (
-            self.layout.at(*self.layout.size).astype(np.int64) if isinstance(self.layout, RegionMap) else None
-        )
+        if not isinstance(self.layout, RegionMap):
+            return None
+        return self.layout.at(*self.layout.size).astype(np.int64)
 
     def top_region(self, term: str) -> int:
         """The region that did most to earn a term."""
-        return int(self.region_scores[:, self._column(term)].argmax())
+        return int(self.region_scores[:, _caption(self).column(term)].argmax())
 
     def canvas(self, side: int | None) -> tuple[Image.Image, np.ndarray]:
-        """The image with its longer side at ``side``, and its regions at that size, to draw on.
-
-        The image is plain grey if only its regions were stored. Without a side, it has its own size.
-        """
-        if not isinstance(self.layout, RegionMap):
-            raise InputError(f"{self.name} is a bag of features, so there is no picture to draw on")
-        scale = 1 if side is None else side / max(self.layout.size)
-        height, width = (max(1, round(length * scale)) for length in self.layout.size)
-        picture = self.localizer.sharpest(height, width) or Image.new("RGB", (1, 1), "grey")
-        return picture.resize((width, height), Image.Resampling.BICUBIC), self.layout.at(height, width)
+        """The image with its longer side at ``side``, and its regions at that size, to draw on."""
+        return self.localizer.canvas(side)
 
     def _repr_png_(self) -> bytes | None:
-        drawable = isinstance(self.layout, RegionMap) or self.slide_map is not None
-        return encode(overlay(self, side=420), "PNG") if drawable else None
+        return None if self._map is None else encode(overlay(self, side=420), "PNG")
+
+
+def overlay(annotation: Annotation, *, side: int | None = 640) -> Image.Image:
+    """The image with its `mask` drawn as outlines with a light fill, and a legend.
+
+    A dot marks the region that did most to earn each term. The legend gives each term's confidence, and
+    its share of the image.
+
+    Args:
+        annotation: of an image; or of a slide, which gets its heat maps beside the outlines.
+        side: the longer side of the result in pixels, or None for the image's own size.
+    """
+    if annotation.slide_map is not None:
+        return slide_overlay(annotation.slide_map, _caption(annotation), side)
+    return image_overlay(annotation.localizer, _caption(annotation), side)
+
+
+def heat_map(annotation: Annotation, term: str, *, side: int | None = 640) -> Image.Image:
+    """The image coloured by one term's `term_map`, dark at 0 and bright at 1, with a colour bar.
+
+    Args:
+        annotation: of an image or a slide.
+        term: any of the model's terms.
+        side: the longer side of the result in pixels, or None for the image's own size.
+    """
+    caption = _caption(annotation)
+    if annotation.slide_map is not None:
+        return slide_panels(annotation.slide_map, caption, [term], side)
+    return image_heat_map(annotation.localizer, caption.column(term), side)
+
+
+def _caption(annotation: Annotation) -> Caption:
+    return Caption(annotation.name, annotation.terms, annotation.scores, annotation.unfamiliar)

@@ -1,6 +1,7 @@
 """Our error type, and the checks that raise it in the same words everywhere."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from numbers import Integral, Real
 from typing import Any
@@ -76,6 +77,17 @@ def listing(items: Iterable[object], limit: int = 8) -> str:
 def reraise(position: int, error: InputError) -> None:
     """The `OnError` that stops at the first failure."""
     raise error
+
+
+@contextmanager
+def reporting(position: int, on_error: OnError) -> Iterator[None]:
+    """Hand one input's error to ``on_error``. A missing extra is no fault of that input, and is raised."""
+    try:
+        yield
+    except MissingExtraError:
+        raise
+    except InputError as error:
+        on_error(position, error)
 
 
 def one_line(error: BaseException) -> str:

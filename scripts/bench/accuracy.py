@@ -24,7 +24,6 @@ from bench.tables import heading, row
 from torchmil import JSEG, Annotator, NCut
 from torchmil.evaluation.assessment import assess
 from torchmil.functional import average_hausdorff
-from torchmil.inputs import as_inputs
 from torchmil.io import find_images, read_image
 from torchmil.io.bags.shards import ShardFolder
 from torchmil.kernels.color import rgb_to_luv
@@ -82,7 +81,7 @@ def accuracy(extractions: Extractions, repeats: int | None) -> None:
         for learner in learners:
             annotator = Annotator(learner=learner_named(learner), device=extractions.device)
             annotator.fit(shards, datasets.labels(name, "train"))
-            scores = assess(annotator, as_inputs(shards), datasets.labels(name, "test"), None, None)
+            scores = assess(annotator, shards, datasets.labels(name, "test"), None, None)
             row(name, features, learner, *(scores.get(key, "") for key in _MEASURES))
         if features == DINO and name == "msrc":
             probe = _probe(name, partial(_image_means, name, shards))

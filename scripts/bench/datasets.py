@@ -14,10 +14,10 @@ from torchmil import Bags, Labels, NCut
 from torchmil.errors import reraise
 from torchmil.extraction import Extractor
 from torchmil.extraction.files import fingerprint
-from torchmil.inputs import as_inputs
-from torchmil.inputs.sharding import extract_to_folder
 from torchmil.io import find_images, read_bags, read_image, read_labels
+from torchmil.jobs.extract import extract_to_folder
 from torchmil.runtime.ranks import Ranks
+from torchmil.sources import as_source
 
 
 def folder(name: str) -> Path:
@@ -47,8 +47,8 @@ class Extractions:
     def shards(self, name: str, features: str | Sequence[str], segmenter: Any = None) -> Path:
         extractor = Extractor(segmenter or NCut(), features, 384).place(self.device, None)
         out = self.cache / f"{name}-{fingerprint(extractor)[:12]}"
-        images = as_inputs(folder(name) / "images")
-        extract_to_folder(images, extractor, out, Ranks(self.device), reraise, None)
+        images = as_source(folder(name) / "images").through(extractor, None)
+        extract_to_folder(images, out, Ranks(self.device), reraise)
         return out
 
     def splits(
@@ -56,7 +56,7 @@ class Extractions:
     ) -> list[tuple[Bags, np.ndarray]]:
         """The bags and the label matrix of the training split, and of the test split."""
         shards = self.shards(name, features, segmenter)
-        bags, inputs = read_bags(shards)[0].to(self.device), as_inputs(shards)
+        bags, inputs = read_bags(shards)[0].to(self.device), as_source(shards)
         terms = labels(name, "train").terms
         paired = [inputs.pair(labels(name, split)) for split in ("train", "test")]
         return [(bags[pair.positions], pair.labels.matrix_for(terms)) for pair in paired]

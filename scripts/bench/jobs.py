@@ -13,9 +13,10 @@ from bench import datasets
 from bench.tables import duration, heading, row
 from bench.timing import Clock
 from torchmil import GPMIL, Bags, CitationKNN, Ensemble, NCut, RegionFeatures
+from torchmil.errors import reraise
 from torchmil.extraction import Extractor
-from torchmil.inputs import as_inputs
 from torchmil.io import read_image
+from torchmil.sources import as_source
 
 
 def _compare(name: str, ours: float, other: str, theirs: float) -> None:
@@ -34,11 +35,10 @@ def _start_up(clock: Clock) -> None:
 
 
 def _fitting(clock: Clock) -> None:
-    inputs = as_inputs(datasets.folder("msrc") / "images")
+    inputs = as_source(datasets.folder("msrc") / "images")
     positions, labels, _ = inputs.pair(datasets.labels("msrc", "train"))
-    extract = partial(
-        inputs.load, Extractor(NCut(), "classic", 384).place(clock.device, None), positions, None, False
-    )
+    extractor = Extractor(NCut(), "classic", 384).place(clock.device, None)
+    extract = partial(inputs.through(extractor, False).gather, positions, reraise)
     bags, y = extract().bags, labels.matrix
     _compare(
         "`Ensemble().fit`, msrc",

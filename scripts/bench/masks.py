@@ -10,7 +10,6 @@ from bench.datasets import Extractions
 from bench.tables import heading, row
 from torchmil import Annotation, Annotator
 from torchmil.evaluation.assessment import assess
-from torchmil.inputs import as_inputs
 from torchmil.io.images.masks import read_mask
 
 _MEASURES = {
@@ -38,9 +37,7 @@ def _measure(name: str, features: str, extractions: Extractions) -> None:
         (lambda result, truth: errors.append(_tumour_share_error(result))) if name == "lung_he" else None
     )
     truth = root / "masks", root / "mask_values.csv"
-    scores = assess(
-        annotator, as_inputs(root / "images"), datasets.labels(name, "test"), truth, None, observe
-    )
+    scores = assess(annotator, root / "images", datasets.labels(name, "test"), truth, None, observe)
     row(name, features, *(scores[key] for key in _MEASURES), float(np.mean(errors)) if errors else "")
 
 

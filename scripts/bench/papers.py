@@ -11,7 +11,6 @@ from sklearn.model_selection import StratifiedShuffleSplit
 from bench.datasets import Extractions
 from bench.tables import heading, row, spread
 from torchmil import EBMIL, GPMIL, JSEG, Bags, CitationKNN, DiverseDensity, MIBoosting, NCut, OneNormSVM
-from torchmil.evaluation.comparison import select_sources
 from torchmil.learners.core.scaling import ScaledBags, fit_scaling
 
 # Yuan, Wang and Song's MAP on COREL's 20 categories.
@@ -47,7 +46,7 @@ def _principal_components(train: Bags, test: Bags) -> list[Bags]:
 
 def _paper_2_split(train: Bags, y: np.ndarray, test: Bags) -> dict[str, torch.Tensor]:
     """Every scheme's confidences for one half split."""
-    single = {name: [select_sources(bags, [name]) for bags in (train, test)] for name in train.sources}
+    single = {name: [bags.select([name]) for bags in (train, test)] for name in train.sources}
     schemes = {
         "Diverse Density": (DiverseDensity(), single["correlogram"]),
         "1-norm SVM": (OneNormSVM(), single["correlogram"]),
@@ -101,8 +100,8 @@ def paper1(extractions: Extractions, repeats: int | None) -> None:
         for count, seed in ((count, seed) for count in counts for seed in seeds):
             (train, y), (test, truth) = extractions.splits(name, ["dwt", "sift"], NCut(count, seed=seed))
             for source, learner in ((s, m) for s in ("dwt", "sift") for m in (CitationKNN, GPMIL)):
-                model = learner(seed=seed).fit(select_sources(train, [source]), y)
-                confidence = model.predict_proba(select_sources(test, [source])).cpu()
+                model = learner(seed=seed).fit(train.select([source]), y)
+                confidence = model.predict_proba(test.select([source])).cpu()
                 scores[source, learner.__name__, count].append(measure(truth, confidence))
         heading(
             f"Zhang et al.'s design on {name}: {title} on the test split, {len(seeds)} seeds",

@@ -15,10 +15,10 @@ from torchmil import Annotation, Annotator, Tiling
 from torchmil.errors import reraise
 from torchmil.extraction import TileExtractor
 from torchmil.extraction.files import fingerprint
-from torchmil.inputs import as_inputs
-from torchmil.inputs.sharding import extract_to_folder
+from torchmil.jobs.extract import extract_to_folder
 from torchmil.runtime.ranks import Ranks
 from torchmil.slides.composed import GLASS, compose_slide, patchwork, write_pyramid
+from torchmil.sources import as_source
 
 SIZE, COUNTS = (2016, 1568), {"train": 24, "test": 20, "shifted": 20}
 SCANNERS = (1, 1, 2, 2)  # 0.5 and 0.25 microns per pixel, for both labels
@@ -103,7 +103,8 @@ def scores(results: list[Annotation], slides: Path) -> tuple[float, float]:
 def bags(work: Extractions, slides: Path, tiling: Tiling, features: str) -> Path:
     extractor = TileExtractor(tiling, features).place(work.device, None)
     out = work.cache / f"slides-{slides.parent.name}-{slides.name}-{fingerprint(extractor)[:12]}"
-    extract_to_folder(as_inputs(slides), extractor, out, Ranks(work.device), reraise, None)
+    source = as_source(slides).tiled(tiling).through(extractor, None)
+    extract_to_folder(source, out, Ranks(work.device), reraise)
     return out
 
 

@@ -16,7 +16,6 @@ from bench.tables import duration, heading, row
 from bench.timing import Clock
 from torchmil import Annotator, Tiling
 from torchmil.extraction import TileExtractor
-from torchmil.extraction.tiles import extract_slide
 from torchmil.io import open_slide
 from torchmil.slides.composed import GLASS, compose_slide, paint_tissue, write_pyramid
 
@@ -66,7 +65,7 @@ def slides(clock: Clock, size: tuple[int, int] = (5600, 4480)) -> None:
 
         def extract() -> None:
             with open_slide(path) as slide:
-                extract_slide(extractor, slide)
+                extractor.extract_slide(slide, extractor.tiling, None)
 
         count = len(open_slide(path).tiles(Tiling()))
         with torch.autocast("cuda", torch.bfloat16, enabled=clock.device.type == "cuda"):

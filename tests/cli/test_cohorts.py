@@ -7,7 +7,9 @@ from PIL import Image
 
 from torchmil import Annotator, Bags, InputError, Labels, LinearProbe
 from torchmil.cli import main
-from torchmil.cli.common import TableOptions, open_labelled, open_unlabelled
+from torchmil.cli.opening import open_labelled, open_unlabelled
+from torchmil.cli.options import InputOptions
+from torchmil.errors import reraise
 from torchmil.inputs import bag_by
 
 FIT = "fit slides --labels patients.csv --slides slides.csv --label-column status --learner linear-probe"
@@ -27,13 +29,13 @@ def cohort(tmp_path, monkeypatch):
 
 
 def patients_of(cohort):
-    table = TableOptions(cohort / "patients.csv", ["status"], slides=cohort / "slides.csv", bag_by="patient")
-    return open_labelled(cohort / "slides", table)
+    patients = {"slides": cohort / "slides.csv", "bag_by": "patient"}
+    return open_labelled(InputOptions([cohort / "slides"], cohort / "patients.csv", ["status"], **patients))
 
 
 def test_a_patients_bag_holds_the_instances_of_all_their_slides(cohort):
     inputs, labels = patients_of(cohort)
-    bags = inputs.load(None, range(6), None, False).bags
+    bags = inputs.gather(range(6), reraise).bags
     assert bags.names == labels.images == [f"p{i}" for i in range(6)]
     assert bags[1][:, 0].tolist() == [1] * 2 + [7] * 8
     np.testing.assert_equal(labels.matrix_for(["high"])[:, 0], [0, 0, 0, 1, 1, np.nan])
@@ -42,7 +44,7 @@ def test_a_patients_bag_holds_the_instances_of_all_their_slides(cohort):
 def test_a_patient_with_an_unreadable_slide_is_reported_and_left_out(cohort):
     (cohort / "slides/s07.npy").write_bytes(b"broken")
     failed = {}
-    assert patients_of(cohort)[0].load(None, range(6), failed.__setitem__, False).positions == [0, 2, 3, 4, 5]
+    assert patients_of(cohort)[0].gather(range(6), failed.__setitem__).positions == [0, 2, 3, 4, 5]
     assert list(failed) == [1] and "s07.npy" in str(failed[1])
 
 
@@ -52,7 +54,7 @@ def test_slides_that_differ_give_their_patient_every_term():
     with pytest.warns(UserWarning, match="'p' differ"):
         inputs, merged = bag_by(bags, labels, "who")
     assert merged.matrix.tolist() == [[1, 1], [0, 0]]
-    assert inputs.load(None, [0], None, False).bags[0][:, 0].tolist() == [0, 2]
+    assert inputs.gather([0], reraise).bags[0][:, 0].tolist() == [0, 2]
 
 
 def test_images_merge_into_patients(tmp_path):
@@ -90,8 +92,8 @@ def test_a_slide_table_alone_gives_the_patients_to_annotate(cohort):
     np.save("slides/stray.npy", np.ones((1, 3), dtype=np.float32))
     with pytest.warns(UserWarning, match="no row for 1 .*stray"):
         inputs = open_unlabelled(
-            [cohort / "slides"], TableOptions(slides=cohort / "slides.csv", bag_by="patient")
+            InputOptions([cohort / "slides"], slides=cohort / "slides.csv", bag_by="patient")
         )
     assert (inputs.names[2], inputs.members[2]) == ("p2", [2, 8])
     with pytest.raises(InputError, match="--bag-by needs --slides"):
-        open_unlabelled([cohort / "slides"], TableOptions(bag_by="patient"))
+        open_unlabelled(InputOptions([cohort / "slides"], bag_by="patient"))

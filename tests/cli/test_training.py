@@ -11,8 +11,9 @@ from samples import planted
 
 import torchmil
 from torchmil.cli import training
-from torchmil.decisions.suggestion import most_useful, uncertainty
+from torchmil.decisions.suggestion import most_useful
 from torchmil.learners.core import checkpoints, neural
+from torchmil.tasks import Terms
 
 
 @pytest.fixture
@@ -76,7 +77,7 @@ def test_suggest_lists_only_unlabelled_images_as_text(cli, cohort):
 
 def test_suggestions_are_doubtful_and_varied():
     looks = torch.eye(4).repeat_interleave(5, 0)  # four kinds of five copies
-    doubt = uncertainty(torch.tensor([0.5, 0.6, 0.7, 0.999]).repeat_interleave(5)[:, None], False)
+    doubt = Terms().uncertainty(torch.tensor([0.5, 0.6, 0.7, 0.999]).repeat_interleave(5)[:, None])
     assert [row // 5 for row in most_useful(doubt, looks, 3)] == [0, 1, 2]
     assert most_useful(doubt, looks, 1, labelled=looks[:1])[0] // 5 == 1
     assert sorted(most_useful(doubt, looks, 99)) == list(range(20))

@@ -5,7 +5,7 @@ from sklearn import metrics
 from torchmil import InputError
 from torchmil.evaluation import bootstrap, score_classes, score_terms, summarize
 from torchmil.evaluation.bootstrap import Bootstrap
-from torchmil.evaluation.weighted import Outcomes, class_measures, term_measures, top_k_measures
+from torchmil.measures.weighted import Outcomes, class_measures, term_measures, top_k_measures
 
 
 def resamples(images, count):

@@ -11,11 +11,12 @@ from samples import numpy, quick
 
 from torchmil import Annotator, Bags, InputError, Labels
 from torchmil.bags.disk import DiskBags
+from torchmil.errors import reraise
 from torchmil.evaluation import compare
-from torchmil.inputs import as_inputs, bag_by, stores
 from torchmil.io import open_bags, read_bags
 from torchmil.learners.core import neural, survey
 from torchmil.learners.core.scaling import ScaledBags, fit_scaling
+from torchmil.sources import as_source, bag_by, base
 
 Y = np.arange(8) % 2
 
@@ -93,12 +94,12 @@ def test_patients_with_a_bad_file_are_left_out_as_in_memory(cohort, monkeypatch)
         file["features"][699, 0] = np.nan
     (inputs, _), results = bag_by(cohort, labels(), "patient"), []
     for limit in (2**30, 0):
-        monkeypatch.setattr(stores, "IN_MEMORY", limit)
+        monkeypatch.setattr(base, "IN_MEMORY", limit)
         errors = {}
-        results.append(stores.open_store(inputs, None, range(4), errors.__setitem__, False))
+        results.append(inputs.gather(range(4), errors.__setitem__))
         assert list(errors) == [2] and "s6.h5" in str(errors[2]) and results[-1].positions == [0, 1, 3]
     assert isinstance(results[1].bags, DiskBags)
-    assert_same(results[1].in_memory(), results[0].bags)
+    assert_same(results[1].bags.read_bags(slice(None)), results[0].bags)
 
 
 def test_fit_and_compare_hold_one_bag_at_a_time(cohort, monkeypatch):
@@ -110,7 +111,7 @@ def test_fit_and_compare_hold_one_bag_at_a_time(cohort, monkeypatch):
         )
 
     expected, most, read = run(), [], DiskBags.read_bags
-    monkeypatch.setattr(stores, "IN_MEMORY", 0)
+    monkeypatch.setattr(base, "IN_MEMORY", 0)
     monkeypatch.setattr("torchmil.learners.core.term_model.MIB", 8)
     monkeypatch.setattr(DiskBags, "read_bags", lambda *given: most.append(len(bags := read(*given))) or bags)
     found = run()
@@ -120,12 +121,12 @@ def test_fit_and_compare_hold_one_bag_at_a_time(cohort, monkeypatch):
 
 
 def test_extracted_bags_are_fitted_from_disk(monkeypatch):
-    inputs = as_inputs(Path(__file__).parents[1] / "fixtures/format-1/bags")
-    expected = stores.open_store(inputs, inputs.stored_extractor(), [1, 2, 6], None, False)
-    monkeypatch.setattr(stores, "IN_MEMORY", 0)
-    found = stores.open_store(inputs, inputs.stored_extractor(), [1, 2, 6], None, False)
+    inputs = as_source(Path(__file__).parents[1] / "fixtures/format-1/bags")
+    expected = inputs.gather([1, 2, 6], reraise)
+    monkeypatch.setattr(base, "IN_MEMORY", 0)
+    found = inputs.gather([1, 2, 6], reraise)
     assert isinstance(found.bags, DiskBags)
-    assert_same(found.in_memory(), expected.bags)
+    assert_same(found.bags.read_bags(slice(None)), expected.bags)
 
 
 def test_a_file_that_changes_or_goes_is_named(cohort):

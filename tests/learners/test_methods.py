@@ -14,7 +14,6 @@ from sklearn.metrics import roc_auc_score
 from torchmil import EBMIL, GPMIL, Bags, CitationKNN, Ensemble, InputError, OneNormSVM, SetKernelGP
 from torchmil.decisions.calibration import Calibrator
 from torchmil.decisions.folds import assign_folds
-from torchmil.decisions.thresholds import choose_thresholds
 from torchmil.evaluation import score_terms
 from torchmil.functional import average_hausdorff
 from torchmil.learners.core.boosting import boost
@@ -23,6 +22,7 @@ from torchmil.learners.core.ridge import ridge
 from torchmil.learners.core.scaling import ScaledBags, fit_scaling
 from torchmil.learners.core.set_kernels import exact_distances, self_likeness
 from torchmil.learners.one_norm_svm import _solve
+from torchmil.tasks.thresholds import choose_thresholds
 
 
 def test_sources_get_equal_variance_and_histograms_one_factor(device):

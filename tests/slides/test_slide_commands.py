@@ -15,9 +15,9 @@ from PIL import Image
 import torchmil
 from torchmil import Annotator, LinearProbe, NCut, Tiling
 from torchmil.bags.layouts import Tiles
+from torchmil.localization.slide_maps import Blend, map_tiles
 from torchmil.report import Report
 from torchmil.slides.composed import GLASS, write_pyramid
-from torchmil.slides.maps import Blend, map_tiles
 
 OPTIONS = ("--mpp", 1, "--tile", 32, "--features", "color_moments")
 

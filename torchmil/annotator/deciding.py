@@ -1,78 +1,56 @@
-"""The part of an Annotator that turns confidences into answers."""
+"""From a model's confidences to its answers: by thresholds, as the top few, or as sets."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.exceptions import NotFittedError
 
+from torchmil.annotator.model import Model
 from torchmil.decisions.sets import conformal_cut
-from torchmil.decisions.tasks import TASKS
-from torchmil.decisions.thresholds import top_terms
 from torchmil.errors import InputError, check_count
 from torchmil.runtime.arrays import to_numpy
+from torchmil.tasks import TASKS, Terms
 
 
-class Deciding:
-    """Thresholds, top-k and sets, for a fitted learner."""
+def thresholds(model: Model) -> np.ndarray:
+    """The confidence that each term needs. A learner of the user's own may have none, and gets 0.5."""
+    found = getattr(model.learner, "thresholds_", np.full(len(model.terms), 0.5))
+    return to_numpy(found).astype(np.float32)
 
-    task_ = "terms"
-    _by_threshold = False  # whether the user has assigned thresholds
-    terms_: list[str]
-    learner_: Any
-    top_k: int | None
 
-    def _check_fitted(self) -> None:
-        if not hasattr(self, "learner_"):
-            raise NotFittedError("this Annotator is not fitted yet: call fit first")
+def decide(model: Model, confidences: Any) -> np.ndarray:
+    """``(B, T)`` booleans: which terms the confidences earn."""
+    check_count("top_k", model.top_k, optional=True)
+    task = TASKS[model.task]()
+    scores = torch.from_numpy(np.array(confidences, dtype=np.float32))
+    if model.top_k is not None:
+        frequencies = getattr(model.learner, "frequencies_of_terms_", None)
+        return task.best(scores, None if frequencies is None else frequencies.cpu(), model.top_k).numpy()
+    rule = Terms() if model.by_threshold else task
+    return rule.decide(scores, torch.from_numpy(thresholds(model))).numpy()
 
-    @property
-    def thresholds_(self) -> np.ndarray:
-        self._check_fitted()
-        found = getattr(self.learner_, "thresholds_", np.full(len(self.terms_), 0.5))
-        return to_numpy(found).astype(np.float32)
 
-    @thresholds_.setter
-    def thresholds_(self, values: Any) -> None:
-        given, count = np.asarray(values, dtype=np.float32), len(self.thresholds_)
-        if given.shape not in ((), (count,)) or not ((given >= 0) & (given <= 1)).all():
-            raise InputError(f"thresholds must be one number in 0..1, or {count} of them; got {values!r}")
-        device = getattr(getattr(self.learner_, "thresholds_", None), "device", "cpu")
-        self.learner_.thresholds_, self._by_threshold = (
-            torch.tensor(np.resize(given, count), device=device),
-            True,
+def sets(model: Model, confidences: Any, coverage: float) -> list[list[str]]:
+    """For each bag, the terms that hold the truth at that rate, by conformal prediction."""
+    if (record := getattr(model.learner, "conformal_", None)) is None:
+        raise InputError(
+            "sets need held-out scores, which this model lacks: it comes from an older torchmil, or its "
+            "learner makes none. Fit it again with the default learner, or with Ensemble([your learner])"
         )
+    scores = np.asarray(confidences, dtype=np.float32).reshape(-1, len(model.terms))
+    chosen = TASKS[model.task]().sets(scores, conformal_cut(to_numpy(record), coverage))
+    return ranked(model, scores, chosen)
 
-    def decide(self, confidences: Any) -> np.ndarray:
-        """Which terms the confidences earn: the ``top_k``, the best class, or those over their thresholds."""
-        check_count("top_k", self.top_k, optional=True)
-        thresholds, scores = (
-            torch.from_numpy(self.thresholds_),
-            torch.from_numpy(np.array(confidences, dtype=np.float32)),
-        )
-        if self.top_k is not None:
-            frequencies = (
-                getattr(self.learner_, "frequencies_of_terms_", None) if self.task_ == "terms" else None
-            )
-            return top_terms(scores, None if frequencies is None else frequencies.cpu(), self.top_k).numpy()
-        return TASKS["terms" if self._by_threshold else self.task_]().decide(scores, thresholds).numpy()
 
-    def sets_from(self, confidences: Any, coverage: float) -> list[list[str]]:
-        """`predict_sets`, for ``(images, terms)`` confidences that you already have."""
-        self._check_fitted()
-        if (record := getattr(self.learner_, "conformal_", None)) is None:
-            raise InputError(
-                "sets need held-out scores, which this model lacks: it comes from an older torchmil, or its "
-                "learner makes none. Fit it again with the default learner, or with Ensemble([your learner])"
-            )
-        scores = np.asarray(confidences, dtype=np.float32).reshape(-1, len(self.terms_))
-        cut = np.float32(conformal_cut(to_numpy(record), coverage))
-        # An image has some class, so an empty set could only be wrong.
-        return self._ranked(
-            scores,
-            scores >= (np.minimum(cut, scores.max(1, keepdims=True)) if self.task_ == "classes" else cut),
-        )
+def ranked(model: Model, confidences: np.ndarray, chosen: np.ndarray) -> list[list[str]]:
+    """Each bag's chosen terms, most confident first."""
+    orders = np.argsort(-confidences, axis=1, kind="stable")
+    return [[model.terms[t] for t in order[marks[order]]] for order, marks in zip(orders, chosen)]
 
-    def _ranked(self, confidences: np.ndarray, chosen: np.ndarray) -> list[list[str]]:
-        orders = np.argsort(-confidences, axis=1, kind="stable")
-        return [[self.terms_[t] for t in order[marks[order]]] for order, marks in zip(orders, chosen)]
+
+def check_decisions(model: Model, coverage: float | None) -> None:
+    """Refuse a ``top_k`` or a coverage that the model cannot give, before any input is read."""
+    nothing = np.zeros((0, len(model.terms)))
+    decide(model, nothing)
+    if coverage is not None:
+        sets(model, nothing, coverage)

@@ -1,40 +1,44 @@
-"""The Annotator: fitting, streaming inputs through it, saving and loading."""
+"""The Annotator, which is the public face of fitting, predicting and deciding."""
 
 import html
-import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+import torch
 from sklearn.base import BaseEstimator, clone
+from sklearn.exceptions import NotFittedError
 
 from torchmil.annotation import Annotation
-from torchmil.annotator.answering import Answering
-from torchmil.annotator.stages import new_extractor
-from torchmil.annotator.sweeping import sweep
-from torchmil.decisions.tasks import TASKS, choose_task
-from torchmil.errors import InputError, OnError, check_count
-from torchmil.extraction import Batch, Extractor, TileExtractor
-from torchmil.inputs import Inputs, as_inputs
-from torchmil.inputs.exemplars import Exemplar, find_exemplars
-from torchmil.inputs.slides import common_origin, extractor_origin
-from torchmil.inputs.stores import open_store, training_arguments
+from torchmil.annotator import deciding, fitting
+from torchmil.annotator.exemplars import Exemplar, find_exemplars
+from torchmil.annotator.known_patients import KnownPatients
+from torchmil.annotator.model import Model, read_model, write_model
+from torchmil.annotator.predicting import Predictor
+from torchmil.annotator.sweeping import Sweep
+from torchmil.errors import InputError, OnError, check_count, reraise
+from torchmil.extraction import Batch, Stages
 from torchmil.io.atomic import PathLike
-from torchmil.learners.core.base import Learner
-from torchmil.learners.ensemble import Ensemble
-from torchmil.localization.region_model import fit_region_model
-from torchmil.persistence import Model, read_model, write_model
+from torchmil.localization.region_model import RegionModel
+from torchmil.released import RENAMED_ATTRIBUTES
 from torchmil.runtime import Device, resolve_device
-from torchmil.runtime.progress import Progress, progress_bar
+from torchmil.runtime.progress import Progress
 from torchmil.slides.tiling import Tiling
+from torchmil.sources import Source, as_source
+from torchmil.sources.origins import Origin, common_origin
+
+# The parts of a `Model` that an Annotator keeps as fitted attributes, with an underscore at the end.
+_FITTED = [name for name in Model._fields if name not in ("seed", "top_k")]
 
 
-class Annotator(Answering, BaseEstimator):
+class Annotator(BaseEstimator):
     """Learns to annotate images from image-level terms, and shows which region earned each.
 
     ``images`` is a sequence or a Dataset of paths, PIL images, ``(H, W, C)`` arrays or ``(C, H, W)``
-    tensors, of any sizes, and is streamed. It may also be `Bags`, or the path of a folder of images,
-    feature files or extracted bags. Results are NumPy arrays on every device.
+    tensors, of any sizes, and is streamed. It may also be `Bags`; a folder, or a list of folders, of images,
+    slides or feature files; extracted bags; or the patients that ``inputs.bag_by`` makes of any of these.
+    Results are NumPy arrays on every device.
 
     Args:
         segmenter: by default ``NCut(16, affinity="features")``.
@@ -56,14 +60,25 @@ class Annotator(Answering, BaseEstimator):
         task_: "terms" or "classes".
         thresholds_: the confidence that each term needs. Assign to it to trade precision for recall.
             Classes go by the highest confidence instead, until you assign to it.
+        by_threshold_: whether you have assigned to ``thresholds_``.
         learner_: the fitted learner.
         extractor_: the module from images to bags and regions, or None after fitting on plain bags.
         origin_: the encoder and the scale of the tiles that it was fitted on, as far as they are known.
         region_model_: which regions are familiar and which term each shows, or None for plain bags.
         exemplars_: the training regions that an `EBMIL` chose as prototypes.
+        patients_: hashes of the training patients' ids, by which ``evaluate`` warns of a leak; or None.
     """
 
+    learner_: Any
+    terms_: list[str]
+    extractor_: Any
     exemplars_: list[Exemplar]
+    # Pickles of earlier releases lack some of these.
+    task_ = "terms"
+    by_threshold_ = False
+    origin_: Origin | None = None
+    region_model_: RegionModel | None = None
+    patients_: KnownPatients | None = None
 
     def __init__(
         self,
@@ -80,9 +95,17 @@ class Annotator(Answering, BaseEstimator):
         seed: int = 0,
         progress: Progress = None,
     ) -> None:
-        self.segmenter, self.features, self.learner, self.size = segmenter, features, learner, size
-        self.batch_size, self.device, self.seed, self.progress = batch_size, device, seed, progress
-        self.task, self.top_k, self.tiling = task, top_k, tiling
+        self.segmenter = segmenter
+        self.features = features
+        self.learner = learner
+        self.size = size
+        self.batch_size = batch_size
+        self.device = device
+        self.seed = seed
+        self.progress = progress
+        self.task = task
+        self.top_k = top_k
+        self.tiling = tiling
 
     def fit(
         self, images: Any, terms: Any, *, groups: Any = None, on_error: OnError | None = None, **training: Any
@@ -98,93 +121,83 @@ class Annotator(Answering, BaseEstimator):
             training: ``validation``, ``patience``, ``callback``, ``checkpoint`` and ``distributed``, for the
                 learner's ``fit``. Here ``validation`` is a pair ``(images, terms)``, or a share.
         """
-        inputs = as_inputs(images)
-        labelled = inputs.pair(terms, groups)
-        if not labelled.labels.terms:
-            raise InputError("no image has any term, so there is nothing to learn")
-        device = resolve_device(self.device)
-        task = choose_task(self.task, labelled.labels.matrix, labelled.labels.images).name
+        source = as_source(images).tiled(self.tiling)
+        labelled = source.pair(terms, groups)
+        task = fitting.task_for(self.task, labelled.labels)
         check_count("top_k", self.top_k, optional=True)
-        learner = Ensemble(seed=self.seed) if self.learner is None else clone(self.learner, safe=False)
-        if isinstance(learner, type) or not hasattr(learner, "predict_proba"):
-            raise InputError(f"learner must be a learner such as GPMIL(), got {self.learner!r}")
-        extractor = new_extractor(self, inputs)
-        options = training_arguments(learner, training, extractor, labelled.labels.terms, self.progress)
-        batch = open_store(inputs, extractor, labelled.positions, on_error, self.progress)
-        _, labels, groups = labelled.only(batch.positions)
-        options |= {} if groups is None else {"groups": groups}
-        if isinstance(learner, Learner):
-            learner.device = learner.device or str(device)
-            if "task" in inspect.signature(learner.fit).parameters:
-                options["task"] = task
-            options["terms"] = labels.terms
-        learner.fit(
-            batch.bags if isinstance(learner, Learner) else batch.in_memory(), labels.matrix, **options
-        )
-        exemplars = find_exemplars(learner, inputs, batch.positions, extractor)
-        origin = extractor_origin(extractor) or common_origin(
-            [inputs.origin(i) for i in batch.positions], [inputs.names[i] for i in batch.positions]
-        )
-        regions = fit_region_model(learner, batch.bags, labels.matrix, groups, extractor, self.seed)
-        return self._keep(
-            Model(learner, labels.terms, extractor, exemplars, task=task, origin=origin, region_model=regions)
-        )
+        learner = fitting.new_learner(self.learner, self.seed, resolve_device(self.device))
+        fitting.check_training(learner, training)
+        stages = Stages(**{name: getattr(self, name) for name in Stages._fields})
+        extractor = source.new_extractor(stages)
+        source = source.through(extractor, self.progress)
+        patients = KnownPatients.of(labelled)
+        if isinstance(training.get("validation"), tuple | list):
+            held_out, truth = training["validation"]
+            held_out = (
+                as_source(held_out).tiled(_tiling(extractor, self.tiling)).through(extractor, self.progress)
+            )
+            training["validation"] = fitting.gather_validation(
+                held_out, truth, labelled.labels.terms, patients
+            )
+        positions, bags = source.gather(labelled.positions, on_error or reraise)
+        _, labels, groups = labelled.only(positions)
+        model = fitting.fit_model(learner, bags, labels, groups, task, self.seed, extractor, **training)
+        exemplars = find_exemplars(learner, source, positions)
+        origin = common_origin({source.names[i]: source.origin(i) for i in positions})
+        return self._keep(model._replace(exemplars=exemplars, origin=origin, patients=patients))
 
     @classmethod
     def from_model(cls, model: Model) -> Self:
         """A fitted Annotator from its parts."""
-        stages: Any = model.extractor and {
-            name: getattr(model.extractor, name, None) for name in ("segmenter", "features", "size", "tiling")
-        }
-        return cls._keep(
-            cls(
-                **stages or {},
-                learner=clone(model.learner, safe=False),
-                seed=model.seed,
-                task=model.task,
-                top_k=model.top_k,
-            ),
-            model,
-        )
+        names = () if model.extractor is None else ("segmenter", "features", "size", "tiling")
+        stages = {name: getattr(model.extractor, name) for name in names}
+        learner = clone(model.learner, safe=False)
+        annotator = cls(**stages, learner=learner, seed=model.seed, task=model.task, top_k=model.top_k)
+        return cls._keep(annotator, model)
 
     def _keep(self, model: Model) -> Self:
-        self.learner_, self.terms_, self.task_ = model.learner, list(model.terms), model.task
-        self._by_threshold, self.origin_ = model.by_threshold, model.origin
-        self.region_model_ = model.region_model
-        self.extractor_, self.exemplars_ = model.extractor, list(model.exemplars)
+        model = model._replace(terms=list(model.terms), exemplars=list(model.exemplars))
+        for name in _FITTED:
+            setattr(self, f"{name}_", getattr(model, name))
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        renamed = {"_extractor": "extractor_", "_exemplars": "exemplars_"}  # since the first release
-        super().__setstate__(
-            vars(Annotator()) | {renamed.get(name, name): value for name, value in state.items()}
-        )
+        renamed = {RENAMED_ATTRIBUTES.get(name, name): value for name, value in state.items()}
+        super().__setstate__(vars(Annotator()) | renamed)
 
-    def _prepare(self) -> None:
-        if isinstance(self.extractor_, TileExtractor):
-            self.extractor_.expect(self.tiling, self.progress)
+    @property
+    def thresholds_(self) -> np.ndarray:
+        return deciding.thresholds(model_of(self))
 
-    def _sweeps(self, inputs: Inputs) -> bool:
-        """Whether a model of images is to go across slides."""
-        return self.tiling is not None and inputs.has_pixels and type(self.extractor_) is Extractor
+    @thresholds_.setter
+    def thresholds_(self, values: Any) -> None:
+        count = len(self.thresholds_)
+        given = np.asarray(values, dtype=np.float32)
+        if given.shape not in ((), (count,)) or not ((given >= 0) & (given <= 1)).all():
+            raise InputError(f"thresholds must be one number in 0..1, or {count} of them; got {values!r}")
+        device = getattr(getattr(self.learner_, "thresholds_", None), "device", "cpu")
+        self.learner_.thresholds_ = torch.tensor(np.resize(given, count), device=device)
+        self.by_threshold_ = True
 
-    def _batches(self, inputs: Inputs, positions: Sequence[int], on_error: OnError | None) -> Iterator[Batch]:
-        self._prepare()
-        with progress_bar(len(positions), "annotating", self.progress) as bar:
-            for batch in inputs.batches(self.extractor_, positions, on_error):
-                yield batch
-                bar.update(len(batch.positions))
+    def decide(self, confidences: Any) -> np.ndarray:
+        """Which terms the confidences earn: the ``top_k``, the best class, or those over their thresholds."""
+        return deciding.decide(model_of(self), confidences)
+
+    def sets_from(self, confidences: Any, coverage: float) -> list[list[str]]:
+        """`predict_sets`, for ``(images, terms)`` confidences that you already have."""
+        return deciding.sets(model_of(self), confidences, coverage)
 
     def predict_proba(self, images: Any) -> np.ndarray:
         """``(images, terms)`` confidences."""
-        self._check_fitted()
-        inputs, parts = as_inputs(images), [np.zeros((0, len(self.terms_)))]
-        if self._sweeps(inputs):
-            return np.array([list(each.scores.values()) for each in self.iter_annotate(inputs)], np.float32)
-        for batch in self._batches(inputs, range(len(inputs)), None):
-            self._check_width(inputs, batch)
-            parts.append(self._confidences(self.learner_.predict_proba(batch.bags), batch.bags)[0])
-        return np.concatenate(parts).astype(np.float32)
+        source, predictor = prepare(self, images)
+        return self._confidences(source, predictor, range(len(source)))
+
+    def _confidences(self, source: Source, predictor: Predictor, positions: Sequence[int]) -> np.ndarray:
+        parts = [np.zeros((0, len(self.terms_)), dtype=np.float32)]
+        for batch in source.stream(positions, reraise, "annotating"):
+            predictor.check(source, batch)
+            parts.append(predictor.confidences(batch.bags))
+        return np.concatenate(parts)
 
     def predict(self, images: Any) -> np.ndarray:
         """``(images, terms)`` of 0 and 1, as `decide` chooses."""
@@ -196,15 +209,15 @@ class Annotator(Answering, BaseEstimator):
         For classes, a list holds the true one with probability ``coverage``. For terms, it holds that
         share of the true ones on average. This assumes that new images are drawn like the training images.
         """
-        self.sets_from(np.zeros((0, len(self.thresholds_))), coverage)  # fail before the long work
+        deciding.check_decisions(model_of(self), coverage)
         return self.sets_from(self.predict_proba(images), coverage)
 
     def score(self, images: Any, terms: Any) -> float:
         """Accuracy for classes, and otherwise mean average precision. ``terms`` is as in `fit`."""
-        inputs = as_inputs(images)
-        positions, labels, _ = inputs.pair(terms)
-        found = [list(result.scores.values()) for _, result in self.enumerate_annotations(inputs, positions)]
-        return TASKS[self.task_]().score(labels.matrix_for(self.terms_), np.array(found))
+        source, predictor = prepare(self, images)
+        positions, labels, _ = source.pair(terms)
+        confidences = self._confidences(source, predictor, positions)
+        return predictor.task.score(labels.matrix_for(self.terms_), confidences)
 
     def annotate(self, images: Any, *, on_error: OnError | None = None) -> list[Annotation]:
         """One `Annotation` per image. ``on_error`` is as in `fit`."""
@@ -218,25 +231,20 @@ class Annotator(Answering, BaseEstimator):
         self, images: Any, positions: Sequence[int] | None = None, *, on_error: OnError | None = None
     ) -> Iterator[tuple[int, Annotation]]:
         """As `iter_annotate`, with each image's position, and for only the rising ``positions`` if given."""
-        self._check_fitted()
-        inputs = as_inputs(images)
-        positions = range(len(inputs)) if positions is None else positions
-        if self._sweeps(inputs):
-            return sweep(self, inputs, positions, on_error)
-        return self._annotated(inputs, self._batches(inputs, positions, on_error))
+        source, predictor = prepare(self, images)
+        positions = range(len(source)) if positions is None else positions
+        return predictor.annotate(source, source.stream(positions, on_error or reraise, "annotating"))
 
     def annotate_blocks(
-        self, inputs: Inputs, blocks: Sequence[Sequence[int]], on_error: OnError | None
+        self, inputs: Any, blocks: Sequence[Sequence[int]], on_error: OnError | None
     ) -> Iterator[Iterator[tuple[int, Annotation]]]:
         """`enumerate_annotations` for each block of positions. None depends on the other blocks."""
-        self._prepare()
-        if self._sweeps(inputs):
-            return (sweep(self, inputs, block, on_error) for block in blocks)
-        return (self._annotated(inputs, each) for each in inputs.blocks(self.extractor_, blocks, on_error))
+        source, predictor = prepare(self, inputs)
+        return (predictor.annotate(source, each) for each in source.read_blocks(blocks, on_error or reraise))
 
-    def _annotated(self, inputs: Inputs, batches: Iterable[Batch]) -> Iterator[tuple[int, Annotation]]:
-        for batch in batches:
-            yield from zip(batch.positions, self.annotate_batch(inputs, batch))
+    def annotate_batch(self, inputs: Source, batch: Batch) -> list[Annotation]:
+        """The annotations of bags that have already been read from ``inputs``."""
+        return [result for _, result in Predictor(model_of(self)).annotate(inputs, [batch])]
 
     def to(self, device: Device) -> Self:
         """Move to another device."""
@@ -253,22 +261,7 @@ class Annotator(Answering, BaseEstimator):
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically, with all that ``torchmil.load`` needs to annotate."""
-        self._check_fitted()
-        write_model(
-            path,
-            Model(
-                self.learner_,
-                self.terms_,
-                self.extractor_,
-                self.exemplars_,
-                self.seed,
-                self.task_,
-                self.top_k,
-                self._by_threshold,
-                self.origin_,
-                self.region_model_,
-            ),
-        )
+        write_model(path, model_of(self))
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, str]:
         """In a notebook, a fitted Annotator shows its stages and its terms."""
@@ -276,9 +269,8 @@ class Annotator(Answering, BaseEstimator):
             return dict(super()._repr_mimebundle_(**kwargs))
         rows = {"learner": repr(self.learner_)}
         if self.extractor_ is not None:
-            features = getattr(self.extractor_.features, "names", [type(self.extractor_.features).__name__])
             cut = self.extractor_.segmenter or self.tiling
-            rows = {"regions": repr(cut), "features": ", ".join(features), **rows}
+            rows = {"regions": repr(cut), "features": ", ".join(self.extractor_.feature_names), **rows}
         rows["terms (threshold)"] = ", ".join(
             f"{t} ({cut:.2f})" for t, cut in zip(self.terms_, self.thresholds_)
         )
@@ -288,6 +280,40 @@ class Annotator(Answering, BaseEstimator):
             f'<table class="tex2jax_ignore mathjax_ignore"><caption>Fitted Annotator</caption>{body}</table>'
         )
         return {"text/plain": repr(self), "text/html": table}
+
+
+def model_of(annotator: Annotator) -> Model:
+    """The fitted parts of an Annotator."""
+    if not hasattr(annotator, "learner_"):
+        raise NotFittedError("this Annotator is not fitted yet: call fit first")
+    parts = {name: getattr(annotator, f"{name}_") for name in _FITTED}
+    return Model(**parts, seed=annotator.seed, top_k=annotator.top_k)
+
+
+def prepare(annotator: Annotator, images: Any) -> tuple[Source, Predictor]:
+    """The images as a source that is ready to be read, and the predictor for its bags."""
+    model = model_of(annotator)
+    tiling = _tiling(model.extractor, annotator.tiling)
+    source = as_source(images).tiled(tiling)
+    fitted_on_images = model.extractor is not None and model.extractor.tiling is None
+    if fitted_on_images and tiling is not None and source.has_pixels:
+        sweep = Sweep(model, tiling)
+        return source.through(sweep, annotator.progress), sweep
+    return source.through(model.extractor, annotator.progress), Predictor(model)
+
+
+def _tiling(extractor: Any, asked: Tiling | None) -> Tiling | None:
+    """How slides are to be read. A model of tiles keeps its own tiling, but for the slides' resolution."""
+    if extractor is None or extractor.tiling is None:
+        return asked
+    fitted = extractor.tiling.settings()
+    for key, value in (asked or extractor.tiling).settings().items():
+        if value != fitted[key]:
+            raise InputError(
+                f"the model was fitted with {key}={fitted[key]}, so it cannot take tiles with {key}={value}; "
+                "leave that option out"
+            )
+    return replace(extractor.tiling, slide_mpp=asked.slide_mpp if asked else None)
 
 
 def load(

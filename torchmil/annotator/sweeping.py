@@ -1,92 +1,83 @@
 """Apply a model that was fitted on images across a slide, field by field."""
 
-from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from torchmil.annotation import Annotation
-from torchmil.errors import InputError, MissingExtraError, OnError, reraise
-from torchmil.extraction.tiles import lay_tiles, open_item, read_tiles, tile_progress
-from torchmil.inputs import Images, Inputs
+from torchmil.annotator.model import Model
+from torchmil.annotator.predicting import Predictor, Scores
+from torchmil.bags import Bags
+from torchmil.errors import InputError, reraise
+from torchmil.extraction import Batch, View
+from torchmil.extraction.tile_reading import lay_tiles, read_tiles
 from torchmil.io.slides.slide import Slide
-from torchmil.slides.maps import Blend
+from torchmil.localization.slide_maps import Blend
+from torchmil.runtime.arrays import to_numpy
+from torchmil.runtime.progress import Progress
 from torchmil.slides.tiling import Tiling
-
-if TYPE_CHECKING:
-    from torchmil.annotator.estimator import Annotator
+from torchmil.sources import Images, Source
 
 _FIELDS_AT_ONCE = 64
 _SMALLEST_MAP = 32
-_TOP_SHARE = 0.01
+_OVERLAP = 0.5  # unless the tiling names one
 
 
-def sweep(
-    annotator: "Annotator", inputs: Inputs, positions: Iterable[int], on_error: OnError | None
-) -> Iterator[tuple[int, Annotation]]:
-    """Each slide's annotation. Its instances are its fields, and their scores the fields' confidences."""
-    tiling = annotator.tiling
-    if not isinstance(tiling, Tiling):
-        raise InputError(f"tiling must be a Tiling, such as Tiling(mpp=0.5), got {tiling!r}")
-    if not isinstance(inputs, Images):
-        raise InputError(f"{inputs.where}: a model that was fitted on images takes slides one by one")
-    if tiling.stain:
-        raise InputError("this model was fitted on images without stain normalisation, so it cannot use it")
-    tiling = replace(tiling, overlap=0.5 if tiling.overlap is None else tiling.overlap)
-    for position in positions:
-        try:
-            with open_item(inputs.items[position], position, tiling) as slide:
-                result = _sweep_slide(annotator, slide, tiling, inputs.names[position])
-        except MissingExtraError:
-            raise
-        except InputError as error:
-            (on_error or reraise)(position, error)
-        else:
-            yield position, result
+class Sweep(Predictor):
+    """Is both the extractor of `Slides` and their predictor.
 
+    As an extractor, it makes a bag whose instances are the confidences of a slide's fields. As a predictor,
+    it pools those, for a slide or for all of a patient's slides.
+    """
 
-def _sweep_slide(annotator: "Annotator", slide: Slide, tiling: Tiling, name: str) -> Annotation:
-    terms, layout = annotator.terms_, lay_tiles(slide, tiling, to_edges=True)
-    blend, rows = Blend(layout, tiling.size, len(terms)), list[list[float]]()
-    with (
-        closing(read_tiles(slide, layout, tiling.size, _FIELDS_AT_ONCE, torch.device("cpu"))) as batches,
-        tile_progress(slide, len(layout.coords), annotator.progress) as bar,
-    ):
-        for tiles in batches:
-            fields = Images(list(tiles))
-            for batch in fields.batches(annotator.extractor_, range(len(fields)), None):
-                for field in annotator.annotate_batch(fields, batch):
+    def __init__(self, model: Model, tiling: Tiling) -> None:
+        if tiling.stain:
+            raise InputError(
+                "this model was fitted on images without stain normalisation, so it cannot use it"
+            )
+        super().__init__(model)
+
+    def extract_slide(self, slide: Slide, tiling: Tiling, progress: Progress) -> tuple[Bags, View]:
+        """Annotate each field as an image, and blend the fields' maps into the slide's."""
+        tiling = replace(tiling, overlap=_OVERLAP if tiling.overlap is None else tiling.overlap)
+        layout = lay_tiles(slide, tiling, to_edges=True)
+        blend = Blend(layout, tiling.size, len(self.model.terms))
+        predictor = Predictor(self.model)
+        rows: list[list[float]] = []
+        batches = read_tiles(slide, layout, tiling.size, _FIELDS_AT_ONCE, torch.device("cpu"), progress)
+        with closing(batches):
+            for tiles in batches:
+                fields = Images(list(tiles)).through(self.model.extractor, False)
+                for _, field in predictor.annotate(fields, fields.read(range(len(fields)), reraise)):
                     blend.add(layout.coords[len(rows)], *_maps(field, blend.side))
                     rows.append(list(field.scores.values()))
-            bar.update(len(tiles))
-    by_field = np.array(rows, dtype=np.float32)
-    confidence = _pool(annotator.task_)(by_field)
-    chosen = annotator.decide(confidence[None])[0]
-    return Annotation(
-        name,
-        [terms[t] for t in np.argsort(-confidence, kind="stable") if chosen[t]],
-        dict(zip(terms, confidence.tolist())),
-        by_field,
-        layout.coords,
-        layout,
-        swept=blend.result(),
-    )
+        bag = Bags([np.array(rows, dtype=np.float32)], coords=[layout.coords])
+        return bag, View(layout, swept=blend.result())
 
+    def check(self, source: Source, batch: Batch) -> None:
+        """The fields were checked as they were annotated."""
 
-def _pool(task: str) -> Callable[[np.ndarray], np.ndarray]:
-    """A slide's class goes by all its fields. It has a term if its most confident 1% of fields do."""
-    if task == "classes":
-        return lambda scores: scores.mean(0)
-    return lambda scores: np.sort(scores, 0)[-max(3, round(_TOP_SHARE * len(scores))) :].mean(0)
+    def confidences(self, bags: Bags) -> np.ndarray:
+        return np.stack([self.task.pool(to_numpy(bag)) for bag in bags])
+
+    def scores(self, bags: Bags) -> Scores:
+        nowhere = np.zeros(len(bags), dtype=bool)
+        return Scores(self.confidences(bags), to_numpy(bags.instances), nowhere, nowhere)
+
+    def looks(self, bags: Bags) -> tuple[Tensor, np.ndarray]:
+        """Slides are alike if their fields' confidences are, on average and at the most."""
+        looks = torch.stack([torch.cat([bag.mean(0), bag.amax(0)]) for bag in bags])
+        return looks, np.zeros(len(bags), dtype=bool)
 
 
 def _maps(field: Annotation, side: int) -> tuple[np.ndarray, np.ndarray]:
-    localizer, drawn = field.localizer, max(side, _SMALLEST_MAP)
-    scores = np.stack([localizer.term_map(column, drawn, drawn) for column in range(len(field.scores))])
-    votes = localizer.mask(drawn, drawn) == np.arange(len(scores))[:, None, None]
+    """A field's ``(terms, side, side)`` scores, and the share of each cell that its mask gives each term."""
+    drawn = max(side, _SMALLEST_MAP)
+    scores = np.stack([field.localizer.term_map(column, drawn, drawn) for column in range(len(field.scores))])
+    votes = field.localizer.mask(drawn, drawn) == np.arange(len(scores))[:, None, None]
     both = F.adaptive_avg_pool2d(torch.from_numpy(np.stack([scores, votes], dtype=np.float32)), side).numpy()
     return both[0], both[1]

@@ -29,6 +29,14 @@ class RegionMap:
         )
         return keys.flatten().bincount(minlength=3 * int(self.ids.max()) + 3).view(-1, 3) / self.ids.numel()
 
+    def centres(self) -> np.ndarray:
+        """``(regions, 2)``: each region's mean x and y, in the image's own pixels."""
+        ids = self.ids.numpy().ravel()
+        scale = np.divide(self.size, self.ids.shape)
+        axes = np.indices(self.ids.shape)
+        sums = [np.bincount(ids, axis.ravel() + 0.5) * step for axis, step in zip(axes, scale)]
+        return (np.stack(sums[::-1], 1) / np.bincount(ids).clip(1)[:, None]).round(1)
+
     def at(self, height: int, width: int) -> np.ndarray:
         """The map at another size."""
         return enlarge(self.ids, height, width).numpy()
@@ -56,6 +64,10 @@ class Tiles:
     ink: np.ndarray | None = None
     in_microns: bool = False
 
+    def are_places(self) -> bool:
+        """Whether the coordinates can be places on a slide."""
+        return bool((np.isfinite(self.coords) & (self.coords >= 0)).all())
+
 
 Layout = RegionMap | Tiles
 
@@ -79,6 +91,5 @@ def enlarge(regions: Tensor, height: int, width: int) -> Tensor:
     )
     wide = regions.gather(-1, x.expand(*leading, rows, -1)).reshape(-1, width)
     firsts = torch.arange(0, len(wide), rows, device=regions.device)
-    return wide.index_select(0, (firsts[:, None] + y).flatten()).view(
-        *leading, height, width
-    )  # whole rows copy fastest
+    tall = wide.index_select(0, (firsts[:, None] + y).flatten())  # whole rows copy fastest
+    return tall.view(*leading, height, width)

@@ -55,7 +55,8 @@ class Bags:
         areas: Iterable[Any] | None = None,
     ) -> None:
         if isinstance(bags, Bags):
-            sources, shared_units = sources or bags.sources, shared_units or bags.shared_units
+            sources = sources or bags.sources
+            shared_units = shared_units or bags.shared_units
             names = bags.names if names is None else names
             if coords is None and bags.coords is not None:
                 coords = bags.split(bags.coords)
@@ -133,7 +134,8 @@ class Bags:
     @classmethod
     def from_padded(cls, x: Tensor, mask: Tensor, **details: Any) -> Bags:
         """Pack ``x (B, N, D)`` where ``mask (B, N)`` is true. ``details`` go to `from_packed`."""
-        x, mask = _as_tensor(x), _as_tensor(mask).bool()
+        x = _as_tensor(x)
+        mask = _as_tensor(mask).bool()
         if x.ndim != 3 or mask.shape != x.shape[:2]:
             raise InputError(
                 f"x must be (B, N, D) and mask (B, N), got {tuple(x.shape)}, {tuple(mask.shape)}"
@@ -168,6 +170,11 @@ class Bags:
         """The same instances, in order, as bags of other sizes: one for each patient, for example."""
         return Bags.from_packed(self.instances, sizes, names=names, **self._details())
 
+    def merge(self, members: Sequence[Sequence[int]], names: Sequence[str] | None = None) -> Bags:
+        """One bag for each list of these bags, with their instances in that order."""
+        sizes = [self.host_sizes[list(bag)].sum() for bag in members]
+        return self[[i for bag in members for i in bag]].regroup(sizes, names)
+
     def select(self, sources: Sequence[str]) -> Bags:
         """The same bags with only some of their feature sources."""
         if missing := [name for name in sources if name not in self.sources]:
@@ -186,11 +193,13 @@ class Bags:
         if instances.ndim != 2 or len(instances) != len(self.instances):
             raise InputError(f"expected {len(self.instances)} rows, got shape {tuple(instances.shape)}")
         other = copy.copy(self)
-        other.instances, other.sizes = instances, self.sizes.to(instances.device)
+        other.instances = instances
+        other.sizes = self.sizes.to(instances.device)
         other.coords = None if self.coords is None else self.coords.to(instances.device)
         other.areas = None if self.areas is None else self.areas.to(instances.device)
         if instances.shape[1] != self.width:
-            other.sources, other.shared_units = _as_sources(None, instances.shape[1]), frozenset()
+            other.sources = _as_sources(None, instances.shape[1])
+            other.shared_units = frozenset()
         return other
 
     def to(self, *args: Any, **kwargs: Any) -> Bags:
@@ -266,7 +275,8 @@ class Bags:
         if isinstance(key, tuple) and len(key) == 2 and key[1] is Ellipsis:
             key = key[0]
         index = np.arange(len(self))[key.tolist() if isinstance(key, Tensor) else key]
-        starts, sizes = self.host_starts[index], self.host_sizes[index]
+        starts = self.host_starts[index]
+        sizes = self.host_sizes[index]
         if index.ndim == 0:
             return self.instances[starts : starts + sizes]
         rows: slice | Tensor
@@ -298,7 +308,8 @@ def packed_rows(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 def bag_spans(sizes: np.ndarray, instances: int) -> list[slice]:
     """Runs of whole bags with at most ``instances`` instances each. A larger bag goes alone."""
-    ends, cuts = sizes.cumsum(), [0]
+    ends = sizes.cumsum()
+    cuts = [0]
     while cuts[-1] < len(sizes):
         limit = ends[cuts[-1]] - sizes[cuts[-1]] + instances
         cuts.append(max(cuts[-1] + 1, int(np.searchsorted(ends, limit, side="right"))))

@@ -3,34 +3,16 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from torchmil.cli.decision_options import Coverage, TopK
-from torchmil.cli.options import (
-    INPUTS,
-    BagBy,
-    BatchSize,
-    Device,
-    Encoding,
-    ImageColumn,
-    Model,
-    ReportFile,
-    Seed,
-    Sheet,
-    SkipMissing,
-    Slides,
-)
-from torchmil.cli.paths import file_option
+from torchmil.cli.options import Coverage, Device, InputOptions, Model, ReportFile, Seed, TopK, file_option
 from torchmil.cli.printing import say
-from torchmil.cli.slide_options import KeepInk, Mpp, Overlap, SlideFolder, SlideMpp, SlideOptions, Tile
-from torchmil.errors import InputError, reraise
+from torchmil.errors import reraise
 
 
 def annotate(
     model: Model,
-    images: Annotated[
-        list[Path], Argument(metavar="IMAGES...", help=f"Image or feature files. Or: {INPUTS}")
-    ],
+    inputs: InputOptions,
     out: Annotated[Path | None, file_option("A .csv or .jsonl file. [default: CSV on stdout]")] = None,
     overlays: Annotated[
         Path | None, Option(help="A folder for pictures of which region earned each term.")
@@ -45,55 +27,37 @@ def annotate(
     ] = None,
     top_k: TopK = None,
     coverage: Coverage = None,
-    image_column: ImageColumn = None,
-    encoding: Encoding = None,
-    sheet: Sheet = None,
-    slides: Slides = None,
-    bag_by: BagBy = None,
-    skip_missing: SkipMissing = False,
-    mpp: Mpp = None,
-    tile: Tile = None,
-    slide_mpp: SlideMpp = None,
-    overlap: Overlap = None,
-    keep_ink: KeepInk = False,
-    slide_folder: SlideFolder = None,
-    batch_size: BatchSize = None,
     device: Device = "auto",
     seed: Seed = 0,
 ) -> None:
     """Give new images their terms. Also runs under torchrun."""
-    from torchmil.cli.common import Failures, TableOptions, check_outputs, open_model, open_unlabelled
+    from torchmil.cli.opening import open_model, open_unlabelled, placing, warn_of_no_effect
+    from torchmil.cli.outputs import Failures, check_outputs, check_suffix
     from torchmil.io import check_writable
-    from torchmil.report.outputs import Outputs, write_annotations
+    from torchmil.jobs.annotate import Outputs, write_annotations
     from torchmil.runtime.ranks import join_ranks
 
-    outputs = Outputs(out, instances, overlays, report, masks, outlines, areas, None if full_size else 640)
-    path = outputs.predictions
-    if path is not None and path.suffix.lower() not in (".csv", ".jsonl", ""):
-        raise InputError(f"{path}: --out must end in .csv or .jsonl")
-    check_outputs([path, outputs.instances, outputs.report], model, slides, *images)
-    table = TableOptions(
-        slides=slides,
-        bag_by=bag_by,
-        image_column=image_column,
-        encoding=encoding,
-        sheet=sheet,
-        skip_missing=skip_missing,
-    )
+    check_suffix(out, ".csv", ".jsonl")
+    check_outputs([out, instances, report], model, *inputs.paths)
     for folder in filter(None, (overlays, masks, outlines)):
         check_writable(folder, folder=True)
-        if folder != outlines and any(source.resolve() in folder.resolve().parents for source in images):
+        if folder != outlines and any(path.resolve() in folder.resolve().parents for path in inputs.images):
             say(f"warning: {folder} lies among the images, so later runs will read its pictures too")
+    if full_size and overlays is None:
+        warn_of_no_effect(["--full-size"], "without --overlays DIR")
+    if seed:
+        warn_of_no_effect(["--seed"], "here, since a fitted model keeps the one that fit was given")
+    outputs = Outputs(out, instances, overlays, report, masks, outlines, areas, None if full_size else 640)
     with join_ranks(device) as ranks:
-        inputs, failures = open_unlabelled(images, table), Failures(quiet=ranks.rank > 0)
-        annotator = open_model(model, batch_size, ranks.device)
-        annotator.set_params(top_k=top_k or annotator.top_k)
-        SlideOptions(mpp, tile, slide_mpp, overlap, keep_ink=keep_ink).apply(annotator, inputs, slide_folder)
-        done = write_annotations(
-            annotator, inputs, outputs, ranks, failures if len(inputs) > 1 else reraise, coverage
-        )
-    if ranks.rank == 0 and (
-        written := [str(path) for path in vars(outputs).values() if isinstance(path, Path)]
-    ):
-        say(f"Annotated {done} of {len(inputs)}; wrote {', '.join(written)}")
+        annotator, source = open_model(model, open_unlabelled(inputs), inputs, ranks.device, top_k)
+        if not (overlays or masks or outlines or areas or report):
+            warn_of_no_effect(
+                placing(source, inputs), "without a map, such as --outlines DIR or --report FILE"
+            )
+        failures = Failures(quiet=ranks.rank > 0)
+        on_error = failures if len(source) > 1 else reraise
+        done = write_annotations(annotator, source, outputs, ranks, on_error, coverage)
+    written = [str(path) for path in vars(outputs).values() if isinstance(path, Path)]
+    if ranks.rank == 0 and written:
+        say(f"Annotated {done} of {len(source)}; wrote {', '.join(written)}")
     failures.finish()

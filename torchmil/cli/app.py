@@ -14,22 +14,26 @@ import typer
 from typer import Option
 
 from torchmil.cli import annotate, compare, demo, evaluate, extract, fit, suggest
+from torchmil.cli.groups import with_groups
 from torchmil.cli.printing import say
 from torchmil.errors import InputError, one_line
 from torchmil.version import __version__
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
-for command in (
-    demo.demo,
-    fit.fit,
-    annotate.annotate,
-    evaluate.evaluate,
-    extract.extract,
-    compare.compare,
-    suggest.suggest,
+_TABLES = ("labels", "label_column", "join_on", "image_column", "encoding", "sheet", "slides", "bag_by")
+
+# Each command, and the input options that mean nothing to it.
+for command, without in (
+    (demo.demo, ()),
+    (fit.fit, ("slide_folder",)),
+    (annotate.annotate, ("labels", "label_column", "join_on")),
+    (evaluate.evaluate, ()),
+    (extract.extract, (*_TABLES, "skip_missing", "slide_folder")),
+    (compare.compare, ("slide_folder",)),
+    (suggest.suggest, ("slide_folder",)),
 ):
-    app.command()(command)
+    app.command()(with_groups(command, without))
 
 
 @app.callback(invoke_without_command=True)

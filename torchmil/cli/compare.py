@@ -7,33 +7,21 @@ from typer import Option
 
 from torchmil.cli.options import (
     FEATURES,
-    Affinity,
-    BagBy,
+    CutOptions,
     Device,
-    Encoding,
     Groups,
-    ImageColumn,
-    Images,
-    JoinOn,
+    InputOptions,
     Json,
-    LabelColumn,
-    LabelTable,
-    Regions,
     Seed,
-    Segmenter,
-    Sheet,
-    Size,
-    SkipMissing,
-    Slides,
+    Task,
+    file_option,
 )
-from torchmil.cli.paths import file_option
 from torchmil.cli.printing import print_comparison, print_json
-from torchmil.errors import InputError
 
 
 def compare(
-    images: Images,
-    labels: LabelTable = None,
+    inputs: InputOptions,
+    cut: CutOptions,
     features: Annotated[
         list[str] | None, Option(help=f"{FEATURES} Repeat it, or use commas. [default: dwt,classic]")
     ] = None,
@@ -48,64 +36,37 @@ def compare(
     ] = None,
     folds: Annotated[int, Option(min=2, help="How many folds.")] = 5,
     groups: Groups = None,
-    task: Annotated[str, Option(help="auto, terms or classes, as in fit.")] = "auto",
+    task: Task = "auto",
     out: Annotated[
         Path | None, file_option("A .csv file for the folds and the out-of-fold predictions.")
     ] = None,
-    label_column: LabelColumn = None,
-    image_column: ImageColumn = None,
-    encoding: Encoding = None,
-    sheet: Sheet = None,
-    slides: Slides = None,
-    join_on: JoinOn = None,
-    bag_by: BagBy = None,
-    skip_missing: SkipMissing = False,
-    regions: Regions = None,
-    segmenter: Segmenter = None,
-    affinity: Affinity = None,
-    size: Size = None,
     as_json: Json = False,
     device: Device = "auto",
     seed: Seed = 0,
 ) -> None:
-    """Cross-validate features x learners on your data, extracting once. Also runs under torchrun."""
-    from torchmil.cli.common import (
-        Failures,
-        Stages,
-        TableOptions,
-        check_outputs,
-        open_labelled,
-        warn_of_patients,
-    )
+    """Cross-validate features x learners on your data. Also runs under torchrun."""
+    from torchmil.cli.opening import FLATTERING_FOLDS, groups_of, open_labelled, stage_settings
+    from torchmil.cli.outputs import Failures, check_outputs, check_suffix
     from torchmil.evaluation import comparison
     from torchmil.report import write_folds
     from torchmil.runtime.ranks import join_ranks
 
-    if out is not None and out.suffix.lower() not in (".csv", ""):
-        raise InputError(f"{out}: --out must end in .csv")
-    check_outputs([out], images, labels, slides)
-    stages = Stages(None, regions, segmenter, size, seed, affinity)
-    specs, learners = (
-        [part.strip() for value in values or () for part in value.split(",")]
-        for values in (features, learner)
-    )
-    table = TableOptions(
-        labels, label_column, image_column, encoding, sheet, slides, join_on, bag_by, skip_missing
-    )
+    check_suffix(out, ".csv")
+    check_outputs([out], *inputs.paths)
     with join_ranks(device) as ranks:
-        (inputs, truth), failures = open_labelled(images, table), Failures(quiet=ranks.rank > 0)
-        if ranks.rank == 0:
-            warn_of_patients(truth, groups)
+        source, labels = open_labelled(inputs)
+        failures = Failures(quiet=ranks.rank > 0)
+        stages = stage_settings(source, inputs, cut, seed)
+        stages["features"] = _listed(features)
         rows = comparison.compare(
-            inputs,
-            truth,
-            **{**stages.arguments(inputs), "features": specs},
-            learners=learners,
-            groups=truth.column(groups) if groups else None,
+            source,
+            labels,
+            **stages,
+            learners=_listed(learner),
+            groups=groups_of(labels, groups, FLATTERING_FOLDS),
             folds=folds,
             task=task,
             device=ranks.device,
-            seed=stages.seed,
             on_error=failures,
             progress=ranks.rank == 0,
             distributed=True,
@@ -116,3 +77,7 @@ def compare(
     if out is not None:
         write_folds(rows, out)
     failures.finish()
+
+
+def _listed(values: list[str] | None) -> list[str]:
+    return [part.strip() for value in values or () for part in value.split(",")]

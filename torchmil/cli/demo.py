@@ -5,10 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from torchmil.cli.options import (
-    Device,
-    Seed,
-)
+from torchmil.cli.options import Device, Seed
 from torchmil.cli.printing import plain, print_scores
 from torchmil.errors import reraise
 
@@ -21,31 +18,40 @@ def demo(
 ) -> None:
     """Train and test on composed mosaics, with no download."""
     from torchmil.annotator import Annotator
-    from torchmil.cli.demo_slides import demo_slides
-    from torchmil.cli.mosaics import write_mosaics
+    from torchmil.cli.demo_files import write_mosaics, write_slides
     from torchmil.evaluation.assessment import assess
     from torchmil.io import check_writable, read_labels
+    from torchmil.jobs.annotate import Outputs, write_annotations
     from torchmil.report import Report
-    from torchmil.report.outputs import Outputs, write_annotations
     from torchmil.runtime import resolve_device
     from torchmil.runtime.ranks import Ranks
+    from torchmil.slides.tiling import Tiling
 
     check_writable(out, folder=True)
+    annotator = Annotator(device=device, seed=seed, progress=True)
+    outputs = Outputs(out / "predictions.csv", overlays=out / "overlays")
     ranks = Ranks(resolve_device(device))
     if slides:
-        demo_slides(out, ranks, seed)
-        return
-    print("These images are composed: mosaics of the photographs that scikit-image ships.")
-    print("Training sees each mosaic's terms but no outline; the test mosaics share no pixel with it.\n")
-    train, test = (write_mosaics(out, name, count, seed) for name, count in (("train", 120), ("test", 24)))
-    annotator = Annotator(device=device, seed=seed, progress=True).fit(train, read_labels(out / "train.csv"))
-    annotator.save(out / "model.safetensors")
-    page = Report(annotator, "torchmil demo: composed mosaics")
-    masks = (out / "masks", out / "mask_values.csv")
+        print(
+            "These slides are composed: drawings in the colours of H&E, on glass, from two imagined scanners."
+        )
+        print("Training sees whether a slide has a lesion, but no outline.\n")
+        train, test = (write_slides(out, name, count, seed) for name, count in (("train", 16), ("test", 6)))
+        annotator.set_params(tiling=Tiling(0.5, 112))
+        outputs.outlines = out / "outlines"
+        masks = None
+        hint = f"Pan and zoom in {out / 'report.html'}; the outlines for QuPath are in {outputs.outlines}"
+    else:
+        print("These images are composed: mosaics of the photographs that scikit-image ships.")
+        print("Training sees each mosaic's terms but no outline; the test mosaics share no pixel with it.\n")
+        train, test = (
+            write_mosaics(out, name, count, seed) for name, count in (("train", 120), ("test", 24))
+        )
+        masks = (out / "masks", out / "mask_values.csv")
+        hint = f"See which region earned each term: {outputs.overlays} and {out / 'report.html'}"
+    annotator.fit(train, out / "train.csv").save(out / "model.safetensors")
+    page = Report(annotator, f"torchmil demo: composed {'slides' if slides else 'mosaics'}")
     print_scores(assess(annotator, test, read_labels(out / "test.csv"), masks, None, page.add))
     page.write(out / "report.html")
-    write_annotations(
-        annotator, test, Outputs(out / "predictions.csv", overlays=out / "overlays"), ranks, reraise
-    )
-    print()
-    print(plain(f"See which region earned each term: {out / 'overlays'} and {out / 'report.html'}"))
+    write_annotations(annotator, test, outputs, ranks, reraise)
+    print("\n" + plain(hint))

@@ -1,65 +1,143 @@
-"""The arguments that several commands take."""
+"""The options that several commands take. A group is a dataclass, whose every field is one option."""
 
+import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
-from torchmil.cli.paths import file_option
 from torchmil.segmentation import SEGMENTERS
 
-INPUTS = "A folder of images, extracted bags or feature files, or a bag file."
 FEATURES = (
     "A source, classic, pool, timm:NAME, hf:NAME, torchvision:NAME or a model's folder; join several with +."
 )
 
-Images = Annotated[Path, Argument(metavar="IMAGES", help=INPUTS)]
+
+def file_option(help: str) -> Any:
+    """As `Option`, but ``results/`` is refused, since `Path` would drop the slash and name a file."""
+    return Option(help=help, parser=_file, metavar="FILE")
+
+
+def _file(text: str | Path) -> Path:
+    if os.path.basename(text) in ("", ".", ".."):
+        raise BadParameter(f"'{text}' names a folder; add the name of a file")
+    return Path(text)
+
+
+def _column(help: str) -> Any:
+    return Option(help=help, metavar="COLUMN")
+
+
+def flag(name: str) -> str:
+    """A field's name as it is typed."""
+    return "--" + name.replace("_", "-")
+
+
+def given(options: object, *names: str) -> list[str]:
+    """The flags that were given, among those fields of a group."""
+    values = {name: getattr(options, name) for name in names}
+    return [flag(name) for name, value in values.items() if value is not None and value is not False]
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    """What to read, and how. None and False stand for an option that was not given."""
+
+    images: Annotated[
+        list[Path],
+        Argument(
+            metavar="IMAGES...",
+            help="Folders or files of images, slides or features; or extracted bags, or a bag file.",
+        ),
+    ]
+    labels: Annotated[
+        Path | None,
+        Option(help="A table of images and terms, or a folder of class folders. A bag file has its own."),
+    ] = None
+    label_column: Annotated[
+        list[str] | None, _column("The column to learn; repeat it for several. A blank or NA is unknown.")
+    ] = None
+    image_column: Annotated[str | None, _column("The column that names the files.")] = None
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="The table's encoding, such as cp1251, if not Unicode.")
+    ] = None
+    sheet: Annotated[str | None, Option(metavar="NAME", help="The sheet of an xlsx table.")] = None
+    slides: Annotated[Path | None, Option(metavar="TABLE", help="A table of each patient's files.")] = None
+    join_on: Annotated[str | None, _column("Joins --slides to --labels, if they share several.")] = None
+    bag_by: Annotated[
+        str | None, _column("Make one bag of all files with the same value here, such as a patient's.")
+    ] = None
+    skip_missing: Annotated[
+        bool, Option("--skip-missing", help="Leave out, and count, rows that have no file.")
+    ] = False
+    mpp: Annotated[
+        float | None,
+        Option(help="Work on slides tile by tile, at this many microns per pixel; 0.5 is about 20x."),
+    ] = None
+    tile: Annotated[int | None, Option(min=16, help="The side of a tile, in pixels. [default: 224]")] = None
+    overlap: Annotated[
+        float | None,
+        Option(min=0, max=0.9, help="How far tiles overlap. [default: 0; 0.5 for a model fitted on images]"),
+    ] = None
+    stain: Annotated[bool, Option("--stain", help="Normalise each slide's haematoxylin and eosin.")] = False
+    keep_ink: Annotated[
+        bool, Option("--keep-ink", help="Keep what looks like pen, for a blue or green stain.")
+    ] = False
+    slide_mpp: Annotated[
+        float | None,
+        Option(help="The slides' own microns per pixel, if their files lack it or get it wrong."),
+    ] = None
+    slide_folder: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="The slides that feature files came from, to draw the maps on."),
+    ] = None
+    batch_size: Annotated[
+        int | None, Option(min=1, help="Images or tiles per batch. [default: to suit the device]")
+    ] = None
+
+    @property
+    def paths(self) -> list[Path | None]:
+        """What is read, and so must not be written."""
+        return [*self.images, self.labels, self.slides]
+
+
+@dataclass(frozen=True)
+class CutOptions:
+    """How an image is cut into regions."""
+
+    regions: Annotated[
+        int | None, Option(min=1, help="The most regions per image. Give --affinity with it.")
+    ] = None
+    affinity: Annotated[
+        str | None,
+        Option(
+            help="Cut on features (16 regions) or on colour (10). [default: features; colour after --regions]"
+        ),
+    ] = None
+    segmenter: Annotated[str | None, Option(help=f"{' or '.join(SEGMENTERS)}. [default: ncut]")] = None
+    size: Annotated[
+        int | None, Option(min=1, help="Work on images with their longer side at most this. [default: 384]")
+    ] = None
+
+
 Model = Annotated[Path, Argument(metavar="MODEL", help="A file that fit wrote.")]
-LabelTable = Annotated[
-    Path | None,
-    Option(help="A table of images and terms, or a folder of class folders. A bag file has its own."),
-]
 Features = Annotated[str | None, Option(help=f"{FEATURES} [default: classic]")]
-Regions = Annotated[int | None, Option(min=1, help="The most regions per image. [default: 16; 10 on colour]")]
-Affinity = Annotated[
-    str | None,
-    Option(help="Cut on features or on colour. [default: features; colour after --regions or --segmenter]"),
+Groups = Annotated[str | None, _column("A column, such as the patient, that no fold or resample may split.")]
+Task = Annotated[
+    str, Option(help="terms (any number per image), classes (exactly one), or auto to go by the table.")
 ]
-Segmenter = Annotated[str | None, Option(help=f"{' or '.join(SEGMENTERS)}. [default: ncut]")]
-Size = Annotated[
-    int | None, Option(min=1, help="Work on images with their longer side at most this. [default: 384]")
+TopK = Annotated[
+    int | None, Option(min=1, metavar="K", help="Give each image its K best terms, whatever the thresholds.")
 ]
-Groups = Annotated[
-    str | None, Option(metavar="COLUMN", help="A column, such as the patient, that no fold may split.")
+Coverage = Annotated[
+    float | None,
+    Option(metavar="P", help="Also give each image a set that holds this share of the truth, such as 0.9."),
 ]
 ReportFile = Annotated[Path | None, file_option("Write a self-contained HTML report to this file.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, not a table.")]
-BatchSize = Annotated[int | None, Option(min=1, help="Images per batch. [default: to suit the device]")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Seed = Annotated[
     int,
     Option(min=0, max=2**32, help="Seeds the cut, the learner and the folds. A fitted model keeps its own."),
 ]
-LabelColumn = Annotated[
-    list[str] | None,
-    Option(metavar="COLUMN", help="The column to learn; repeat it for several. A blank or NA is unknown."),
-]
-ImageColumn = Annotated[str | None, Option(metavar="COLUMN", help="The column that names the files.")]
-Encoding = Annotated[
-    str | None, Option(metavar="NAME", help="The table's encoding, such as cp1251 or gbk, if not Unicode.")
-]
-Sheet = Annotated[str | None, Option(metavar="NAME", help="The sheet of an xlsx table. [default: the first]")]
-Slides = Annotated[
-    Path | None,
-    Option(
-        metavar="TABLE", help="A table of each patient's files, joined to --labels on their shared column."
-    ),
-]
-JoinOn = Annotated[
-    str | None, Option(metavar="COLUMN", help="The column to join on, if the two tables share several.")
-]
-BagBy = Annotated[
-    str | None,
-    Option(metavar="COLUMN", help="Make one bag of all files with the same value here, such as a patient's."),
-]
-SkipMissing = Annotated[bool, Option("--skip-missing", help="Leave out, and count, rows that have no file.")]

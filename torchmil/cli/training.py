@@ -1,43 +1,43 @@
 """The options of ``fit`` that steer a learner's training."""
 
 import time
-from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from typer import Option
 
-from torchmil.cli.paths import file_option
+from torchmil.cli.options import file_option
 from torchmil.cli.printing import say
-from torchmil.errors import InputError, listing
-
-Epochs = Annotated[
-    int | None, Option(min=1, help="Passes over the bags, for a neural learner. [default: 30]")
-]
-Validation = Annotated[
-    str | None,
-    Option(
-        metavar="SHARE|TABLE",
-        help="Stop early on held-out images: a share such as 0.2, or a table like --labels of other images.",
-    ),
-]
-Patience = Annotated[
-    int | None,
-    Option(min=1, help="With --validation, stop after this many checks without a better loss. [default: 10]"),
-]
-CheckpointFile = Annotated[
-    Path | None,
-    file_option("Where a long fit keeps its state, to resume after a kill. [default: OUT.checkpoint]"),
-]
+from torchmil.errors import InputError
 
 _QUIET_SECONDS = 10.0  # a shorter fit prints no progress, and writes no checkpoint unasked
 
 
-class TrainingOptions(NamedTuple):
-    epochs: int | None
-    validation: str | None
-    patience: int | None
-    checkpoint: Path | None
+@dataclass(frozen=True)
+class TrainingOptions:
+    """How long to train, when to stop early, and where to keep the state."""
+
+    epochs: Annotated[
+        int | None, Option(min=1, help="Passes over the bags, for a neural learner. [default: 30]")
+    ] = None
+    validation: Annotated[
+        str | None,
+        Option(
+            metavar="SHARE|TABLE",
+            help="Stop early on held-out images: a share such as 0.2, or a table like --labels of others.",
+        ),
+    ] = None
+    patience: Annotated[
+        int | None,
+        Option(
+            min=1, help="With --validation, stop after this many checks with no better loss. [default: 10]"
+        ),
+    ] = None
+    checkpoint: Annotated[
+        Path | None,
+        file_option("Where a long fit keeps its state, to resume after a kill. [default: OUT.checkpoint]"),
+    ] = None
 
     @property
     def share(self) -> float | None:
@@ -64,31 +64,13 @@ class TrainingOptions(NamedTuple):
                 raise InputError("--epochs needs a neural learner: attention-mil, clam or transmil")
             learner.set_params(epochs=self.epochs)
 
-    def arguments(
-        self,
-        learner: Any,
-        out: Path,
-        training: tuple[Any, Any],
-        open_table: Callable[[Path], tuple[Any, Any]],
-    ) -> dict[str, Any]:
-        """For ``Annotator.fit``. ``training`` is the inputs and the labels to fit."""
+    def arguments(self, learner: Any, out: Path) -> dict[str, Any]:
+        """For ``Annotator.fit``, apart from a validation table."""
         from torchmil.learners.core.checkpoints import Checkpoint
 
-        able, validation = (
-            learner.training_options(),
-            self.share if self.table is None else open_table(self.table),
-        )
-        if isinstance(validation, tuple):
-            first, second = (
-                {inputs.names[i] for i in inputs.pair(labels).positions}
-                for inputs, labels in (training, validation)
-            )
-            if first & second:
-                raise InputError(
-                    f"{self.table}: shares {listing(sorted(first & second), 3)} with the training labels"
-                )
+        able = learner.training_options()
         found: dict[str, Any] = {
-            "validation": validation,
+            "validation": self.share,
             "patience": self.patience or 10,
             "distributed": "ranks" in able,
         }

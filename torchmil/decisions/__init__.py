@@ -1,1 +1,1 @@
-"""From scores to answers: tasks, calibration, thresholds and folds."""
+"""From scores to answers: calibration, thresholds, sets and folds."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from torchmil.decisions.tasks import Task, Terms
+from torchmil.tasks import Task, Terms
 
 
 class Calibrator(nn.Module):
@@ -53,11 +53,13 @@ class Calibrator(nn.Module):
 
     def fit(self, scores: Tensor, y: Tensor, task: Task | None = None, steps: int = 200) -> Tensor:
         """Fit held-out scores, in which NaN is missing. Returns their probabilities."""
-        task, known = task or Terms(), ~(y.isnan() | scores.isnan().any(0))
+        task = task or Terms()
+        known = ~(y.isnan() | scores.isnan().any(0))
         scores = torch.where(scores.isnan(), scores.nanmean((1, 2), keepdim=True).nan_to_num(), scores)
         self._prepare(scores, y)
         # Platt's softened targets keep the slope finite when the scores separate the labels.
-        positives, negatives = (y == 1).sum(), (y == 0).sum()
+        positives = (y == 1).sum()
+        negatives = (y == 0).sum()
         targets = torch.where(y == 1, (positives + 1) / (positives + 2), 1 / (negatives + 2)).where(
             known, torch.nan
         )
@@ -98,7 +100,8 @@ class Stacker(Calibrator):
 
     def _prepare(self, scores: Tensor, y: Tensor) -> None:
         marks = y.nan_to_num()
-        counts, rates = marks.sum(0), (marks.sum(0) + 0.5) / ((~y.isnan()).sum(0) + 1)
+        counts = marks.sum(0)
+        rates = (marks.sum(0) + 0.5) / ((~y.isnan()).sum(0) + 1)
         self.usual.copy_(scores.mean(1, keepdim=True))
         self.base_rates.copy_(rates.logit())
         centred = scores - self.usual

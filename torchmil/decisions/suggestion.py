@@ -1,6 +1,5 @@
 """Which bags are most worth labelling next."""
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,13 +9,6 @@ from torchmil.kernels.tiles import squared_distance
 _CANDIDATES = 4096
 
 
-def uncertainty(probabilities: Tensor, exclusive: bool) -> Tensor:
-    """``(B,)`` in 0..1: the entropy of ``(B, T)`` probabilities, as a share of the most that it can be."""
-    if exclusive:
-        return torch.special.entr(probabilities).sum(1) / np.log(probabilities.shape[1])
-    return (torch.special.entr(probabilities) + torch.special.entr(1 - probabilities)).mean(1) / np.log(2)
-
-
 def most_useful(doubt: Tensor, looks: Tensor, count: int, labelled: Tensor | None = None) -> list[int]:
     """Up to ``count`` rows, best first, that together stand for as much of the doubt as can be.
 
@@ -24,21 +16,25 @@ def most_useful(doubt: Tensor, looks: Tensor, count: int, labelled: Tensor | Non
     choice goes to doubtful bags with many doubtful likes, and to other kinds before a second of one.
 
     Args:
-        doubt: ``(B,)`` from `uncertainty`.
+        doubt: ``(B,)`` from the task's ``uncertainty``.
         looks: ``(B, D)`` vectors that are close for bags that are alike.
         labelled: ``(L, D)``, the looks of bags that already have labels.
     """
     rows = doubt.argsort(descending=True, stable=True)[: max(_CANDIDATES, count)]
     centre = looks.mean(0)
-    x, weights = F.normalize(looks[rows] - centre, dim=1), doubt[rows].square() + 1e-12
+    x = F.normalize(looks[rows] - centre, dim=1)
+    weights = doubt[rows].square() + 1e-12
     squared = squared_distance(x, x)
     width = squared.mean().clamp_min(1e-12) / 2
-    likeness, settled = (squared / -width).exp_(), torch.zeros_like(weights)
+    likeness = (squared / -width).exp_()
+    settled = torch.zeros_like(weights)
     if labelled is not None and len(labelled):
         settled = (squared_distance(x, F.normalize(labelled - centre, dim=1)).amin(1) / -width).exp()
-    free, chosen = torch.ones_like(weights, dtype=torch.bool), []
+    free = torch.ones_like(weights, dtype=torch.bool)
+    chosen = []
     for _ in range(min(count, len(rows))):
         gains = ((likeness - settled).clamp_min_(0) @ weights) * weights
         chosen.append(gains.where(free, -1).argmax()[None])
-        settled, free = settled.maximum(likeness[chosen[-1]][0]), free.index_fill(0, chosen[-1], False)
+        settled = settled.maximum(likeness[chosen[-1]][0])
+        free = free.index_fill(0, chosen[-1], False)
     return rows[torch.cat(chosen)].tolist() if chosen else []

@@ -1,1 +1,1 @@
-"""Annotations as pictures."""
+"""Maps of terms as pictures."""

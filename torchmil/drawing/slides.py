@@ -1,34 +1,30 @@
-"""Draw an annotation on its slide."""
-
-from __future__ import annotations
+"""Draw a slide's terms on it."""
 
 import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from torchmil.bags.layouts import Tiles
-from torchmil.drawing.colors import HEAT, term_color
+from torchmil.colors import HEAT, term_color
+from torchmil.drawing.captions import Caption, shorten
 from torchmil.errors import InputError
 from torchmil.io.slides.opening import open_slide
 from torchmil.io.slides.slide import Slide
-from torchmil.slides.maps import SlideMap
-
-if TYPE_CHECKING:
-    from torchmil.annotation import Annotation
+from torchmil.localization.slide_maps import SlideMap
 
 _MOST_PANELS = 5
+_LARGEST_SIDE = 2048  # for a picture at the slide's "own size"
 
 
 @contextmanager
-def reopened(annotation: Annotation) -> Iterator[Slide | None]:
-    """The annotation's slide, if it has one and the file is still what it was."""
-    tiles = annotation.layout
-    if not isinstance(tiles, Tiles) or tiles.slide is None:
+def reopened(found: SlideMap) -> Iterator[Slide | None]:
+    """The map's slide, if it has one and the file is still what it was."""
+    tiles = found.tiles
+    if tiles.slide is None:
         yield None
         return
     try:
@@ -53,36 +49,32 @@ def backdrop(slide: Slide | None, found: SlideMap, side: int) -> Image.Image:
     return Image.fromarray(np.where(tissue, np.uint8(205), np.uint8(245))).convert("RGB")
 
 
-def slide_heat_map(annotation: Annotation, term: str, side: int) -> Image.Image:
-    """One term's scores over the slide, with a colour bar and a scale bar."""
-    annotation.top_region(term)  # checks the term
-    return _panels(annotation, [term], side)
-
-
-def slide_overlay(annotation: Annotation, side: int) -> Image.Image:
+def slide_overlay(found: SlideMap, caption: Caption, side: int | None) -> Image.Image:
     """The outlines, beside a heat map for each of the most confident terms."""
-    ranked = sorted(annotation.scores, key=lambda term: -annotation.scores[term])
-    return _panels(annotation, [None, *ranked[:_MOST_PANELS]], side)
+    ranked = sorted(caption.scores, key=lambda term: -caption.scores[term])
+    return slide_panels(found, caption, [None, *ranked[:_MOST_PANELS]], side)
 
 
-def _panels(annotation: Annotation, terms: list[str | None], side: int) -> Image.Image:
+def slide_panels(found: SlideMap, caption: Caption, terms: list[str | None], side: int | None) -> Image.Image:
+    """A heat map with a colour bar and a scale bar for each of ``terms``. None stands for the outlines."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
-    found = annotation.slide_map
-    assert found is not None
-    with reopened(annotation) as slide:
+    side = side or _LARGEST_SIDE
+    with reopened(found) as slide:
         picture = backdrop(slide, found, side)
     columns = min(3, len(terms))
-    rows, aspect = -(-len(terms) // columns), np.clip(picture.height / picture.width, 0.3, 1.6)
+    rows = -(-len(terms) // columns)
+    aspect = np.clip(picture.height / picture.width, 0.3, 1.6)
     width = 6 * min(1, 1 / aspect)
     figure = Figure(((width + 0.7) * columns, (width * aspect + 0.4) * rows), side / 6, layout="constrained")
     for i, term in enumerate(terms, 1):
         axes = figure.add_subplot(rows, columns, i)
         axes.imshow(picture if term is None else picture.convert("L").convert("RGB"))
-        title = (
-            _outlines(axes, annotation, picture) if term is None else _heat(axes, annotation, term, picture)
-        )
+        if term is None:
+            title = _outlines(axes, found, caption, picture)
+        else:
+            title = _heat(axes, found, caption, term, picture)
         axes.set_title(title, parse_math=False, fontsize=11)
         axes.set(xticks=[], yticks=[])
         _scale_bar(axes, found, picture.width)
@@ -93,17 +85,11 @@ def _panels(annotation: Annotation, terms: list[str | None], side: int) -> Image
     return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
 
 
-def _short(text: str) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= 40 else text[:39] + "…"
-
-
-def _heat(axes: Any, annotation: Annotation, term: str, picture: Image.Image) -> str:
+def _heat(axes: Any, found: SlideMap, caption: Caption, term: str, picture: Image.Image) -> str:
     from matplotlib.cm import ScalarMappable
     from matplotlib.colors import LinearSegmentedColormap
 
-    found, column = annotation.slide_map, list(annotation.scores).index(term)
-    assert found is not None
+    column = caption.column(term)
     colours = LinearSegmentedColormap.from_list("heat", np.array(HEAT) / 255)
     tissue = found.grid.to_picture(found.tissue, picture.height, picture.width)
     scores = np.ma.masked_array(found.term_map(column, picture.height, picture.width), ~tissue)
@@ -111,27 +97,24 @@ def _heat(axes: Any, annotation: Annotation, term: str, picture: Image.Image) ->
     axes.figure.colorbar(ScalarMappable(cmap=colours), cax=axes.inset_axes((1.02, 0, 0.03, 1)))
     share = found.shares()[column]
     area = "" if found.tissue_mm2 is None else f", {share * found.tissue_mm2:.3g} mm²"
-    return f"{_short(term)} {annotation.scores[term]:.2f}: {share:.0%} of the tissue{area}"
+    return f"{shorten(term)} {caption.scores[term]:.2f}: {share:.0%} of the tissue{area}"
 
 
-def _outlines(axes: Any, annotation: Annotation, picture: Image.Image) -> str:
+def _outlines(axes: Any, found: SlideMap, caption: Caption, picture: Image.Image) -> str:
     from matplotlib.lines import Line2D
 
-    assert annotation.slide_map is not None
-    labels, names, keys = (
-        annotation.slide_map.mask(picture.height, picture.width),
-        list(annotation.scores),
-        {},
-    )
+    labels = found.mask(picture.height, picture.width)
+    names = list(caption.scores)
+    keys = {}
     for column in np.unique(labels[labels >= 0]).tolist():
         colour = np.array(term_color(column)) / 255
         around = np.arange(-1, picture.width + 1), np.arange(-1, picture.height + 1)
         axes.contour(*around, np.pad(labels == column, 1), [0.5], colors=[colour], linewidths=2)
-        keys[Line2D([], [], color=colour, linewidth=3)] = f" {_short(names[column])}"
+        keys[Line2D([], [], color=colour, linewidth=3)] = f" {shorten(names[column])}"
     if keys:
         for text in axes.legend(list(keys)[:8], list(keys.values())[:8], loc="upper right").get_texts():
             text.set_parse_math(False)
-    return _short(annotation.name)
+    return shorten(caption.name)
 
 
 def _scale_bar(axes: Any, found: SlideMap, pixels: int) -> None:

@@ -2,9 +2,9 @@
 
 from torchmil.evaluation.comparison import Comparison, compare
 from torchmil.evaluation.masks import MaskScorer
-from torchmil.evaluation.metrics import score_classes, score_terms
 from torchmil.evaluation.suggestion import Suggestion, suggest
 from torchmil.evaluation.summary import summarize
+from torchmil.measures.scores import score_classes, score_terms
 
 __all__ = [
     "Comparison",

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +10,21 @@ import numpy as np
 
 from torchmil.annotation import Annotation
 from torchmil.annotator import Annotator
-from torchmil.errors import InputError, OnError, listing
+from torchmil.annotator.deciding import check_decisions
+from torchmil.annotator.estimator import prepare
+from torchmil.decisions.folds import encode_groups
+from torchmil.errors import InputError, OnError, listing, reraise
 from torchmil.evaluation.masks import MaskScorer
-from torchmil.evaluation.summary import summarize
+from torchmil.evaluation.summary import scored_truth, summarize
 from torchmil.evaluation.true_masks import TrueMasks
-from torchmil.inputs import Inputs
 from torchmil.io.labels import Labels
-from torchmil.io.labels.layouts import term_key
-
-
-def check_decisions(annotator: Annotator, coverage: float | None) -> None:
-    """Refuse a ``top_k`` or a coverage that the model cannot give, before any image is read."""
-    nothing = np.zeros((0, len(annotator.terms_)), dtype=np.float32)
-    annotator.decide(nothing)
-    if coverage is not None:
-        annotator.sets_from(nothing, coverage)
+from torchmil.io.labels.marks import term_key
+from torchmil.sources import Labelled
 
 
 def assess(
     annotator: Annotator,
-    inputs: Inputs,
+    images: Any,
     labels: Labels,
     masks: tuple[Path, Path | None] | None,
     on_error: OnError | None,
@@ -43,55 +39,70 @@ def assess(
     ``observe`` sees each annotation with its true labels. ``groups`` has one name per row of ``labels``.
     With ``coverage``, the sets that promise it are scored too.
     """
-    labelled, terms = inputs.pair(labels, groups), annotator.terms_
-    check_decisions(annotator, coverage)
+    source, predictor = prepare(annotator, images)
+    check_decisions(predictor.model, coverage)
+    labelled = source.pair(labels, groups)
+    terms = annotator.terms_
     learned = set(map(term_key, terms))
     unknown = [term for term in labels.terms if term_key(term) not in learned]
     if unknown and len(unknown) == len(labels.terms):
-        where = labels.path or inputs.where
+        where = labels.path or source.where
         raise InputError(f"{where}: has the terms {listing(unknown)}; the model knows {listing(terms)}")
-    truth = dict(zip(labelled.positions, labelled.labels.matrix_for(terms)))
-    true_masks = TrueMasks(*masks, [inputs.names[i] for i in truth], terms) if masks else None
-    scorer = MaskScorer(terms, true_masks.values) if true_masks else None
-    confidences, seen = {}, []
-    for position, annotation in annotator.enumerate_annotations(
-        inputs, labelled.positions, on_error=on_error
-    ):
+    truth = dict(zip(labelled.positions, scored_truth(predictor.task, labelled.labels.matrix_for(terms))))
+    if masks:
+        if not source.has_places():
+            raise InputError(f"{source.where}: bags without coordinates have no masks; leave out --masks")
+        true_masks = TrueMasks(*masks, [name for i in truth for name in source.part_names(i)], terms)
+        scorer = MaskScorer(terms, true_masks.values)
+    confidences = {}
+    seen = []
+    batches = source.stream(labelled.positions, on_error or reraise, "annotating")
+    for position, annotation in predictor.annotate(source, batches):
         confidences[position] = list(annotation.scores.values())
-        if annotation.seen_in_training:
-            seen.append(annotation.name)
-        if scorer and true_masks:
-            true = true_masks.read(annotation.name, *annotation.localizer.layout.size)
-            scorer.add(annotation, true, truth[position])
+        seen.append(annotation.seen_in_training)
+        for part in (annotation.parts or [annotation]) if masks else ():
+            scorer.add(part, true_masks.read(part), None if annotation.parts else truth[position])
         if observe is not None:
             observe(annotation, truth[position])
     read = labelled.only(list(confidences))
     confidence = np.array(list(confidences.values()), dtype=np.float32)
     scores = summarize(
-        read.labels.matrix_for(terms),
+        [truth[position] for position in confidences],
         confidence,
         terms,
         annotator.decide(confidence),
         task=annotator.task_,
         top_k=annotator.top_k,
         sets=None if coverage is None else annotator.sets_from(confidence, coverage),
-        groups=read.groups,
+        groups=encode_groups(read.groups, len(confidence)),
         seed=seed,
     )
-    scores |= {"not_in_model": unknown, "seen_in_training": len(seen)}
+    scores |= {"not_in_model": unknown, **_count_leaks(annotator, read, np.array(seen))}
     if coverage is not None:
         scores["coverage_asked"] = coverage
-    if seen:
-        warnings.warn(
-            f"the model was trained on {len(seen)} of these {len(confidences)} images ({listing(seen, 3)}), "
-            "so the scores overstate how it does on new ones; evaluate on other images, or use compare",
-            stacklevel=2,
-        )
-    if scorer is not None:
-        located, overlaps = scorer.result(), scorer.overlaps()
-        for term, row in overlaps.pop("per_term").items():
-            scores["per_term"][term] |= row
-        for term, purity in located.pop("per_term").items():
-            scores["per_term"][term]["top_region_purity"] = purity
-        scores |= located | overlaps
+    for located in (scorer.overlaps(), scorer.result()) if masks else ():
+        for term, row in located.pop("per_term").items():
+            scores["per_term"][term] |= row if isinstance(row, dict) else {"top_region_purity": row}
+        scores |= located
     return scores
+
+
+def _count_leaks(annotator: Annotator, scored: Labelled, seen: np.ndarray) -> dict[str, int]:
+    """Warn of the inputs that the model was trained on, and of other inputs of its training patients."""
+    if seen.any():
+        names = listing(compress(scored.labels.images, seen), 3)
+        warnings.warn(
+            f"the model was trained on {seen.sum()} of these {len(seen)} images ({names}), so the scores "
+            "overstate how it does on new ones; evaluate on other images, or use compare",
+            stacklevel=3,
+        )
+    related = 0
+    if annotator.patients_ is not None:
+        related, whose = annotator.patients_.among(scored.select(np.flatnonzero(~seen)))
+    if related:
+        warnings.warn(
+            f"{related} of these {len(seen)} images come from {whose}, so the scores overstate how the model "
+            "does on new patients; evaluate on other patients, or use compare with --groups",
+            stacklevel=3,
+        )
+    return {"seen_in_training": int(seen.sum()), "of_training_patients": related}

@@ -7,7 +7,7 @@ import numpy as np
 
 from torchmil.decisions.folds import encode_groups
 from torchmil.errors import check_count
-from torchmil.evaluation.weighted import Measures
+from torchmil.measures.weighted import Measures
 
 LEVEL = 0.95
 RESAMPLES = 1000
@@ -23,7 +23,9 @@ class Bootstrap:
         numbers = encode_groups(groups, images)
         self.by = "images" if numbers is None else "groups"
         self.unit_of: np.ndarray = np.arange(images) if numbers is None else numbers
-        self.units, self.resamples, self.seed = len(np.unique(self.unit_of)), resamples, seed
+        self.units = len(np.unique(self.unit_of))
+        self.resamples = resamples
+        self.seed = seed
 
     def describe(self) -> dict[str, Any]:
         """What a reader needs to know of how the intervals were made."""
@@ -37,7 +39,8 @@ class Bootstrap:
 
     def weights(self) -> Iterator[np.ndarray]:
         """How often each resample holds each image, in ``(images, resamples)`` blocks of bounded size."""
-        rng, step = np.random.default_rng(self.seed), max(1, _WEIGHTS_AT_ONCE // len(self.unit_of))
+        rng = np.random.default_rng(self.seed)
+        step = max(1, _WEIGHTS_AT_ONCE // len(self.unit_of))
         for start in range(0, self.resamples, step):
             draws = rng.integers(self.units, size=(min(step, self.resamples - start), self.units))
             counts = np.stack([np.bincount(draw, minlength=self.units) for draw in draws], 1)

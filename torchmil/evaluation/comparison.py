@@ -1,39 +1,30 @@
-"""Cross-validate features x learners on one extraction."""
+"""Cross-validate features x learners."""
 
-import time
 import warnings
 from collections import ChainMap
 from collections.abc import Sequence
 from itertools import groupby, product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from sklearn.base import clone
 
-from torchmil.bags import Bags
-from torchmil.bags.disk import DiskBags
-from torchmil.decisions.folds import assign_folds
-from torchmil.decisions.tasks import choose_task, complete_classes
-from torchmil.errors import InputError, OnError, check_count
-from torchmil.evaluation.bootstrap import Bootstrap
-from torchmil.evaluation.metrics import score_classes, score_terms
-from torchmil.evaluation.weighted import Measures, Outcomes, class_measures, mean_where, term_measures
-from torchmil.extraction import Extractor
-from torchmil.features.region_features import RegionFeatures, expand
-from torchmil.inputs import Inputs, as_inputs
-from torchmil.inputs.stores import open_store
-from torchmil.io.labels import Labels
+from torchmil.annotator.fitting import task_for
+from torchmil.errors import InputError, OnError, check_count, reraise
+from torchmil.evaluation.trials import Fold, Trial
+from torchmil.extraction import Stages
+from torchmil.features.region_features import SOURCES, RegionFeatures, expand
 from torchmil.learners import LEARNERS, learner_named
-from torchmil.learners.core.base import Learner
 from torchmil.runtime import Device, resolve_device
-from torchmil.runtime.arrays import to_numpy
 from torchmil.runtime.progress import Progress, progress_bar
 from torchmil.runtime.ranks import Ranks, present_ranks
-from torchmil.segmentation.ncut import default_cut
+from torchmil.slides.tiling import Tiling
+from torchmil.sources import Source, as_source
 
-MEASURES = ("map", "roc_auc", "f1", "calibration_error")
+_FEATURES = ("dwt", "classic")
 _LEARNERS = ("citation-knn", "gpmil", "ebmil", "ensemble")
 _BASELINE = "linear-probe"
+
+_Specs = dict[str, list[str] | None]  # the feature sources of each spec, or None for all
 
 
 class Comparison(list[dict[str, Any]]):
@@ -75,13 +66,18 @@ def compare(
     task: str = "auto",
     segmenter: Any = None,
     size: int = 384,
+    tiling: Tiling | None = None,
+    batch_size: int | None = None,
     device: Device = "auto",
     seed: int = 0,
     on_error: OnError | None = None,
     progress: Progress = None,
     distributed: bool = False,
 ) -> Comparison:
-    """Cross-validate every pair of features and learner, on the same folds and one extraction.
+    """Cross-validate every pair of features and learner, on the same folds.
+
+    Each fold gives what ``Annotator.fit`` and ``predict_proba`` would. Features that lead to the same cut
+    share one extraction.
 
     Args:
         images, terms, groups, on_error: as in ``Annotator.fit``. No group sits on both sides of a fold.
@@ -91,7 +87,7 @@ def compare(
             linear probe is always among them, as the baseline.
         folds: how many folds. With fewer groups than that, each group is a fold.
         task: "auto", "terms" or "classes", as in `Annotator`.
-        segmenter, size, device, progress: as in `Annotator`.
+        segmenter, size, tiling, batch_size, device, progress: as in `Annotator`.
         seed: for the cut, the folds, the learners given by name, and the resamples.
         distributed: share the folds among the ranks of ``torch.distributed``. All make this call, and all
             get the result.
@@ -108,52 +104,62 @@ def compare(
         rows[0]["learner"], rows[0]["roc_auc"], rows[0]["intervals"]["roc_auc"]
     """
     check_count("folds", folds, 2)
-    inputs, resolved = as_inputs(images), resolve_device(device)
-    labelled, models = inputs.pair(terms, groups), _models(learners or _LEARNERS, seed)
+    source = as_source(images).tiled(tiling)
+    ranks = present_ranks(resolve_device(device)) if distributed else Ranks(resolve_device(device))
+    labelled = source.pair(terms, groups)
+    models = _models(learners or _LEARNERS, seed)
     asked = [name for name, _ in models]
     if _BASELINE not in map(LEARNERS.find, asked):
         models += _models([_BASELINE], seed)
-    if len(labelled.positions) < 2 or (labelled.groups is not None and labelled.groups.max() == 0):
+    if len(labelled.positions) < 2 or (labelled.groups is not None and len(set(labelled.groups)) < 2):
         raise InputError("cross-validation needs at least two images, in at least two groups")
-    task = (
-        "classes" if choose_task(task, labelled.labels.matrix, labelled.labels.images).exclusive else "terms"
+    chosen = task_for(task, labelled.labels)
+    stages = Stages(
+        segmenter, size=size, tiling=tiling, seed=seed, device=ranks.device, batch_size=batch_size
     )
-    specs, extractor = _resolve(inputs, features, default_cut(seed) if segmenter is None else segmenter, size)
-    batch = open_store(
-        inputs, extractor and extractor.place(resolved, None), labelled.positions, on_error, progress
-    )
-    _, labels, numbers = labelled.only(batch.positions)
-    trial = _Trial(labels, numbers, assign_folds(labels.matrix, numbers, folds, seed), task, seed)
-    ranks, count = present_ranks(resolved) if distributed else Ranks(resolved), len(np.unique(trial.fold_of))
-    jobs = list(product(specs, range(len(models)), range(count)))
-
-    def my_folds() -> dict[tuple[str, int, int], _Fold | str]:
-        done, mine = {}, jobs[ranks.rank :: ranks.world]
-        with progress_bar(len(mine), "comparing", progress if ranks.rank == 0 else False, "fold") as bar:
-            for spec, run in groupby(mine, key=lambda job: job[0]):
-                bags = batch.bags if (sources := specs[spec]) is None else batch.bags.select(sources)
-                for _, i, fold in run:
-                    model = clone(models[i][1])
-                    done[spec, i, fold] = trial.run(
-                        model.set_params(device=model.device or str(resolved)), bags, fold
-                    )
-                    bar.update()
-        return done
-
-    done, results = ChainMap(*ranks.everyone(my_folds)), []
-    for spec, (i, (name, _)) in product(specs, enumerate(models)):
-        row, outcomes = trial.join([done[spec, i, fold] for fold in range(count)])
-        results.append(({"features": spec, "learner": name, **row}, outcomes))
+    results = []
+    for extractor, specs in _extractions(
+        source, [features] if isinstance(features, str) else features, stages
+    ):
+        positions, bags = source.through(extractor, progress).gather(labelled.positions, on_error or reraise)
+        labelled = labelled.only(positions)
+        on_error = reraise  # all rows must have the same inputs
+        trial = Trial(labelled, chosen, folds, seed, ranks.device)
+        done = _run_folds(trial, bags, specs, [model for _, model in models], ranks, progress)
+        for spec, (i, (name, _)) in product(specs, enumerate(models)):
+            row, outcomes = trial.join([done[spec, i, fold] for fold in range(len(trial.tests))])
+            results.append(({"features": spec, "learner": name, **row}, outcomes))
     if all("error" in row for row, _ in results if row["learner"] in asked):
         raise InputError(results[0][0]["error"])
-    results.sort(key=lambda result: -(result[0]["map"] or 0))
+    results.sort(key=lambda result: -(result[0][chosen.compared[0]] or 0))
     rows = Comparison(row for row, _ in results)
-    rows.images, rows.terms = [inputs.names[i] for i in batch.positions], list(labels.terms)
-    rows.truth, rows.folds = labels.matrix, trial.fold_of
-    rows.groups = None if numbers is None else np.unique(to_numpy(groups).astype(str))[numbers].tolist()
+    rows.images = [source.names[i] for i in labelled.positions]
+    rows.terms = list(labelled.labels.terms)
+    rows.truth = labelled.labels.matrix
+    rows.folds = trial.fold_of
+    rows.groups = None if labelled.groups is None else labelled.groups.tolist()
     rows.confidences = [None if outcomes is None else outcomes.confidence for _, outcomes in results]
     rows.predicted = [None if outcomes is None else outcomes.predicted for _, outcomes in results]
     return rows
+
+
+def _run_folds(
+    trial: Trial, bags: Any, specs: _Specs, learners: list[Any], ranks: Ranks, progress: Progress
+) -> ChainMap[tuple[str, int, int], Fold | str]:
+    """Every fold of every spec and learner. The ranks take them in turn."""
+    mine = list(product(specs, range(len(learners)), range(len(trial.tests))))[ranks.rank :: ranks.world]
+
+    def run() -> dict[tuple[str, int, int], Fold | str]:
+        done = {}
+        with progress_bar(len(mine), "comparing", progress if ranks.rank == 0 else False, "fold") as bar:
+            for spec, jobs in groupby(mine, key=lambda job: job[0]):
+                selected = bags if specs[spec] is None else bags.select(specs[spec])
+                for _, learner, fold in jobs:
+                    done[spec, learner, fold] = trial.run(learners[learner], selected, fold)
+                    bar.update()
+        return done
+
+    return ChainMap(*ranks.everyone(run))
 
 
 def _models(learners: Sequence[Any], seed: int) -> list[tuple[str, Any]]:
@@ -165,107 +171,39 @@ def _models(learners: Sequence[Any], seed: int) -> list[tuple[str, Any]]:
     ]
 
 
-def _resolve(
-    inputs: Inputs, features: Sequence[str] | None, segmenter: Any, size: int
-) -> tuple[dict[str, list[str] | None], Extractor | None]:
-    """Each spec's source names, and for images one extractor of them all."""
-    features = [features] if isinstance(features, str) else features
-    if not inputs.has_pixels:
-        if not features:
-            return {"all": None}, None
-        return {spec: expand(spec) for spec in features}, None
-    features = features or ("dwt", "classic")
-    parts = {
-        part: RegionFeatures(part) for part in dict.fromkeys(p for spec in features for p in expand(spec))
-    }
-    extractor = Extractor(segmenter, [source for part in parts.values() for source in part.sources], size)
-    return {
-        spec: [name for part in expand(spec) for name in parts[part].names] for spec in features
-    }, extractor
+def _extractions(source: Source, features: Sequence[str] | None, stages: Stages) -> list[tuple[Any, _Specs]]:
+    """The extractors that the specs need, each with the specs that it serves. Bags need none."""
+    if not source.has_pixels:
+        for spec in features or ():
+            _warn_of_another_cut(source, spec)
+        return [(None, {spec: expand(spec) for spec in features or ()} or {"all": None})]
+    features = features or _FEATURES
+    parts = {part: RegionFeatures(part) for part in {part for spec in features for part in expand(spec)}}
+    # A cut on features reads the first network's map, so it differs between specs.
+    reads_features = stages.segmenter is None or getattr(stages.segmenter, "reads_features", False)
+    by_cut: dict[str | None, list[str]] = {}
+    for spec in dict.fromkeys(features):
+        network = _first_network(expand(spec)) if reads_features and stages.tiling is None else None
+        by_cut.setdefault(network, []).append(spec)
+    extractions = []
+    for specs in by_cut.values():
+        wanted = dict.fromkeys(part for spec in specs for part in expand(spec))
+        extractor = stages._replace(features=[parts[part].sources[0] for part in wanted]).build()
+        name_of = dict(zip(wanted, extractor.feature_names))
+        extractions.append((extractor, {spec: [name_of[part] for part in expand(spec)] for spec in specs}))
+    return extractions  # type: ignore[return-value]
 
 
-def select_sources(bags: Bags, names: Sequence[str]) -> Bags:
-    """The same bags with only some of their sources."""
-    return bags.select(names)
+def _first_network(sources: Sequence[str]) -> str | None:
+    return next((name for name in sources if name not in SOURCES), None)
 
 
-class _Fold(NamedTuple):
-    confidence: np.ndarray
-    predicted: np.ndarray
-    seconds: float
-
-
-class _Trial(NamedTuple):
-    """What all the pairs share, so that they meet the same folds and the same resamples."""
-
-    labels: Labels
-    groups: np.ndarray | None
-    fold_of: np.ndarray
-    task: str
-    seed: int
-
-    @property
-    def truth(self) -> np.ndarray:
-        return complete_classes(self.labels.matrix) if self.task == "classes" else self.labels.matrix
-
-    def run(self, model: Any, bags: Bags | DiskBags, fold: int) -> _Fold | str:
-        """One fold's predictions, or the learner's reason for refusing it."""
-        ours, test = isinstance(model, Learner), self._tests()[fold]
-        options = {"terms": self.labels.terms, "task": self.task} if ours else {}
-        bags = bags if ours or isinstance(bags, Bags) else bags.read_bags(slice(None))
-        start, groups = time.perf_counter(), None if self.groups is None else self.groups[~test]
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "no (positive|negative) example")  # see "left_out"
-                model.fit(bags[~test], self.truth[~test], groups=groups, **options)
-        except InputError as error:
-            return str(error)
-        seconds, confidence = time.perf_counter() - start, to_numpy(model.predict_proba(bags[test]))
-        if self.task == "classes":
-            return _Fold(confidence, confidence.argmax(1)[:, None] == np.arange(confidence.shape[1]), seconds)
-        return _Fold(confidence, confidence >= to_numpy(model.thresholds_), seconds)
-
-    def join(self, folds: list[_Fold | str]) -> tuple[dict[str, Any], Outcomes | None]:
-        """One pair's row, and its out-of-fold predictions."""
-        truth, seconds = self.truth, []
-        outcomes = Outcomes(truth.astype(np.float64), np.zeros(truth.shape), np.zeros(truth.shape, bool))
-        for test, fold in zip(self._tests(), folds):
-            if isinstance(fold, str):
-                return {**dict.fromkeys(MEASURES), "error": fold}, None
-            outcomes.confidence[test], outcomes.predicted[test] = fold.confidence, fold.predicted
-            seconds.append(fold.seconds)
-        return {**self._score(outcomes), "fit_seconds": float(np.mean(seconds))}, outcomes
-
-    def _tests(self) -> list[np.ndarray]:
-        return [self.fold_of == fold for fold in np.unique(self.fold_of)]
-
-    def _score(self, outcomes: Outcomes) -> dict[str, Any]:
-        terms, tests, classes = self.labels.terms, self._tests(), self.task == "classes"
-        parts = [outcomes.select(test) for test in tests]
-        scores = [
-            score_terms(truth, confidence, terms, predicted=predicted)
-            | (score_classes(truth, confidence, terms) if classes else {})
-            for truth, confidence, predicted in parts
-        ]
-        row: dict[str, Any] = {"task": self.task}
-        for name in MEASURES + ("accuracy", "balanced_accuracy") * classes:
-            values = [score[name] for score in scores if score[name] is not None]
-            row[name], row[f"{name}_std"] = (
-                (float(np.mean(values)), float(np.std(values))) if values else (None, None)
-            )
-        if classes:  # A fold of a few patients may lack a class, so these two are pooled, not averaged.
-            row |= score_classes(outcomes.truth, outcomes.confidence, terms)
-
-        def measure(weights: np.ndarray) -> Measures:
-            by_fold = [term_measures(part, weights[test]) for part, test in zip(parts, tests)]
-            stacked = {name: np.stack([fold[name] for fold in by_fold]) for name in MEASURES}
-            means = {name: mean_where(values, ~np.isnan(values)) for name, values in stacked.items()}
-            return means | (class_measures(outcomes.truth, outcomes.confidence, weights) if classes else {})
-
-        bootstrap = Bootstrap(len(self.fold_of), self.groups, seed=self.seed)
-        return row | {
-            "intervals": bootstrap.intervals(measure),
-            "bootstrap": bootstrap.describe(),
-            "folds": len(scores),
-            "left_out": sorted({term for score in scores for term in score["left_out"]}),
-        }
+def _warn_of_another_cut(source: Source, spec: str) -> None:
+    stored = source.extractor
+    network = _first_network(stored.feature_names) if stored is not None and stored.shares_networks else None
+    if network not in (None, _first_network(expand(spec))):
+        warnings.warn(
+            f"{source.where}: was cut on the map of {network}, so the rows of --features {spec} are not what "
+            "fit gives on the images; to compare those, give the images themselves",
+            stacklevel=4,
+        )

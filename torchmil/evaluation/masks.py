@@ -1,13 +1,18 @@
 """How well region scores match pixel masks."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from torchmil.annotation import Annotation
 from torchmil.errors import InputError
-from torchmil.io.labels.layouts import term_key
+from torchmil.io.labels.marks import term_key
+from torchmil.localization.slide_maps import SlideMap
+from torchmil.segmentation.base import bounded_size
+
+_SLIDE_PIXELS = 2**22  # slides are scored at about this size
 
 
 class MaskScorer:
@@ -32,34 +37,32 @@ class MaskScorer:
         self._outlined = np.isin(np.arange(len(terms)), list(self._columns.values()))
         if not self._outlined.any():
             raise InputError("the mask values name none of the model's terms")
-        self._purity, self._pairs = np.zeros(len(terms)), np.zeros(len(terms))
+        self._purity = np.zeros(len(terms))
+        self._pairs = np.zeros(len(terms))
         self._confusion = np.zeros((len(terms) + 1, len(terms) + 1), dtype=np.int64)  # mask x truth
 
-    def add(self, annotation: Annotation, mask: np.ndarray, truth: np.ndarray) -> None:
-        """``mask`` is ``(H, W)`` integers at the image's size, and ``truth`` the image's row of labels."""
-        regions, scores, width = annotation.regions, annotation.region_scores, len(self.terms) + 2
-        if regions is None:
-            raise InputError(
-                f"{annotation.name} is a bag of features, so it has no pixels to compare with a mask"
-            )
-        if mask.shape != regions.shape:
-            raise InputError(
-                f"the mask of {annotation.name} is {mask.shape}, but the image is {regions.shape}"
-            )
+    def add(self, annotation: Annotation, mask: np.ndarray, truth: np.ndarray | None) -> None:
+        """Score one image or slide.
+
+        Args:
+            annotation: what the model said of it.
+            mask: ``(H, W)`` true values, at an image's own size. A slide's may be smaller than the slide.
+            truth: its row of labels. With None, it has the terms that the mask shows.
+        """
+        found, mask, predicted = _aligned(annotation, mask)
+        width = len(self.terms) + 2
         values, inverse = np.unique(mask, return_inverse=True)
-        columns = np.array([self._columns.get(value, width - 1) for value in values.tolist()])[
-            inverse.ravel()
+        shown = [self._columns.get(value, width - 1) for value in values.tolist()]
+        columns = np.array(shown)[inverse.reshape(mask.shape)]
+        true = np.isin(np.arange(len(self.terms)), shown) if truth is None else np.asarray(truth) == 1
+        for term in np.flatnonzero(true & self._outlined):
+            inside = found.covered_by(annotation.region_scores[:, term].argmax(), columns)
+            self._purity[term] += (inside == term).sum() / max(1, len(inside))
+            self._pairs[term] += 1
+        pairs = predicted.astype(np.int64) % (width - 1) * width + columns
+        self._confusion += np.bincount(pairs.ravel(), minlength=(width - 1) * width).reshape(-1, width)[
+            :, :-1
         ]
-        overlap = np.bincount(regions.ravel() * width + columns, minlength=len(scores) * width).reshape(
-            -1, width
-        )
-        present = np.flatnonzero((np.asarray(truth) == 1) & self._outlined)
-        top = scores[:, present].argmax(0)
-        self._purity[present] += overlap[top, present] / overlap[top].sum(1)
-        self._pairs[present] += 1
-        assert annotation.mask is not None
-        pairs = annotation.mask.ravel().astype(np.int64) % (width - 1) * width + columns
-        self._confusion += np.bincount(pairs, minlength=(width - 1) * width).reshape(-1, width)[:, :-1]
 
     def result(self) -> dict[str, Any]:
         """The keys are top_region_purity, pixel_accuracy, and per_term for the purity of each."""
@@ -87,6 +90,39 @@ class MaskScorer:
             for name, key in (("miou", "iou"), ("dice", "dice"))
         }
         return {**means, "per_term": per_term}
+
+
+def slide_shape(slide: SlideMap) -> tuple[int, int]:
+    """The height and width at which a slide's outlines are scored."""
+    return bounded_size(slide.grid.size[1], slide.grid.size[0], _SLIDE_PIXELS)
+
+
+def _aligned(annotation: Annotation, mask: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
+    """The annotation's map, and the true mask and the predicted one at the same size."""
+    found = annotation.slide_map
+    if found is None:
+        image = annotation.localizer
+        if mask.shape != tuple(image.picture_shape):
+            raise InputError(
+                f"the mask of {annotation.name} is {mask.shape}, but the image is {image.picture_shape}"
+            )
+        return image, mask, image.full_mask
+    size = mask.shape[1], mask.shape[0]
+    if found.tiles.slide_size is None and mask.shape not in (found.picture_shape, slide_shape(found)):
+        if (found.tiles.coords.max(0) >= size).any():
+            raise InputError(
+                f"{annotation.name}: does not state its slide's size, so its mask must have full size; "
+                "or give --slide-folder"
+            )
+        return _aligned(replace(annotation, layout=replace(found.tiles, slide_size=size)), mask)
+    if np.ptp(np.divide(size, found.grid.size)) > 2 / min(found.grid.size):
+        raise InputError(
+            f"the mask of {annotation.name} is {size[0]}x{size[1]}, which is not the shape of the slide, "
+            f"{found.grid.size[0]}x{found.grid.size[1]}; it must show the whole slide"
+        )
+    shape = bounded_size(mask.shape[0], mask.shape[1], _SLIDE_PIXELS)
+    rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(mask.shape, shape))
+    return found, mask[rows][:, columns], found.mask(*shape)
 
 
 def _share(part: float, whole: float) -> float | None:

@@ -7,11 +7,10 @@ import numpy as np
 import torch
 
 from torchmil.annotator import Annotator
-from torchmil.decisions.suggestion import most_useful, uncertainty
-from torchmil.errors import InputError, OnError, check_count
-from torchmil.inputs import as_inputs
+from torchmil.annotator.estimator import prepare
+from torchmil.decisions.suggestion import most_useful
+from torchmil.errors import InputError, OnError, check_count, reraise
 from torchmil.learners.core.base import Learner
-from torchmil.runtime.progress import progress_bar
 
 
 class Suggestion(NamedTuple):
@@ -55,29 +54,29 @@ def suggest(
             print(suggestion.name, suggestion.uncertainty)
     """
     check_count("count", count)
-    terms = np.empty((0, len(annotator.thresholds_)))
-    inputs, learner, labelled = as_inputs(images), annotator.learner_, set(labelled)
-    if not isinstance(learner, Learner):
-        raise InputError(f"suggestions need one of torchmil's learners, not a {type(learner).__name__}")
-    positions, parts, looks, done = [], [terms], [], []
-    with progress_bar(len(inputs), "scoring", annotator.progress) as bar:
-        for batch in inputs.batches(annotator.extractor_, range(len(inputs)), on_error):
-            parts.append(annotator.predict_proba(batch.bags))
-            looks.append(learner.describe(batch.bags).cpu())
-            done += [
-                seen or i in labelled for i, seen in zip(batch.positions, learner.recognizes(batch.bags))
-            ]
-            positions += batch.positions
-            bar.update(len(batch.positions))
-    if not len(free := np.flatnonzero(np.logical_not(done))):
+    source, predictor = prepare(annotator, images)
+    if not isinstance(annotator.learner_, Learner):
+        kind = type(annotator.learner_).__name__
+        raise InputError(f"suggestions need one of torchmil's learners, not a {kind}")
+    positions, parts, looks, seen = [], [], [], []
+    for batch in source.stream(range(len(source)), on_error or reraise, "scoring"):
+        predictor.check(source, batch)
+        vectors, trained_on = predictor.looks(batch.bags)
+        positions += batch.positions
+        parts.append(predictor.confidences(batch.bags))
+        looks.append(vectors)
+        seen += trained_on.tolist()
+    done = np.logical_or(seen, np.isin(positions, list(labelled)))
+    if not len(free := np.flatnonzero(~done)):
         return []
-    confidences, vectors = np.concatenate(parts)[free], torch.cat(looks)
-    doubt = uncertainty(torch.from_numpy(confidences).float(), annotator.task_ == "classes")
+    confidences = np.concatenate(parts)[free]
+    vectors = torch.cat(looks)
+    doubt = predictor.task.uncertainty(torch.from_numpy(confidences))
     rows = most_useful(doubt, vectors[free], count, vectors[np.flatnonzero(done)])
     return [
         Suggestion(
             positions[free[row]],
-            inputs.names[positions[free[row]]],
+            source.names[positions[free[row]]],
             float(doubt[row]),
             [term for term, given in zip(annotator.terms_, marks) if given],
         )

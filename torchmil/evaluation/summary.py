@@ -4,18 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from torchmil.errors import InputError, check_choice, check_count
 from torchmil.evaluation.bootstrap import RESAMPLES, Bootstrap
-from torchmil.evaluation.metrics import as_decisions, as_matrices, score_classes, score_terms
-from torchmil.evaluation.weighted import (
-    Measures,
-    Outcomes,
-    class_measures,
-    set_measures,
-    term_measures,
-    top_k_measures,
-)
+from torchmil.measures.scores import as_decisions, as_matrices, as_scores
+from torchmil.measures.weighted import Measures, Outcomes, set_measures, top_k_measures
+from torchmil.tasks import OFFERED, Task
 
 
 def summarize(
@@ -57,34 +52,42 @@ def summarize(
     >>> scores["accuracy"], 0.7 < low < 0.8, 0.95 < high < 1
     (0.875, True, True)
     """
-    check_choice("task", task, ("terms", "classes"))
+    check_choice("task", task, OFFERED)
     check_count("top_k", top_k, optional=True)
+    chosen = OFFERED[task]()
     truth, confidence = as_matrices(truth, confidence, terms)
-    if predicted is None and (top_k or task == "classes"):
-        predicted = np.argsort(-confidence, kind="stable").argsort() < (top_k or 1)
+    if predicted is None:
+        values = torch.from_numpy(confidence.copy())
+        predicted = (
+            chosen.best(values, None, top_k) if top_k else chosen.decide(values, values.new_tensor(0.5))
+        )
     outcomes = Outcomes(truth, confidence, as_decisions(predicted, confidence))
     members = None if sets is None else _members(sets, terms, len(truth))
     bootstrap = Bootstrap(len(truth), groups, resamples, seed)
 
     def further(weights: np.ndarray) -> Measures:
         return (
-            (class_measures(truth, confidence, weights) if task == "classes" else {})
+            chosen.pooled_measures(outcomes, weights)
             | (top_k_measures(outcomes, weights) if top_k else {})
             | ({} if members is None else set_measures(truth, members, weights))
         )
 
     return {
         "task": task,
-        **score_terms(truth, confidence, terms, predicted=outcomes.predicted),
-        **(score_classes(truth, confidence, terms) if task == "classes" else {}),
+        **chosen.scores(outcomes, terms),
+        **chosen.pooled_scores(outcomes, terms),
         **({"top_k": top_k} if top_k else {}),
-        **{
-            name: None if np.isnan(value) else float(value)
-            for name, (value,) in further(np.ones((len(truth), 1))).items()
-        },
-        "intervals": bootstrap.intervals(lambda weights: term_measures(outcomes, weights) | further(weights)),
+        **as_scores(further(np.ones((len(truth), 1)))),
+        "intervals": bootstrap.intervals(
+            lambda weights: chosen.measures(outcomes, weights) | further(weights)
+        ),
         "bootstrap": bootstrap.describe(),
     }
+
+
+def scored_truth(task: Task, y: np.ndarray) -> np.ndarray:
+    """The labels, and whichever unknown ones the task can infer: a bag with one class has no other."""
+    return np.where(np.isnan(y), task.encode(y), y)
 
 
 def _members(sets: Sequence[Sequence[str]], terms: Sequence[str], images: int) -> np.ndarray:

@@ -1,7 +1,8 @@
-"""Images to bags: the pipeline, its files, and streaming images through it."""
+"""Images and slides to bags: the extractors, their files, and streaming through them."""
 
+from torchmil.extraction.batches import Batch, Part, View
 from torchmil.extraction.pipeline import Extractor
-from torchmil.extraction.streaming import Batch
+from torchmil.extraction.stages import Stages
 from torchmil.extraction.tiles import TileExtractor
 
-__all__ = ["Batch", "Extractor", "TileExtractor"]
+__all__ = ["Batch", "Extractor", "Part", "Stages", "TileExtractor", "View"]

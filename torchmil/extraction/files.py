@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from torchmil.errors import InputError
 from torchmil.extraction.pipeline import Extractor
-from torchmil.extraction.tiles import TileExtractor
+from torchmil.extraction.stages import Stages
 from torchmil.features.backbones import Backbone
 from torchmil.features.region_features import SOURCES, RegionFeatures
 from torchmil.io.model_files import checksum, read_file, to_json, write_file
@@ -16,7 +16,7 @@ from torchmil.segmentation import SEGMENTERS
 from torchmil.slides.tiling import Tiling
 
 
-class Stored(NamedTuple):
+class StoredExtractor(NamedTuple):
     """An extractor from a folder of shards, and the fingerprint that those shards carry.
 
     The fingerprint is that of the file as it was written, so no later setting can change it.
@@ -31,7 +31,7 @@ def describe(extractor: Extractor) -> Description:
     features: Any = {"own": type(extractor.features).__name__}
     if type(extractor.features) is RegionFeatures:
         features = [_describe_source(source) for source in extractor.features.sources]
-    if isinstance(extractor, TileExtractor):
+    if extractor.tiling is not None:
         return {"tiling": extractor.tiling.settings(), "features": features}
     return {
         "segmenter": SEGMENTERS.describe(extractor.segmenter),
@@ -53,7 +53,8 @@ def fingerprint(extractor: Extractor) -> str:
 
 def differences(first: Extractor, second: Extractor) -> list[str]:
     """What would make their bags differ, if anything."""
-    ours, theirs = describe(first), describe(second)
+    ours = describe(first)
+    theirs = describe(second)
     settings = [key for key in ours if to_json(ours[key]) != to_json(theirs.get(key))]
     return settings or ["backbone weights"] * (fingerprint(first) != fingerprint(second))
 
@@ -62,24 +63,23 @@ def write_extractor(path: Path, extractor: Extractor) -> None:
     write_file(path, "extractor", {"extractor": describe(extractor)}, extractor.state_dict())
 
 
-def read_extractor(path: Path) -> Stored:
+def read_extractor(path: Path) -> StoredExtractor:
     record, state = read_file(path, "extractor")
-    return Stored(restore(record["extractor"], state), checksum(record["extractor"], state))
+    return StoredExtractor(restore(record["extractor"], state), checksum(record["extractor"], state))
 
 
 def restore(
     description: Description, state: dict[str, Tensor], segmenter: Any = None, features: Any = None
 ) -> Extractor:
     """The extractor that `describe` described. ``segmenter`` and ``features`` stand in for a user's own."""
-    extractor: Extractor
+    features = _restore_features(description["features"], features)
     if "tiling" in description:
-        tiling = Tiling(**description["tiling"])
-        extractor = TileExtractor(tiling, _restore_features(description["features"], features))
+        stages = Stages(features=features, tiling=Tiling(**description["tiling"]))
     else:
         if "own" not in description["segmenter"] or segmenter is None:
             segmenter = SEGMENTERS.build(description["segmenter"])
-        features = _restore_features(description["features"], features)
-        extractor = Extractor(segmenter, features, description["size"])
+        stages = Stages(segmenter, features, description["size"])
+    extractor = stages.build()
     extractor.load_state_dict(state)
     return extractor
 

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,26 +16,37 @@ from torchmil.segmentation.base import Segmenter
 class Extractor(nn.Module):
     """A segmenter, region features and a working size: all that decides what bag an image becomes."""
 
+    tiling: Any = None  # only an extractor of slides has one
+
     def __init__(self, segmenter: Any, features: Any, size: int) -> None:
         super().__init__()
         check_count("size", size)
         if isinstance(segmenter, type) or not callable(segmenter):
             raise InputError(f"segmenter must be a module such as NCut(), got {segmenter!r}")
-        self.segmenter, self.size = copy.deepcopy(segmenter), size
+        self.segmenter = copy.deepcopy(segmenter)
+        self.size = size
         features = copy.deepcopy(features)
         self.features = features if _makes_bags(features) else RegionFeatures(features)
         self.device = torch.device("cpu")
         self.batch_size: int | None = None
         self.eval()
 
-    def place(self, device: torch.device, batch_size: int | None) -> "Extractor":
+    def place(self, device: torch.device, batch_size: int | None) -> Self:
         """Move to a device. Small batches suit a CPU's caches, and large ones a GPU."""
         check_count("batch_size", batch_size, optional=True)
-        self.device, self.batch_size = (
-            device,
-            batch_size or (max(16, torch.get_num_threads()) if device.type == "cpu" else 64),
-        )
+        self.device = device
+        self.batch_size = batch_size or (max(16, torch.get_num_threads()) if device.type == "cpu" else 64)
         return self.to(device)
+
+    @property
+    def feature_names(self) -> list[str]:
+        """The feature sources, or the class of a user's own stage."""
+        return getattr(self.features, "names", [type(self.features).__name__])
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """The encoder and the scale of its tiles, if it makes tiles."""
+        return {}
 
     @property
     def shares_networks(self) -> bool:

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmil.errors import InputError, MissingExtraError, OnError
+from torchmil.errors import InputError, OnError, reporting
 from torchmil.io.images.reading import Picture, load_with_picture
+from torchmil.runtime.ahead import read_ahead
 
 _Loaded = tuple[Tensor, tuple[int, int], Picture]
 
@@ -29,41 +30,27 @@ class Window(NamedTuple):
 
 
 def prefetch(
-    images: Any, windows: Iterable[Sequence[int]], size: int, device: torch.device, on_error: OnError | None
+    images: Any, windows: Iterable[Sequence[int]], size: int, device: torch.device, on_error: OnError
 ) -> Generator[Window, None, None]:
     """One `Window` for each list of positions, without the images that ``on_error`` is told of."""
     threads = torch.get_num_threads()
     # On a CPU, decoding is about a sixth of the work. Beyond 12 threads they only wait for Python's lock.
     decoders = ThreadPoolExecutor(-(-threads // 4) if device.type == "cpu" else min(12, max(4, threads)))
-    stacker = ThreadPoolExecutor(1)
     stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-
-    def begin(window: Sequence[int]) -> tuple[dict[int, Future[_Loaded]], Future[Window]]:
-        loads = {position: _load(images[position], position, size, decoders) for position in window}
-        return loads, stacker.submit(_stack, loads, device, stream)
-
+    loads = ({i: _load(images[i], i, size, decoders) for i in window} for window in windows)
+    stacked = read_ahead(lambda begun: (begun, _stack(begun, device, stream)), loads, depth=1)
     try:
-        begun = map(begin, windows)
-        ahead = next(begun, None)
-        while ahead is not None:
-            (loads, stacked), ahead = ahead, next(begun, None)
-            window = stacked.result()
-            for position, load in loads.items():
-                if (error := load.exception()) is not None:
-                    if (
-                        on_error is None
-                        or not isinstance(error, InputError)
-                        or isinstance(error, MissingExtraError)
-                    ):
-                        raise error
-                    on_error(position, error)
+        for begun, window in stacked:
+            for position, load in begun.items():
+                with reporting(position, on_error):
+                    load.result()
             if stream is not None:
                 for _, pixels in window.stacks:
                     pixels.record_stream(torch.cuda.current_stream(device))
             yield window
     finally:
         decoders.shutdown(cancel_futures=True)
-        stacker.shutdown(cancel_futures=True)
+        stacked.close()
 
 
 def _load(item: Any, position: int, size: int, decoders: ThreadPoolExecutor) -> Future[_Loaded]:

@@ -3,29 +3,18 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain, islice, tee
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from torchmil.bags import Bags
-from torchmil.bags.layouts import Layout, RegionMap
-from torchmil.errors import OnError
+from torchmil.bags.layouts import RegionMap
+from torchmil.errors import OnError, reraise
+from torchmil.extraction.batches import Batch, View
 from torchmil.extraction.pipeline import Extractor
 from torchmil.extraction.prefetch import Window, prefetch
-from torchmil.io.images.reading import Picture
 from torchmil.runtime import shrinking, spans
-
-
-class Batch(NamedTuple):
-    """Some of the inputs as bags, with where their instances lie and their pictures, if they have any."""
-
-    positions: list[int]
-    bags: Bags
-    layouts: Sequence[Layout | None] = ()
-    pictures: Sequence[Picture] = ()
-    cells: Sequence[dict[str, Tensor]] = ()  # each image's feature maps, where the cut shared them
 
 
 def window_size(extractor: Extractor) -> int:
@@ -34,21 +23,24 @@ def window_size(extractor: Extractor) -> int:
 
 
 def stream(
-    extractor: Extractor, images: Any, blocks: Iterable[Sequence[int]], on_error: OnError | None = None
+    extractor: Extractor, images: Any, blocks: Iterable[Sequence[int]], on_error: OnError = reraise
 ) -> Iterator[list[Batch]]:
     """The batches of each block of positions. Decoding runs ahead, from one block into the next."""
     step = window_size(extractor)
     ahead, behind = tee([block[span] for span in spans(len(block), step)] for block in blocks)
-    with closing(
-        prefetch(images, chain.from_iterable(ahead), extractor.size, extractor.device, on_error)
-    ) as windows:
+    windows = prefetch(images, chain.from_iterable(ahead), extractor.size, extractor.device, on_error)
+    with closing(windows):
         for block in behind:
-            yield [_extract(extractor, window) for window in islice(windows, len(block)) if window.stacks]
+            yield [
+                _extract(extractor, window, images) for window in islice(windows, len(block)) if window.stacks
+            ]
 
 
-def _extract(extractor: Extractor, window: Window) -> Batch:
+def _extract(extractor: Extractor, window: Window, images: Any) -> Batch:
     def attempt(batch_size: int) -> tuple[Bags, list[Tensor], list[dict[str, Tensor]]]:
-        parts, regions, cells = [], list[Tensor](), []
+        parts = []
+        regions = list[Tensor]()
+        cells = []
         for _, pixels in window.stacks:
             for batch in pixels.tensor_split(-(-len(pixels) // batch_size)):
                 bags, cut, maps = extractor.with_maps(batch)
@@ -59,13 +51,22 @@ def _extract(extractor: Extractor, window: Window) -> Batch:
         return Bags.cat(parts), regions, cells
 
     (bags, regions, cells), extractor.batch_size = shrinking(attempt, extractor.batch_size or 1)
-    place = {
-        position: i for i, position in enumerate(chain.from_iterable(group for group, _ in window.stacks))
-    }
-    return Batch(
-        list(window.originals),
-        bags[np.array([place[position] for position in window.originals])],
-        [RegionMap(regions[place[position]], size) for position, (size, _) in window.originals.items()],
-        [picture for _, picture in window.originals.values()],
-        [cells[place[position]] for position in window.originals] if extractor.shares_networks else (),
-    )
+    stacked = chain.from_iterable(positions for positions, _ in window.stacks)
+    row_of = {position: row for row, position in enumerate(stacked)}
+    views = [
+        View(
+            RegionMap(regions[row_of[position]], size),
+            picture,
+            _original(images, position) if size != tuple(regions[row_of[position]].shape) else None,
+            cells[row_of[position]] if extractor.shares_networks else None,
+        )
+        for position, (size, picture) in window.originals.items()
+    ]
+    return Batch(list(window.originals), bags[[row_of[position] for position in window.originals]], views)
+
+
+def _original(images: Any, position: int) -> Any:
+    """A file, or an image that the caller holds anyway. A Dataset might give another picture next time."""
+    if isinstance(images, list | tuple) and not isinstance(images[position], tuple):
+        return images[position]
+    return None

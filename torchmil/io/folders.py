@@ -34,7 +34,8 @@ def find_files(folder: PathLike, suffixes: Collection[str]) -> list[str]:
     def fail(error: OSError) -> None:
         raise InputError(f"{error.filename}: cannot read the folder: {error.strerror}")
 
-    names, above = [], {os.fspath(folder): {os.path.realpath(folder)}}
+    names = []
+    above = {os.fspath(folder): {os.path.realpath(folder)}}
     for home, folders, files in os.walk(folder, onerror=fail, followlinks=True):
         ancestors = above.pop(home)
         parts = companions(Path(home), files, folders) if SLIDE_SUFFIXES & set(suffixes) else set()
@@ -143,7 +144,8 @@ def fitting_files(wanted: Sequence[str], available: Sequence[str]) -> list[list[
     The strictest reading that fits anything decides: as written, then in any letter case, then without
     the suffix, then without leading zeros. Either side may have leading folders that the other lacks.
     """
-    names, files = list(map(_normal, wanted)), list(map(_normal, available))
+    names = list(map(_normal, wanted))
+    files = list(map(_normal, available))
     found: list[list[int]] = [[] for _ in names]
     for read in (str, str.casefold, _bare, _unpadded):
         if not all(found):
@@ -171,8 +173,8 @@ def match_names(
         if len(fits) > 1:
             raise InputError(
                 f"{table}: {name!r} fits several in {where}: {listing(available[i] for i in fits)}; "
-                "if masks or copies lie beside the images, give the images' own folder or move the others "
-                f"out; or else write the name in full, as in {available[fits[0]]!r}"
+                "if masks or copies lie beside the images, name only the images' own folders, as in "
+                f"data/train data/test; or else write the name in full, as in {available[fits[0]]!r}"
             )
         if claimed.setdefault(fits[0], name) != name:
             raise InputError(

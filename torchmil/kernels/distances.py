@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchmil.bags import Bags
 from torchmil.kernels.dispatch import kernel
-from torchmil.kernels.tiles import NARROW, Block, Tiles, lift, lift_block, minimum, plan_blocks, root
+from torchmil.kernels.tiles import NARROW, Block, Products, lift, lift_block, minimum, plan_blocks, root
 from torchmil.runtime import MIB, can_read, chunk_budget, spans, upload
 
 FADED = 30.0  # exp(-d^2) stops falling at this squared distance, short of the slow denormal numbers
@@ -49,7 +49,8 @@ def bag_distances(a: Bags, b: Bags, likeness: bool = False, memory_budget: int |
 def listed_distances(a: Bags, b: Bags, index: Tensor, memory_budget: int | None = None) -> Tensor:
     """``(A, K)`` average Hausdorff distances from each bag of ``a`` to those of ``b`` in its row of index."""
     cells = chunk_budget(memory_budget, a.device, cpu=10 * MIB) // 12
-    rows, columns = np.arange(len(a)).repeat(index.shape[1]), index.cpu().numpy().ravel()
+    rows = np.arange(len(a)).repeat(index.shape[1])
+    columns = index.cpu().numpy().ravel()
     dtype = torch.promote_types(torch.promote_types(a.instances.dtype, b.instances.dtype), torch.float32)
     return _paired(a, b, rows, columns, cells, torch.float64).to(dtype).view(index.shape)
 
@@ -62,7 +63,8 @@ def nearest_instances(bags: Bags, points: Tensor, memory_budget: int | None = No
     centre = points.detach().mean(0).to(torch.float64 if bags.width <= NARROW else dtype)
     cells = chunk_budget(memory_budget, bags.device, cpu=6 * MIB) // (centre.element_size() * 3 // 2)
     columns = max(1, min(len(points), math.isqrt(cells)))
-    right, tiles = lift(points, centre, right=True), Tiles()
+    right = lift(points, centre, right=True)
+    tiles = Products()
     for block in plan_blocks(bags, cells // max(columns, bags.width)):
         lefts = lift_block(bags.instances, block, centre)
         for span in spans(len(points), columns):
@@ -76,7 +78,8 @@ def _sweep(a: Bags, b: Bags, result: Tensor, cells: int, dtype: torch.dtype) -> 
 
     In float32, returns which pairs of bags hold a distance too small to trust.
     """
-    rows, tiles = math.isqrt(cells), Tiles()
+    rows = math.isqrt(cells)
+    tiles = Products()
     a_blocks = plan_blocks(a, rows)
     b_blocks = a_blocks if a is b else plan_blocks(b, rows)
     suspect = torch.zeros(
@@ -112,7 +115,7 @@ def _compare(
     lefts: list[Tensor],
     b: Block,
     rights: list[Tensor],
-    tiles: Tiles,
+    tiles: Products,
     likeness: bool,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:

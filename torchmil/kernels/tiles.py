@@ -32,7 +32,7 @@ def squared_distance(a: Tensor, b: Tensor) -> Tensor:
     return (lift(a, centre) @ lift(b, centre, right=True).mT).clamp_min(0)
 
 
-class Tiles:
+class Products:
     """Squared distances between lifted rows, written into one reused buffer, which stays in cache."""
 
     def __init__(self) -> None:
@@ -42,7 +42,8 @@ class Tiles:
         """``(bags, slots, D)`` and ``(N, D)`` to ``(bags, slots, N)``."""
         if left.requires_grad or right.requires_grad or torch.compiler.is_compiling():
             return left @ right.T
-        cells, groups = left.shape[0] * left.shape[1] * len(right), math.gcd(len(left), _GROUPS)
+        cells = left.shape[0] * left.shape[1] * len(right)
+        groups = math.gcd(len(left), _GROUPS)
         if self._buffer is None or len(self._buffer) < cells:
             self._buffer = left.new_empty(cells)
         # As a batch, threads divide the product by bags, just as they do the minima that follow. One
@@ -84,7 +85,8 @@ def plan_blocks(bags: Bags, rows: int) -> list[Block]:
     order = np.argsort(bags.host_sizes, kind="stable")
     sizes = bags.host_sizes[order]
     members, first, count = upload(np.stack([order, bags.host_starts[order], sizes]), bags.device)
-    blocks, start = [], 0
+    blocks = []
+    start = 0
     while start < len(sizes):
         ahead = sizes[start : start + rows]
         padded = ahead * np.arange(1, len(ahead) + 1)
@@ -92,8 +94,10 @@ def plan_blocks(bags: Bags, rows: int) -> list[Block]:
         if _GROUPS < fitting < len(sizes) - start:
             fitting -= fitting % _GROUPS
         span = slice(start, start + fitting)
-        slots, last = torch.arange(int(sizes[span.stop - 1]), device=bags.device), count[span, None] - 1
-        index, real = first[span, None] + torch.minimum(slots, last), (slots <= last).float()
+        slots = torch.arange(int(sizes[span.stop - 1]), device=bags.device)
+        last = count[span, None] - 1
+        index = first[span, None] + torch.minimum(slots, last)
+        real = (slots <= last).float()
         blocks.append(
             Block(members[span], count[span], list(index.split(rows, 1)), list(real.split(rows, 1)))
         )

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torchmil.bags import Bags, BagStore
 from torchmil.decisions.calibration import Calibrator, Stacker
 from torchmil.decisions.folds import assign_folds
-from torchmil.decisions.tasks import Classes, Terms
 from torchmil.errors import InputError, check_count
 from torchmil.learners import LEARNERS
 from torchmil.learners.core.base import Learner
@@ -64,7 +63,9 @@ class Ensemble(Learner):
         memory_budget: int | None = None,
     ) -> None:
         super().__init__(standardize, seed, device, memory_budget)
-        self.members, self.folds, self.weigh_sources = members, folds, weigh_sources
+        self.members = members
+        self.folds = folds
+        self.weigh_sources = weigh_sources
 
     def _unfitted_members(self, small: bool = False) -> list[Any]:
         if self.members is None:
@@ -97,16 +98,19 @@ class Ensemble(Learner):
             raise InputError("all bags are in one group, so none can be held out to calibrate on")
         labels = y.cpu().numpy()
         folds = assign_folds(labels, groups, self.folds, self.seed)
-        members, scores = self._unfitted_members(len(data) <= _FEW_BAGS and data.total <= _FEW_INSTANCES), []
-        task = Classes() if isinstance(self.task, Classes) else Terms()  # members see y as a matrix
-        training, quiet = self._training, replace(self._training, callback=None)
+        members = self._unfitted_members(len(data) <= _FEW_BAGS and data.total <= _FEW_INSTANCES)
+        scores = []
+        task = self.task.for_members()
+        training = self._training
+        quiet = replace(self._training, callback=None)
         for member in members:
             member.set_params(
                 device=str(data.device), memory_budget=member.memory_budget or self._tile_budget
             )
             held_out = member.fit_terms(data.store, labels, groups, task, self.source_weights_, training)
             if member.training_options() and not self.history_:
-                self.history_, training = member.history_, quiet
+                self.history_ = member.history_
+                training = quiet
             scores.append(
                 member.cross_predict_terms(
                     data.store, labels, groups, folds, task, self.source_weights_, quiet
@@ -147,8 +151,7 @@ class Ensemble(Learner):
         return list(self.members_)
 
     def _evidence(self, probabilities: list[Tensor]) -> Tensor:
-        stacked = torch.stack(probabilities)
-        return stacked.clamp_min(1e-7).log() if isinstance(self.task, Classes) else stacked.logit(1e-7)
+        return self.task.to_logits(torch.stack(probabilities))
 
     def _combine(self, probabilities: list[Tensor]) -> Tensor:
         return self.task.activate(self.calibrator_(self._evidence(probabilities)))

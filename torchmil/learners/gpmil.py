@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchmil.bags import Bags
-from torchmil.decisions.tasks import Binary
 from torchmil.errors import check_count, check_positive
 from torchmil.functional.kmeans import kmeans
 from torchmil.learners.core.arguments import BagsLike
@@ -20,6 +19,7 @@ from torchmil.learners.core.scaling import ScaledBags
 from torchmil.nn.gp import InstanceGP, median_distance
 from torchmil.nn.likelihood import BagELBO, SoftmaxBagLikelihood
 from torchmil.runtime import Device, Draws, seeded, spans
+from torchmil.tasks import Terms
 
 _DRAWS = 32  # posterior functions that predictions average over
 _WAVES = 256  # random Fourier features behind each
@@ -94,10 +94,16 @@ class GPMIL(Learner):
         memory_budget: int | None = None,
     ) -> None:
         super().__init__(standardize, seed, device, memory_budget)
-        self.inducing, self.latents = inducing, latents
-        self.alpha, self.size_correction = alpha, size_correction
-        self.kl_weight, self.learn_inducing, self.batch_size = kl_weight, learn_inducing, batch_size
-        self.learning_rate, self.max_steps, self.tolerance = learning_rate, max_steps, tolerance
+        self.inducing = inducing
+        self.latents = latents
+        self.alpha = alpha
+        self.size_correction = size_correction
+        self.kl_weight = kl_weight
+        self.learn_inducing = learn_inducing
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.max_steps = max_steps
+        self.tolerance = tolerance
 
     def training_options(self) -> frozenset[str]:
         return frozenset({"validation", "callback", "checkpoint"})
@@ -122,7 +128,7 @@ class GPMIL(Learner):
             seed=self.seed,
         )
         gp.centred = self.centred_ = data.store.large
-        gp.mean_module.constant.copy_(y.nanmean(0).logit())
+        gp.mean_module.constant.copy_(Terms().starting_bias(y))  # the likelihood takes classes as terms too
         if gp.mixing is not None:
             gp.mixing.copy_(_mixing_from_labels(y, gp.mixing))
         draws = Draws(self.seed, data.device)
@@ -131,7 +137,8 @@ class GPMIL(Learner):
         self.frequencies_ = draws.normal(data.width, waves)
         self.phases_ = draws.uniform(waves) * 2 * math.pi
         self.wave_noise_, self.inducing_noise_ = (_antithetic(draws, n) for n in (waves, len(points)))
-        batches, monitor = Minibatches(data, y, self.batch_size, rng), self._monitor(data, y)
+        batches = Minibatches(data, y, self.batch_size, rng)
+        monitor = self._monitor(data, y)
         count = len(batches.labelled)
         elbo = BagELBO(self.likelihood_, gp, count, self.kl_weight)
         with seeded(self.seed):
@@ -225,7 +232,7 @@ class GPMIL(Learner):
             lambda chunk: [self._bag_draws(chunk, *self._project(chunk)).std(0)], packed, len(packed)
         )[0]
         deviation = torch.zeros_like(found).index_copy_(1, self.learned_, found[:, self.learned_])
-        return give(deviation.repeat(1, 2) if isinstance(self.task, Binary) else deviation)
+        return give(self.task.column_deviations(deviation))
 
 
 def _mixing_from_labels(y: Tensor, noise: Tensor) -> Tensor:

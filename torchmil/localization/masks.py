@@ -1,7 +1,7 @@
-"""The one rule that gives each pixel a term, for everything that is drawn, exported or scored."""
+"""Where each term lies in an image, for everything that is drawn, exported or scored."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,8 @@ from torchmil.bags.layouts import RegionMap, enlarge
 from torchmil.errors import InputError
 from torchmil.features.glass import glass
 from torchmil.io.images.reading import Picture, load_image
+from torchmil.localization.labelling import best_terms
+from torchmil.localization.outlines import outlines
 from torchmil.localization.voting import Vote, weigh_by_colour, without_halo
 from torchmil.runtime import full_precision, spans
 from torchmil.segmentation.base import bounded_size
@@ -42,6 +44,8 @@ class Localizer:
         glass_counts: whether bare glass may have a term.
     """
 
+    tissue_mm2 = None  # an image has no known scale
+
     def __init__(
         self,
         layout: RegionMap,
@@ -52,8 +56,12 @@ class Localizer:
         vote: Vote | None = None,
         glass_counts: bool = False,
     ) -> None:
-        self.layout, self.region_scores, self.earned = layout, region_scores, earned
-        self.picture, self.original, self.vote = picture, original, vote
+        self.layout = layout
+        self.region_scores = region_scores
+        self.earned = earned
+        self.picture = picture
+        self.original = original
+        self.vote = vote
         self.glass_counts = glass_counts
 
     def __getstate__(self) -> dict[str, Any]:
@@ -68,7 +76,8 @@ class Localizer:
             ids, scores, colour = self.vote(
                 load_image(self.picture.open(), None)[0], self.region_scores.shape[1]
             )
-            ours, any_term = scores[:, self.earned], scores[:, -1:]
+            ours = scores[:, self.earned]
+            any_term = scores[:, -1:]
             fits = (ours >= _OUTSCORED * bool(self.vote.cells) * scores[:, :-1].amax(1, keepdim=True)).any(1)
             rivals = torch.cat([F.normalize(ours, p=1) * any_term, 1 - any_term], 1)
             beliefs = weigh_by_colour(rivals, colour)
@@ -101,7 +110,8 @@ class Localizer:
 
     def _maps(self, columns: list[int], height: int, width: int) -> Iterator[Tensor]:
         """Each column's ``(height, width)`` map. He et al.'s guided filter moves its borders to the edges."""
-        (ids, scores), guide = self._pieces, self._guide(height, width)
+        ids, scores = self._pieces
+        guide = self._guide(height, width)
         ids = enlarge(ids, height, width)
         tissue = 1 if guide is None or self.glass_counts else ~_without_specks(glass(guide))[0]
         for span in spans(len(columns), _MOST_PIXELS // (3 * height * width)):
@@ -120,14 +130,44 @@ class Localizer:
         if not self.earned:
             return np.full((height, width), -1, dtype=np.int16)
         maps = self._maps([-1, *self.earned], *bounded_size(height, width, _MOST_PIXELS))
-        any_term = next(maps) >= 0.5
-        best, mask = (
-            torch.full_like(any_term, -1, dtype=torch.float32),
-            torch.full_like(any_term, -1, dtype=torch.int16),
-        )
-        for column, scores in zip(self.earned, maps):
-            mask, best = mask.masked_fill_((scores > best) & any_term, column), torch.maximum(best, scores)
-        return enlarge(mask, height, width).numpy()
+        floor = np.where(next(maps).numpy() >= 0.5, np.float32(-1), np.float32("inf"))
+        labels = best_terms(zip(self.earned, map(Tensor.numpy, maps)), floor)
+        return enlarge(torch.from_numpy(labels), height, width).numpy()
+
+    @property
+    def picture_shape(self) -> tuple[int, int]:
+        return self.layout.size
+
+    @property
+    def area(self) -> float:
+        """The pixels that `shares` are shares of."""
+        return math.prod(self.layout.size)
+
+    @cached_property
+    def full_mask(self) -> np.ndarray:
+        return self.mask(*self.picture_shape)
+
+    def shares(self) -> np.ndarray:
+        """Each term's share of the image."""
+        counts = np.bincount(self.full_mask.ravel() + 1, minlength=self.region_scores.shape[1] + 1)
+        return counts[1:] / self.area
+
+    def outlines(self, terms: Sequence[str]) -> dict[str, Any]:
+        return outlines(self.full_mask, terms)
+
+    def covered_by(self, region: int, values: np.ndarray) -> np.ndarray:
+        """Of a picture's ``(h, w)`` values, those that lie in one region."""
+        return values[self.layout.at(*values.shape) == region]
+
+    def canvas(self, side: int | None) -> tuple[Image.Image, np.ndarray]:
+        """The image with its longer side at ``side``, and its regions at that size, to draw on.
+
+        The image is plain grey if only its regions were stored. Without a side, it has its own size.
+        """
+        scale = 1 if side is None else side / max(self.layout.size)
+        height, width = (max(1, round(length * scale)) for length in self.layout.size)
+        picture = self.sharpest(height, width) or Image.new("RGB", (1, 1), "grey")
+        return picture.resize((width, height), Image.Resampling.BICUBIC), self.layout.at(height, width)
 
 
 def _guided(guide: Tensor, maps: Tensor) -> Tensor:
@@ -144,7 +184,8 @@ def _without_specks(marks: Tensor) -> Tensor:
     """Keep the ``(B, H, W)`` marks that are the majority around them: a white speck in tissue is tissue."""
     if not marks.any():
         return marks
-    side, shares = 2 * max(2, min(marks.shape[1:]) // 100) + 1, marks[:, None].float()
+    side = 2 * max(2, min(marks.shape[1:]) // 100) + 1
+    shares = marks[:, None].float()
     for window in ((side, 1), (1, side)):
         shares = F.avg_pool2d(shares, window, 1, (window[0] // 2, window[1] // 2), count_include_pad=False)
     return shares[:, 0] > 0.6

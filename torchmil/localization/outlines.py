@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from torchmil.drawing.colors import term_color
+from torchmil.colors import term_color
 
 _TOLERANCE = 0.6  # pixels of the mask that a simplified border may stray by
 

@@ -15,7 +15,7 @@ from torchmil.learners.core.scaling import area_means, area_shares
 from torchmil.localization.self_training import train_head
 from torchmil.runtime import full_precision, upload
 
-_MOST_REGIONS = 24_000  # that it is fitted on
+_MOST_REGIONS = 24_000  # that it is fitted on, or takes at once
 _KNOWN = 512  # regions kept to tell the familiar from the strange
 _MARGIN = 2.0  # on the squared distance that all but 1 in 200 training regions stay within
 _LEAST_FAMILIAR = 0.1  # of an image
@@ -23,7 +23,7 @@ _CONTEXT = 0.5  # of its picture's mean is taken off a region, and with it much 
 
 
 class RegionModel(nn.Module):
-    """Buffers only, so that a model file holds it whole.
+    """All its state is in buffers, so a model file holds it whole.
 
     Attributes:
         centre, factor: the learner's scaling of the columns.
@@ -65,16 +65,19 @@ class RegionModel(nn.Module):
         return (_in_context(scaled, self.context) @ self.head + self.bias).softmax(1)
 
     @full_precision
-    def strange(self, bags: Bags) -> np.ndarray:
+    def strange(self, bags: BagStore) -> np.ndarray:
         """``(B,)`` booleans: the bags in which next to nothing is familiar."""
-        scaled = self.scaled(bags)
-        share = bag_sum(self.familiar(scaled) * area_shares(scaled), scaled.sizes)
-        return (share[:, 0] < _LEAST_FAMILIAR).cpu().numpy()
+        shares = []
+        for span in bag_spans(bags.host_sizes, _MOST_REGIONS):
+            scaled = self.scaled(bags.read_bags(span))
+            shares.append(bag_sum(self.familiar(scaled) * area_shares(scaled), scaled.sizes)[:, 0])
+        return (torch.cat(shares) < _LEAST_FAMILIAR).cpu().numpy()
 
     @full_precision
     def refine(self, bags: Bags, scores: Tensor) -> Tensor:
         """The learner's ``(total, terms)`` scores, joined with the head's, and zero on strange regions."""
-        scaled, scores = self.scaled(bags), scores.to(self.centre.device)
+        scaled = self.scaled(bags)
+        scores = scores.to(self.centre.device)
         if self.has_head:
             # Between regions that score alike, the larger is the better witness.
             areas = area_shares(scaled)
@@ -114,10 +117,8 @@ def fit_region_model(
     rng = np.random.default_rng(seed)
     order = rng.permutation(len(store))
     chosen = np.sort(order[bag_spans(store.host_sizes[order], _MOST_REGIONS)[0]])
-    bags, model = (
-        store.read_bags(chosen),
-        RegionModel({"centre": learner.centre_.float(), "factor": _factor(learner, store)}),
-    )
+    bags = store.read_bags(chosen)
+    model = RegionModel({"centre": learner.centre_.float(), "factor": _factor(learner, store)})
     scaled = model.scaled(bags)
     owners = upload(np.repeat(chosen if groups is None else groups[chosen], bags.host_sizes), scaled.device)
     kept = upload(rng.permutation(len(owners))[:_KNOWN], scaled.device)
@@ -128,7 +129,8 @@ def fit_region_model(
         .amin(1)
     )
     limit = _MARGIN * nearest.quantile(0.995, interpolation="higher").clamp_min(1)
-    labels, blank = upload(y[chosen], scaled.device), bag_sum((~_is_glass(scaled)).float(), scaled.sizes) == 0
+    labels = upload(y[chosen], scaled.device)
+    blank = bag_sum((~_is_glass(scaled)).float(), scaled.sizes) == 0
     glass_counts = ((blank & (labels == 1)).sum(0) > 0.1 * (labels == 1).sum(0)).any()
     state = {"known": scaled.instances[kept], "limit": limit, "glass_counts": glass_counts}
     if extractor is not None and extractor.shares_networks:

@@ -1,6 +1,6 @@
 """Pictures and files made from annotations."""
 
-from torchmil.drawing.overlays import heat_map, overlay
+from torchmil.annotation import heat_map, overlay
 from torchmil.report.curves import training_curves
 from torchmil.report.folds import write_folds
 from torchmil.report.html_report import Report

@@ -7,7 +7,7 @@ import numpy as np
 
 from torchmil.evaluation.comparison import Comparison
 from torchmil.io.atomic import PathLike
-from torchmil.report.writers import Table, as_list, as_text, text_file
+from torchmil.report.writers import CsvWriter, as_list, as_text, text_file
 
 
 def write_folds(comparison: Comparison, path: PathLike) -> None:
@@ -24,10 +24,11 @@ def write_folds(comparison: Comparison, path: PathLike) -> None:
 
         write_folds(compare("images", "labels.csv"), "folds.csv")
     """
-    terms, groups = comparison.terms, comparison.groups or [""] * len(comparison.images)
+    terms = comparison.terms
+    groups = comparison.groups or [""] * len(comparison.images)
     fixed = ["image", "group", "fold", "features", "learner", "true_terms", "unknown_terms", "terms"]
     with text_file(Path(path)) as file:
-        table = Table(file, fixed, terms)
+        table = CsvWriter(file, fixed, terms)
         for row, confidences, predicted in zip(comparison, comparison.confidences, comparison.predicted):
             if confidences is None or predicted is None:
                 continue

@@ -9,7 +9,7 @@ from PIL import Image
 from torchmil.annotation import Annotation
 from torchmil.annotator import Annotator
 from torchmil.bags.layouts import RegionMap
-from torchmil.drawing.colors import HEAT
+from torchmil.colors import HEAT
 from torchmil.errors import InputError
 from torchmil.evaluation.summary import summarize
 from torchmil.io.atomic import PathLike, atomic_path
@@ -45,7 +45,8 @@ class Report:
     """
 
     def __init__(self, annotator: Annotator, title: str = "torchmil report") -> None:
-        self.annotator, self.title = annotator, title
+        self.annotator = annotator
+        self.title = title
         self._items: list[dict[str, Any]] = []
         self._slides = 0
         self._labelled: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
@@ -58,15 +59,13 @@ class Report:
             truth: its true terms, or its ``(terms,)`` row of 1, 0 and NaN in the order of ``terms_``.
                 With it, the page has scores, plots and the worst mistakes.
         """
-        terms, confidence = self.annotator.terms_, np.array(list(annotation.scores.values()))
+        terms = self.annotator.terms_
+        confidence = np.array(list(annotation.scores.values()))
         item: dict[str, Any] = {
             "name": annotation.name,
             "scores": [float(f"{value:.5g}") for value in confidence],
             "terms": [terms.index(term) for term in annotation.terms],
-            **(_pictures(annotation) if isinstance(annotation.layout, RegionMap) else _instances(annotation)),
         }
-        if annotation.slide_map is not None:
-            item["slide"], self._slides = describe_slide(annotation, self._slides), self._slides + 1
         if truth is not None:
             named = all(isinstance(term, str) for term in truth)
             row = np.isin(terms, list(truth)).astype(float) if named else np.asarray(truth, dtype=float)
@@ -74,11 +73,25 @@ class Report:
                 raise InputError(f"truth must be a list of terms, or a row of {len(terms)} marks")
             item["truth"] = "".join("?" if np.isnan(value) else str(int(value)) for value in row)
             self._labelled.append((row, confidence, np.isin(terms, annotation.terms)))
-        self._items.append(item)
+        drawn = [part for part in annotation.parts if part.layout is not None]
+        for part in drawn:  # a patient gets a card for each file
+            self._items.append(item | {"name": f"{annotation.name}: {part.name}"} | self._shown(part))
+        if not drawn:
+            self._items.append(item | self._shown(annotation))
+
+    def _shown(self, annotation: Annotation) -> dict[str, Any]:
+        if isinstance(annotation.layout, RegionMap):
+            return _pictures(annotation)
+        if annotation.slide_map is None:
+            return _instances(annotation)
+        self._slides += 1
+        return {**_instances(annotation), "slide": describe_slide(annotation, self._slides - 1)}
 
     def _results(self, scores: dict[str, Any] | None) -> dict[str, Any]:
         truth, confidence, predicted = map(np.stack, zip(*self._labelled))
-        model, plots, pictures = self.annotator, TermPlots(), {}
+        model = self.annotator
+        plots = TermPlots()
+        pictures = {}
         scores = scores or summarize(
             truth, confidence, model.terms_, predicted, task=model.task_, top_k=model.top_k
         )
@@ -100,10 +113,12 @@ class Report:
         """
         from jinja2 import Environment, PackageLoader
 
-        terms, task, top_k = self.annotator.terms_, self.annotator.task_, self.annotator.top_k
+        terms = self.annotator.terms_
+        task = self.annotator.task_
+        top_k = self.annotator.top_k
         # A model of classes goes by thresholds too, once its user has set some.
         by_threshold = self.annotator.decide(np.ones((1, len(terms)))).all()
-        rule = "top-k" if top_k else "thresholds" if by_threshold else "classes"
+        rule = "top-k" if top_k else "thresholds" if by_threshold else "likeliest"
         exemplars = [
             exemplar._asdict() | {"picture": exemplar.picture and _base64(exemplar.picture)}
             for exemplar in self.annotator.exemplars_

@@ -4,16 +4,15 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from torchmil.annotation import Annotation
-from torchmil.drawing.colors import term_color
-from torchmil.drawing.overlays import overlay
+from torchmil.annotation import Annotation, overlay
+from torchmil.colors import term_color
 from torchmil.errors import InputError
-from torchmil.inputs import Inputs
 from torchmil.io.atomic import write_bytes
 from torchmil.io.images.masks import VALUES_FILE, encode_mask
 from torchmil.io.images.pixels import encode
 from torchmil.report.file_names import overlay_names
-from torchmil.report.writers import Table, as_text, text_file
+from torchmil.report.writers import CsvWriter, as_text, text_file
+from torchmil.sources import Source
 
 _SUFFIXES = {"overlays": ".png", "masks": ".png", "outlines": ".geojson"}
 
@@ -26,24 +25,26 @@ class ImageFiles:
         side: the longer side of overlays, or None for each image's own size.
     """
 
-    def __init__(self, inputs: Inputs, folders: Mapping[str, Path | None], side: int | None) -> None:
-        self._folders, self._side = {kind: folder for kind, folder in folders.items() if folder}, side
-        self._paths: dict[str, list[Path]] = {}
-        taken = {Path(file).resolve() for file in inputs.files} if self._folders else set()
+    def __init__(self, source: Source, folders: Mapping[str, Path | None], side: int | None) -> None:
+        self._folders = {kind: folder for kind, folder in folders.items() if folder}
+        self._side = side
+        self._paths: dict[str, dict[str, Path]] = {}
+        taken = {Path(file).resolve() for file in source.files} if self._folders else set()
         for kind, folder in self._folders.items():
-            if not inputs.has_places():
+            if not source.has_places():
                 raise InputError(
-                    f"{inputs.where}: bags of features have no picture to draw {kind} on; use --instances"
+                    f"{source.where}: without coordinates, there are no {kind} to draw; use --instances"
                 )
-            self._paths[kind] = [folder / name for name in overlay_names(inputs.names, _SUFFIXES[kind])]
-            if (mine := {path.resolve() for path in self._paths[kind]}) & taken:
+            paths = [folder / name for name in overlay_names(source.names, _SUFFIXES[kind])]
+            self._paths[kind] = dict(zip(source.names, paths))
+            if (mine := {path.resolve() for path in paths}) & taken:
                 raise InputError(
                     f"{folder}: {kind} there would replace the images themselves or other outputs; "
                     "choose another folder"
                 )
             taken |= mine
 
-    def write(self, position: int, result: Annotation) -> list[InputError]:
+    def write(self, result: Annotation) -> list[InputError]:
         """Write one input's files, and return the errors of those that could not be."""
         contents: dict[str, Callable[[], bytes]] = {
             "overlays": lambda: encode(overlay(result, side=self._side), "PNG", compress_level=1),
@@ -53,7 +54,7 @@ class ImageFiles:
         errors = []
         for kind, paths in self._paths.items():
             try:
-                write_bytes(paths[position], contents[kind]())
+                write_bytes(paths[result.name], contents[kind]())
             except InputError as error:
                 errors.append(error)
         return errors
@@ -62,7 +63,7 @@ class ImageFiles:
         """Beside the masks goes the table of their values, so that ``evaluate`` can read them back."""
         if "masks" in self._folders:
             with text_file(self._folders["masks"] / VALUES_FILE) as file:
-                table = Table(file, ["value", "term"], ())
+                table = CsvWriter(file, ["value", "term"], ())
                 for value, term in enumerate(terms, 1):
                     table.add([value, as_text(term)])
 

@@ -5,7 +5,7 @@ import io
 import numpy as np
 from sklearn.metrics import precision_recall_curve
 
-from torchmil.evaluation.metrics import reliability
+from torchmil.measures.scores import reliability
 
 _INK = "#1f6f8b"
 
@@ -37,7 +37,8 @@ class TermPlots:
     def draw(self, truth: np.ndarray, confidence: np.ndarray, predicted: np.ndarray) -> bytes:
         """A PNG. The dot marks the decisions that were made; a bin's area grows with its images."""
         precision, recall, _ = precision_recall_curve(truth, confidence)
-        hits, claimed = truth @ predicted, predicted.sum()
+        hits = truth @ predicted
+        claimed = predicted.sum()
         self.curve.set_data(recall, precision)
         self.chosen.set_data([hits / truth.sum()], [hits / claimed if claimed else 1])
         stated, true, count = reliability(truth, confidence)

@@ -8,12 +8,10 @@ import numpy as np
 from PIL import Image
 
 from torchmil.annotation import Annotation
-from torchmil.bags.layouts import Tiles
-from torchmil.drawing.colors import HEAT, term_color
+from torchmil.colors import HEAT, term_color
 from torchmil.drawing.slides import backdrop, reopened
 from torchmil.io.images.pixels import encode
-from torchmil.localization.outlines import outlines
-from torchmil.slides.maps import tile_extent
+from torchmil.localization.slide_maps import tile_extent
 
 _SIDES = ((8, 4096), (64, 2048), (512, 1024))  # so many slides get a picture of this side; the rest, 512
 _TOP_TILES = 6
@@ -50,12 +48,14 @@ def _best_apart(coords: np.ndarray, scores: np.ndarray, extent: float) -> list[i
 
 def describe_slide(annotation: Annotation, number: int) -> dict[str, Any]:
     """Pictures and figures, for the report's ``number``-th slide. Later slides get smaller pictures."""
-    found, tiles = annotation.slide_map, annotation.layout
-    assert found is not None and isinstance(tiles, Tiles)
-    extent, names = tile_extent(tiles), list(annotation.scores)
+    found = annotation.slide_map
+    assert found is not None
+    tiles = found.tiles
+    extent = tile_extent(tiles)
+    names = list(annotation.scores)
     ramp = np.stack([np.interp(np.linspace(0, 4, 255), range(len(HEAT)), c) for c in zip(*HEAT)], 1)
     pictured = np.argsort([-score for score in annotation.scores.values()])[:_TERMS_WITH_TILES]
-    with reopened(annotation) as slide:
+    with reopened(found) as slide:
         side = next((side for most, side in _SIDES if number < most), 512) if slide else 1024
         picture = backdrop(slide, found, side)
 
@@ -77,7 +77,7 @@ def describe_slide(annotation: Annotation, number: int) -> dict[str, Any]:
             }
             for column, (share, scores) in enumerate(zip(found.shares(), annotation.region_scores.T))
         ]
-    for feature in outlines(found.labels, names, (found.grid.cell, found.grid.cell))["features"]:
+    for feature in found.outlines(names)["features"]:
         rings = [np.rint(ring).astype(int).tolist() for ring in feature["geometry"]["coordinates"]]
         terms[names.index(feature["properties"]["classification"]["name"])]["rings"] += rings
     kept = np.where(found.tissue, 0, 1)

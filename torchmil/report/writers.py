@@ -56,12 +56,13 @@ def text_file(path: Path) -> Iterator[TextIO]:
         yield file
 
 
-class Table:
+class CsvWriter:
     """A CSV with some fixed columns, and then a column per term."""
 
     def __init__(self, file: TextIO, fixed: list[str], terms: Sequence[str]) -> None:
         # Before Python 3.13, csv quotes a carriage return only if its own lines end with one.
-        self._file, self._rows = file, csv.writer(self, lineterminator="\r\n")
+        self._file = file
+        self._rows = csv.writer(self, lineterminator="\r\n")
         taken = set(map(header_key, fixed))
         self.add(
             [*fixed, *(f"score:{term}" if header_key(term) in taken else as_text(term) for term in terms)]
@@ -81,7 +82,7 @@ def csv_writer(
     """One row per image: its name, its terms, its set if wanted, and each term's confidence and area."""
     shares = [f"area:{term}" for term in terms] if areas else []
     shares += [f"mm2:{term}" for term in terms] if mm2 else []
-    table = Table(file, ["image", "terms", "set"] if set_of else ["image", "terms"], [*terms, *shares])
+    table = CsvWriter(file, ["image", "terms", "set"] if set_of else ["image", "terms"], [*terms, *shares])
 
     def write(result: Annotation) -> None:
         lists = [result.terms, set_of(result)] if set_of else [result.terms]
@@ -119,7 +120,7 @@ def jsonl_writer(
 
 def instance_writer(file: TextIO, terms: Sequence[str]) -> Writer:
     """One CSV row per region or instance, with its coordinates if it has any."""
-    table = Table(file, ["image", "instance", "x", "y"], terms)
+    table = CsvWriter(file, ["image", "instance", "x", "y"], terms)
 
     def write(result: Annotation) -> None:
         places = [["", ""]] * len(result.region_scores) if result.centres is None else result.centres.tolist()

@@ -1,4 +1,4 @@
-"""Read the next items on another thread, while this one computes."""
+"""Read the next items on other threads, while this one computes."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -9,8 +9,12 @@ Job = TypeVar("Job")
 R = TypeVar("R")
 
 
-def read_ahead(read: Callable[[Job], R], jobs: Iterable[Job], depth: int) -> Generator[R, None, None]:
+def read_ahead(
+    read: Callable[[Job], R], jobs: Iterable[Job], depth: int, threads: int = 1
+) -> Generator[R, None, None]:
     """``map(read, jobs)``, with up to ``depth`` results made before they are asked for.
+
+    Once the generator is closed, no thread is reading any more.
 
     >>> list(read_ahead(abs, [-1, -2, -3], depth=2))
     [1, 2, 3]
@@ -18,13 +22,14 @@ def read_ahead(read: Callable[[Job], R], jobs: Iterable[Job], depth: int) -> Gen
     if not depth:
         yield from map(read, jobs)
         return
-    reader, begun = ThreadPoolExecutor(1), deque[Future[R]]()
+    readers = ThreadPoolExecutor(threads)
+    begun = deque[Future[R]]()
     try:
         for job in jobs:
-            begun.append(reader.submit(read, job))
+            begun.append(readers.submit(read, job))
             if len(begun) > depth:
                 yield begun.popleft().result()
         while begun:
             yield begun.popleft().result()
     finally:
-        reader.shutdown(wait=False, cancel_futures=True)
+        readers.shutdown(cancel_futures=True)

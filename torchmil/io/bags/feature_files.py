@@ -3,7 +3,6 @@
 import math
 import pickle
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -14,8 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmil.bags import Bags
-from torchmil.errors import InputError, OnError, import_extra, one_line, reraise
+from torchmil.errors import InputError, import_extra, one_line
 from torchmil.io.atomic import PathLike
 from torchmil.io.bags.geometry import TileGeometry, read_geometry
 from torchmil.io.bags.torch_files import load_arrays
@@ -74,7 +72,8 @@ class FeatureFile:
     def _placement(self) -> tuple[Tensor | None, dict[str, Any]]:
         """The coordinates and the attributes. CLAM keeps some or all of them in a file beside this one."""
         with _open(self.path) as content:
-            coords, attributes = _coords(content.coords), content.attributes
+            coords = _coords(content.coords)
+            attributes = content.attributes
         if coords is not None and read_geometry(attributes).extent:
             return coords, attributes
         for path in coordinate_files(self.path):
@@ -90,7 +89,8 @@ class FeatureFile:
                     warnings.warn(f"{self.path}: ignoring the coordinates in {error}", stacklevel=2)
                 continue
             if found is not None and (coords is None or torch.equal(coords.double(), found.double())):
-                coords, attributes = found, other.attributes | attributes
+                coords = found
+                attributes = other.attributes | attributes
         return coords, attributes
 
 
@@ -116,7 +116,8 @@ def _open(path: Path) -> Iterator[_Content]:
 
 
 def _named(content: Any) -> _Content:
-    features, coords = next((content[k] for k in FEATURE_KEYS if k in content), None), content.get("coords")
+    features = next((content[k] for k in FEATURE_KEYS if k in content), None)
+    coords = content.get("coords")
     if features is None and coords is None:
         raise InputError(f"has no 'features' or 'feats'; found {', '.join(map(str, content)) or 'nothing'}")
     attributes = {}
@@ -164,7 +165,8 @@ def _rows(features: Any, rows: Any) -> Any:
         raise IndexError(f"rows {wanted[0]} to {wanted[-1]} of {count}")
     parts = [np.empty((0, width), features.dtype)]
     for block in np.split(wanted, np.flatnonzero(np.diff(wanted // 2048)) + 1) if len(wanted) else ():
-        start, stop = int(block[0]), int(block[-1]) + 1
+        start = int(block[0])
+        stop = int(block[-1]) + 1
         dense = 8 * len(block) > stop - start
         parts.append(
             features[(*first, slice(start, stop))][block - start] if dense else features[(*first, block)]
@@ -184,39 +186,3 @@ def _tensor(values: Any) -> Tensor:
         return values.detach()
     array = np.asarray(values)
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
-
-
-def read_feature_files(paths: Sequence[Path], names: Sequence[str], on_error: OnError | None = None) -> Bags:
-    """Read the shapes first and then fill one matrix, so that the features are never held twice."""
-    failed = on_error or reraise
-    files, dtype = {}, None
-    for i, path in enumerate(paths):
-        try:
-            files[i] = FeatureFile(path)
-            dtype = torch.promote_types(dtype or files[i].dtype, files[i].dtype)
-        except InputError as error:
-            failed(i, error)
-    shapes = [file.shape for file in files.values()]
-    width = Counter(columns for _, columns in shapes).most_common(1)[0][0] if shapes else 0
-    instances = torch.empty(sum(n for n, d in shapes if d == width), width, dtype=dtype, device="cpu")
-    kept, positions, at = [], [], 0
-    for i, file in files.items():
-        count, columns = file.shape
-        try:
-            if columns != width:
-                raise InputError(
-                    f"{file.path}: has {columns} features per instance, where the other files have {width}"
-                )
-            instances[at : at + count] = file.read()
-            if (coords := file.coords()) is not None:
-                positions.append(coords)
-            kept.append(i)
-            at += count
-        except InputError as error:
-            failed(i, error)
-    return Bags.from_packed(
-        instances[:at],
-        [files[i].shape[0] for i in kept],
-        names=[names[i] for i in kept],
-        coords=torch.cat(positions) if kept and len(positions) == len(kept) else None,
-    )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-_MPP_AT_1X = 10.0  # by convention, 20x is 0.5 microns per pixel
+MPP_AT_1X = 10.0  # by convention, 20x is 0.5 microns per pixel
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,10 @@ def read_geometry(attributes: Mapping[str, Any]) -> TileGeometry:
         found = next((value for value in values if isinstance(value, str | bytes) and value), None)
         return found.decode(errors="replace") if isinstance(found, bytes) else found and str(found)
 
-    encoder, size = text("encoder", "extractor"), number("patch_size", "tile_size_px")
-    unit, microns = text("unit"), number("tile_size_um")
+    encoder = text("encoder", "extractor")
+    size = number("patch_size", "tile_size_px")
+    unit = text("unit")
+    microns = number("tile_size_um")
     if unit in ("um", "µm", "μm") or (unit is None and microns):
         microns = microns or number("tile_size")  # its name before STAMP 2.1
         mpp = microns / size if microns and size else None
@@ -64,7 +66,8 @@ def read_geometry(attributes: Mapping[str, Any]) -> TileGeometry:
 
     # CLAM describes the level that it cut from.
     downsample = number("downsample") or (None if number("patch_level") else 1.0)
-    full, target = number("level0_magnification"), number("target_magnification")
+    full = number("level0_magnification")
+    target = number("target_magnification")
     if full and target:
         downsample = full / target
     extent = number("patch_size_level0") or (size * downsample if size and downsample else None)
@@ -72,7 +75,7 @@ def read_geometry(attributes: Mapping[str, Any]) -> TileGeometry:
     if not sides and downsample:
         factors = (numbers("downsample") or [downsample]) * 2
         sides = [side * factor for side, factor in zip(numbers("level_dim"), factors)]
-    slide_mpp = number("level0_mpp") or (_MPP_AT_1X / full if full else None)
-    mpp = slide_mpp * extent / size if slide_mpp and extent and size else target and _MPP_AT_1X / target
+    slide_mpp = number("level0_mpp") or (MPP_AT_1X / full if full else None)
+    mpp = slide_mpp * extent / size if slide_mpp and extent and size else target and MPP_AT_1X / target
     slide_size = (round(sides[0]), round(sides[1])) if len(sides) == 2 else None
     return TileGeometry("pixels", extent, round(size) if size else None, mpp, slide_mpp, slide_size, encoder)

@@ -1,10 +1,11 @@
-"""Feature files and shards as `DiskBags`: each is checked once, and then read a part at a time."""
+"""Check feature files and shards. Their bags are kept in memory if they fit, and else left in the files."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,60 +13,30 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from torchmil.bags import Bags
-from torchmil.bags.disk import BagFile, DiskBags, Piece
+from torchmil.bags.disk import DiskBags, Piece
 from torchmil.bags.statistics import are_large, column_statistics
-from torchmil.errors import InputError, OnError, one_line, reraise
-from torchmil.io.atomic import PathLike
+from torchmil.errors import InputError, OnError, one_line, reporting
 from torchmil.io.bags.feature_files import FeatureFile
-from torchmil.io.bags.shards import ShardFolder, is_shard_folder
-from torchmil.io.folders import find_feature_files
+from torchmil.io.bags.shards import ShardFolder
 from torchmil.runtime.ahead import read_ahead
 from torchmil.runtime.progress import Progress, progress_bar
 
+_SMALL_BAGS = 4  # they may take this many times the memory, since they are slow to gather from files
 
-def open_bags(path: PathLike) -> DiskBags:
-    """Open bags that are too many for the memory. Learners take the result wherever they take `Bags`.
 
-    Every file is read once, to check it. After that, only what a learner asks for is read.
+class Gathered(NamedTuple):
+    """The positions of the inputs that could be read, and their bags."""
 
-    Args:
-        path: a folder of feature files (.h5, .pt, .npy), or one that ``torchmil extract`` wrote.
-
-    Returns:
-        A store of B bags with ``names``, ``host_sizes`` and ``width``. An integer index reads one bag's
-        ``(instances, D)`` matrix. A slice, indices or a mask give another store, and ``read_bags(index)``
-        gives `Bags`.
-
-    Raises:
-        InputError: if the folder has no bags, or a file is damaged.
-
-    >>> import tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     np.save(Path(folder, "a.npy"), np.zeros((2, 4), np.float16))
-    ...     np.save(Path(folder, "b.npy"), np.ones((3, 4), np.float16))
-    ...     bags = open_bags(folder)
-    ...     bags.names, bags[1].dtype
-    (['a.npy', 'b.npy'], torch.float16)
-    """
-    path = Path(path)
-    if not path.is_dir():
-        raise InputError(f"{path}: not a folder; a single file of bags is read with read_bags")
-    if is_shard_folder(path):
-        folder = ShardFolder(path)
-        bags = open_shards(folder, range(len(folder.names)), False)
-    else:
-        names = find_feature_files(path)
-        bags = open_feature_files([path / name for name in names], names, None, False)[1]
-    if not len(bags):
-        raise InputError(f"{path}: holds no feature files or extracted bags")
-    return bags
+    positions: list[int]
+    bags: Bags | DiskBags
 
 
 class _CheckedFile:
     """A file that was checked as a whole, which holds only for as long as it stays the same."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._stamp = path, _stamp(path)
+        self.path = path
+        self._stamp = _stamp(path)
 
     @contextmanager
     def _unchanged(self) -> Iterator[None]:
@@ -94,7 +65,8 @@ class _Features(_CheckedFile):
 class _Shard(_CheckedFile):
     def __init__(self, folder: ShardFolder, file: str) -> None:
         super().__init__(folder.folder / file)
-        self.folder, self.file = folder, file
+        self.folder = folder
+        self.file = file
 
     def read(self, name: str, rows: np.ndarray | slice) -> Tensor:
         with self._unchanged(), safe_open(self.path, "np") as archive:
@@ -113,75 +85,110 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     return found.st_size, found.st_mtime_ns
 
 
-def _common_types(found: list[dict[str, torch.dtype]]) -> dict[str, torch.dtype]:
-    names = [name for name in ("instances", "coords", "areas") if all(name in each for each in found)]
-    if not found:
-        return {"instances": torch.float32}
-    return {name: reduce(torch.promote_types, (each[name] for each in found)) for name in names}
+def _fits(size: float, bag_sizes: np.ndarray, memory: float) -> bool:
+    return size <= memory * (1 if are_large(bag_sizes) else _SMALL_BAGS)
 
 
 def open_feature_files(
-    paths: Sequence[Path], names: Sequence[str], on_error: OnError | None, progress: Progress
-) -> tuple[list[int], DiskBags]:
-    """The numbers of the files that can be used, and their bags."""
-    failed, opened = on_error or reraise, {}
-    for i, path in enumerate(paths):
-        try:
-            opened[i] = _Features(path)
-        except InputError as error:
-            failed(i, error)
-    shapes = [each.file.shape for each in opened.values()]
-    width = Counter(columns for _, columns in shapes).most_common(1)[0][0] if shapes else 0
-    large = are_large(np.array([count for count, _ in shapes]))
+    paths: Mapping[int, Path], names: Sequence[str], memory: float, on_error: OnError, progress: Progress
+) -> Gathered:
+    """Read every file once, and report those that cannot be used.
 
-    def read(each: _Features) -> tuple[Tensor, Tensor | None] | InputError:
+    Args:
+        paths: the files, by their positions among ``names``.
+        memory: the bags are left on disk if their instances take more bytes than this.
+    """
+    opened = {}
+    for position, path in paths.items():
+        with reporting(position, on_error):
+            opened[position] = _Features(path)
+    if not opened:
+        return Gathered([], Bags([]))
+    files = [each.file for each in opened.values()]
+    width = Counter(file.shape[1] for file in files).most_common(1)[0][0]
+    dtype = reduce(torch.promote_types, (file.dtype for file in files))
+    sizes = np.array([file.shape[0] for file in files])
+    in_memory = _fits(sizes.sum() * width * dtype.itemsize, sizes, memory)
+    # One matrix is filled in place, so that the features are never held twice.
+    instances = torch.empty(sizes.sum() if in_memory else 0, width, dtype=dtype, device="cpu")
+
+    def read(file: FeatureFile) -> tuple[Tensor, Tensor | None] | InputError:
+        if file.shape[1] != width:
+            return InputError(
+                f"{file.path}: has {file.shape[1]} features per instance, where the other files have {width}"
+            )
         try:
-            if (columns := each.file.shape[1]) != width:
-                raise InputError(
-                    f"{each.path}: has {columns} features per instance, where the other files have {width}"
-                )
-            return each.read("instances", slice(None)), each.file.coords()
+            return file.read(), file.coords()
         except InputError as error:
             return error
 
-    kept: list[int] = []
-    pieces, types, known = [], [], {}
-    with progress_bar(len(opened), "checking", progress, "file") as bar:
-        for i, found in zip(opened, read_ahead(read, opened.values(), 1)):
+    pieces: dict[int, Piece] = {}
+    places = []
+    statistics: dict[tuple[Piece, ...], Tensor] = {}
+    filled = 0
+    with progress_bar(len(files), "checking", progress, "file") as bar:
+        for position, found in zip(opened, read_ahead(read, files, depth=0 if in_memory else 1)):
             bar.update()
             if isinstance(found, InputError):
-                failed(i, found)
+                on_error(position, found)
                 continue
             x, coords = found
-            bag: tuple[Piece, ...] = (Piece(len(kept), 0, len(x)),)
-            types.append({"instances": x.dtype} | ({} if coords is None else {"coords": coords.dtype}))
-            if large:
-                known[bag] = column_statistics(x)
-            kept.append(i)
-            pieces.append(bag)
-    files, sources = [opened[i] for i in kept], {"features": range(width)}
-    return kept, DiskBags(files, pieces, [names[i] for i in kept], sources, _common_types(types), known=known)
+            piece = pieces[position] = Piece(len(pieces), 0, len(x))
+            if coords is not None:
+                places.append(coords if in_memory else coords.new_empty(0, 2))
+            if in_memory:
+                instances[filled : filled + len(x)] = x
+                filled += len(x)
+            elif are_large(sizes):
+                statistics[piece,] = column_statistics(x)
+    kept = list(pieces)
+    kept_names = [names[position] for position in kept]
+    coords = torch.cat(places) if kept and len(places) == len(kept) else None
+    if in_memory:
+        counts = [piece.size for piece in pieces.values()]
+        return Gathered(kept, Bags.from_packed(instances[:filled], counts, names=kept_names, coords=coords))
+    store = DiskBags(
+        files=[opened[position] for position in kept],
+        pieces=[(piece,) for piece in pieces.values()],
+        names=kept_names,
+        sources={"features": range(width)},
+        dtypes={"instances": dtype} | ({} if coords is None else {"coords": coords.dtype}),
+        known=statistics,
+    )
+    return Gathered(kept, store)
 
 
-def open_shards(folder: ShardFolder, positions: Sequence[int], progress: Progress) -> DiskBags:
-    """The bags at some rising positions among the folder's names."""
-    wanted, ends = np.array(positions, dtype=np.int64), np.cumsum([*map(len, folder.shards.values())])
-    owners = np.searchsorted(ends, wanted, side="right")
-    shards = [_Shard(folder, file) for file in folder.shards]
-    used, pieces, types, known, bags = np.unique(owners).tolist(), [], [], {}, Bags([])
-    with progress_bar(len(wanted), "checking", progress, "bag") as bar:
-        for number, (bags, _) in zip(used, read_ahead(folder.read, [shards[i].file for i in used], 1)):
-            parts = {name: getattr(bags, name) for name in ("instances", "coords", "areas")}
-            types.append({name: part.dtype for name, part in parts.items() if part is not None})
-            for i in (wanted[owners == number] - ends[number] + len(bags)).tolist():
-                bag: tuple[Piece, ...] = (Piece(number, int(bags.host_starts[i]), int(bags.host_sizes[i])),)
-                statistics = column_statistics(bags[i])
-                if not statistics[2:].isfinite().all():
-                    raise InputError(f"{folder.folder}: {bags.label(i)} contains NaN or infinite values")
+def open_shards(folder: ShardFolder, positions: Sequence[int], memory: float, progress: Progress) -> Gathered:
+    """As `open_feature_files`, for the bags at some rising positions among the folder's names."""
+    chosen = folder.rows(positions)
+    if not chosen:
+        return Gathered([], Bags([]))
+    shards = [_Shard(folder, file) for file in chosen]
+    file_sizes = [shard.path.stat().st_size if shard.path.exists() else 0 for shard in shards]
+    parts = []
+    pieces: list[tuple[Piece, ...]] = []
+    statistics: dict[tuple[Piece, ...], Tensor] = {}
+    with progress_bar(len(positions), "checking", progress, "bag") as bar:
+        for number, (bags, _) in enumerate(read_ahead(folder.read, chosen, depth=1)):
+            rows = chosen[shards[number].file]
+            if number == 0:  # it shows which share of the files is instances
+                size = bags.instances.nbytes / file_sizes[0] * sum(file_sizes)
+                in_memory = _fits(size, bags.host_sizes, memory)
+            if in_memory:
+                parts.append(bags[rows])
+            for row in () if in_memory else rows.tolist():
+                piece = Piece(number, int(bags.host_starts[row]), int(bags.host_sizes[row]))
+                columns = column_statistics(bags[row])
+                if not columns[2:].isfinite().all():
+                    raise InputError(f"{folder.folder}: {bags.label(row)} contains NaN or infinite values")
                 if are_large(bags.host_sizes):
-                    known[bag] = statistics
-                pieces.append(bag)
-                bar.update()
-    files: Sequence[BagFile] = shards
-    names = [folder.names[i] for i in wanted]
-    return DiskBags(files, pieces, names, bags.sources, _common_types(types), bags.shared_units, known=known)
+                    statistics[piece,] = columns
+                pieces.append((piece,))
+            bar.update(len(rows))
+    if in_memory:
+        return Gathered(list(positions), Bags.cat(parts))
+    stored = {name: getattr(bags, name) for name in ("instances", "coords", "areas")}
+    dtypes = {name: values.dtype for name, values in stored.items() if values is not None}
+    names = [folder.names[position] for position in positions]
+    store = DiskBags(shards, pieces, names, bags.sources, dtypes, bags.shared_units, known=statistics)
+    return Gathered(list(positions), store)

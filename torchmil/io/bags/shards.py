@@ -95,7 +95,8 @@ class ShardFolder:
     """Reads a finished extraction, a shard at a time."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, path = folder, folder / MANIFEST_FILE
+        self.folder = folder
+        path = folder / MANIFEST_FILE
         if not path.exists():
             raise InputError(f"{folder}: the extraction is unfinished; run the same torchmil extract again")
         content = read_bytes(path, 16 * MAX_HEADER_BYTES)
@@ -117,6 +118,17 @@ class ShardFolder:
         """Every image, in the order of the bags."""
         return [name for images in self.shards.values() for name in images]
 
+    def rows(self, positions: Sequence[int]) -> dict[str, np.ndarray]:
+        """For each shard that holds some of these bags, their rows in it."""
+        wanted = np.array(positions, dtype=np.int64)
+        found = {}
+        start = 0
+        for file, names in self.shards.items():
+            if len(inside := wanted[(wanted >= start) & (wanted < start + len(names))]):
+                found[file] = inside - start
+            start += len(names)
+        return found
+
     def read(self, file: str) -> tuple[Bags, Sequence[Layout | None]]:
         bags, layouts = read_shard(self.folder / file, self.fingerprint)
         if bags.names != self.shards[file]:
@@ -125,8 +137,3 @@ class ShardFolder:
 
     def __iter__(self) -> Iterator[tuple[Bags, Sequence[Layout | None]]]:
         return map(self.read, self.shards)
-
-    def bags(self) -> Bags:
-        if not self.shards:
-            raise InputError(f"{self.folder}: holds no bags")
-        return Bags.cat([bags for bags, _ in self])

@@ -30,21 +30,25 @@ def read_mask(path: Path) -> np.ndarray:
         raise InputError(f"{path}: cannot read the mask: {one_line(error)}") from error
     if values.ndim == 3 and (values[..., :3] != values[..., :1]).any():
         raise InputError(f"{path}: a mask must have one value per pixel, but this one is in colour")
-    return np.atleast_3d(values)[..., 0].astype(np.int64)
+    return np.atleast_3d(values)[..., 0]
 
 
 def read_mask_values(path: Path) -> dict[int, str]:
     """A table with the columns ``value`` and ``term``, in either order."""
     rows = [row for row in read_rows(path) if sum(map(bool, row.cells)) > 1]
-    value, term = 0, 1
+    value = 0
+    term = 1
     for i, (_, cells) in enumerate(rows):
         if {"value", "term"} <= set(keys := [header_key(cell) for cell in cells]):
-            value, term, rows = keys.index("value"), keys.index("term"), rows[i + 1 :]
+            value = keys.index("value")
+            term = keys.index("term")
+            rows = rows[i + 1 :]
             break
     values: dict[int, str] = {}
     for line, cells in rows:
         try:
-            number, name = int(cells[value].removesuffix(".0")), cells[term]
+            number = int(cells[value].removesuffix(".0"))
+            name = cells[term]
         except (ValueError, IndexError) as error:
             raise InputError(
                 f"{path}, line {line}: expected a whole number and a term, under 'value,term'"

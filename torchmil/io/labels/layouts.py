@@ -8,8 +8,7 @@ from typing import NamedTuple
 from torchmil.errors import InputError, listing
 from torchmil.io.labels.columns import read_lists, read_wide
 from torchmil.io.labels.headers import INDEX_HEADER, TERM_HEADERS, Table, is_patient_header
-from torchmil.io.labels.marks import MARKS, NO, YES, Marks, mark, only_marks
-from torchmil.io.labels.marks import term_key as term_key
+from torchmil.io.labels.marks import MARKS, NO, YES, Marks, mark, only_marks, term_key
 
 _VALUE_HEADERS = ("present", "value", "presence")
 _NOTE_HEADERS = ("notes", "comment", "comments", "remarks")
@@ -63,10 +62,12 @@ def _is_one_term(cells: list[str]) -> bool:
 
 def read_unnamed(table: Table, image: int, joined: Sequence[int] = ()) -> Reading:
     """By whichever layout fits. ``joined`` are the columns on which two tables were joined."""
-    keys, columns = table.keys, table.columns
+    keys = table.keys
+    columns = table.columns
     others = [i for i in range(len(keys)) if i != image and i not in joined]
     marked = _mark_columns(table, others)
-    filled, is_marked = [i for i in marked if any(columns[i])], set(marked)
+    filled = [i for i in marked if any(columns[i])]
+    is_marked = set(marked)
     familiar = sorted(
         (i for i in others if keys[i] in TERM_HEADERS), key=lambda i: TERM_HEADERS.index(keys[i])
     )
@@ -166,7 +167,8 @@ def _value_column(table: Table, image: int, used: list[int], among: Sequence[int
 
 def _mark_columns(table: Table, others: list[int]) -> list[int]:
     """The columns that hold only marks. One that nearly does has a slip in it, and is an error."""
-    keys, columns = table.keys, table.columns
+    keys = table.keys
+    columns = table.columns
     lists_terms = any(keys[i] in TERM_HEADERS and not only_marks(columns[i]) for i in others)
     marked = []
     for i in others:

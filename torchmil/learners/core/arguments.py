@@ -9,12 +9,12 @@ import numpy as np
 from torchmil.bags import Bags, BagStore, as_bags
 from torchmil.bags.disk import DiskBags
 from torchmil.decisions.folds import assign_folds, encode_groups
-from torchmil.decisions.targets import encode_targets, indicator_matrix, label_rows
-from torchmil.decisions.tasks import Task, choose_task, complete_classes, task_for
 from torchmil.errors import InputError, listing
 from torchmil.io.labels import Labels
 from torchmil.learners.core.survey import check_finite
 from torchmil.runtime.arrays import to_numpy
+from torchmil.tasks import Task, choose_task, task_of_classes
+from torchmil.tasks.targets import encode_targets, indicator_matrix, label_rows
 
 BagsLike = Bags | BagStore | Iterable[Any]
 
@@ -34,7 +34,7 @@ def as_store(bags: BagsLike) -> BagStore:
 
 
 def pose(bags: BagsLike, y: Any, groups: Any, terms: Sequence[str] | None, task: str) -> Problem:
-    """What there is to learn. A term without both kinds of example gets a warning."""
+    """Check the arguments of ``fit``. A term that cannot be learned gets a warning."""
     store = as_store(bags)
     if not len(store):
         raise InputError("there are no bags to fit")
@@ -43,24 +43,23 @@ def pose(bags: BagsLike, y: Any, groups: Any, terms: Sequence[str] | None, task:
         groups = None if groups is None else np.asarray(encode_groups(groups, len(y)))[rows]
         y, terms = y.matrix[rows], terms or y.terms
     matrix, classes = encode_targets(y, len(store))
-    chosen = choose_task(task, matrix) if classes is None else task_for(classes)
-    if classes is not None:
+    if classes is None:
+        chosen = choose_task(task, matrix)
+        matrix = chosen.encode(matrix)
+    else:
+        chosen = task_of_classes(classes)
         terms = classes[-matrix.shape[1] :].tolist()
-    elif chosen.exclusive:
-        matrix = complete_classes(matrix)
     names = [str(term) for term in (range(matrix.shape[1]) if terms is None else terms)]
     if len(names) != matrix.shape[1]:
         raise InputError(f"got {len(names)} terms for the {matrix.shape[1]} columns of y")
-    for kind, value in (("positive", 1), ("negative", 0)):
-        if lacking := [names[t] for t in np.flatnonzero(~(matrix == value).any(0))]:
-            warnings.warn(
-                f"no {kind} example, so nothing to learn, for term {listing(lacking, 50)}", stacklevel=3
-            )
+    for reason, columns in chosen.obstacles(matrix).items():
+        if lacking := [names[t] for t in np.flatnonzero(columns)]:
+            warnings.warn(f"{reason}, so nothing to learn, for term {listing(lacking, 50)}", stacklevel=3)
     return Problem(store, matrix, encode_groups(groups, len(store)), names, chosen)
 
 
 def hold_out(share: float, problem: Problem) -> tuple[Problem, tuple[BagStore, np.ndarray]]:
-    """The problem with the labels of about that share of the groups hidden, and those bags and labels."""
+    """Hide the labels of about that share of the groups. Returns the problem, and the held-out part."""
     if not 0 < share <= 0.5:
         raise InputError(f"validation must be a share above 0 and at most 0.5, got {share}")
     labelled = np.flatnonzero(~np.isnan(problem.y).all(1))
@@ -68,14 +67,15 @@ def hold_out(share: float, problem: Problem) -> tuple[Problem, tuple[BagStore, n
     if len(labelled) < 2 or (groups is not None and groups.max() == 0):
         raise InputError("validation needs labelled bags in at least two groups")
     folds = assign_folds(problem.y[labelled], groups, round(1 / share), 0)
-    rows, y, bags = labelled[folds == folds.max()], problem.y.copy(), problem.bags
+    rows = labelled[folds == folds.max()]
+    y = problem.y.copy()
+    bags = problem.bags
     y[rows] = np.nan
-    for value in (1, 0):
-        if len(lost := np.flatnonzero((problem.y == value).any(0) & ~(y == value).any(0))):
-            raise InputError(
-                f"too few bags to hold some out for validation: none would be left to learn "
-                f"{listing(problem.terms[t] for t in lost)} from"
-            )
+    if len(lost := np.flatnonzero(problem.task.learnable(problem.y) & ~problem.task.learnable(y))):
+        raise InputError(
+            f"too few bags to hold some out for validation: none would be left to learn "
+            f"{listing(problem.terms[t] for t in lost)} from"
+        )
     held = bags[rows] if isinstance(bags, DiskBags) else bags.read_bags(rows)
     return problem._replace(y=y), (held, problem.y[rows])
 
@@ -102,17 +102,19 @@ def pose_validation(validation: Any, problem: Problem) -> tuple[BagStore, np.nda
 
 
 def _like(y: Any, store: BagStore, problem: Problem) -> np.ndarray:
-    classes, terms = problem.task.classes, problem.terms
+    classes = problem.task.classes
+    terms = problem.terms
     if isinstance(y, Labels) and classes is None:
         y = y.matrix_for(terms)[label_rows(y, getattr(store, "names", None), len(store))]
-    values, shape = to_numpy(y), (len(store), len(terms)) if classes is None else (len(store),)
+    values = to_numpy(y)
+    shape = (len(store), len(terms)) if classes is None else (len(store),)
     if values.shape != shape:
         raise InputError(f"y must have the shape {shape}, got {values.shape}")
     if classes is None:
         matrix = indicator_matrix(values)
         if problem.task.exclusive and ((matrix == 1).sum(1) > 1).any():
             raise InputError(f"{store.label(int((matrix == 1).sum(1).argmax()))} has more than one class")
-        return complete_classes(matrix) if problem.task.exclusive else matrix
+        return problem.task.encode(matrix)
     known = np.array([value is not None and value == value for value in values.tolist()])
     if strange := set(values[known].tolist()) - set(classes.tolist()):
         raise InputError(f"y has classes that the bags to fit lack: {listing(sorted(map(str, strange)))}")

@@ -11,8 +11,6 @@ from torchmil.bags import Bags, BagStore
 from torchmil.bags.disk import DiskBags
 from torchmil.decisions.familiarity import is_among, signatures
 from torchmil.decisions.sets import conformal_record
-from torchmil.decisions.targets import indicator_matrix, label_rows
-from torchmil.decisions.thresholds import choose_thresholds
 from torchmil.errors import InputError, check_count
 from torchmil.io.atomic import PathLike
 from torchmil.io.labels import Labels
@@ -26,6 +24,7 @@ from torchmil.learners.core.term_model import TermModel
 from torchmil.runtime import resolve_device, upload
 from torchmil.runtime.arrays import readable, to_numpy
 from torchmil.runtime.ranks import present_ranks
+from torchmil.tasks.targets import indicator_matrix, label_rows
 
 
 class Learner(TermModel):
@@ -86,12 +85,16 @@ class Learner(TermModel):
         )
         if callback is not None and not callable(callback):
             raise InputError(f"callback must be a function of one entry of history_, got {callback!r}")
-        problem, held = pose(bags, y, groups, terms, task), None
+        problem = pose(bags, y, groups, terms, task)
+        held = None
         if isinstance(validation, float):
             problem, held = hold_out(validation, problem)
         elif validation is not None:
             held = pose_validation(validation, problem)
-        bags, matrix, names, chosen = surveyed(problem.bags), problem.y, problem.terms, problem.task
+        bags = surveyed(problem.bags)
+        matrix = problem.y
+        names = problem.terms
+        chosen = problem.task
         device = bags.device if self.device is None else resolve_device(self.device)
         training = Training(
             held,
@@ -104,18 +107,17 @@ class Learner(TermModel):
         fresh = clone(self)
         held_out = fresh.fit_terms(bags, matrix, problem.groups, chosen, training=training)
         truth = upload(matrix, fresh.centre_.device)
-        fresh.terms_, fresh.frequencies_of_terms_ = (
-            names,
-            truth.nanmean(0).nan_to_num(1).where((truth == 1).any(0), 1),
-        )
+        fresh.terms_ = names
+        fresh.frequencies_of_terms_ = truth.nanmean(0).nan_to_num(1).where((truth == 1).any(0), 1)
         scaled = ScaledBags(bags, fresh.centre_, fresh.factor_, self._budget(device))
         fresh.signatures_ = signatures(Bags.from_packed(scaled.means(), np.ones(len(bags), dtype=np.int64)))
         if held_out is not None:
             fresh.conformal_ = conformal_record(chosen.link(held_out), chosen.columns(truth))
-        if not chosen.exclusive:
-            fresh.thresholds_ = choose_thresholds(
-                fresh.predict_terms(bags) if held_out is None else held_out, truth
-            )
+        thresholds = chosen.thresholds(
+            lambda: fresh.predict_terms(bags) if held_out is None else held_out, truth
+        )
+        if thresholds is not None:
+            fresh.thresholds_ = thresholds
         self._adopt(fresh)
         # A caller that made the checkpoint removes it, once it has saved the model.
         if training.checkpoint is not checkpoint and training.checkpoint is not None:
@@ -153,9 +155,9 @@ class Learner(TermModel):
                     f"{packed.label(0)} has {packed.width} columns, but {self.n_features_in_} were fitted"
                 )
             check_finite(packed)
-        return packed, (lambda out: readable(out.to(packed.device))) if as_tensors else (
-            lambda out: out.cpu().numpy()
-        )
+        if as_tensors:
+            return packed, lambda out: readable(out.to(packed.device))
+        return packed, lambda out: out.cpu().numpy()
 
     def predict_proba(self, bags: BagsLike) -> Any:
         """``(B, T)`` probabilities, or ``(B, classes)`` after a 1-D ``y``."""

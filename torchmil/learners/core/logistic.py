@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torchmil.decisions.tasks import Task
+from torchmil.tasks import Task
 
 _STEPS = 25
 
@@ -21,11 +21,14 @@ def fit_logistic(
     """
     left, singular, axes = torch.linalg.svd(x, full_matrices=False)
     design = torch.cat([left * singular, torch.ones_like(x[:, :1])], 1)
-    known, target = (used[..., None] & ~y.isnan()).float(), y.nan_to_num()
-    rate, coupled = ((target * known).sum(1) + 0.5) / (known.sum(1) + 1), task.name == "classes"
+    known = (used[..., None] & ~y.isnan()).float()
+    target = y.nan_to_num()
+    rate = ((target * known).sum(1) + 0.5) / (known.sum(1) + 1)
+    coupled = task.coupled
     theta = x.new_zeros(len(used), design.shape[1], y.shape[1])
-    theta[:, -1] = rate.log() if coupled else rate.logit()
-    logits, lengths = design @ theta, design.square().sum(0)[:, None]
+    theta[:, -1] = task.to_logits(rate)
+    logits = design @ theta
+    lengths = design.square().sum(0)[:, None]
 
     def total(values: Tensor) -> Tensor:
         """Each term is a problem of its own, unless a softmax couples them."""
@@ -33,13 +36,18 @@ def fit_logistic(
 
     for c in penalties:
         penalty = torch.cat([torch.full_like(singular, 1 / c), singular.new_full((1,), 1e-6)])[:, None]
-        direction, before, progress = torch.zeros_like(theta), torch.zeros_like(theta), theta.new_ones(())
+        direction = torch.zeros_like(theta)
+        before = torch.zeros_like(theta)
+        progress = theta.new_ones(())
         for _ in range(_STEPS):
             p = task.activate(logits.flatten(0, 1)).view_as(logits)
-            gradient, curvature = design.T @ ((p - target) * known) + penalty * theta, p * (1 - p) * known
+            gradient = design.T @ ((p - target) * known) + penalty * theta
+            curvature = p * (1 - p) * known
             scaled = gradient / (lengths * curvature.mean(1, keepdim=True) + penalty)
             direction = (total(scaled * (gradient - before)) / progress).clamp(0, 10) * direction - scaled
-            before, progress, change = gradient, total(scaled * gradient).clamp_min(1e-20), design @ direction
+            before = gradient
+            progress = total(scaled * gradient).clamp_min(1e-20)
+            change = design @ direction
             bend = (
                 p * known * (change - (p * change).sum(2, keepdim=True)).square()
                 if coupled
@@ -51,5 +59,6 @@ def fit_logistic(
             # Newton's step overshoots where the curvature changes along it, so logits move by at most 4.
             limit = 4 / change.abs().amax((1, 2) if coupled else 1, keepdim=True).clamp_min(1e-10)
             step = step.clamp(-limit, limit)
-            theta, logits = theta + step * direction, logits + step * change
+            theta = theta + step * direction
+            logits = logits + step * change
         yield axes.T @ theta[:, :-1], theta[:, -1:]

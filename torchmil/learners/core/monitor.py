@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchmil.bags import BagStore
-from torchmil.decisions.tasks import Classes, Task
 from torchmil.learners.core.checkpoints import Checkpoint, Saved
 from torchmil.runtime.ranks import Ranks
+from torchmil.tasks import Task
 
 Entry = dict[str, float]
 Callback = Callable[[Entry], Any]
@@ -42,12 +42,12 @@ class Training:
 
 def log_loss(task: Task, probabilities: Tensor, y: Tensor) -> Tensor:
     """The task's loss per bag that has a label."""
-    logits = probabilities.clamp_min(1e-7).log() if isinstance(task, Classes) else probabilities.logit(1e-7)
+    logits = task.to_logits(probabilities)
     return task.loss(logits, y) * len(y) / (~y.isnan()).any(1).sum().clamp_min(1)
 
 
 class Monitor:
-    """Is told of each period of training, and says whether to go on.
+    """Records each period of training, and says whether to go on.
 
     Losses stay on the device until someone needs them, so an unwatched run never waits for it.
 
@@ -62,7 +62,10 @@ class Monitor:
     def __init__(
         self, training: Training, task: Task, predict: Callable[[], Tensor], identity: tuple[str, Tensor]
     ) -> None:
-        self.training, self.task, self.predict, (self._key, self._centre) = training, task, predict, identity
+        self.training = training
+        self.task = task
+        self.predict = predict
+        self._key, self._centre = identity
         self.ranks = training.ranks or Ranks(self._centre.device)
         self._entries: list[dict[str, Any]] = []
 
@@ -83,10 +86,8 @@ class Monitor:
         self._entries.append(entry)
         training = self.training
         if training.validation is not None:
-            found, y = (
-                (self.predict() if probabilities is None else probabilities).cpu(),
-                training.validation[1],
-            )
+            found = (self.predict() if probabilities is None else probabilities).cpu()
+            y = training.validation[1]
             measures = {
                 "validation_loss": float(log_loss(self.task, found, torch.from_numpy(y))),
                 "validation_score": self._score(y, found) if found.isfinite().all() else float("nan"),

@@ -67,17 +67,16 @@ class NeuralLearner(Learner):
         if self.weight_decay < 0:
             raise InputError(f"weight_decay must be at least 0, got {self.weight_decay}")
         self._build_children(None)
-        self.network_.bias.copy_(y.nanmean(0).logit())
-        generator, rng = (
-            torch.Generator(data.device).manual_seed(int(self.seed)),
-            np.random.default_rng(self.seed),
-        )
+        self.network_.bias.copy_(self.task.starting_bias(y))
+        generator = torch.Generator(data.device).manual_seed(int(self.seed))
+        rng = np.random.default_rng(self.seed)
         optimizer = torch.optim.AdamW(
             self.parameters(), self.learning_rate, weight_decay=self.weight_decay, fused=True
         )
         unit = ScaledBags(data.store, data.centre, data.factor * math.sqrt(data.width), data.budget)
         batches = Minibatches(unit, y, self.batch_size, rng, self.max_instances, self._uses_coords())
-        steps, monitor = max(_FEWEST_STEPS, self._steps(batches)), self._monitor(data, y)
+        steps = max(_FEWEST_STEPS, self._steps(batches))
+        monitor = self._monitor(data, y)
         objective = _Objective(self.network_, lambda bags, labels: self._loss(bags, labels, generator))
         loss = monitor.ranks.replicate(objective)
         descend(loss, batches, optimizer, steps, monitor, window=steps // 4, generator=generator)
@@ -100,7 +99,8 @@ class _Objective(torch.nn.Module):
 
     def __init__(self, network: torch.nn.Module, loss: Loss) -> None:
         super().__init__()
-        self.network, self.loss = network, loss
+        self.network = network
+        self.loss = loss
 
     def forward(self, bags: Bags, y: Tensor) -> Tensor:
         return self.loss(bags, y)

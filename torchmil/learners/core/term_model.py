@@ -10,7 +10,6 @@ from sklearn.base import clone
 from torch import Tensor
 
 from torchmil.bags import Bags, BagStore
-from torchmil.decisions.tasks import TASKS, Task, Terms
 from torchmil.errors import InputError
 from torchmil.io.model_files import checksum
 from torchmil.learners.core.monitor import Entry, Monitor, Training
@@ -18,8 +17,10 @@ from torchmil.learners.core.relevance import source_weights
 from torchmil.learners.core.scaling import ScaledBags, fit_scaling
 from torchmil.learners.core.state import EstimatorModule
 from torchmil.learners.core.survey import surveyed
+from torchmil.released import task_of_format_1
 from torchmil.runtime import MIB, Device, chunk_budget, full_precision, resolve_device, shrinking, spans
 from torchmil.runtime.ahead import read_ahead
+from torchmil.tasks import TASKS, Task, Terms
 
 R = TypeVar("R")
 
@@ -39,13 +40,15 @@ class TermModel(EstimatorModule):
     history_: list[Entry]  # if it iterates
     centre_: Tensor
     factor_: Tensor
-    learned_: Tensor  # the terms that had both kinds of example
+    learned_: Tensor  # the columns that the task found learnable
     fallback_: Tensor  # the answer for the others
 
     def __init__(self, standardize: bool, seed: int, device: Device, memory_budget: int | None) -> None:
         torch.nn.Module.__init__(self)
-        self.standardize, self.seed = standardize, seed
-        self.device, self.memory_budget = device, memory_budget
+        self.standardize = standardize
+        self.seed = seed
+        self.device = device
+        self.memory_budget = memory_budget
 
     @property
     def task(self) -> Task:
@@ -60,13 +63,7 @@ class TermModel(EstimatorModule):
         if "history_" not in vars(self) and self.training_options():
             self.history_ = []
         if "task_name_" not in vars(self):
-            self.task_name_ = (
-                "terms"
-                if self.classes_.ndim == 2
-                else "binary"
-                if len(self.classes_) == 2
-                else "one-versus-rest"
-            )
+            self.task_name_ = task_of_format_1(self.classes_)
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor | None:
         """Learn ``y (B, T)``. Return held-out probabilities for the training bags if they come cheaply."""
@@ -116,30 +113,32 @@ class TermModel(EstimatorModule):
 
         ``weights`` scale the variance of each feature source. By default, the learner decides them.
         """
-        task, survey = task or Terms(), surveyed(bags)
+        task = task or Terms()
+        survey = surveyed(bags)
         device = bags.device if self.device is None else resolve_device(self.device)
         survey.check_finite()
-        positive, negative = (y == 1).any(0), (y == 0).any(0)
+        learnable = task.learnable(y)
 
         def attempt() -> Tensor | None:
             self._forget()
-            self.n_features_in_, self.task_name_ = bags.width, task.name
+            self.n_features_in_ = bags.width
+            self.task_name_ = task.name
             self.classes_ = np.tile([0, 1], (y.shape[1], 1)) if task.classes is None else task.classes
             self.terms_ = [str(term) for term in range(y.shape[1])]
-            self.learned_ = torch.as_tensor(np.flatnonzero(positive & negative), device=device)
-            self.fallback_ = torch.as_tensor(positive, device=device, dtype=torch.float32)
+            self.learned_ = torch.as_tensor(np.flatnonzero(learnable), device=device)
+            self.fallback_ = torch.as_tensor(task.fallback(y), device=device, dtype=torch.float32)
             self.centre_, self.factor_ = fit_scaling(survey, self.standardize, device, self._budget(device))
             held_out = None
             if self.training_options():
                 self.history_ = []
             if len(self.learned_):
-                learnable = torch.as_tensor(y[:, positive & negative], device=device)
-                self._weigh(bags, weights or self._source_weights(self._scaled(survey), learnable, groups))
-                held_out = self._fit(self._scaled(survey), learnable, groups)
+                targets = torch.as_tensor(y[:, learnable], device=device)
+                self._weigh(bags, weights or self._source_weights(self._scaled(survey), targets, groups))
+                held_out = self._fit(self._scaled(survey), targets, groups)
             self.thresholds_ = torch.full_like(self.fallback_, 0.5)
             return None if held_out is None else self._all_terms(held_out)
 
-        self._training = (training or Training()).only(self.training_options()).for_terms(positive & negative)
+        self._training = (training or Training()).only(self.training_options()).for_terms(learnable)
         try:
             with torch.inference_mode(False), torch.no_grad():
                 held_out = self._within_memory(attempt, device)
@@ -150,7 +149,8 @@ class TermModel(EstimatorModule):
 
     def _monitor(self, data: ScaledBags, y: Tensor, prepare: Callable[[], None] = lambda: None) -> Monitor:
         """For a `_fit` that iterates. ``prepare`` makes the model ready to predict in the midst of it."""
-        training, key = self._training, ""
+        training = self._training
+        key = ""
         validation = training.validation and surveyed(training.validation[0])
 
         def predict() -> Tensor:
@@ -185,7 +185,8 @@ class TermModel(EstimatorModule):
         training: Training | None = None,
     ) -> Tensor:
         """Probabilities from clones that never saw the bag's fold; NaN where one could not learn a term."""
-        result, bags = None, surveyed(bags)
+        result = None
+        bags = surveyed(bags)
         for fold in np.unique(folds):
             # Hiding the labels, rather than selecting bags, copies no instances.
             inner = clone(self)
@@ -261,10 +262,8 @@ class TermModel(EstimatorModule):
 
         def work() -> list[Tensor]:
             # Filled in place: small results kept between large temporaries would fragment the heap.
-            results, done = (
-                [self.fallback_.new_empty(count, len(self.learned_)) for count in rows],
-                [0] * len(rows),
-            )
+            results = [self.fallback_.new_empty(count, len(self.learned_)) for count in rows]
+            done = [0] * len(rows)
             for parts in map(function, self._scaled(bags).chunks(self._floats_per_instance(), only=only)):
                 for i, part in enumerate(parts):
                     results[i][done[i] : done[i] + len(part)] = part

@@ -20,7 +20,7 @@ function picture(kind, data) {
 
 // The confidence that a term needs: its threshold, or that of the strongest other class. Top-k has no such number.
 function toBeat(item, t) {
-  if (rule !== "classes") return rule === "thresholds" ? thresholds[t] : null;
+  if (rule !== "likeliest") return rule === "thresholds" ? thresholds[t] : null;
   const [best] = item.terms;
   return t === best ? Math.max(...item.scores.filter((_, other) => other !== t)) : item.scores[best];
 }
@@ -29,7 +29,7 @@ function toBeat(item, t) {
 function margin(item, t) {
   if (rule === "top-k") return item.terms.includes(t) ? item.scores[t] : 1 - item.scores[t];
   const gap = item.scores[t] - toBeat(item, t);
-  if (rule === "classes" || gap === 0) return Math.abs(gap);
+  if (rule === "likeliest" || gap === 0) return Math.abs(gap);
   return gap > 0 ? gap / (1 - thresholds[t]) : -gap / thresholds[t]; // a share of the room on that side
 }
 
@@ -84,7 +84,7 @@ function termFigure(item, t) {
 
 function card(item, chosen) {
   const ranked = [...every].sort((a, b) => item.scores[b] - item.scores[a]);
-  const closest = rule === "classes" ? ranked[1] : ranked.reduce((a, b) => (margin(item, b) < margin(item, a) ? b : a));
+  const closest = rule === "likeliest" ? ranked[1] : ranked.reduce((a, b) => (margin(item, b) < margin(item, a) ? b : a));
   const notable = (t) => item.terms.includes(t) || item.truth?.[t] === "1" || (t === closest && margin(item, t) < 0.5);
   const shown = new Set([...(chosen < 0 ? [] : [chosen]), ...ranked.filter(notable)]);
   if (!shown.size) shown.add(ranked[0]);

@@ -1,0 +1,122 @@
+"""From labelled bags to a model. `Annotator.fit` and each fold of ``compare`` come through here."""
+
+import inspect
+import re
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import clone
+
+from torchmil.annotator.known_patients import KnownPatients
+from torchmil.annotator.model import Model
+from torchmil.bags import Bags
+from torchmil.bags.disk import DiskBags
+from torchmil.decisions.folds import encode_groups
+from torchmil.errors import InputError, listing, reraise
+from torchmil.extraction import Extractor
+from torchmil.io.labels import Labels
+from torchmil.io.labels.headers import TERM_HEADERS
+from torchmil.io.tables import header_key
+from torchmil.learners.core.base import Learner
+from torchmil.learners.ensemble import Ensemble
+from torchmil.localization.region_model import fit_region_model
+from torchmil.sources import Source
+from torchmil.tasks import Task, choose_task
+
+_MOST_GRADES = 6  # more whole numbers than this look like measurements
+
+
+def task_for(name: str, labels: Labels) -> Task:
+    """The task of that name, checked against the labels."""
+    if not labels.terms:
+        raise InputError("no image has any term, so there is nothing to learn")
+    if name == "auto":
+        _check_for_measurements(labels)
+    return choose_task(name, labels.matrix, labels.images)
+
+
+def _check_for_measurements(labels: Labels) -> None:
+    """A column of numbers, such as months, becomes a class for each number, which is seldom what is meant."""
+    several = len(labels.label_columns) > 1  # their numbers then read as "months=12"
+    for header in labels.label_columns:
+        pattern = re.escape(f"{header}=") * several + r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?"
+        numbers = [term for term in labels.terms if re.fullmatch(pattern, term)]
+        whole = all(term.rpartition("=")[2].lstrip("+-").removesuffix(".0").isdigit() for term in numbers)
+        coded = whole and (len(numbers) <= _MOST_GRADES or header_key(header) in TERM_HEADERS)
+        if coded or (not several and len(numbers) < len(labels.terms) / 2):
+            continue
+        message = (
+            f"{labels.path}: the column {header!r} holds {len(numbers)} different numbers, such as "
+            f"{listing(numbers, 3)}, and each becomes a class of its own; put measurements into a few ranges "
+            "first, or confirm with --task classes or --task terms"
+        )
+        if np.median((labels.matrix_for(numbers) == 1).sum(0)) <= 1 and len(numbers) > _MOST_GRADES:
+            raise InputError(message)  # nothing can be learned from one example of each
+        warnings.warn(message, stacklevel=2)
+
+
+def new_learner(learner: Any, seed: int, device: torch.device) -> Any:
+    """An unfitted copy of the learner, or the default one."""
+    fresh = Ensemble(seed=seed) if learner is None else clone(learner, safe=False)
+    if isinstance(fresh, type) or not hasattr(fresh, "predict_proba"):
+        raise InputError(f"learner must be a learner such as GPMIL(), got {learner!r}")
+    if isinstance(fresh, Learner):
+        fresh.device = fresh.device or str(device)
+    return fresh
+
+
+def check_training(learner: Any, training: dict[str, Any]) -> None:
+    """Refuse options for the learner's ``fit`` that it would not act on, before the long work."""
+    options = ("validation", "callback", "checkpoint", "distributed")
+    if unknown := set(training) - {*options, "patience"}:
+        raise TypeError(f"fit() got unexpected keyword arguments: {listing(sorted(unknown))}")
+    if isinstance(learner, Learner):
+        learner.check_training(**{name: bool(training.get(name)) for name in options})
+    validation = training.get("validation")
+    is_pair = isinstance(validation, tuple | list) and len(validation) == 2
+    if not (is_pair or isinstance(validation, float | None)):
+        raise InputError("validation must be a pair (images, terms), or a share such as 0.2")
+
+
+def gather_validation(
+    source: Source, labels: Any, terms: list[str], patients: KnownPatients | None
+) -> tuple[Bags | DiskBags, np.ndarray]:
+    """The validation inputs and their labels, as a learner takes them."""
+    labelled = source.pair(labels)
+    matrix = labelled.labels.matrix_for(terms)
+    if not (matrix == 1).any():
+        raise InputError(f"validation: none of its images has any of the terms {listing(terms)}")
+    if patients is not None:
+        shared, whose = patients.among(labelled)
+        if shared:
+            warnings.warn(
+                f"{shared} of the {len(matrix)} validation {source.unit}s come from {whose}, which "
+                "flatters the model; give --validation other patients, or a share such as 0.2 with --groups",
+                stacklevel=2,
+            )
+    return source.gather(labelled.positions, reraise).bags, matrix
+
+
+def fit_model(
+    learner: Any,
+    bags: Bags | DiskBags,
+    labels: Labels,
+    groups: np.ndarray | None,
+    task: Task,
+    seed: int,
+    extractor: Extractor | None = None,
+    **training: Any,
+) -> Model:
+    """Fit the learner, and then the model of regions. With an extractor, that learns to draw masks too."""
+    numbers = encode_groups(groups, len(labels))
+    options = training if numbers is None else training | {"groups": numbers}
+    if isinstance(learner, Learner):
+        if "task" in inspect.signature(learner.fit).parameters:
+            options["task"] = task.name
+        learner.fit(bags, labels.matrix, terms=labels.terms, **options)
+    else:
+        learner.fit(bags.read_bags(slice(None)), labels.matrix, **options)
+    regions = fit_region_model(learner, bags, labels.matrix, numbers, extractor, seed)
+    return Model(learner, labels.terms, extractor, seed=seed, task=task.name, region_model=regions)

@@ -1,0 +1,98 @@
+"""What a fitted Annotator is made of, and its model file."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchmil.annotator.exemplars import Exemplar
+from torchmil.annotator.known_patients import KnownPatients
+from torchmil.errors import InputError, one_line
+from torchmil.extraction import Extractor, files
+from torchmil.io.atomic import PathLike
+from torchmil.io.model_files import Record, read_file, write_file
+from torchmil.learners import LEARNERS
+from torchmil.learners.core.files import restore_learner
+from torchmil.localization.region_model import RegionModel
+from torchmil.runtime import is_out_of_memory
+
+_SETTINGS = ("seed", "task", "top_k", "by_threshold", "origin")  # format 1 has only the first
+
+
+class Model(NamedTuple):
+    """The fitted parts of an Annotator. One without an extractor takes bags, and no images."""
+
+    learner: Any
+    terms: list[str]
+    extractor: Extractor | None = None
+    exemplars: Sequence[Exemplar] = ()
+    seed: int = 0
+    task: str = "terms"
+    top_k: int | None = None
+    by_threshold: bool = False  # whether the user has assigned thresholds
+    origin: dict[str, Any] | None = None  # the encoder and the scale of its training tiles
+    region_model: RegionModel | None = None
+    patients: KnownPatients | None = None
+
+
+def write_model(path: PathLike, model: Model) -> None:
+    if not isinstance(model.learner, torch.nn.Module):
+        raise InputError(f"{type(model.learner).__name__} is not a torch module, so it cannot be saved")
+    tensors = dict(model.learner.state_dict(prefix="learner."))
+    if model.extractor is not None:
+        tensors |= model.extractor.state_dict(prefix="extractor.")
+    if model.region_model is not None:
+        tensors |= model.region_model.state_dict(prefix="regions.")
+    if model.patients is not None:
+        tensors["patients"] = torch.from_numpy(model.patients.digests)
+    for i, exemplar in enumerate(model.exemplars):
+        if exemplar.picture:
+            tensors[f"exemplar.{i}"] = torch.frombuffer(bytearray(exemplar.picture), dtype=torch.uint8)
+    record = {
+        "terms": model.terms,
+        **{name: getattr(model, name) for name in _SETTINGS},
+        "learner": LEARNERS.describe(model.learner),
+        "extractor": model.extractor and files.describe(model.extractor),
+        "exemplars": [exemplar._replace(picture=None)._asdict() for exemplar in model.exemplars],
+        "patient_columns": model.patients and model.patients.columns,
+    }
+    write_file(path, "annotator", record, tensors)
+
+
+def read_model(path: PathLike, segmenter: Any, features: Any, learner: Any) -> Any:
+    """A `Model`, or a learner that was saved on its own. The arguments stand in for a user's own stages."""
+    record, tensors = read_file(path, "annotator", "learner")
+    try:
+        if record["kind"] == "learner":
+            return restore_learner(record["learner"], tensors, learner)
+        return _model(record, tensors, segmenter, features, learner)
+    except InputError as error:
+        raise type(error)(f"{path}: {error}") from error
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"{path}: the contents do not fit the model that they describe: {one_line(error)}"
+        ) from error
+
+
+def _within(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def _model(record: Record, tensors: dict[str, Tensor], segmenter: Any, features: Any, learner: Any) -> Model:
+    pictures = {int(i): tensor.numpy().tobytes() for i, tensor in _within(tensors, "exemplar.").items()}
+    patients = None
+    if "patients" in tensors:
+        patients = KnownPatients(record["patient_columns"], tensors["patients"].numpy())
+    return Model(
+        restore_learner(record["learner"], _within(tensors, "learner."), learner),
+        record["terms"],
+        record["extractor"]
+        and files.restore(record["extractor"], _within(tensors, "extractor."), segmenter, features),
+        [Exemplar(**saved)._replace(picture=pictures.get(i)) for i, saved in enumerate(record["exemplars"])],
+        **{name: record[name] for name in _SETTINGS if name in record},
+        region_model=RegionModel(state) if (state := _within(tensors, "regions.")) else None,
+        patients=patients,
+    )

@@ -1,0 +1,151 @@
+"""From a source's bags to confidences and annotations. Every command predicts through this."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmil.annotation import Annotation
+from torchmil.annotator.deciding import decide, ranked
+from torchmil.annotator.model import Model
+from torchmil.bags import Bags, BagStore
+from torchmil.bags.layouts import RegionMap
+from torchmil.errors import InputError
+from torchmil.extraction import Batch, View
+from torchmil.learners.core.base import Learner
+from torchmil.localization.masks import Localizer
+from torchmil.localization.voting import Vote
+from torchmil.runtime.arrays import to_numpy
+from torchmil.sources import Source
+from torchmil.sources.origins import origin_differences
+from torchmil.tasks import TASKS
+
+
+class Scores(NamedTuple):
+    """``(B, T)`` confidences, ``(instances, T)`` scores, and two ``(B,)`` booleans as in `Annotation`."""
+
+    confidences: np.ndarray
+    instances: np.ndarray
+    unfamiliar: np.ndarray
+    seen_in_training: np.ndarray
+
+
+class Predictor:
+    """Runs a model's learner, and its model of regions, on bags."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.task = TASKS[model.task]()
+
+    def check(self, source: Source, batch: Batch) -> None:
+        """Refuse bags of another width, and warn of those from another encoder or scale."""
+        width = getattr(self.model.learner, "n_features_in_", batch.bags.width)
+        if batch.bags.width != width:
+            raise InputError(
+                f"{source.where}: {source.names[batch.positions[0]]!r} has {batch.bags.width} features per "
+                f"instance, but the model was fitted on {width}; give it inputs like its training inputs"
+            )
+        for position in batch.positions if self.model.origin else ():
+            if how := origin_differences(source.origin(position), self.model.origin or {}):
+                warnings.warn(
+                    f"{source.names[position]}: extracted with {how} as the model's training files were, "
+                    "so its scores mean little",
+                    stacklevel=2,
+                )
+
+    def confidences(self, bags: Any) -> np.ndarray:
+        """``(B, T)`` for bags in memory or on disk, without the work of scoring the instances."""
+        learner = self.model.learner
+        given = bags if isinstance(learner, Learner) else bags.read_bags(slice(None))
+        return self._link(learner.predict_proba(given), self._unfamiliar(bags))
+
+    def scores(self, bags: Bags) -> Scores:
+        learner = self.model.learner
+        if isinstance(learner, Learner):
+            probabilities, instances = learner.predict_with_instances(bags)
+            seen = learner.recognizes(bags)
+        else:
+            probabilities = learner.predict_proba(bags)
+            instances = np.concatenate([to_numpy(part) for part in learner.instance_scores(bags)])
+            seen = np.zeros(len(bags), dtype=bool)
+        if self.model.region_model is not None:
+            instances = self.model.region_model.refine(bags, instances)
+        unfamiliar = self._unfamiliar(bags)
+        return Scores(self._link(probabilities, unfamiliar), self._term_columns(instances), unfamiliar, seen)
+
+    def looks(self, bags: Bags) -> tuple[Tensor, np.ndarray]:
+        """``(B, D)`` vectors that are close for bags that are alike, and which bags were trained on."""
+        return self.model.learner.describe(bags).cpu(), self.model.learner.recognizes(bags)
+
+    def annotate(self, source: Source, batches: Iterable[Batch]) -> Iterator[tuple[int, Annotation]]:
+        """Each input's position and annotation."""
+        for batch in batches:
+            self.check(source, batch)
+            found = self.scores(batch.bags)
+            terms = ranked(self.model, found.confidences, decide(self.model, found.confidences))
+            coords = None if batch.bags.coords is None else to_numpy(batch.bags.coords)
+            edges = [0, *batch.bags.host_sizes.cumsum()]
+            for i, position in enumerate(batch.positions):
+                rows = slice(edges[i], edges[i + 1])
+                answer = Annotation(
+                    source.names[position],
+                    terms[i],
+                    dict(zip(self.model.terms, found.confidences[i].tolist())),
+                    found.instances[rows],
+                    None if coords is None else coords[rows],
+                    seen_in_training=bool(found.seen_in_training[i]),
+                    exclusive=self.task.exclusive,
+                    unfamiliar=bool(found.unfamiliar[i]),
+                )
+                yield position, self._with_view(answer, batch.views[i])
+
+    def _with_view(self, answer: Annotation, view: View) -> Annotation:
+        """The answer with what its maps are made from. No map is computed yet."""
+        parts = []
+        start = 0
+        for name, size, part_view in view.parts:
+            rows = slice(start, start + size)
+            coords = None if answer.coords is None else answer.coords[rows]
+            part = replace(answer, name=name, region_scores=answer.region_scores[rows], coords=coords)
+            parts.append(self._with_view(part, part_view))
+            start += size
+        located = self._localizer(answer, view)
+        return replace(
+            answer,
+            layout=view.layout,
+            source=view.picture,
+            swept=view.swept,
+            located=located,
+            parts=tuple(parts),
+        )
+
+    def _localizer(self, answer: Annotation, view: View) -> Localizer | None:
+        if not isinstance(view.layout, RegionMap):
+            return None
+        extractor: Any = self.model.extractor
+        regions = self.model.region_model
+        vote = None
+        if view.cells is not None and regions is not None and regions.has_head:
+            vote = Vote(extractor.segmenter, extractor.features, regions, view.cells)
+        earned = [] if answer.unfamiliar else sorted(map(self.model.terms.index, answer.terms))
+        glass_counts = regions is not None and bool(regions.glass_counts)
+        return Localizer(
+            view.layout, answer.region_scores, earned, view.picture, view.original, vote, glass_counts
+        )
+
+    def _term_columns(self, columns: Any) -> np.ndarray:
+        found = to_numpy(columns).astype(np.float32)
+        learner = self.model.learner
+        return learner.task.term_columns(found) if isinstance(learner, Learner) else found
+
+    def _link(self, probabilities: Any, unfamiliar: np.ndarray) -> np.ndarray:
+        linked = self.task.link(torch.from_numpy(self._term_columns(probabilities)))
+        return self.task.discount(linked.numpy(), unfamiliar)
+
+    def _unfamiliar(self, bags: BagStore) -> np.ndarray:
+        regions = self.model.region_model
+        return np.zeros(len(bags), dtype=bool) if regions is None else regions.strange(bags)

@@ -1,0 +1,191 @@
+"""From a command's options to its source, its labels, and its stages or its model."""
+
+import shlex
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchmil.annotator import Annotator, load
+from torchmil.annotator.model import Model
+from torchmil.cli.options import CutOptions, InputOptions, given
+from torchmil.errors import InputError, check_choice, check_positive, listing
+from torchmil.io.labels import Labels, add_slide_columns, read_labels, read_slides
+from torchmil.runtime import Device
+from torchmil.segmentation import SEGMENTERS
+from torchmil.segmentation.ncut import default_cut
+from torchmil.slides.tiling import Tiling
+from torchmil.sources import Source, bag_by, open_paths, skip_missing
+
+FLATTERING_FOLDS = "folds that split them flatter the model"
+_TILING = ("mpp", "tile", "overlap", "stain", "keep_ink", "slide_mpp")
+_TABLE = ("image_column", "encoding", "sheet")
+
+
+def open_labelled(options: InputOptions) -> tuple[Source, Labels]:
+    """The inputs and their labels, ready to fit or to score."""
+    source = open_paths(options.images)
+    if options.labels is not None:
+        table = {name: getattr(options, name) for name in (*_TABLE, "slides", "join_on")}
+        return _arrange(source, read_labels(options.labels, columns=options.label_column, **table), options)
+    if source.labels is None:
+        raise InputError(f"{source.where}: has no labels of its own; give --labels")
+    _refuse(given(options, "label_column", "join_on"), "a table as --labels")
+    if options.slides is None:
+        _refuse(given(options, *_TABLE), "a table as --labels")
+        return _arrange(source, source.labels, options)
+    return _arrange(source, add_slide_columns(source.labels, _read_slides(options.slides, options)), options)
+
+
+def open_unlabelled(options: InputOptions) -> Source:
+    """The inputs to annotate: each file, or with ``--slides`` and ``--bag-by`` each patient."""
+    source = open_paths(options.images)
+    _refuse(given(options, "label_column", "join_on"), "a table as --labels")
+    if options.slides is None:
+        _refuse(given(options, "bag_by", *_TABLE, "skip_missing"), "--slides TABLE")
+        return source
+    if options.bag_by is None:
+        raise InputError("--slides needs --bag-by COLUMN, to say which files make one bag")
+    patients, _ = _arrange(source, _read_slides(options.slides, options), options)
+    listed = {name for patient in range(len(patients)) for name in patients.part_names(patient)}
+    if unlisted := [name for name in source.names if name not in listed]:
+        warnings.warn(
+            f"{options.slides}: has no row for {len(unlisted)} of the inputs, which are left out: "
+            f"{listing(unlisted)}",
+            stacklevel=2,
+        )
+    return patients
+
+
+def open_partly_labelled(options: InputOptions) -> tuple[Source, list[int]]:
+    """All the inputs, and the positions of those that ``--labels`` gives a label."""
+    if options.labels is None:
+        return open_unlabelled(options), []
+    source, labels = open_labelled(replace(options, skip_missing=True))
+    positions, labels, _ = source.pair(labels)
+    known = {
+        source.names[i] for i, row in zip(positions, labels.matrix) if not (len(row) and np.isnan(row).all())
+    }
+    if options.bag_by and options.slides:  # it lists the patients that the labels lack too
+        source = open_unlabelled(replace(options, label_column=None, join_on=None, sheet=None))
+    return source, [i for i, name in enumerate(source.names) if name in known]
+
+
+def _refuse(flags: list[str], needed: str) -> None:
+    if flags:
+        raise InputError(f"{flags[0]} needs {needed}")
+
+
+def _read_slides(path: Path, options: InputOptions) -> Labels:
+    return read_slides(path, **{name: getattr(options, name) for name in _TABLE})
+
+
+def _arrange(source: Source, labels: Labels, options: InputOptions) -> tuple[Source, Labels]:
+    if options.skip_missing:
+        labels = skip_missing(source, labels)
+    return (source, labels) if options.bag_by is None else bag_by(source, labels, options.bag_by)
+
+
+def groups_of(labels: Labels, column: str | None, harm: str) -> list[str] | None:
+    """The column's values. Without a column, a warning names one that looks like a patient's."""
+    if column is not None:
+        return labels.column(column)
+    if found := labels.patient_columns():
+        warnings.warn(
+            f"{labels.path or 'the labels'}: several images share a value of {found[0]!r}, and {harm}; "
+            f"keep them together with --groups {shlex.quote(found[0])}",
+            stacklevel=2,
+        )
+    return None
+
+
+def warn_of_no_effect(flags: list[str], reason: str) -> None:
+    """These options were accepted by a release, so they cannot become errors."""
+    for flag in flags:
+        warnings.warn(f"{flag} has no effect {reason}", stacklevel=2)
+
+
+def _tiling(source: Source, options: InputOptions, fitted: Tiling | None = None) -> Tiling | None:
+    """The tiling that the options ask for, over that of a model."""
+    check_positive("--mpp", options.mpp, optional=True)
+    check_positive("--slide-mpp", options.slide_mpp, optional=True)
+    flags = given(options, *_TILING)
+    if not source.has_pixels:
+        _refuse_for_bags(source, flags)
+        warn_of_no_effect(given(options, "batch_size"), "on bags, which are already extracted")
+    if not flags:
+        return fitted
+    if fitted is None and options.mpp is None:
+        raise InputError(f"{flags[0]} needs --mpp, the scale to cut tiles at, such as --mpp 0.5")
+    changes = {
+        name.replace("tile", "size"): getattr(options, name) for name in _TILING if given(options, name)
+    }
+    return replace(fitted or Tiling(), **changes)
+
+
+def _refuse_for_bags(source: Source, flags: list[str]) -> None:
+    if flags:
+        raise InputError(f"{source.where}: already holds bags, so {flags[0]} does not apply; leave it out")
+
+
+def stage_settings(
+    source: Source, options: InputOptions, cut: CutOptions, seed: int, features: str | None = None
+) -> dict[str, Any]:
+    """The arguments that `Annotator`, `Stages` and ``compare`` share, for a new model of this source."""
+    tiling = _tiling(source, options)
+    flags = given(cut, "regions", "segmenter", "affinity", "size")
+    settings = {
+        "tiling": tiling,
+        "features": features or "classic",
+        "batch_size": options.batch_size,
+        "seed": seed,
+    }
+    if not source.has_pixels:
+        _refuse_for_bags(source, flags + ["--features"] * bool(features))
+        return settings
+    if tiling is None:
+        return settings | {"segmenter": _segmenter(cut, seed), "size": cut.size or 384}
+    if flags:
+        raise InputError(f"with --mpp, tiles are the instances, so {flags[0]} does not apply; leave it out")
+    return settings
+
+
+def _segmenter(cut: CutOptions, seed: int) -> Any:
+    name = cut.segmenter or "ncut"
+    check_choice("--segmenter", name, SEGMENTERS)
+    check_choice("--affinity", cut.affinity or "features", ("colour", "features"))
+    if name == "jseg" and cut.affinity:
+        raise InputError("--affinity applies to ncut, and not to jseg")
+    named = given(cut, "regions", "segmenter")
+    if cut.affinity == "features" or not (cut.affinity or named):
+        return default_cut(seed, cut.regions)
+    if name == "ncut" and cut.affinity is None:  # these flags keep the meaning that they were released with
+        warnings.warn(
+            f"{named[0]} without --affinity cuts on colour, which is not the default cut and trains no head "
+            "for the masks; add --affinity features for that, or --affinity colour to confirm",
+            stacklevel=2,
+        )
+    return SEGMENTERS[name](seed=seed, **({"regions": cut.regions} if cut.regions else {}))
+
+
+def open_model(
+    path: Path, source: Source, options: InputOptions, device: Device, top_k: int | None = None
+) -> tuple[Annotator, Source]:
+    """A fitted model and its source, each told what the options say of the slides."""
+    model = load(path, "cpu")
+    if not isinstance(model, Annotator):  # a learner, saved on its own
+        model = Annotator.from_model(Model(model, model.terms_))
+    if options.slide_folder is not None or (options.slide_mpp is not None and not source.has_pixels):
+        check_positive("--slide-mpp", options.slide_mpp, optional=True)
+        source = source.located(options.slide_folder, options.slide_mpp)
+        options = replace(options, slide_mpp=None)
+    tiling = _tiling(source, options, model.tiling)
+    model.set_params(tiling=tiling, top_k=top_k or model.top_k, batch_size=options.batch_size, progress=True)
+    return model.to(device), source
+
+
+def placing(source: Source, options: InputOptions) -> list[str]:
+    """The flags that only say where the tiles of feature files lie."""
+    return [] if source.has_pixels else given(options, "slide_folder", "slide_mpp")

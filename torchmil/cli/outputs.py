@@ -1,0 +1,46 @@
+"""Check where a command will write, and report the inputs that it could not read."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import typer
+
+from torchmil.cli.printing import say
+from torchmil.errors import InputError
+from torchmil.io.atomic import check_writable
+
+
+class Failures:
+    """Reports each unreadable input as it comes, and sets the exit status once the others are saved."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        self.count = 0
+        self.quiet = quiet
+
+    def __call__(self, position: int, error: InputError) -> None:
+        self.count += 1
+        if not self.quiet:
+            say(f"error: {error}")
+
+    def finish(self) -> None:
+        if self.count and not self.quiet:
+            say(f"Left out {self.count} that could not be read; see above")
+            raise typer.Exit(2)
+
+
+def check_outputs(outputs: Sequence[Path | None], *used: Path | None) -> None:
+    """Each output must be writable, and none of the other outputs or of the ``used`` files."""
+    taken = {path.resolve() for path in used if path is not None}
+    for path in filter(None, outputs):
+        if path.resolve() in taken:
+            raise InputError(
+                f"{path}: is also another input or output of this command, and would be replaced"
+            )
+        taken.add(path.resolve())
+        check_writable(path)
+
+
+def check_suffix(out: Path | None, *suffixes: str) -> None:
+    """A name without a suffix passes, as that of a pipe must."""
+    if out is not None and out.suffix.lower() not in (*suffixes, ""):
+        raise InputError(f"{out}: --out must end in {' or '.join(suffixes)}")

@@ -1,0 +1,152 @@
+"""Annotate a source into files."""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torchmil.annotation import Annotation
+from torchmil.annotator import Annotator
+from torchmil.annotator.deciding import check_decisions
+from torchmil.annotator.estimator import prepare
+from torchmil.errors import InputError, OnError, listing
+from torchmil.report.html_report import Report
+from torchmil.report.image_files import ImageFiles
+from torchmil.report.writers import SetOf, Writer, csv_writer, instance_writer, jsonl_writer, text_file
+from torchmil.runtime import spans
+from torchmil.runtime.progress import progress_bar
+from torchmil.runtime.ranks import Ranks
+
+
+@dataclass
+class Outputs:
+    """Where the results go. Predictions without a path go to stdout."""
+
+    predictions: Path | None = None
+    instances: Path | None = None
+    overlays: Path | None = None
+    report: Path | None = None
+    masks: Path | None = None
+    outlines: Path | None = None
+    areas: bool = False  # whether the predictions have each term's share of the image
+    overlay_side: int | None = 640
+
+
+class _Block(NamedTuple):
+    """What a rank made of one block of inputs."""
+
+    results: list[Annotation]
+    failures: list[tuple[int, InputError]]
+    undrawn: list[InputError]
+
+
+def write_annotations(
+    annotator: Annotator,
+    images: Any,
+    outputs: Outputs,
+    ranks: Ranks,
+    on_error: OnError,
+    coverage: float | None = None,
+) -> int:
+    """Returns how many were annotated. Each rank draws its own overlays; rank 0 writes the rest.
+
+    With ``coverage``, the predictions have each image's set. An overlay that cannot be written raises its
+    error only after everything else is saved.
+    """
+    source, predictor = prepare(annotator, images)
+    check_decisions(predictor.model, coverage)
+    folders = {"overlays": outputs.overlays, "masks": outputs.masks, "outlines": outputs.outlines}
+    files = ImageFiles(source.parts, folders, outputs.overlay_side)
+    if outputs.areas and not source.has_places():
+        raise InputError(f"{source.where}: bags without coordinates have no areas; leave out --areas")
+
+    def work(blocks: list[range]) -> Iterator[_Block]:
+        failures: list[tuple[int, InputError]] = []
+        for batches in source.read_blocks(blocks, lambda *failure: failures.append(failure)):
+            results, undrawn = [], []
+            for _, result in predictor.annotate(source, batches):
+                undrawn += [error for part in result.parts or [result] for error in files.write(part)]
+                results.append(_for_rank_zero(result, outputs))
+            yield _Block(results, failures.copy(), undrawn)
+            failures.clear()
+
+    # The same blocks for any number of ranks, so the same batches, and the same rounding.
+    step = min(source.most_per_block, max(8, len(source) // 16))
+    blocks = [range(len(source))[span] for span in spans(len(source), step)]
+    leader = ranks.rank == 0
+    done = 0
+    errors: list[InputError] = []
+    strange: list[str] = []
+    sets: dict[Annotation, list[str]] = {}
+    set_of = None if coverage is None else sets.pop
+    mm2 = outputs.areas and not source.parts.has_regions
+    with (
+        _writers(annotator, outputs if leader else None, set_of, mm2) as writers,
+        progress_bar(len(source), "annotating", annotator.progress if leader else False, source.unit) as bar,
+    ):
+        for results, failures, undrawn in ranks.share(blocks, work):
+            errors += undrawn
+            for failure in failures:
+                on_error(*failure)
+            if coverage is not None and leader:  # a block at a time, since each call finds the cut again
+                confidences = [list(result.scores.values()) for result in results]
+                sets.update(zip(results, annotator.sets_from(confidences, coverage)))
+            strange += [result.name for result in results if result.unfamiliar]
+            for write in writers:
+                for result in results:
+                    write(result)
+            done += len(results)
+            bar.update(len(results) + len(failures))
+        if not ranks.first(lambda: done):
+            raise InputError(f"{source.where}: nothing could be read")
+    if strange:
+        warnings.warn(
+            f"{len(strange)} of {done} are blank or unlike any training image, so their answers mean "
+            f"little: {listing(strange)}",
+            stacklevel=2,
+        )
+    if leader:
+        files.write_values(annotator.terms_)
+    if errors and leader:
+        raise InputError(
+            f"{errors[0]}; {len(errors)} of the files for {done} images are missing, and all else is saved"
+        )
+    return done
+
+
+def _for_rank_zero(result: Annotation, outputs: Outputs) -> Annotation:
+    """Only what the tables and the report need, since masks and pictures would be most of what travels."""
+    parts = tuple(_for_rank_zero(part, outputs) for part in result.parts) if outputs.report else ()
+    light = replace(result, located=None, parts=parts)
+    if not outputs.report:
+        light = replace(light, layout=None, source=None, swept=None)
+    if outputs.areas:
+        light.areas = result.areas
+        light.areas_mm2 = result.areas_mm2
+    if outputs.instances:
+        light.centres = result.centres
+    return light
+
+
+@contextmanager
+def _writers(
+    annotator: Annotator, outputs: Outputs | None, set_of: SetOf | None, mm2: bool
+) -> Iterator[list[Writer]]:
+    if outputs is None:
+        yield []
+        return
+    terms = annotator.terms_
+    path = outputs.predictions
+    report = Report(annotator)
+    with ExitStack() as stack:
+        file = sys.stdout if path is None else stack.enter_context(text_file(path))
+        writer = jsonl_writer if path and path.suffix.lower() == ".jsonl" else csv_writer
+        writers = [writer(file, terms, set_of, outputs.areas, mm2)]
+        if outputs.instances:
+            writers.append(instance_writer(stack.enter_context(text_file(outputs.instances)), terms))
+        yield [*writers, report.add] if outputs.report else writers
+    if outputs.report:
+        report.write(outputs.report)

@@ -1,0 +1,1 @@
+"""How well answers match the truth: as plain scores, and for many resamples at once."""

@@ -1,0 +1,150 @@
+"""How well confidences match the true terms."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import average_precision_score, roc_auc_score
+
+from torchmil.errors import InputError
+from torchmil.measures.weighted import BINS, Measures, class_measures, confidence_bins, true_classes
+
+AVERAGED = ("roc_auc", "precision", "recall", "f1")
+
+
+def reliability(truth: np.ndarray, confidence: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each tenth of the confidence scale that is used: the mean confidence, the true share, the count."""
+    bins = confidence_bins(confidence)
+    count, stated, true = (np.bincount(bins, weights, BINS) for weights in (None, confidence, truth))
+    used = count > 0
+    return stated[used] / count[used], true[used] / count[used], count[used]
+
+
+def _errors(truth: np.ndarray, confidence: np.ndarray, predicted: np.ndarray) -> dict[str, float | None]:
+    if not len(truth):
+        return dict.fromkeys(("hamming_loss", "calibration_error", "brier"))
+    stated, true, count = reliability(truth, confidence)
+    return {
+        "hamming_loss": float(np.mean(predicted != truth)),
+        "calibration_error": float(np.abs(stated - true) @ count / count.sum()),
+        "brier": float(np.mean((confidence - truth) ** 2)),
+    }
+
+
+def _term(truth: np.ndarray, confidence: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
+    positives = int(truth.sum())
+    claimed = int(predicted.sum())
+    hits = float(truth @ predicted)
+    ranked = 0 < positives < len(truth)
+    return {
+        "positives": positives,
+        "average_precision": float(average_precision_score(truth, confidence)) if ranked else None,
+        "roc_auc": float(roc_auc_score(truth, confidence)) if ranked else None,
+        "precision": hits / max(claimed, 1) if positives or claimed else None,
+        "recall": hits / positives if positives else None,
+        "f1": 2 * hits / (positives + claimed) if positives or claimed else None,
+        **_errors(truth, confidence, predicted),
+    }
+
+
+def as_scores(measures: Measures) -> dict[str, float | None]:
+    """The measures of a single weighting as plain numbers, with None where they are undefined."""
+    return {name: None if np.isnan(value) else float(value) for name, (value,) in measures.items()}
+
+
+def as_matrices(truth: Any, confidence: Any, terms: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Both as float64, checked to be ``(images, terms)``."""
+    truth = np.asarray(truth, dtype=np.float64)
+    confidence = np.asarray(confidence, dtype=np.float64)
+    if truth.shape != confidence.shape or truth.shape[1:] != (len(terms),):
+        raise InputError(
+            f"need two (images, {len(terms)}) matrices, got {truth.shape} and {confidence.shape}"
+        )
+    if not np.isin(truth[~np.isnan(truth)], (0, 1)).all():
+        raise InputError("the truth must hold only 1, 0 and NaN for unknown")
+    if not np.isfinite(confidence[~np.isnan(truth)]).all():
+        raise InputError("the confidences must be finite")
+    return truth, confidence
+
+
+def as_decisions(predicted: Any, confidence: np.ndarray, thresholds: Any = 0.5) -> np.ndarray:
+    """The given decisions as booleans, or else those that the thresholds make."""
+    predicted = confidence >= thresholds if predicted is None else np.asarray(predicted)
+    if predicted.shape != confidence.shape or not np.isin(predicted, (0, 1)).all():
+        raise InputError(f"predicted must be a {confidence.shape} matrix of 0 and 1")
+    return predicted.astype(bool)
+
+
+def score_terms(
+    truth: Any, confidence: Any, terms: Sequence[str], thresholds: Any = 0.5, *, predicted: Any = None
+) -> dict[str, Any]:
+    """Score confidences against the true terms.
+
+    Args:
+        truth: ``(images, terms)`` of 1, 0 and NaN for unknown.
+        confidence: ``(images, terms)`` in 0..1.
+        terms: the names of the columns.
+        thresholds: the confidence that a term needs, as one number or as ``(terms,)``.
+        predicted: ``(images, terms)`` decisions to score in place of those that the thresholds make.
+
+    Returns:
+        A dict in which "map", "roc_auc", "precision", "recall" and "f1" are means over the terms that have
+        both a positive and a negative image; "left_out" names the others. "hamming_loss", "brier" and
+        "calibration_error" (ten even bins) pool all known labels. "per_term" has each term's own.
+
+    >>> scores = score_terms([[1], [0], [1]], [[0.9], [0.8], [0.7]], ["cow"])
+    >>> round(scores["map"], 3), scores["roc_auc"], scores["f1"]
+    (0.833, 0.5, 0.8)
+    """
+    truth, confidence = as_matrices(truth, confidence, terms)
+    known = ~np.isnan(truth)
+    predicted = as_decisions(predicted, confidence, thresholds)
+    per_term = {
+        term: _term(truth[known[:, t], t], confidence[known[:, t], t], predicted[known[:, t], t])
+        for t, term in enumerate(terms)
+    }
+    scored = [row for row in per_term.values() if row["roc_auc"] is not None]
+
+    def mean(key: str) -> float | None:
+        return float(np.mean([row[key] for row in scored])) if scored else None
+
+    return {
+        "images": len(truth),
+        "map": mean("average_precision"),
+        **{key: mean(key) for key in AVERAGED},
+        **_errors(truth[known], confidence[known], predicted[known]),
+        "left_out": [term for term, row in per_term.items() if row["roc_auc"] is None],
+        "per_term": per_term,
+    }
+
+
+def score_classes(truth: Any, confidence: Any, classes: Sequence[str]) -> dict[str, Any]:
+    """Score each image's most confident class against its one true class.
+
+    Args:
+        truth: ``(images, classes)`` with a 1 for each image's class, or one class name per image.
+        confidence: ``(images, classes)``.
+        classes: the names of the columns.
+
+    Returns:
+        A dict of "accuracy", "balanced_accuracy" (the mean recall of the classes that have an image),
+        "classes", and "confusion_matrix", which has a row per true class and a column per predicted one.
+        "without_one_class" counts the images that are left out for having none of the classes, or several.
+
+    >>> scores = score_classes(["a", "a", "b"], [[0.9, 0.1], [0.4, 0.6], [0.2, 0.8]], ["a", "b"])
+    >>> scores["balanced_accuracy"], scores["confusion_matrix"]
+    (0.75, [[1, 1], [0, 1]])
+    """
+    if np.ndim(truth) == 1:
+        truth = np.asarray(truth).astype(str)[:, None] == np.asarray(list(classes)).astype(str)
+    truth, confidence = as_matrices(truth, confidence, classes)
+    true = true_classes(truth)
+    confusion = np.zeros((len(classes), len(classes)), dtype=np.int64)
+    np.add.at(confusion, (true[true >= 0], confidence.argmax(1)[true >= 0]), 1)
+    measures = class_measures(truth, confidence, np.ones((len(truth), 1)))
+    return {
+        **as_scores(measures),
+        "classes": list(classes),
+        "confusion_matrix": confusion.tolist(),
+        "without_one_class": int((true < 0).sum()),
+    }

@@ -1,0 +1,133 @@
+"""Every overall measure, for many weightings of the images at once.
+
+A bootstrap resample is a row of counts, so a thousand resamples cost a few matrix products. Throughout,
+``weights`` is ``(images, resamples)``, each measure is ``(resamples,)``, and NaN means undefined.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+Measures = dict[str, np.ndarray]
+BINS = 10
+
+
+class Outcomes(NamedTuple):
+    """``(images, terms)`` matrices: the truth as 1, 0 and NaN, the confidences, and boolean decisions."""
+
+    truth: np.ndarray
+    confidence: np.ndarray
+    predicted: np.ndarray
+
+    def select(self, rows: np.ndarray) -> "Outcomes":
+        return Outcomes(*(matrix[rows] for matrix in self))
+
+
+def ratio(above: np.ndarray, below: np.ndarray, otherwise: float = np.nan) -> np.ndarray:
+    """``above / below``, with ``otherwise`` where ``below`` is zero."""
+    return np.divide(above, below, out=np.full(np.shape(above), otherwise, np.float64), where=below > 0)
+
+
+def mean_where(values: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """The mean down the first axis of the values that are kept."""
+    return ratio(np.where(kept, values, 0).sum(0), kept.sum(0))
+
+
+def confidence_bins(confidence: np.ndarray) -> np.ndarray:
+    """The tenth of the scale that each confidence lies in."""
+    return np.clip((confidence * BINS).astype(int), 0, BINS - 1)
+
+
+def true_classes(truth: np.ndarray) -> np.ndarray:
+    """Each image's one true column, or -1 if it has none or several."""
+    return np.where((truth == 1).sum(1) == 1, (truth == 1).argmax(1), -1)
+
+
+def _totals(rows: np.ndarray, images: np.ndarray, count: int, weights: np.ndarray) -> np.ndarray:
+    """``(count, resamples)``: each of the images adds its weight to its row."""
+    return sparse.csr_array((np.ones(len(rows)), (rows, images)), (count, len(weights))) @ weights
+
+
+def _ranking(truth: np.ndarray, confidence: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One term's average precision and ROC AUC.
+
+    Both change only at the confidences of the positive images, so the negative ones are summed between those.
+    """
+    positive = np.flatnonzero(truth == 1)
+    negative = np.flatnonzero(truth == 0)
+    rank = -confidence
+    steps, step_of = np.unique(rank[positive], return_inverse=True)
+    hits = _totals(step_of, positive, len(steps), weights)
+    # Row 2i has the negatives just ahead of step i, and row 2i + 1 those that tie with it.
+    place = np.searchsorted(steps, rank[negative], "left") + np.searchsorted(steps, rank[negative], "right")
+    misses = _totals(place, negative, 2 * len(steps) + 1, weights)
+    found = hits.cumsum(0)
+    false = misses.cumsum(0)[1::2]
+    tied = misses[1::2]
+    positives = hits.sum(0)
+    negatives = misses.sum(0)
+    return (
+        ratio((hits * ratio(found, found + false, 0)).sum(0), positives),
+        ratio((hits * (negatives - false + tied / 2)).sum(0), positives * negatives),
+    )
+
+
+def _counts(outcomes: Outcomes, weights: np.ndarray) -> list[np.ndarray]:
+    """``(terms, resamples)`` each: the positives, the known images that were given the term, and the hits."""
+    true = outcomes.truth == 1
+    claimed = outcomes.predicted & ~np.isnan(outcomes.truth)
+    return [marks.T.astype(np.float64) @ weights for marks in (true, claimed, true & claimed)]
+
+
+def term_measures(outcomes: Outcomes, weights: np.ndarray) -> Measures:
+    """The overall measures of `score_terms`."""
+    truth, confidence, predicted = outcomes
+    ranking = np.array([_ranking(*columns, weights) for columns in zip(truth.T, confidence.T)])
+    scored = ~np.isnan(ranking[:, 1])
+    positives, claimed, hits = _counts(outcomes, weights)
+    known = ~np.isnan(truth)
+    labels = known.sum(1) @ weights
+    gap = np.where(known, confidence - truth, 0)
+    by_bin = np.zeros((len(truth), BINS))
+    np.add.at(by_bin, (np.arange(len(truth))[:, None], confidence_bins(np.where(known, confidence, 0))), gap)
+    return {
+        "map": mean_where(ranking[:, 0], scored),
+        "roc_auc": mean_where(ranking[:, 1], scored),
+        "precision": mean_where(ratio(hits, claimed, 0), scored),
+        "recall": mean_where(ratio(hits, positives), scored),
+        "f1": mean_where(ratio(2 * hits, positives + claimed), scored),
+        "hamming_loss": ratio((known & (predicted != truth)).sum(1) @ weights, labels),
+        "calibration_error": ratio(np.abs(by_bin.T @ weights).sum(0), labels),
+        "brier": ratio((gap**2).sum(1) @ weights, labels),
+    }
+
+
+def class_measures(truth: np.ndarray, confidence: np.ndarray, weights: np.ndarray) -> Measures:
+    """The accuracy and the balanced accuracy of the most confident class."""
+    true = true_classes(truth)
+    having = np.flatnonzero(true >= 0)
+    right = np.flatnonzero(true == confidence.argmax(1))
+    images, hits = (_totals(true[rows], rows, truth.shape[1], weights) for rows in (having, right))
+    return {
+        "accuracy": ratio(hits.sum(0), images.sum(0)),
+        "balanced_accuracy": mean_where(ratio(hits, images), images > 0),
+    }
+
+
+def top_k_measures(outcomes: Outcomes, weights: np.ndarray) -> Measures:
+    """Precision and recall averaged over the terms that have a positive, and the F1 of those two means."""
+    positives, claimed, hits = _counts(outcomes, weights)
+    precision, recall = (mean_where(ratio(hits, total, 0), positives > 0) for total in (claimed, positives))
+    f1 = np.where(np.isnan(recall), np.nan, ratio(2 * precision * recall, precision + recall, 0))
+    return {"top_k_precision": precision, "top_k_recall": recall, "top_k_f1": f1}
+
+
+def set_measures(truth: np.ndarray, sets: np.ndarray, weights: np.ndarray) -> Measures:
+    """The share of an image's true terms that its set holds, and the set's size, averaged over the images."""
+    true = truth == 1
+    held = ratio((true & sets).sum(1), true.sum(1), 0)
+    return {
+        "coverage": ratio(held @ weights, true.any(1) @ weights),
+        "mean_set_size": ratio(sets.sum(1) @ weights, weights.sum(0)),
+    }

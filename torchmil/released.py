@@ -1,0 +1,75 @@
+"""What only the programs, pickles and model files of earlier releases need."""
+
+import sys
+from collections.abc import Iterator
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from torchmil.errors import reraise
+
+# Each module's old path, and its new one.
+MOVED = {
+    "torchmil.decisions.tasks": "torchmil.tasks",
+    "torchmil.exemplars": "torchmil.annotator.exemplars",
+    "torchmil.inputs.exemplars": "torchmil.annotator.exemplars",
+    "torchmil.learners.calibration": "torchmil.decisions.calibration",
+    "torchmil.persistence": "torchmil.annotator.model",
+    "torchmil.slides.maps": "torchmil.localization.slide_maps",
+}
+# The classes in those modules that have new names.
+RENAMED = {"Grid": "CellGrid"}
+# The same for a pickled Annotator's attributes.
+RENAMED_ATTRIBUTES = {
+    "_extractor": "extractor_",
+    "_exemplars": "exemplars_",
+    "_by_threshold": "by_threshold_",
+}
+
+
+class _Redirect:
+    """Imports an old path as a module that looks up its names in the new one."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        moved = import_module(MOVED[module.__name__])
+        vars(module)["__getattr__"] = lambda name: getattr(moved, str(RENAMED.get(name, name)))
+
+
+def install() -> None:
+    """Add the old paths to Python's import system."""
+    sys.meta_path.append(_Redirect())
+
+
+def task_of_format_1(classes: Any) -> str:
+    """A learner of format 1 does not name its task, but its ``classes_`` tell."""
+    if classes.ndim == 2:
+        return "terms"
+    return "binary" if len(classes) == 2 else "one-versus-rest"
+
+
+class InputsMethods:
+    """The methods that a `Source` had as ``torchmil.inputs.Inputs``, when it did not know its extractor."""
+
+    def stored_extractor(self: Any) -> Any:
+        return self.extractor
+
+    def batches(self: Any, extractor: Any, positions: Any, on_error: Any) -> Iterator[Any]:
+        return _through(self, extractor).read(positions, on_error or reraise)
+
+    def blocks(self: Any, extractor: Any, blocks: Any, on_error: Any) -> Iterator[Any]:
+        return _through(self, extractor).read_blocks(blocks, on_error or reraise)
+
+    def load(self: Any, extractor: Any, positions: Any, on_error: Any, progress: Any) -> Any:
+        found = _through(self, extractor, progress).gather(positions, on_error or reraise)
+        return found._replace(bags=found.bags.read_bags(slice(None)))
+
+
+def _through(source: Any, extractor: Any, progress: Any = False) -> Any:
+    return source.tiled(extractor and extractor.tiling).through(extractor, progress)

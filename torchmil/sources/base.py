@@ -1,0 +1,125 @@
+"""What every kind of input can do."""
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from torchmil.bags import Bags
+from torchmil.errors import InputError, OnError
+from torchmil.extraction import Batch, Stages
+from torchmil.io.bags.on_disk import Gathered
+from torchmil.io.labels import Labels
+from torchmil.released import InputsMethods
+from torchmil.runtime import MIB
+from torchmil.runtime.progress import Progress, progress_bar
+from torchmil.slides.tiling import Tiling
+from torchmil.sources.labelled import Labelled, pair
+from torchmil.sources.origins import Origin
+
+IN_MEMORY = 256 * MIB  # training bags that are already in files stay there if they take more
+
+
+class Source(InputsMethods):
+    """Numbered inputs that come out as bags.
+
+    Three steps make one ready: `as_source` tells what the files are, `tiled` whether pictures are slides,
+    and `through` gives it its extractor. After that, `read` and `gather` are the same for every kind.
+
+    Attributes:
+        names: one per input, as outputs show it.
+        named: false where the names are only positions.
+        where: how messages refer to the whole.
+        unit: how messages refer to one input.
+        labels: those that came in the same file, if any.
+        files: the files that hold one input each, if that is how they came.
+        has_pixels: whether the extractor has yet to turn them into bags.
+        has_regions: whether the instances are regions of a picture.
+        most_per_block: how many to hold in memory at a time, at most.
+        extractor: what makes the bags, or made them, if that is known.
+    """
+
+    names: list[str]
+    named = True
+    where: object = "the inputs"
+    unit = "bag"
+    labels: Labels | None = None
+    files: Sequence[Path] = ()
+    has_pixels = False
+    has_regions = False
+    most_per_block = 128
+    extractor: Any = None
+    progress: Progress = False
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def pair(self, terms: Any, groups: Any = None) -> Labelled:
+        """Join the inputs to their labels: by name where both sides have names, and else by position."""
+        return pair(self.names, self.named, self.where, terms, groups)
+
+    def tiled(self, tiling: Tiling | None) -> "Source":
+        """With a tiling, pictures are slides. Bags stay what they are."""
+        return self
+
+    def located(self, folder: Path | None, slide_mpp: float | None) -> "Source":
+        """For feature files: with the folder of their slides, and the resolution of those."""
+        flag = "--slide-mpp" if folder is None else "--slide-folder"
+        raise InputError(f"{self.where}: {flag} does not apply, since these are not feature files; omit it")
+
+    def new_extractor(self, stages: Stages) -> Any:
+        """The extractor for a new model of these inputs. None for plain bags."""
+        return stages.build() if self.has_pixels else None
+
+    def through(self, extractor: Any, progress: Progress) -> Self:
+        """The same inputs, ready to be read for a model that has this extractor, or none."""
+        if extractor is None and self.has_pixels:
+            raise InputError(
+                f"this model was fitted on bags of features, so it cannot read {self.unit}s; "
+                "give it bags from the same encoder, or fit a model on the pictures themselves"
+            )
+        ready = copy.copy(self)
+        ready.progress = progress
+        if extractor is not None:
+            ready.extractor = extractor
+        return ready
+
+    @property
+    def parts(self) -> "Source":
+        """The inputs that have pictures and maps of their own. For patients, those are their files."""
+        return self
+
+    def part_names(self, position: int) -> list[str]:
+        """The names of one input's `parts`."""
+        return [self.names[position]]
+
+    def has_places(self) -> bool:
+        """Whether the instances can be drawn: as regions, or as tiles with coordinates."""
+        return self.has_pixels
+
+    def origin(self, position: int) -> Origin:
+        """The encoder and the scale of an input's tiles, as far as they are known."""
+        return {} if self.extractor is None else self.extractor.origin
+
+    def read(self, positions: Sequence[int], on_error: OnError) -> Iterator[Batch]:
+        """The inputs at some rising positions, in bounded batches. Those that fail go to ``on_error``."""
+        raise NotImplementedError
+
+    def read_blocks(self, blocks: Iterable[Sequence[int]], on_error: OnError) -> Iterator[list[Batch]]:
+        """The batches of each block of positions. They do not depend on the other blocks."""
+        return (list(self.read(block, on_error)) for block in blocks)
+
+    def stream(self, positions: Sequence[int], on_error: OnError, action: str) -> Iterator[Batch]:
+        """`read`, with a progress bar that names the ``action``."""
+        with progress_bar(len(positions), action, self.progress, self.unit) as bar:
+            for batch in self.read(positions, on_error):
+                yield batch
+                bar.update(len(batch.positions))
+
+    def gather(self, positions: Sequence[int], on_error: OnError) -> Gathered:
+        """All the bags together, for a learner to fit."""
+        kept, parts = [], []
+        for batch in self.stream(positions, on_error, "extracting"):
+            kept += batch.positions
+            parts.append(batch.bags)
+        return Gathered(kept, Bags.cat(parts) if parts else Bags([]))

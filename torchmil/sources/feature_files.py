@@ -1,0 +1,107 @@
+"""Bags of features in one file each, and where their tiles lie on their slides."""
+
+import copy
+import math
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from torchmil.bags.layouts import Tiles, tiles_of
+from torchmil.errors import InputError, OnError, listing, reporting, reraise
+from torchmil.extraction import Batch, View
+from torchmil.io.bags.feature_files import FeatureFile
+from torchmil.io.bags.on_disk import Gathered, open_feature_files
+from torchmil.io.folders import IMAGE_SUFFIXES, find_files, fitting_files
+from torchmil.io.slides.opening import open_slide
+from torchmil.sources import base
+from torchmil.sources.origins import Origin
+
+
+class FeatureFiles(base.Source):
+    """Files as CLAM, TRIDENT and STAMP write them, or plain matrices."""
+
+    most_per_block = 1
+
+    def __init__(self, paths: list[Path], names: list[str], where: object) -> None:
+        self.files = paths
+        self.names = names
+        self.where = where
+        self.slides: Sequence[Path | None] = [None] * len(paths)
+        self.slide_mpp: float | None = None
+
+    def located(self, folder: Path | None, slide_mpp: float | None) -> "FeatureFiles":
+        located = copy.copy(self)
+        located.slide_mpp = slide_mpp
+        if folder is not None:
+            located.slides = _find_slides(self.names, folder)
+        return located
+
+    def has_places(self) -> bool:
+        for path in self.files:
+            with suppress(InputError):
+                if FeatureFile(path).coords() is not None:
+                    return True
+        return False
+
+    def origin(self, position: int) -> Origin:
+        try:
+            geometry = FeatureFile(self.files[position]).geometry
+        except InputError:
+            return {}  # reading it will give the cause
+        return {key: value for key in ("encoder", "mpp", "size") if (value := getattr(geometry, key))}
+
+    def read(self, positions: Sequence[int], on_error: OnError) -> Iterator[Batch]:
+        for position in positions:
+            with reporting(position, on_error):
+                opened = open_feature_files(
+                    {position: self.files[position]}, self.names, math.inf, reraise, False
+                )
+                bag = opened.bags.read_bags(slice(None))
+                (tiles,) = tiles_of(bag)
+                yield Batch([position], bag, [View(tiles and self._place(position, tiles.coords))])
+
+    def gather(self, positions: Sequence[int], on_error: OnError) -> Gathered:
+        paths = {position: self.files[position] for position in positions}
+        return open_feature_files(paths, self.names, base.IN_MEMORY, on_error, self.progress)
+
+    def _place(self, position: int, coords: np.ndarray) -> Tiles:
+        """A file's tiles in full-resolution pixels; in microns if nothing gives the slide's scale."""
+        geometry = FeatureFile(self.files[position]).geometry
+        slide = self.slides[position]
+        size = geometry.slide_size
+        mpp = self.slide_mpp
+        if slide is not None:
+            with open_slide(slide, mpp) as opened:
+                size = opened.size
+                mpp = opened.known_mpp() if geometry.unit == "microns" else opened.mpp
+        factor = geometry.pixels_per_unit(mpp)
+        if factor is None:
+            return Tiles(coords, geometry.extent, mpp=1.0, in_microns=True)
+        coords = coords if factor == 1 else coords * factor
+        if slide is not None and size is not None:
+            stated = geometry.slide_size or size
+            if (coords.max(0) >= size).any() or not np.allclose(stated, size, rtol=0.01):
+                raise InputError(
+                    f"{self.files[position]}: its tiles do not fit {slide}, of {size[0]}x{size[1]} pixels"
+                )
+        extent = geometry.extent and geometry.extent * factor
+        path = None if slide is None else os.path.abspath(slide)
+        return Tiles(coords, extent, size, mpp or geometry.slide_mpp, path)
+
+
+def _find_slides(names: Sequence[str], folder: Path) -> list[Path | None]:
+    """For each feature file, the slide of the same name in a folder."""
+    if not folder.is_dir():
+        raise InputError(f"{folder}: not a folder of slides")
+    files = find_files(folder, IMAGE_SUFFIXES)
+    fits = fitting_files([Path(name).stem for name in names], files)
+    if unmatched := [name for name, found in zip(names, fits) if len(found) != 1]:
+        warnings.warn(
+            f"{folder}: has no slide, or several, for {listing(unmatched, 3)}, whose maps get no picture",
+            stacklevel=2,
+        )
+    return [folder / files[found[0]] if len(found) == 1 else None for found in fits]

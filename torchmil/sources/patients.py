@@ -1,0 +1,146 @@
+"""One bag for all of a patient's files, whatever kind those are."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchmil.bags import Bags
+from torchmil.errors import InputError, OnError, listing
+from torchmil.extraction import Batch, Part, Stages, View
+from torchmil.io.bags.on_disk import Gathered
+from torchmil.io.folders import match_names
+from torchmil.io.labels import Labels
+from torchmil.runtime import spans
+from torchmil.runtime.progress import Progress
+from torchmil.slides.tiling import Tiling
+from torchmil.sources.base import Source
+from torchmil.sources.opening import as_source
+from torchmil.sources.origins import Origin, common_origin
+from torchmil.sources.patient_ids import check_ids
+
+
+class Patients(Source):
+    """Each bag holds the instances of several inputs, in their order. It fails if any of them does.
+
+    Attributes:
+        members: for each patient, the rising positions of their files among `parts`.
+    """
+
+    def __init__(self, parts: Source, names: list[str], members: list[list[int]]) -> None:
+        self._parts = parts
+        self.names = names
+        self.members = members
+        self.where = parts.where
+        self.has_pixels = parts.has_pixels
+        self.progress = parts.progress
+        self.most_per_block = max(1, parts.most_per_block // max(map(len, members), default=1))
+
+    @property
+    def parts(self) -> Source:
+        return self._parts
+
+    @property
+    def extractor(self) -> Any:  # type: ignore[override]
+        return self.parts.extractor
+
+    def tiled(self, tiling: Tiling | None) -> "Patients":
+        return Patients(self.parts.tiled(tiling), self.names, self.members)
+
+    def located(self, folder: Path | None, slide_mpp: float | None) -> "Patients":
+        return Patients(self.parts.located(folder, slide_mpp), self.names, self.members)
+
+    def through(self, extractor: Any, progress: Progress) -> "Patients":
+        return Patients(self.parts.through(extractor, progress), self.names, self.members)
+
+    def new_extractor(self, stages: Stages) -> Any:
+        return self.parts.new_extractor(stages)
+
+    def part_names(self, position: int) -> list[str]:
+        return [self.parts.names[i] for i in self.members[position]]
+
+    def has_places(self) -> bool:
+        return self.parts.has_places()
+
+    def origin(self, position: int) -> Origin:
+        return common_origin({self.parts.names[i]: self.parts.origin(i) for i in self.members[position]})
+
+    def read(self, positions: Sequence[int], on_error: OnError) -> Iterator[Batch]:
+        for span in spans(len(positions), self.most_per_block):
+            failed: dict[int, InputError] = {}
+            bags: list[Bags] = []
+            parts: dict[int, Part] = {}
+            for batch in self.parts.read(self._files(positions[span]), failed.__setitem__):
+                names = [self.parts.names[i] for i in batch.positions]
+                if bags and batch.bags.width != bags[0].width:
+                    error = InputError(f"{names[0]}: has {batch.bags.width} features, not {bags[0].width}")
+                    failed |= dict.fromkeys(batch.positions, error)
+                    continue
+                bags.append(batch.bags)
+                parts |= dict(zip(batch.positions, map(Part, names, batch.bags.host_sizes, batch.views)))
+            files = Gathered(list(parts), Bags.cat(bags) if bags else Bags([]))
+            whole, merged = self._merge(positions[span], files, failed, on_error)
+            if whole:
+                views = [View(parts=tuple(parts[i] for i in self.members[patient])) for patient in whole]
+                yield Batch(whole, merged.read_bags(slice(None)), views)
+
+    def gather(self, positions: Sequence[int], on_error: OnError) -> Gathered:
+        failed: dict[int, InputError] = {}
+        files = self.parts.gather(self._files(positions), failed.__setitem__)
+        return self._merge(positions, files, failed, on_error)
+
+    def _files(self, positions: Sequence[int]) -> list[int]:
+        return sorted(i for patient in positions for i in self.members[patient])
+
+    def _merge(
+        self, positions: Sequence[int], files: Gathered, failed: dict[int, InputError], on_error: OnError
+    ) -> Gathered:
+        """The patients of whose files none has ``failed``. The others are reported."""
+        whole = []
+        for patient in positions:
+            if causes := [str(failed[i]) for i in self.members[patient] if i in failed]:
+                message = f"the bag {self.names[patient]!r} is incomplete: {'; '.join(causes)}"
+                on_error(patient, InputError(message))
+            else:
+                whole.append(patient)
+        row_of = {position: row for row, position in enumerate(files.positions)}
+        rows = [[row_of[i] for i in self.members[patient]] for patient in whole]
+        return Gathered(whole, files.bags.merge(rows, [self.names[patient] for patient in whole]))
+
+
+def bag_by(images: Any, labels: Labels, column: str) -> tuple[Patients, Labels]:
+    """One bag for each value of a column, and those bags' labels. Both go to an `Annotator` as they are.
+
+    A bag has every term that one of its files has. It keeps the columns on which its files agree.
+    """
+    source = as_source(images)
+    table = labels.path or "the labels"
+    check_ids(labels.column(column), table)
+    rows_of: dict[str, list[int]] = {}
+    for row, value in enumerate(labels.column(column)):
+        rows_of.setdefault(value, []).append(row)
+    if source.named:
+        positions = match_names(labels.images, source.names, source.where, table)
+    else:
+        positions = source.pair(labels).positions
+    members = {name: sorted(positions[row] for row in rows) for name, rows in rows_of.items()}
+    names = sorted(members, key=members.__getitem__)  # in the files' order, so each shard is read few times
+    groups = [rows_of[name] for name in names]
+    highest = np.stack([np.fmax.reduce(labels.matrix[rows]) for rows in groups])
+    lowest = np.stack([np.fmin.reduce(labels.matrix[rows]) for rows in groups])
+    if mixed := [name for name, differs in zip(names, highest > lowest) if differs.any()]:
+        warnings.warn(
+            f"{table}: the files of {listing(mixed)} differ in their terms, and each bag gets all of them; "
+            "to keep the files apart, use --groups in place of --bag-by",
+            stacklevel=2,
+        )
+    columns = {
+        header: [values[rows[0]] for rows in groups]
+        for header, values in labels.columns.items()
+        if all(values[row] == values[rows[0]] for rows in groups for row in rows)
+    }
+    patients = Patients(source, names, [members[name] for name in names])
+    return patients, replace(labels, images=names, matrix=highest, columns=columns)

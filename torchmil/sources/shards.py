@@ -1,0 +1,81 @@
+"""Bags that ``torchmil extract`` made earlier."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from torchmil.errors import InputError, OnError
+from torchmil.extraction import Batch, Extractor, Stages, View
+from torchmil.extraction.files import differences, fingerprint, read_extractor
+from torchmil.io.bags.on_disk import Gathered, open_shards
+from torchmil.io.bags.shards import EXTRACTOR_FILE, ShardFolder
+from torchmil.runtime.progress import Progress
+from torchmil.sources import base
+
+
+class Shards(base.Source):
+    """A folder of shards. The inputs that could not be extracted come last, and fail again."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = ShardFolder(folder)
+        self.where = folder
+        self.names = self.folder.names + self.folder.unreadable
+        if all(len(names) == 1 for names in self.folder.shards.values()):  # as slides are stored
+            self.most_per_block = 1
+
+    @cached_property
+    def extractor(self) -> Extractor:  # type: ignore[override]
+        return read_extractor(self.folder.folder / EXTRACTOR_FILE).extractor
+
+    @property
+    def has_regions(self) -> bool:  # type: ignore[override]
+        return self.extractor.tiling is None
+
+    def has_places(self) -> bool:
+        return True
+
+    def new_extractor(self, stages: Stages) -> Extractor:
+        """The stored one. Stages that were named must be the same."""
+        stored = self.extractor
+        asked = stages._replace(
+            segmenter=stages.segmenter or stored.segmenter,
+            features=stored.features if stages.features == "classic" else stages.features,
+            size=stored.size,
+            tiling=stored.tiling and (stages.tiling or stored.tiling),
+        ).build()
+        if differences(asked, stored):
+            raise InputError(f"{self.where}: extracted with another segmenter or other features")
+        return asked
+
+    def through(self, extractor: Any, progress: Progress) -> Self:
+        # Another release may describe the same extractor in other words, and so with another fingerprint.
+        unlike = extractor is not None and fingerprint(extractor) != self.folder.fingerprint
+        if unlike and (differing := differences(extractor, self.extractor)):
+            on_colour = getattr(extractor.segmenter, "affinity", None) == "colour"
+            raise InputError(
+                f"{self.where}: extracted with another segmenter, features or scale than the model's "
+                f"(different {' and '.join(differing)}); "
+                "give the pictures themselves, or extract them with the options that the model was fitted "
+                f"with{', such as --affinity colour' if on_colour else ''}"
+            )
+        return super().through(extractor, progress)
+
+    def read(self, positions: Sequence[int], on_error: OnError) -> Iterator[Batch]:
+        extracted = self._extracted(positions, on_error)
+        remaining = iter(extracted)
+        for file, rows in self.folder.rows(extracted).items():
+            bags, layouts = self.folder.read(file)
+            yield Batch([next(remaining) for _ in rows], bags[rows], [View(layouts[row]) for row in rows])
+
+    def gather(self, positions: Sequence[int], on_error: OnError) -> Gathered:
+        return open_shards(self.folder, self._extracted(positions, on_error), base.IN_MEMORY, self.progress)
+
+    def _extracted(self, positions: Sequence[int], on_error: OnError) -> list[int]:
+        """The positions that have a bag, rising. The others are reported."""
+        count = len(self.folder.names)
+        for position in positions:
+            if position >= count:
+                message = f"{self.where}: {self.names[position]!r} could not be read for extraction"
+                on_error(position, InputError(message))
+        return sorted(position for position in positions if position < count)

@@ -1,0 +1,148 @@
+"""What every task provides. The rest of the package asks the task, and never which task it is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from torchmil.measures.weighted import Measures, Outcomes
+
+
+@dataclass(frozen=True, eq=False)
+class Task(ABC):
+    """One kind of answer: its targets, its loss, its decisions and its measures.
+
+    Throughout, ``y`` is ``(B, T)`` with NaN for unknown, and a learner gives one value for each column.
+
+    Attributes:
+        name, description: as model files and commands call the task.
+        exclusive: whether the columns are rivals, so that a bag, or a place in it, has only one.
+        coupled: whether the loss joins the columns, so that they cannot be fitted one by one.
+        compared: the `measures` that ``compare`` averages over its folds. The first ranks the rows.
+        classes: the values of a 1-D ``y``, or None if ``y`` was a matrix.
+    """
+
+    name: ClassVar[str]
+    description: ClassVar[str]
+    exclusive: ClassVar[bool] = False
+    coupled: ClassVar[bool] = False
+    compared: ClassVar[tuple[str, ...]]
+    classes: np.ndarray | None = None
+
+    # Targets
+
+    @abstractmethod
+    def suits(self, y: np.ndarray) -> bool:
+        """Whether "auto" may take this task."""
+
+    def check(self, y: np.ndarray, images: Sequence[str] | None) -> None:  # noqa: B027
+        """Refuse labels that the task cannot take."""
+
+    def encode(self, y: np.ndarray) -> np.ndarray:
+        """The labels as the loss and the measures take them."""
+        return y
+
+    @abstractmethod
+    def obstacles(self, y: np.ndarray) -> dict[str, np.ndarray]:
+        """Each reason why a column cannot be learned, with ``(T,)`` booleans for where it holds."""
+
+    def learnable(self, y: np.ndarray) -> np.ndarray:
+        """``(T,)`` booleans: the columns that have no obstacle."""
+        return ~np.logical_or.reduce(list(self.obstacles(y).values()))
+
+    @abstractmethod
+    def fallback(self, y: np.ndarray) -> np.ndarray:
+        """``(T,)``: the constant answer for each column that cannot be learned."""
+
+    # Learning
+
+    @abstractmethod
+    def loss(self, logits: Tensor, y: Tensor) -> Tensor:
+        """The mean over the bags. Unknown labels add nothing."""
+
+    @abstractmethod
+    def activate(self, logits: Tensor) -> Tensor:
+        """The values that `loss` takes ``(B, T)`` logits to stand for."""
+
+    @abstractmethod
+    def to_logits(self, values: Tensor) -> Tensor:
+        """The inverse of `activate`."""
+
+    def starting_bias(self, y: Tensor) -> Tensor:
+        """``(T,)``: the best logits for a model that has not yet looked at the bags."""
+        return self.to_logits(y.nanmean(0))
+
+    @abstractmethod
+    def for_members(self) -> "Task":
+        """The task of an ensemble's members, which see ``y`` as a matrix."""
+
+    # Answers
+
+    def columns(self, per_term: Tensor) -> Tensor:
+        """The learner's scores, as scores for the columns that the user sees."""
+        return per_term
+
+    def column_deviations(self, per_term: Tensor) -> Tensor:
+        """The standard deviations of the learner's scores, as those of `columns`."""
+        return per_term
+
+    def term_columns(self, columns: np.ndarray) -> np.ndarray:
+        """The inverse of `columns`."""
+        return columns
+
+    def link(self, per_term: Tensor) -> Tensor:
+        """The learner's values, as the confidences that the user sees."""
+        return self.columns(per_term)
+
+    def thresholds(self, predict: Callable[[], Tensor], y: Tensor) -> Tensor | None:
+        """``(T,)`` for `decide`, if it needs any. ``predict`` gives the training bags' values."""
+        return None
+
+    @abstractmethod
+    def decide(self, probabilities: Tensor, thresholds: Tensor) -> Tensor:
+        """Which of the columns each bag gets, as booleans."""
+
+    @abstractmethod
+    def best(self, probabilities: Tensor, frequencies: Tensor | None, count: int) -> Tensor:
+        """As `decide`, but each bag gets ``count`` columns. ``frequencies`` are those in training."""
+
+    @abstractmethod
+    def sets(self, confidences: np.ndarray, cut: float) -> np.ndarray:
+        """As `decide`, for the sets that conformal prediction has found this cut for."""
+
+    @abstractmethod
+    def discount(self, confidences: np.ndarray, unfamiliar: np.ndarray) -> np.ndarray:
+        """The confidences, given ``(B,)`` booleans for the bags that are unlike any in training."""
+
+    @abstractmethod
+    def pool(self, fields: np.ndarray) -> np.ndarray:
+        """A slide's ``(T,)`` confidences, from the ``(N, T)`` of its fields."""
+
+    @abstractmethod
+    def uncertainty(self, probabilities: Tensor) -> Tensor:
+        """``(B,)``, from 0 for a sure answer to 1 for no idea."""
+
+    # Measures
+
+    @abstractmethod
+    def score(self, y: np.ndarray, probabilities: np.ndarray) -> float:
+        """The one number that a model's ``score`` gives. Higher is better."""
+
+    @abstractmethod
+    def scores(self, outcomes: Outcomes, terms: Sequence[str]) -> dict[str, Any]:
+        """What ``evaluate`` reports, overall and per term."""
+
+    @abstractmethod
+    def measures(self, outcomes: Outcomes, weights: np.ndarray) -> Measures:
+        """The overall `scores`, for each weighting of the bags."""
+
+    def pooled_scores(self, outcomes: Outcomes, terms: Sequence[str]) -> dict[str, Any]:
+        """Further scores, which ``compare`` takes over all its folds together instead of averaging."""
+        return {}
+
+    def pooled_measures(self, outcomes: Outcomes, weights: np.ndarray) -> Measures:
+        """The overall `pooled_scores`, for each weighting of the bags."""
+        return {}

@@ -1,0 +1,87 @@
+"""Any number of terms for each bag."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from sklearn.metrics import average_precision_score
+from torch import Tensor
+
+from torchmil.measures.scores import score_terms
+from torchmil.measures.weighted import Measures, Outcomes, term_measures
+from torchmil.tasks.base import Task
+from torchmil.tasks.thresholds import choose_thresholds, top_terms
+
+_TOP_SHARE = 0.01
+_FEWEST_FIELDS = 3
+
+
+class Terms(Task):
+    """Each term is a question of its own, whose labels are 1 and 0."""
+
+    name = "terms"
+    description = "terms, any number each"
+    compared = ("map", "roc_auc", "f1", "calibration_error")
+
+    def suits(self, y: np.ndarray) -> bool:
+        return True
+
+    def obstacles(self, y: np.ndarray) -> dict[str, np.ndarray]:
+        return {"no positive example": ~(y == 1).any(0), "no negative example": ~(y == 0).any(0)}
+
+    def fallback(self, y: np.ndarray) -> np.ndarray:
+        return np.any(y == 1, axis=0)
+
+    def loss(self, logits: Tensor, y: Tensor) -> Tensor:
+        losses = F.binary_cross_entropy_with_logits(logits, y.nan_to_num(), reduction="none")
+        return (losses * ~y.isnan()).sum() / len(y)
+
+    def activate(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def to_logits(self, values: Tensor) -> Tensor:
+        return values.logit(1e-7)
+
+    def for_members(self) -> Task:
+        return Terms()
+
+    def thresholds(self, predict: Callable[[], Tensor], y: Tensor) -> Tensor | None:
+        return choose_thresholds(predict(), y)
+
+    def decide(self, probabilities: Tensor, thresholds: Tensor) -> Tensor:
+        return probabilities >= thresholds
+
+    def best(self, probabilities: Tensor, frequencies: Tensor | None, count: int) -> Tensor:
+        return top_terms(probabilities, frequencies, count)
+
+    def sets(self, confidences: np.ndarray, cut: float) -> np.ndarray:
+        return confidences >= np.float32(cut)
+
+    def discount(self, confidences: np.ndarray, unfamiliar: np.ndarray) -> np.ndarray:
+        return confidences * ~unfamiliar[:, None]
+
+    def pool(self, fields: np.ndarray) -> np.ndarray:
+        """A slide has a term if its most confident fields do."""
+        count = max(_FEWEST_FIELDS, round(_TOP_SHARE * len(fields)))
+        return np.sort(fields, 0)[-count:].mean(0)
+
+    def uncertainty(self, probabilities: Tensor) -> Tensor:
+        entropies = torch.special.entr(probabilities) + torch.special.entr(1 - probabilities)
+        return entropies.mean(1) / np.log(2)
+
+    def score(self, y: np.ndarray, probabilities: np.ndarray) -> float:
+        """The mean average precision of the terms that have a positive and a negative bag."""
+        known = ~np.isnan(y)
+        precisions = [
+            average_precision_score(y[known[:, t], t], probabilities[known[:, t], t])
+            for t in np.flatnonzero(self.learnable(y))
+        ]
+        return float(np.mean(precisions)) if precisions else float("nan")
+
+    def scores(self, outcomes: Outcomes, terms: Sequence[str]) -> dict[str, Any]:
+        return score_terms(outcomes.truth, outcomes.confidence, terms, predicted=outcomes.predicted)
+
+    def measures(self, outcomes: Outcomes, weights: np.ndarray) -> Measures:
+        return term_measures(outcomes, weights)
