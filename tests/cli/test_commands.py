@@ -202,4 +202,83 @@ def test_the_options_choose_the_cut(cli, folder, tmp_path, options, affinity, re
     result = cli("fit", folder / "images", *given, *options.split())
     model = torchmil.load(tmp_path / "m")
     assert (model.segmenter.affinity, model.segmenter.regions) == (affinity, regions)
+    unsaid = bool(options) and "--affinity" not in options
+    assert ("cuts on colour" in result.err and "--affinity features" in result.err) == unsaid
     assert result.status == 0 and model.region_model_.has_head == (affinity == "features")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("annotate {model} {image} --full-size", "--full-size has no effect without --overlays"),
+        ("annotate {model} {image} --seed 3", "--seed has no effect"),
+        ("annotate {model} {image} --full-size --overlays o", None),
+        ("annotate bags.model bags --batch-size 4", "--batch-size has no effect on bags"),
+        ("annotate bags.model bags --slide-mpp 0.5", "--slide-mpp has no effect without a map"),
+        (
+            "evaluate bags.model bags --labels l.csv --slide-mpp 0.5",
+            "--slide-mpp has no effect without --masks",
+        ),
+        ("suggest bags.model bags --slide-mpp 0.5", "--slide-mpp has no effect"),
+    ],
+)
+def test_an_option_without_effect_gets_a_warning(
+    cli, folder, model, arguments, message, monkeypatch, tmp_path
+):
+    monkeypatch.chdir(tmp_path)
+    bags, y = planted(10, terms=1)
+    torchmil.CitationKNN().fit(bags, y, terms=["a"]).save("bags.model")
+    (tmp_path / "bags").mkdir()
+    np.save("bags/0.npy", bags[0] + 1)
+    (tmp_path / "l.csv").write_text("image,terms\n0,a\n")
+    result = cli(*arguments.format(model=model, image=folder / "images/m00.png").split())
+    assert result.status == 0 and (message in result.err if message else "warning" not in result.err)
+
+
+def test_the_images_folders_can_be_named_when_masks_lie_beside_them(cli, folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(folder / "masks", "data/masks")
+    shutil.copytree(folder / "images", "data/train", ignore=shutil.ignore_patterns("m2*"))
+    shutil.copytree(folder / "images", "data/test", ignore=shutil.ignore_patterns("m[01]*"))
+    options = (
+        "--labels",
+        folder / "labels.csv",
+        "--size",
+        32,
+        "--features",
+        "dwt",
+        "--learner",
+        "linear-probe",
+    )
+    advised = (
+        cli("compare", "data", *options).err.partition("own folders, as in ")[2].partition(";")[0].split()
+    )
+    assert json.loads(cli("compare", *advised, *options, "--json").out)[0]["bootstrap"]["units"] == 30
+    assert "from 30 images" in cli("fit", *advised, *options).out
+    model = torchmil.load("model.safetensors")
+    np.testing.assert_allclose(
+        model.predict_proba(advised), model.predict_proba(folder / "images"), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("header", "values", "options", "status", "said"),
+    [
+        ("months", [3.5, 12, 40.2, 7, 9, 18, 22, 61] + [3.5] * 4, "", 2, True),
+        ("months", [3, 12, 40, 7, 9, 18, 22] * 2, "", 0, True),
+        ("months", [3, 12, 40, 7, 9, 18, 22] * 2, "--task classes", 0, False),
+        ("purity", [0.25, 0.5] * 4, "", 0, True),
+        ("grade", [1, 2, 3] * 3, "", 0, False),
+        ("class", list(range(8)) * 2, "", 0, False),
+    ],
+)
+def test_measurements_do_not_become_classes_unsaid(cli, tmp_path, header, values, options, status, said):
+    (tmp_path / "bags").mkdir()
+    for i, bag in enumerate(planted(len(values))[0]):
+        np.save(tmp_path / f"bags/s{i}.npy", bag)
+    (tmp_path / "l.csv").write_text(
+        f"image,{header}\n" + "".join(f"s{i},{v}\n" for i, v in enumerate(values))
+    )
+    labels = "--labels", tmp_path / "l.csv", "--label-column", header, *options.split()
+    result = cli("fit", tmp_path / "bags", *labels, "--learner", "citation-knn", "--out", tmp_path / "m")
+    assert (result.status, "different numbers" in result.err and "--task" in result.err) == (status, said)

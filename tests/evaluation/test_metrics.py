@@ -4,9 +4,11 @@ import torch
 from samples import planted, quick
 from sklearn import metrics
 
-from torchmil import Annotation, Bags, CitationKNN, NCut
+from torchmil import Annotation, Annotator, Bags, CitationKNN, Labels, LinearProbe, NCut
 from torchmil.bags.layouts import RegionMap
 from torchmil.evaluation import MaskScorer, compare, score_terms
+from torchmil.features.backbones import Backbone
+from torchmil.io import find_images
 
 
 def test_scores_equal_scikit_learns():
@@ -71,3 +73,27 @@ def test_groups_stop_a_patient_from_sitting_on_both_sides(device):
         if row["learner"] != "linear-probe"
     )
     assert leaky["roc_auc"] > 0.99 and honest["roc_auc"] < 0.8
+
+
+def test_each_row_is_what_fit_and_predict_give(folder, mosaics, monkeypatch, device):
+    """A network changes the cut, an unfamiliar image gets no term, and groups steer the inner folds."""
+    network = Backbone(torch.nn.AvgPool2d(8), {"name": "timm:pool"})
+    monkeypatch.setattr(Backbone, "fetch", lambda spec: network)
+    monkeypatch.setattr(Backbone, "forward", lambda self, images: self.network(images))
+    images = [*find_images(folder / "images")[:23], np.full((72, 96, 3), (0, 255, 0), np.uint8)]
+    terms, groups = mosaics.terms[:24], np.array([f"p{i // 2}" for i in range(24)])
+    specs = ["dwt", "timm:pool", "size+timm:pool"]
+    rows = compare(images, terms, features=specs, learners=["linear-probe"], folds=2, groups=groups, size=48)
+    held = rows.folds == rows.folds[-1]
+    train, test = ([images[i] for i in np.flatnonzero(side)] for side in (~held, held))
+    labels = Labels.from_terms(terms).select(np.flatnonzero(~held))
+    for row, confidences, predicted in zip(rows, rows.confidences, rows.predicted):
+        model = Annotator(features=row["features"], learner=LinearProbe(), size=48, device=device)
+        model.fit(
+            train,
+            Labels([str(i) for i in range(len(train))], labels.terms, labels.matrix),
+            groups=groups[~held],
+        )
+        expected = model.predict_proba(test)
+        np.testing.assert_allclose(confidences[held], expected, atol=1e-3)
+        assert (predicted[held] == model.decide(expected)).all() and not expected[-1].any()

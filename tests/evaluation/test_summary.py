@@ -8,6 +8,26 @@ from torchmil.evaluation.bootstrap import Bootstrap
 from torchmil.measures.weighted import Outcomes, class_measures, term_measures, top_k_measures
 
 
+def by_scikit_learn(truth, confidence):
+    known = ~np.isnan(truth)
+    columns = [(truth[known[:, t], t], confidence[known[:, t], t]) for t in range(truth.shape[1])]
+    scored = [(y, p) for y, p in columns if 0 < y.sum() < len(y)]
+    by_term = {
+        "map": metrics.average_precision_score,
+        "roc_auc": metrics.roc_auc_score,
+        "precision": lambda y, p: metrics.precision_score(y, p > 0.6, zero_division=0),
+        "recall": lambda y, p: metrics.recall_score(y, p > 0.6),
+        "f1": lambda y, p: metrics.f1_score(y, p > 0.6),
+    }
+    y, p = truth[known], confidence[known]
+    tenths = np.minimum((10 * p).astype(int), 9)
+    return {name: np.mean([measure(*pair) for pair in scored]) for name, measure in by_term.items()} | {
+        "hamming_loss": metrics.hamming_loss(y, p > 0.6),
+        "calibration_error": sum(abs((p - y)[tenths == tenth].sum()) for tenth in range(10)) / len(y),
+        "brier": metrics.brier_score_loss(y, p),
+    }
+
+
 def resamples(images, count):
     (weights,) = Bootstrap(images, resamples=count).weights()
     return weights, [np.repeat(np.arange(images), column.astype(int)) for column in weights.T]
@@ -22,8 +42,10 @@ def test_weights_give_the_scores_of_the_resamples_with_ties_unknowns_and_rare_te
     found = term_measures(outcomes, weights)
     assert len({7 in rows for rows in draws}) == 2
     for r, rows in enumerate(draws):
-        expected = score_terms(truth[rows], confidence[rows], "abcde", 0.65)  # by scikit-learn
-        assert {key: found[key][r] for key in found} == pytest.approx({key: expected[key] for key in found})
+        expected = by_scikit_learn(truth[rows], confidence[rows])
+        assert {key: found[key][r] for key in found} == pytest.approx(expected)
+        plain = score_terms(truth[rows], confidence[rows], "abcde", 0.65)
+        assert {key: plain[key] for key in found} == pytest.approx(expected)
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes not in y_true")

@@ -15,6 +15,8 @@ from PIL import Image
 import torchmil
 from torchmil import Annotator, LinearProbe, NCut, Tiling
 from torchmil.bags.layouts import Tiles
+from torchmil.inputs import bag_by
+from torchmil.localization.outlines import outlines
 from torchmil.localization.slide_maps import Blend, map_tiles
 from torchmil.report import Report
 from torchmil.slides.composed import GLASS, write_pyramid
@@ -179,6 +181,7 @@ def test_a_model_of_feature_files_warns_of_another_encoder_or_scale(cli, cohort,
     ]
     assert "3.h5" in first and "'uni_v1', not 'color_moments'" in first
     assert "4.h5" in second and "2 microns per pixel, not 1" in second
+    assert first in cli("suggest", tmp_path / "m", tmp_path / "f").err
 
 
 def test_an_extraction_never_loses_another_ones_bags(cli, cohort, tmp_path):
@@ -225,3 +228,72 @@ def test_the_viewer_pans_zooms_and_switches_terms_without_a_network(slide_model,
         page.click(".leaflet-control-zoom-in")
         page.wait_for_function(f"document.querySelector('.cells').width > {1.9 * whole['width']}")
         assert not problems
+
+
+@pytest.fixture
+def truth_as_files(cohort, tmp_path):
+    """The true mask of new/1.tif at half its size in png/, and its outlines in geojson/."""
+    truth = np.load(cohort / "truth.npy")
+    for kind in ("png", "geojson"):
+        (tmp_path / kind).mkdir()
+    Image.fromarray((truth + 1).astype(np.uint8)).save(tmp_path / "png/1.png")
+    (tmp_path / "png/mask_values.csv").write_text("value,term\n1,stroma\n2,lesion\n")
+    (tmp_path / "geojson/1.geojson").write_text(json.dumps(outlines(truth, ["stroma", "lesion"], (2, 2))))
+    (tmp_path / "l.csv").write_text("image,terms\n1,lesion\n")
+    return truth
+
+
+@pytest.mark.parametrize("kind", ["png", "geojson"])
+def test_a_slides_mask_is_scored(cli, slide_model, cohort, truth_as_files, tmp_path, kind):
+    (result,) = torchmil.load(slide_model).annotate([cohort / "new/1.tif"])
+    tissue, lesion = truth_as_files >= 0, truth_as_files == 1
+    x, y = result.coords[result.top_region("lesion")] // 2
+    given = "--labels", tmp_path / "l.csv", "--masks", tmp_path / kind, "--json"
+    scores = json.loads(cli("evaluate", slide_model, cohort / "new", *given).out)
+    assert scores["miou"] == pytest.approx(iou((result.mask[1::2, 1::2] == 0) & tissue, lesion), abs=0.01)
+    assert scores["top_region_purity"] == pytest.approx(lesion[y : y + 64, x : x + 64].mean(), abs=0.01)
+
+
+def test_a_mask_that_cannot_be_placed_on_its_slide_is_refused(
+    cli, slide_model, cohort, truth_as_files, tmp_path
+):
+    given = "--labels", tmp_path / "l.csv", "--masks", tmp_path / "png", "--json"
+    cli("extract", cohort / "new/1.tif", *OPTIONS, "--format", "h5", "--out", tmp_path / "f")
+    expected = json.loads(cli("evaluate", slide_model, tmp_path / "f", *given).out)["miou"]
+    with h5py.File(tmp_path / "f/1.h5", "r+") as file:
+        del file["coords"].attrs["level0_width"]
+    assert (
+        "must have full size; or give --slide-folder"
+        in cli("evaluate", slide_model, tmp_path / "f", *given).err
+    )
+    Image.open(tmp_path / "png/1.png").resize((1536, 1152), 0).save(tmp_path / "png/1.png")
+    found = json.loads(cli("evaluate", slide_model, tmp_path / "f", *given).out)["miou"]
+    assert found == pytest.approx(expected, abs=0.01)
+    Image.new("L", (500, 500)).save(tmp_path / "png/1.png")
+    assert "not the shape of the slide" in cli("evaluate", slide_model, cohort / "new", *given).err
+
+
+def test_each_of_a_patients_slides_gets_its_maps(cli, slide_model, cohort, tmp_path):
+    cli("extract", cohort / "new", *OPTIONS, "--format", "stamp", "--out", tmp_path / "f")
+    (tmp_path / "s.csv").write_text("slide,patient\n0,p\n1,p\n")
+    common = "annotate", slide_model, tmp_path / "f", "--slide-folder", cohort / "new", "--areas"
+    apart = list(csv.DictReader(cli(*common, "--outlines", tmp_path / "apart").out.splitlines()))
+    patients = "--slides", tmp_path / "s.csv", "--bag-by", "patient", "--report", tmp_path / "r.html"
+    (row,) = csv.DictReader(cli(*common, *patients, "--outlines", tmp_path / "o").out.splitlines())
+    assert (row["image"], row["terms"]) == ("p", "lesion")
+    assert (tmp_path / "o/1.geojson").read_text() == (tmp_path / "apart/1.geojson").read_text()
+    assert (tmp_path / "o/0.geojson").exists() and "p: 1.h5" in (tmp_path / "r.html").read_text()
+    assert float(row["mm2:lesion"]) == pytest.approx(
+        sum(float(each["mm2:lesion"]) for each in apart), rel=0.05
+    )
+    assert float(row["area:lesion"]) == pytest.approx(float(apart[1]["area:lesion"]) / 2, rel=0.1)
+
+
+def test_a_patient_has_the_terms_of_their_swept_slides_and_no_more(cohort, fields, device):
+    model = Annotator(NCut(2), "color_moments", LinearProbe(), task="terms", device=device).fit(*fields)
+    model.set_params(tiling=Tiling(1, 64, overlap=0))
+    table = torchmil.Labels(["0", "2", "4"], [], np.zeros((3, 0)), {"patient": ["p"] * 3})
+    apart = model.predict_proba(table.paths_in(cohort / "train"))
+    assert model.predict_proba(bag_by(cohort / "train", table, "patient")[0])[0] == pytest.approx(
+        apart.max(0)
+    )

@@ -133,12 +133,9 @@ class Annotator(BaseEstimator):
         patients = KnownPatients.of(labelled)
         if isinstance(training.get("validation"), tuple | list):
             held_out, truth = training["validation"]
-            held_out = (
-                as_source(held_out).tiled(_tiling(extractor, self.tiling)).through(extractor, self.progress)
-            )
-            training["validation"] = fitting.gather_validation(
-                held_out, truth, labelled.labels.terms, patients
-            )
+            held_out = as_source(held_out).tiled(_tiling(extractor, self.tiling))
+            held_out = held_out.through(extractor, self.progress)
+            training["validation"] = fitting.gather_validation(held_out, truth, labelled.labels, patients)
         positions, bags = source.gather(labelled.positions, on_error or reraise)
         _, labels, groups = labelled.only(positions)
         model = fitting.fit_model(learner, bags, labels, groups, task, self.seed, extractor, **training)

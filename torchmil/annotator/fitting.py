@@ -81,13 +81,13 @@ def check_training(learner: Any, training: dict[str, Any]) -> None:
 
 
 def gather_validation(
-    source: Source, labels: Any, terms: list[str], patients: KnownPatients | None
+    source: Source, truth: Any, training: Labels, patients: KnownPatients | None
 ) -> tuple[Bags | DiskBags, np.ndarray]:
     """The validation inputs and their labels, as a learner takes them."""
-    labelled = source.pair(labels)
-    matrix = labelled.labels.matrix_for(terms)
+    labelled = source.pair(truth)
+    matrix = labelled.labels.matrix_for(training.terms)
     if not (matrix == 1).any():
-        raise InputError(f"validation: none of its images has any of the terms {listing(terms)}")
+        raise InputError(f"validation: none of its images has any of the terms {listing(training.terms)}")
     if patients is not None:
         shared, whose = patients.among(labelled)
         if shared:

@@ -17,7 +17,6 @@ from torchmil.extraction import Batch, View
 from torchmil.extraction.tile_reading import lay_tiles, read_tiles
 from torchmil.io.slides.slide import Slide
 from torchmil.localization.slide_maps import Blend
-from torchmil.runtime.arrays import to_numpy
 from torchmil.runtime.progress import Progress
 from torchmil.slides.tiling import Tiling
 from torchmil.sources import Images, Source
@@ -30,8 +29,8 @@ _OVERLAP = 0.5  # unless the tiling names one
 class Sweep(Predictor):
     """Is both the extractor of `Slides` and their predictor.
 
-    As an extractor, it makes a bag whose instances are the confidences of a slide's fields. As a predictor,
-    it pools those, for a slide or for all of a patient's slides.
+    As an extractor, it makes a bag with an instance for each field: the field's confidences, and then those
+    of its whole slide. As a predictor, it pools the latter, so a patient has the terms of all their slides.
     """
 
     def __init__(self, model: Model, tiling: Tiling) -> None:
@@ -55,23 +54,26 @@ class Sweep(Predictor):
                 for _, field in predictor.annotate(fields, fields.read(range(len(fields)), reraise)):
                     blend.add(layout.coords[len(rows)], *_maps(field, blend.side))
                     rows.append(list(field.scores.values()))
-        bag = Bags([np.array(rows, dtype=np.float32)], coords=[layout.coords])
-        return bag, View(layout, swept=blend.result())
+        by_field = np.array(rows, dtype=np.float32)
+        of_slide = np.broadcast_to(self.task.pool(by_field), by_field.shape)
+        return Bags([np.hstack([by_field, of_slide])], coords=[layout.coords]), View(
+            layout, swept=blend.result()
+        )
 
     def check(self, source: Source, batch: Batch) -> None:
         """The fields were checked as they were annotated."""
 
     def confidences(self, bags: Bags) -> np.ndarray:
-        return np.stack([self.task.pool(to_numpy(bag)) for bag in bags])
+        return np.stack(
+            [self.task.pool(bag.chunk(2, 1)[1].double().numpy()) for bag in bags], dtype=np.float32
+        )
 
     def scores(self, bags: Bags) -> Scores:
         nowhere = np.zeros(len(bags), dtype=bool)
-        return Scores(self.confidences(bags), to_numpy(bags.instances), nowhere, nowhere)
+        return Scores(self.confidences(bags), bags.instances.chunk(2, 1)[0].numpy(), nowhere, nowhere)
 
     def looks(self, bags: Bags) -> tuple[Tensor, np.ndarray]:
-        """Slides are alike if their fields' confidences are, on average and at the most."""
-        looks = torch.stack([torch.cat([bag.mean(0), bag.amax(0)]) for bag in bags])
-        return looks, np.zeros(len(bags), dtype=bool)
+        return torch.stack([bag.mean(0) for bag in bags]), np.zeros(len(bags), dtype=bool)
 
 
 def _maps(field: Annotation, side: int) -> tuple[np.ndarray, np.ndarray]:

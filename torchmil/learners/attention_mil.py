@@ -1,6 +1,7 @@
 """Attention-based multiple-instance learning (Ilse, Tomczak and Welling)."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -8,17 +9,15 @@ from torch import Tensor
 from torchmil.learners.core.minibatches import Minibatches
 from torchmil.learners.core.neural import NeuralLearner
 from torchmil.nn.attention import AttentionNetwork
-from torchmil.runtime import Device, seeded
+from torchmil.runtime import seeded
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class AttentionMIL(NeuralLearner):
     """The gated attention network of Ilse, Tomczak and Welling, with one attention head per term.
 
     Each instance passes through one hidden layer, and a bag's logit is the attention-weighted mean of its
     instances' logits. `torchmil.nn.AttentionNetwork` is the same network for your own training loop.
-
-    ``fit`` takes B bags, each ``(instances, D)``, with ``(B, T)`` labels for T terms or ``(B,)`` classes.
-    ``predict_proba`` returns ``(B, T)`` or ``(B, classes)``.
 
     Args:
         hidden: the number of units in the hidden layer. The attention has half as many.
@@ -28,10 +27,7 @@ class AttentionMIL(NeuralLearner):
         max_instances: in training, a larger bag is a fresh sample of this many instances. None takes all.
         learning_rate, weight_decay: the settings of the AdamW optimiser.
         dropout: the fraction of hidden units that is dropped in training.
-        standardize: whether to scale each column, and to give each feature source the same variance.
-        seed: the only source of randomness.
-        device: where to compute. By default, this is where the training bags are.
-        memory_budget: bytes of working memory per chunk of bags.
+        standardize, seed, device, memory_budget: as for every `Learner`.
 
     Attributes:
         network_: the fitted `torchmil.nn.AttentionNetwork`.
@@ -45,26 +41,6 @@ class AttentionMIL(NeuralLearner):
     >>> model.predict([np.array([[0.2], [4.9]]), np.array([[0.2], [0.1]])]).tolist()
     [1, 0]
     """
-
-    def __init__(
-        self,
-        *,
-        hidden: int = 128,
-        epochs: int = 30,
-        batch_size: int = 32,
-        max_instances: int | None = 1024,
-        learning_rate: float = 2e-3,
-        weight_decay: float = 0.1,
-        dropout: float = 0.25,
-        standardize: bool = True,
-        seed: int = 0,
-        device: Device = None,
-        memory_budget: int | None = None,
-    ) -> None:
-        super().__init__(standardize, seed, device, memory_budget)
-        self.hidden, self.epochs, self.batch_size = hidden, epochs, batch_size
-        self.learning_rate, self.weight_decay, self.dropout = learning_rate, weight_decay, dropout
-        self.max_instances = max_instances
 
     def _steps(self, batches: Minibatches) -> int:
         return max(batches.steps_per_epoch, self.epochs * math.ceil(len(batches.labelled) / self.batch_size))

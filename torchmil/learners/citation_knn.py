@@ -1,5 +1,7 @@
 """Citation-kNN (Wang and Zucker) under the average Hausdorff distance."""
 
+from dataclasses import KW_ONLY, dataclass
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -12,13 +14,14 @@ from torchmil.functional.prototypes import prototype_distance
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.locality import Locality, build_locality, search_locality
 from torchmil.learners.core.scaling import ScaledBags
-from torchmil.runtime import Device, spans
+from torchmil.runtime import spans
 
 _REFERENCES = (1, 2, 3, 5, 8, 12, 18, 25)
 _NEIGHBOURS = 64  # how many of the nearest bags are examined to break ties
 _TIE_BREAK = 1e-3  # the part of the confidence that comes from distances, not votes
 
 
+@dataclass(eq=False, repr=False)
 class CitationKNN(Learner):
     """Wang and Zucker's nearest-neighbour vote among bags, under the average Hausdorff distance.
 
@@ -26,9 +29,6 @@ class CitationKNN(Learner):
     it among their own C nearest. Its confidence is the fraction of both sets that is positive, and the
     distances to the nearest positive and negative bags break ties. An instance is scored by the votes of
     the R training bags that hold its closest matches. The model keeps all the training bags.
-
-    ``fit`` takes B bags, each ``(instances, D)``, with ``(B, T)`` labels for T terms or ``(B,)`` classes.
-    ``predict_proba`` returns ``(B, T)`` or ``(B, classes)``.
 
     Args:
         references, citers: R and C. By default, leave-one-out validation chooses R, and C is R + 2.
@@ -38,13 +38,11 @@ class CitationKNN(Learner):
         medoids: the number of medoids; by default twice the square root of the number of training bags.
         probes: how many medoids' lists a query searches; by default a quarter of them, and at least four.
         shortlist: how many of the most promising bags in those lists are compared with the query exactly.
-        standardize: whether to scale each column, and to give each feature source the same variance.
-        seed: the only source of randomness.
-        device: where to compute. By default, this is where the training bags are.
-        memory_budget: bytes of working memory per chunk of bags.
+        standardize, seed, device, memory_budget: as for every `Learner`.
 
     Attributes:
         references_, citers_: the R and C in use.
+        radii_: each training bag's distance to its C-th nearest.
 
     In this example, a bag is positive if it holds an instance near 5.
 
@@ -56,32 +54,13 @@ class CitationKNN(Learner):
     (3, 5)
     """
 
-    instances_: Tensor
-    sizes_: Tensor
-    labels_: Tensor
-    radii_: Tensor  # each training bag's distance to its C-th nearest
-    medoids_: Tensor  # these four are a Locality
-    locality_: Tensor
-    projection_: Tensor
-    places_: Tensor
-
-    def __init__(
-        self,
-        references: int | None = None,
-        citers: int | None = None,
-        *,
-        locality: bool = False,
-        medoids: int | None = None,
-        probes: int | None = None,
-        shortlist: int = 384,
-        standardize: bool = True,
-        seed: int = 0,
-        device: Device = None,
-        memory_budget: int | None = None,
-    ) -> None:
-        super().__init__(standardize, seed, device, memory_budget)
-        self.references, self.citers = references, citers
-        self.locality, self.medoids, self.probes, self.shortlist = locality, medoids, probes, shortlist
+    references: int | None = None
+    citers: int | None = None
+    _: KW_ONLY
+    locality: bool = False
+    medoids: int | None = None
+    probes: int | None = None
+    shortlist: int = 384
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor:
         check_count("references", self.references, optional=True)
@@ -93,15 +72,19 @@ class CitationKNN(Learner):
         searched = min(1.0, 2 * (medoids + self.shortlist) / len(data)) if self.locality else 1.0
         self._refuse_if_too_slow(data, 2.0 * searched * data.total**2 * (data.width + 32))
         bags = data.whole()
-        self.instances_, self.sizes_, self.labels_ = bags.instances, bags.sizes, y
+        self.instances_ = bags.instances
+        self.sizes_ = bags.sizes
+        self.labels_ = y
         self.search_ = [self.probes or max(4, medoids // 4), self.shortlist] if self.locality else None
         if self.locality:
             built = build_locality(bags, medoids, self.seed, self._tile_budget)
             self.medoids_, self.locality_, self.projection_, self.places_ = built
         near, index, radii = self._neighbours_of_training_bags(bags, groups)
         closeness = torch.cat([_closeness(near[s], y[index[s]]) for s in self._spans(len(bags))])
-        best_loss, best = torch.full_like(near[0, 0], torch.inf), torch.zeros_like(y)
-        candidates, losses = self._candidates(len(bags)), []
+        best_loss = torch.full_like(near[0, 0], torch.inf)
+        best = torch.zeros_like(y)
+        candidates = self._candidates(len(bags))
+        losses = []
         for references, citers in candidates:
             votes = _reference_votes(near, index, y, references) + _citer_votes(near, index, y, citers)
             held_out = _confidence(votes, closeness)

@@ -1,5 +1,7 @@
 """Clustering-constrained attention multiple-instance learning (Lu et al.)."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -7,16 +9,13 @@ from torchmil.bags import Bags
 from torchmil.errors import InputError
 from torchmil.learners.core.neural import NeuralLearner
 from torchmil.nn.clam import CLAMNetwork
-from torchmil.runtime import Device
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class CLAM(NeuralLearner):
     """Lu et al.'s CLAM: gated attention, and a second loss that sets the most attended instances apart.
 
     `torchmil.nn.CLAMNetwork` is the same network for your own training loop, and describes that loss.
-
-    ``fit`` takes B bags, each ``(instances, D)``, with ``(B, T)`` labels for T terms or ``(B,)`` classes.
-    ``predict_proba`` returns ``(B, T)`` or ``(B, classes)``.
 
     Args:
         hidden: the number of units in the hidden layer. The attention has half as many.
@@ -28,10 +27,7 @@ class CLAM(NeuralLearner):
         max_instances: in training, a larger bag is a fresh sample of this many instances. None takes all.
         learning_rate, weight_decay: the settings of the AdamW optimiser.
         dropout: the fraction of hidden units that is dropped in training.
-        standardize: whether to scale each column, and to give each feature source the same variance.
-        seed: the only source of randomness.
-        device: where to compute. By default, this is where the training bags are.
-        memory_budget: bytes of working memory per chunk of bags.
+        standardize, seed, device, memory_budget: as for every `Learner`.
 
     Attributes:
         network_: the fitted `torchmil.nn.CLAMNetwork`.
@@ -46,33 +42,9 @@ class CLAM(NeuralLearner):
     [1, 0]
     """
 
-    def __init__(
-        self,
-        *,
-        hidden: int = 128,
-        multi_branch: bool = True,
-        k: int = 8,
-        instance_weight: float = 0.3,
-        epochs: int = 30,
-        batch_size: int = 32,
-        max_instances: int | None = 1024,
-        learning_rate: float = 2e-3,
-        weight_decay: float = 0.1,
-        dropout: float = 0.25,
-        standardize: bool = True,
-        seed: int = 0,
-        device: Device = None,
-        memory_budget: int | None = None,
-    ) -> None:
-        super().__init__(standardize, seed, device, memory_budget)
-        self.epochs, self.batch_size, self.max_instances = epochs, batch_size, max_instances
-        self.learning_rate, self.weight_decay, self.dropout = learning_rate, weight_decay, dropout
-        self.hidden, self.multi_branch, self.k, self.instance_weight = (
-            hidden,
-            multi_branch,
-            k,
-            instance_weight,
-        )
+    multi_branch: bool = True
+    k: int = 8
+    instance_weight: float = 0.3
 
     def _network(self, state: dict[str, Tensor] | None) -> CLAMNetwork:
         if not 0 <= self.instance_weight < 1:

@@ -1,5 +1,7 @@
 """Diverse Density (Maron and Lozano-Perez)."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,11 +14,11 @@ from torchmil.learners.core.base import Learner
 from torchmil.learners.core.descent import descend
 from torchmil.learners.core.minibatches import Minibatches
 from torchmil.learners.core.scaling import ScaledBags
-from torchmil.runtime import Device
 
 _CANDIDATES = 8  # tried per start
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class DiverseDensity(Learner):
     """One concept per term: a point near some instance of each positive bag and far from the negatives.
 
@@ -27,6 +29,7 @@ class DiverseDensity(Learner):
         starts: starts per term, the most promising among a sample of its positive instances.
         steps: Adam steps, each on up to 256 bags.
         learning_rate: Adam's.
+        standardize, seed, device, memory_budget: as for every `Learner`.
 
     >>> bags = [np.array([[0.0], [value]]) for value in (0.5, 1.0, 1.5, 8.0, 8.5, 9.0)]
     >>> DiverseDensity().fit(bags, [0, 0, 0, 1, 1, 1]).predict(bags).tolist()
@@ -35,22 +38,9 @@ class DiverseDensity(Learner):
 
     models_instances = True
 
-    points_: Tensor
-    scales_: Tensor
-
-    def __init__(
-        self,
-        *,
-        starts: int = 8,
-        steps: int = 100,
-        learning_rate: float = 0.1,
-        standardize: bool = True,
-        seed: int = 0,
-        device: Device = None,
-        memory_budget: int | None = None,
-    ) -> None:
-        super().__init__(standardize, seed, device, memory_budget)
-        self.starts, self.steps, self.learning_rate = starts, steps, learning_rate
+    starts: int = 8
+    steps: int = 100
+    learning_rate: float = 0.1
 
     def training_options(self) -> frozenset[str]:
         return frozenset({"validation", "callback", "checkpoint"})
@@ -59,7 +49,8 @@ class DiverseDensity(Learner):
         check_count("starts", self.starts)
         check_count("steps", self.steps)
         check_positive("learning_rate", self.learning_rate)
-        rng, labels = np.random.default_rng(self.seed), y.cpu().numpy()
+        rng = np.random.default_rng(self.seed)
+        labels = y.cpu().numpy()
         rows = [
             rng.choice(data.rows_of(np.flatnonzero(term == 1)), _CANDIDATES * self.starts)
             for term in labels.T
@@ -77,7 +68,8 @@ class DiverseDensity(Learner):
 
         def keep_best_start() -> None:
             best = _total_loss(data, y, points, scales).argmin(1)[:, None, None]
-            self.points_, self.scales_ = points.take_along_dim(best, 1), scales.take_along_dim(best, 1)
+            self.points_ = points.take_along_dim(best, 1)
+            self.scales_ = scales.take_along_dim(best, 1)
 
         monitor = self._monitor(data, y, keep_best_start)
         descend(
@@ -99,7 +91,9 @@ class DiverseDensity(Learner):
 
 def _log_absent(bags: Bags, points: Tensor, scales: Tensor) -> Tensor:
     """``(B, T, starts)``: log P(no instance has the term), for concepts ``(T, starts, D)``."""
-    x, weights, centres = bags.instances, scales.flatten(0, 1).square(), points.flatten(0, 1)
+    x = bags.instances
+    weights = scales.flatten(0, 1).square()
+    centres = points.flatten(0, 1)
     squared = x.square() @ weights.T - 2 * x @ (weights * centres).T + (weights * centres.square()).sum(1)
     present = (-squared.clamp(1e-4, 50)).exp()
     return bag_sum(torch.log1p(-present), bags.sizes).unflatten(1, points.shape[:2])
@@ -112,7 +106,8 @@ def _loss(bags: Bags, y: Tensor, points: Tensor, scales: Tensor) -> Tensor:
 
 
 def _total_loss(data: ScaledBags, y: Tensor, points: Tensor, scales: Tensor) -> Tensor:
-    total, done = points.new_zeros(points.shape[:2]), 0
+    total = points.new_zeros(points.shape[:2])
+    done = 0
     for chunk in data.chunks(4 * total.numel()):
         total += _loss(chunk, y[done : done + len(chunk)], points, scales)
         done += len(chunk)
@@ -122,7 +117,8 @@ def _total_loss(data: ScaledBags, y: Tensor, points: Tensor, scales: Tensor) -> 
 def _separation(data: ScaledBags, y: Tensor, points: Tensor) -> Tensor:
     """``(T, n)``: how much nearer the positive bags come to each point than the negative ones, on average."""
     contrast = (y == 0) / (y == 0).sum(0) - (y == 1) / (y == 1).sum(0)
-    total, done = points.new_zeros(points.shape[:2]), 0
+    total = points.new_zeros(points.shape[:2])
+    done = 0
     for chunk in data.chunks(4 * total.numel()):
         distances = prototype_distance(chunk, points.flatten(0, 1)).unflatten(1, points.shape[:2])
         total += (distances * contrast[done : done + len(chunk), :, None]).sum(0)

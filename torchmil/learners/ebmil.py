@@ -1,5 +1,6 @@
 """Existence-based multiple-instance learning (Yuan, Wang and Song)."""
 
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,7 +17,6 @@ from torchmil.learners.core.boosting import boost
 from torchmil.learners.core.prototype_search import PrototypeSearch, centre_counts
 from torchmil.learners.core.rounds import follow_rounds
 from torchmil.learners.core.scaling import ScaledBags
-from torchmil.runtime import Device
 
 _WIDTHS = (0.25, 1.0, 4.0)
 
@@ -38,6 +38,7 @@ class Prototype(NamedTuple):
     instance: int | None
 
 
+@dataclass(eq=False, repr=False)
 class EBMIL(Learner):
     """Yuan, Wang and Song's existence-based learner, which boosts over distances from bags to prototypes.
 
@@ -45,9 +46,6 @@ class EBMIL(Learner):
     centres of the negative bags' instances. A bag's distance to a prototype is measured in each feature
     source separately, and each such distance is one column for boosting, so choosing columns also chooses
     sources. The model keeps only the chosen prototypes, which `explain` lists.
-
-    ``fit`` takes B bags, each ``(instances, D)``, with ``(B, T)`` labels for T terms or ``(B,)`` classes.
-    ``predict_proba`` returns ``(B, T)`` or ``(B, classes)``.
 
     Args:
         rounds: the number of boosting rounds, or "paper" for 1.1 times each term's number of positive bags.
@@ -64,10 +62,11 @@ class EBMIL(Learner):
         opposite: whether to use opposite prototypes.
         per_source: if false, all the features count as one source (early fusion).
         max_prototypes: a term with more positive instances than this uses a random sample of them.
-        standardize: whether to scale each column, and to give each feature source the same variance.
-        seed: the only source of randomness.
-        device: where to compute. By default, this is where the training bags are.
-        memory_budget: bytes of working memory per chunk of bags.
+        standardize, seed, device, memory_budget: as for every `Learner`.
+
+    Attributes:
+        choices_, edges_, answers_: for each term and round, its prototype, bin edges and bins' answers.
+        origins_: each prototype's bag and instance, or -1.
 
     In this example, a bag is positive if it holds an instance near 5.
 
@@ -78,34 +77,17 @@ class EBMIL(Learner):
     [1, 0]
     """
 
-    sources_: list[Any]  # [name, first column, end]; lists, as JSON gives them back
-    choices_: Tensor  # (T, rounds) rows among the kept prototypes
-    edges_: Tensor  # (T, rounds, bins - 1)
-    answers_: Tensor  # (T, rounds, bins)
-    origins_: Tensor  # (prototypes, 2) bag and instance, or -1
-
-    def __init__(
-        self,
-        rounds: int | Literal["paper"] = 200,
-        *,
-        bins: int = 4,
-        criterion: Literal["z", "error"] = "z",
-        shrinkage: float = 0.25,
-        sweeps: int | None = 2,
-        binning: Literal["quantile", "width"] = "quantile",
-        delta2: float | None = None,
-        opposite: bool = True,
-        per_source: bool = True,
-        max_prototypes: int = 4096,
-        standardize: bool = True,
-        seed: int = 0,
-        device: Device = None,
-        memory_budget: int | None = None,
-    ) -> None:
-        super().__init__(standardize, seed, device, memory_budget)
-        self.rounds, self.bins, self.criterion, self.shrinkage = rounds, bins, criterion, shrinkage
-        self.binning, self.delta2, self.opposite = binning, delta2, opposite
-        self.sweeps, self.per_source, self.max_prototypes = sweeps, per_source, max_prototypes
+    rounds: int | Literal["paper"] = 200
+    _: KW_ONLY
+    bins: int = 4
+    criterion: Literal["z", "error"] = "z"
+    shrinkage: float = 0.25
+    sweeps: int | None = 2
+    binning: Literal["quantile", "width"] = "quantile"
+    delta2: float | None = None
+    opposite: bool = True
+    per_source: bool = True
+    max_prototypes: int = 4096
 
     def _check_settings(self) -> None:
         if self.rounds != "paper":
@@ -127,7 +109,8 @@ class EBMIL(Learner):
         self._check_settings()
         labels = y.cpu().numpy()
         sources = data.sources if self.per_source else {"all": slice(0, data.width)}
-        self.sources_ = [[name, run.start, run.stop] for name, run in sources.items()]
+        # Lists, as JSON gives them back.
+        self.sources_: list[Any] = [[name, run.start, run.stop] for name, run in sources.items()]
         positives = (labels == 1).sum(0)
         columns = np.minimum(data.sizes @ (labels == 1), self.max_prototypes)
         columns += centre_counts(positives).sum(0)
@@ -154,20 +137,21 @@ class EBMIL(Learner):
         )
         # Scores grow with the rounds. Scaled so that a typical training bag gets 0.98, none saturates.
         margin = ((scores * taken).sum(1) / 4).clamp_min(0.5)
-        self.edges_, self.answers_ = edges, answers * (taken / margin[:, None])[..., None]
+        self.edges_ = edges
+        self.answers_ = answers * (taken / margin[:, None])[..., None]
         self._keep_prototypes(data, source.flatten(), origin.flatten(), vectors.flatten(0, 1))
         monitor = self._monitor(data, y)
         kept = follow_rounds(self._votes, answers.shape[1], self._floats_per_instance(), data, y, monitor)
-        self.edges_, self.answers_, self.choices_ = (
-            x[:, :kept].contiguous() for x in (self.edges_, self.answers_, self.choices_)
-        )
+        for name in ("edges_", "answers_", "choices_"):
+            setattr(self, name, getattr(self, name)[:, :kept].contiguous())
         self.history_ = monitor.history
 
     def _choose_delta2(self, data: ScaledBags, y: np.ndarray, groups: np.ndarray | None) -> float:
         if self.delta2 is not None:
             return self.delta2
         folds = assign_folds(y, groups, 3, self.seed)
-        truth, losses = torch.as_tensor(y, device=data.device), []
+        truth = torch.as_tensor(y, device=data.device)
+        losses = []
         for delta2 in _WIDTHS:
             held_out = clone(self).set_params(delta2=delta2).cross_predict_terms(data.store, y, groups, folds)
             losses.append((held_out - truth).square().nanmean())
@@ -178,7 +162,8 @@ class EBMIL(Learner):
         search = PrototypeSearch(data, labels, self.max_prototypes, self.opposite, self.seed)
         found = []
         for _, start, stop in self.sources_:
-            columns, delta2 = slice(start, stop), None
+            columns = slice(start, stop)
+            delta2 = None
             if self.delta2_ is not None:
                 spread = (
                     data.rows(data.sample(1024, np.random.default_rng(self.seed)))[:, columns].square().sum(1)
@@ -189,8 +174,10 @@ class EBMIL(Learner):
         dealt = torch.as_tensor(search.turns(len(found), turns), device=y.device).flatten(1)
         binned = torch.cat([candidates.binned for candidates in found])[dealt]
         choice, answers = boost(binned, y.T, self.bins, rounds, self.criterion, self.shrinkage, turns)
-        column, pairs = dealt.gather(1, choice), len(search.prototype)
-        source, row = column // pairs, torch.as_tensor(search.prototype, device=y.device)[column % pairs]
+        column = dealt.gather(1, choice)
+        pairs = len(search.prototype)
+        source = column // pairs
+        row = torch.as_tensor(search.prototype, device=y.device)[column % pairs]
         edges = torch.cat([candidates.edges for candidates in found])[column]
         vectors = edges.new_zeros(*row.shape, max(candidates.vectors.shape[1] for candidates in found))
         for i, candidates in enumerate(found):
@@ -203,7 +190,7 @@ class EBMIL(Learner):
         """Store each chosen prototype once, grouped by source."""
         keys = torch.cat([source[:, None], origin[:, None], vectors.double()], 1).cpu().numpy()
         keys, choices = np.unique(keys, axis=0, return_inverse=True)
-        self.choices_ = torch.as_tensor(choices.reshape(self.answers_.shape[:2]), device=data.device)
+        self.choices_: Tensor = torch.as_tensor(choices.reshape(self.answers_.shape[:2]), device=data.device)
         for i, (_, start, stop) in enumerate(self.sources_):
             kept = keys[keys[:, 0] == i, 2 : 2 + stop - start]
             setattr(self, f"prototypes_{i}_", torch.as_tensor(kept.astype(np.float32), device=data.device))

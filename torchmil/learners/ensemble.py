@@ -1,7 +1,7 @@
 """Several learners, weighted and calibrated on held-out predictions."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,6 @@ from torchmil.errors import InputError, check_count
 from torchmil.learners import LEARNERS
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.scaling import ScaledBags
-from torchmil.runtime import Device
 
 _DEFAULT_MEMBERS = (
     {"name": "set-kernel-gp"},
@@ -26,6 +25,7 @@ _DEFAULT_MEMBERS = (
 _FEW_BAGS, _FEW_INSTANCES = 256, 16384  # up to here Citation-kNN adds accuracy, and costs little
 
 
+@dataclass(eq=False, repr=False)
 class Ensemble(Learner):
     """The default learner: `SetKernelGP` for the terms, `GPMIL` for the regions, and a `LinearProbe`.
 
@@ -37,6 +37,7 @@ class Ensemble(Learner):
         members: unfitted learners. To the three defaults, a small training set adds `CitationKNN`.
         folds: for the members that have no leave-one-out prediction in closed form.
         weigh_sources: whether to learn how much each feature source counts, with groups kept apart.
+        standardize, seed, device, memory_budget: as for every `Learner`.
 
     Attributes:
         members_: the members, fitted on all bags.
@@ -49,23 +50,10 @@ class Ensemble(Learner):
     [1]
     """
 
-    calibrator_: Calibrator
-
-    def __init__(
-        self,
-        members: Sequence[Learner] | None = None,
-        *,
-        folds: int = 3,
-        weigh_sources: bool = True,
-        standardize: bool = True,
-        seed: int = 0,
-        device: Device = None,
-        memory_budget: int | None = None,
-    ) -> None:
-        super().__init__(standardize, seed, device, memory_budget)
-        self.members = members
-        self.folds = folds
-        self.weigh_sources = weigh_sources
+    members: Sequence[Learner] | None = None
+    _: KW_ONLY
+    folds: int = 3
+    weigh_sources: bool = True
 
     def _unfitted_members(self, small: bool = False) -> list[Any]:
         if self.members is None:
@@ -122,7 +110,7 @@ class Ensemble(Learner):
         self.members_ = nn.ModuleList(members)
         self.kinds_ = [LEARNERS.describe(member) for member in members]
         bags_per_group = 1.0 if groups is None else len(groups) / (groups.max() + 1)
-        self.calibrator_ = Stacker(len(members), y.shape[1], y.device, bags_per_group)
+        self.calibrator_: Calibrator = Stacker(len(members), y.shape[1], y.device, bags_per_group)
         calibrated = self.calibrator_.fit(self._evidence(scores), y, self.task)
         self.weights_ = self.calibrator_.shares
         return calibrated

@@ -1,6 +1,7 @@
 """Gaussian process multiple-instance learning."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,14 @@ from torchmil.learners.core.minibatches import Minibatches
 from torchmil.learners.core.scaling import ScaledBags
 from torchmil.nn.gp import InstanceGP, median_distance
 from torchmil.nn.likelihood import BagELBO, SoftmaxBagLikelihood
-from torchmil.runtime import Device, Draws, seeded, spans
+from torchmil.runtime import Draws, seeded, spans
 from torchmil.tasks import Terms
 
 _DRAWS = 32  # posterior functions that predictions average over
 _WAVES = 256  # random Fourier features behind each
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class GPMIL(Learner):
     """A Gaussian process (GP) over instances, pooled over each bag by a soft maximum, after Zhang et al.
 
@@ -32,9 +34,6 @@ class GPMIL(Learner):
     form one sparse variational GP, trained on the evidence lower bound (ELBO) with minibatches of bags.
     Predictions average over fixed functions drawn from the posterior, so they need no training bags, and
     do not depend on the call, the batch or the order of the instances.
-
-    ``fit`` takes B bags, each ``(instances, D)``, with ``(B, T)`` labels for T terms or ``(B,)`` classes.
-    ``predict_proba`` returns ``(B, T)`` or ``(B, classes)``.
 
     Args:
         inducing: the number of inducing points. They start as k-means centres of the instances.
@@ -49,10 +48,7 @@ class GPMIL(Learner):
         max_steps: the largest number of training steps.
         tolerance: training stops early once the loss falls by less than this fraction from one window
             of 25 to 100 steps to the next.
-        standardize: whether to scale each column, and to give each feature source the same variance.
-        seed: the only source of randomness.
-        device: where to compute. By default, this is where the training bags are.
-        memory_budget: bytes of working memory per chunk of bags.
+        standardize, seed, device, memory_budget: as for every `Learner`.
 
     Attributes:
         gp_, likelihood_: the fitted `torchmil.nn.InstanceGP` and `torchmil.nn.SoftmaxBagLikelihood`.
@@ -69,41 +65,16 @@ class GPMIL(Learner):
 
     models_instances = True
 
-    gp_: InstanceGP
-    frequencies_: Tensor
-    phases_: Tensor
-    wave_noise_: Tensor
-    inducing_noise_: Tensor
-
-    def __init__(
-        self,
-        *,
-        inducing: int = 256,
-        alpha: float = 0.25,
-        size_correction: bool = True,
-        latents: int | None = None,
-        kl_weight: float = 0.1,
-        learn_inducing: bool = True,
-        batch_size: int = 64,
-        learning_rate: float = 0.1,
-        max_steps: int = 1000,
-        tolerance: float = 0.02,
-        standardize: bool = True,
-        seed: int = 0,
-        device: Device = None,
-        memory_budget: int | None = None,
-    ) -> None:
-        super().__init__(standardize, seed, device, memory_budget)
-        self.inducing = inducing
-        self.latents = latents
-        self.alpha = alpha
-        self.size_correction = size_correction
-        self.kl_weight = kl_weight
-        self.learn_inducing = learn_inducing
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
-        self.max_steps = max_steps
-        self.tolerance = tolerance
+    inducing: int = 256
+    alpha: float = 0.25
+    size_correction: bool = True
+    latents: int | None = None
+    kl_weight: float = 0.1
+    learn_inducing: bool = True
+    batch_size: int = 64
+    learning_rate: float = 0.1
+    max_steps: int = 1000
+    tolerance: float = 0.02
 
     def training_options(self) -> frozenset[str]:
         return frozenset({"validation", "callback", "checkpoint"})

@@ -1,5 +1,7 @@
 """A logistic regression on each bag's mean."""
 
+from dataclasses import KW_ONLY, dataclass
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,11 +12,12 @@ from torchmil.errors import check_count, check_positive
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.logistic import fit_logistic
 from torchmil.learners.core.scaling import ScaledBags, area_means
-from torchmil.runtime import Device, upload
+from torchmil.runtime import upload
 
 _CS = (0.001, 0.01, 0.1, 1.0, 10.0)
 
 
+@dataclass(eq=False, repr=False)
 class LinearProbe(Learner):
     """A logistic regression on the standardised mean of each bag's instances, weighted by their areas.
 
@@ -23,6 +26,7 @@ class LinearProbe(Learner):
     Args:
         C: the inverse weight of the L2 penalty, as in scikit-learn. By default it is cross-validated.
         folds: for that choice, and for held-out predictions. They never split a group.
+        standardize, seed, device, memory_budget: as for every `Learner`.
 
     Attributes:
         C_: the value that was used.
@@ -32,24 +36,16 @@ class LinearProbe(Learner):
     ['low', 'low', 'high', 'high']
     """
 
-    def __init__(
-        self,
-        C: float | None = None,
-        *,
-        folds: int = 3,
-        standardize: bool = True,
-        seed: int = 0,
-        device: Device = None,
-        memory_budget: int | None = None,
-    ) -> None:
-        super().__init__(standardize, seed, device, memory_budget)
-        self.C, self.folds = C, folds
+    C: float | None = None
+    _: KW_ONLY
+    folds: int = 3
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor:
         check_positive("C", self.C, optional=True)
         check_count("folds", self.folds, 2)
         means = data.area_means()
-        origin, spread = means.mean(0), means.std(0, correction=0)
+        origin = means.mean(0)
+        spread = means.std(0, correction=0)
         spread = spread if self.standardize else spread.square().mean().sqrt().expand_as(spread)
         scale = torch.where(spread > 1e-6 / data.width**0.5, 1 / spread, 0)
         for name, run in data.sources.items():  # standardising has undone an ensemble's weights
@@ -75,7 +71,8 @@ class LinearProbe(Learner):
             )
         best = int(torch.stack([fit[0] for fit in fits]).argmin())
         _, weights, bias, logits = fits[best]
-        self.C_, self.weights_ = choices[best], weights * scale[:, None]
+        self.C_ = choices[best]
+        self.weights_ = weights * scale[:, None]
         self.bias_ = bias - origin @ self.weights_
         return self.task.activate(logits)
 
@@ -92,12 +89,11 @@ def _misranking(logits: Tensor, y: Tensor, folds: Tensor) -> Tensor:
     On new patients a weak penalty often ranks best but is overconfident, so the loss would not choose it.
     """
     order = logits.argsort(dim=0, stable=True)
-    ranked, fold = y.gather(0, order), folds[order]
+    ranked = y.gather(0, order)
+    fold = folds[order]
     wrong = pairs = torch.zeros_like(logits[0])
     for number in range(int(folds.max()) + 1):
         positive, negative = ((ranked == value) & (fold == number) for value in (1, 0))
-        wrong, pairs = (
-            wrong + (positive.cumsum(0) * negative).sum(0),
-            pairs + positive.sum(0) * negative.sum(0),
-        )
+        wrong = wrong + (positive.cumsum(0) * negative).sum(0)
+        pairs = pairs + positive.sum(0) * negative.sum(0)
     return (wrong / pairs).nanmean().nan_to_num()

@@ -1,5 +1,7 @@
 """MI-Boosting (Xu and Frank)."""
 
+from dataclasses import KW_ONLY, dataclass
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,11 +14,11 @@ from torchmil.learners.core.base import Learner
 from torchmil.learners.core.boosting import quantile_edges
 from torchmil.learners.core.rounds import follow_rounds
 from torchmil.learners.core.scaling import ScaledBags
-from torchmil.runtime import Device
 
 _LARGEST_STEP = 4.0
 
 
+@dataclass(eq=False, repr=False)
 class MIBoosting(Learner):
     """AdaBoost in which a bag's answer is the mean of a decision stump's answers on its instances.
 
@@ -28,30 +30,17 @@ class MIBoosting(Learner):
         cuts: thresholds tried per column, at its quantiles.
         prototypes: a stump may also cut the distance to one of this many training instances, which gives
             it some of the reach of the paper's decision trees. With 0 it cuts only the features.
+        standardize, seed, device, memory_budget: as for every `Learner`.
 
     >>> bags = [np.full((2, 1), value) for value in (0.0, 0.5, 1.0, 8.0, 8.5, 9.0)]
     >>> MIBoosting(rounds=5).fit(bags, [0, 0, 0, 1, 1, 1]).predict(bags).tolist()
     [0, 0, 0, 1, 1, 1]
     """
 
-    columns_: Tensor  # (T, rounds)
-    cuts_: Tensor
-    steps_: Tensor
-    bias_: Tensor
-
-    def __init__(
-        self,
-        rounds: int = 100,
-        *,
-        cuts: int = 15,
-        prototypes: int = 512,
-        standardize: bool = True,
-        seed: int = 0,
-        device: Device = None,
-        memory_budget: int | None = None,
-    ) -> None:
-        super().__init__(standardize, seed, device, memory_budget)
-        self.rounds, self.cuts, self.prototypes = rounds, cuts, prototypes
+    rounds: int = 100
+    _: KW_ONLY
+    cuts: int = 15
+    prototypes: int = 512
 
     def training_options(self) -> frozenset[str]:
         return frozenset({"validation", "callback"})
@@ -73,7 +62,9 @@ class MIBoosting(Learner):
         answers = torch.cat([answers, torch.ones_like(answers[:, :1])], 1)  # the last one always says yes
         sign = (2 * y - 1).nan_to_num()
         self.bias_ = y.nanmean(0).logit() / 2
-        weights, picks, steps = (-sign * self.bias_).exp() * sign.abs(), [], []
+        weights = (-sign * self.bias_).exp() * sign.abs()
+        picks = []
+        steps = []
         for _ in range(self.rounds):
             weights = weights / weights.sum(0)
             picks.append(((weights * sign).T @ answers).abs_().mul_(2**16).round_().argmax(1))
@@ -81,7 +72,8 @@ class MIBoosting(Learner):
             steps.append(_line_search(weights, margins))
             weights = (weights * (-steps[-1] * margins).exp()).clamp_min(1e-15) * sign.abs()
         pick = torch.stack(picks, 1)
-        self.steps_, self.columns_ = torch.stack(steps, 1), (pick // self.cuts).clamp_max(len(edges) - 1)
+        self.steps_ = torch.stack(steps, 1)
+        self.columns_ = (pick // self.cuts).clamp_max(len(edges) - 1)
         self.cuts_ = torch.cat([edges.flatten(), edges.new_full((1,), -torch.inf)])[pick]
         monitor = self._monitor(data, y)
         kept = follow_rounds(self._votes, self.rounds, self._floats_per_instance(), data, y, monitor)

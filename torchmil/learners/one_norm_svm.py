@@ -1,5 +1,6 @@
 """The 1-norm SVM on a prototype map (Bi, Chen and Wang), and MILES (Chen, Bi and Wang)."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -12,17 +13,14 @@ from torchmil.functional.prototypes import prototype_similarity
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.prototype_search import positive_rows
 from torchmil.learners.core.scaling import ScaledBags
-from torchmil.runtime import Device
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class OneNormSVM(Learner):
     """Bi, Chen and Wang's sparse linear SVM on each bag's similarities to prototype instances.
 
     It minimises a class-balanced hinge loss with an L1 penalty. Each term is a linear program, which is
     solved on the CPU. The model keeps only the prototypes whose weight is not zero.
-
-    ``fit`` takes B bags, each ``(instances, D)``, with ``(B, T)`` labels for T terms or ``(B,)`` classes.
-    ``predict_proba`` returns ``(B, T)`` or ``(B, classes)``.
 
     Args:
         prototypes: "positive" takes the instances of the positive bags as candidates. "all" takes those
@@ -31,10 +29,7 @@ class OneNormSVM(Learner):
         delta2: the width of the similarity exp(-d^2 / delta2), as a multiple of the mean squared distance
             between instances.
         max_prototypes: a term with more candidates than this uses a random sample of them.
-        standardize: whether to scale each column, and to give each feature source the same variance.
-        seed: the only source of randomness.
-        device: where to compute. By default, this is where the training bags are.
-        memory_budget: bytes of working memory per chunk of bags.
+        standardize, seed, device, memory_budget: as for every `Learner`.
 
     In this example, a bag is positive if it holds an instance near 5.
 
@@ -44,32 +39,18 @@ class OneNormSVM(Learner):
     [1, 0]
     """
 
-    prototypes_: Tensor
-    weights_: Tensor
-    bias_: Tensor
-
-    def __init__(
-        self,
-        *,
-        prototypes: Literal["positive", "all"] = "positive",
-        penalty: float = 0.3,
-        delta2: float = 0.5,
-        max_prototypes: int = 4096,
-        standardize: bool = True,
-        seed: int = 0,
-        device: Device = None,
-        memory_budget: int | None = None,
-    ) -> None:
-        super().__init__(standardize, seed, device, memory_budget)
-        self.prototypes, self.max_prototypes = prototypes, max_prototypes
-        self.penalty, self.delta2 = penalty, delta2
+    prototypes: Literal["positive", "all"] = "positive"
+    penalty: float = 0.3
+    delta2: float = 0.5
+    max_prototypes: int = 4096
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> None:
         check_choice("prototypes", self.prototypes, ("positive", "all"))
         check_positive("penalty", self.penalty)
         check_positive("delta2", self.delta2)
         check_count("max_prototypes", self.max_prototypes)
-        labels, self.width_ = y.cpu().numpy().T, 2 * self.delta2
+        labels = y.cpu().numpy().T
+        self.width_ = 2 * self.delta2
         donors = labels if self.prototypes == "positive" else ~np.isnan(labels)
         rows = [positive_rows(data, marks, self.max_prototypes, self.seed) for marks in donors]
         per_prototype = 5.0 * data.total * (data.width + 32) + 1000.0 * len(data) ** 2  # the map, the program
@@ -87,7 +68,8 @@ class OneNormSVM(Learner):
         weights = np.zeros((len(kept), len(rows)), dtype=np.float32)
         for term, (mine, (w, _)) in enumerate(zip(rows, solutions)):
             weights[np.searchsorted(kept, mine[w != 0]), term] = w[w != 0]
-        self.prototypes_, self.weights_ = data.rows(kept), torch.as_tensor(weights, device=data.device)
+        self.prototypes_ = data.rows(kept)
+        self.weights_ = torch.as_tensor(weights, device=data.device)
         self.bias_ = y.new_tensor([bias for _, bias in solutions])
 
     def _map(self, bags: Bags, vectors: Tensor) -> Tensor:
@@ -109,9 +91,11 @@ def _solve(x: np.ndarray, y: np.ndarray, penalty: float) -> tuple[np.ndarray, fl
     from scipy.optimize import linprog
 
     cost = len(y) / (2 * np.where(y > 0, (y > 0).sum(), (y < 0).sum()))
-    signed, multipliers = (x * y[:, None]).T, cost
+    signed = (x * y[:, None]).T
+    multipliers = cost
     used = np.zeros(0, dtype=np.int64)
-    weights, bias = np.zeros(x.shape[1]), 0.0
+    weights = np.zeros(x.shape[1])
+    bias = 0.0
     while True:
         excess = np.abs(signed @ multipliers) - penalty * (1 + 1e-6)
         excess[used] = 0
@@ -132,4 +116,6 @@ def _solve(x: np.ndarray, y: np.ndarray, penalty: float) -> tuple[np.ndarray, fl
         if not result.success:
             raise InputError(f"the 1-norm SVM's linear program failed: {result.message}")
         upper, lower = np.split(result.ineqlin.marginals, 2)
-        multipliers, weights[used], bias = result.x, lower - upper, -float(result.eqlin.marginals[0])
+        multipliers = result.x
+        weights[used] = lower - upper
+        bias = -float(result.eqlin.marginals[0])

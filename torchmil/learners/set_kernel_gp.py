@@ -1,5 +1,7 @@
 """A Gaussian process over whole bags."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,7 +15,7 @@ from torchmil.learners.core import set_kernels
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.ridge import kernel_ridge
 from torchmil.learners.core.scaling import ScaledBags
-from torchmil.runtime import Device, Draws
+from torchmil.runtime import Draws
 
 _NOISES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 _MINIMAX_SHARES = (0.0, 0.4, 0.8)
@@ -21,6 +23,7 @@ _LANDMARKS = 256
 _SOME = 1024  # bags on which the kernel's mixture is chosen
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class SetKernelGP(Learner):
     """GP regression on the labels with a kernel between bags, then a logistic link.
 
@@ -36,38 +39,17 @@ class SetKernelGP(Learner):
         noise: the noise variance, against a kernel of variance one. By default chosen.
         summarize: compare bags by summaries over 256 landmarks, at a cost that is linear in their
             size. By default, when bags are large and comparing all instances would be slow.
+        standardize, seed, device, memory_budget: as for every `Learner`.
 
     >>> bags = [np.full((2, 1), value) for value in (0.0, 0.5, 1.0, 8.0, 8.5, 9.0)]
     >>> SetKernelGP().fit(bags, [0, 0, 0, 1, 1, 1]).predict([np.full((3, 1), 8.2)]).tolist()
     [1]
     """
 
-    instances_: Tensor
-    sizes_: Tensor
-    likeness_: Tensor
-    landmarks_: Tensor
-    whitening_: Tensor
-    summaries_: Tensor
-    extremes_: Tensor
-    scales_: Tensor
-    weights_: Tensor
-    mean_: Tensor
-
-    def __init__(
-        self,
-        *,
-        inducing: int | None = None,
-        weigh_sources: bool = True,
-        noise: float | None = None,
-        summarize: bool | None = None,
-        standardize: bool = True,
-        seed: int = 0,
-        device: Device = None,
-        memory_budget: int | None = None,
-    ) -> None:
-        super().__init__(standardize, seed, device, memory_budget)
-        self.inducing, self.noise, self.summarize = inducing, noise, summarize
-        self.weigh_sources = weigh_sources
+    inducing: int | None = None
+    weigh_sources: bool = True
+    noise: float | None = None
+    summarize: bool | None = None
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor:
         check_count("inducing", self.inducing, optional=True)
@@ -78,7 +60,8 @@ class SetKernelGP(Learner):
         extremes = _extremes(data)
         self.extremes_ = extremes[rows]
         between = torch.cat([self._fit_distances(data, chosen), self._minimax(extremes)])
-        self.scales_, self.mean_ = between[:, rows].mean((1, 2)).clamp_min(1e-6), y.nanmean(0)
+        self.scales_ = between[:, rows].mean((1, 2)).clamp_min(1e-6)
+        self.mean_ = y.nanmean(0)
         targets = (y - self.mean_).double()
         noises = targets.new_tensor(_NOISES if self.noise is None else [self.noise])
         folds = None if groups is None or groups.max() == 0 else assign_folds(labels, groups, 10, self.seed)
@@ -100,7 +83,8 @@ class SetKernelGP(Learner):
             shares = [min(shares, key=lambda share: float(fit(share, sample)[2].min()))]
         weights, held_out, errors = map(torch.cat, zip(*map(fit, shares)))
         best = int(errors.argmin())
-        self.minimax_, self.noise_ = shares[best // len(noises)], float(noises[best % len(noises)])
+        self.minimax_ = shares[best // len(noises)]
+        self.noise_ = float(noises[best % len(noises)])
         self.weights_ = weights[best].clone()
         self.link_ = Calibrator(1, y.shape[1], y.device, per_term=False)
         return self.link_.fit((held_out[best] + self.mean_ - 0.5).float()[None], y, self.task)
@@ -138,7 +122,8 @@ class SetKernelGP(Learner):
             return set_kernels.summary_distances(summaries, self.summaries_)
         self._refuse_if_too_slow(data, operations)
         inducing = Bags.from_packed(data.rows(data.rows_of(chosen)), data.sizes[chosen])
-        self.instances_, self.sizes_ = inducing.instances, inducing.sizes
+        self.instances_ = inducing.instances
+        self.sizes_ = inducing.sizes
         self.likeness_ = set_kernels.self_likeness(inducing, self._tile_budget)
         if len(chosen) == len(data):  # one triangle is enough
             return set_kernels.exact_distances(inducing, inducing, self.likeness_, self._tile_budget)

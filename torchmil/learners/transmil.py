@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,14 @@ from torchmil.errors import check_count
 from torchmil.learners.core.neural import NeuralLearner
 from torchmil.learners.core.scaling import ScaledBags
 from torchmil.nn.transmil import TransMILNetwork
-from torchmil.runtime import Device
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class TransMIL(NeuralLearner):
     """Shao et al.'s TransMIL: instances attend to each other, and a class token reads them.
 
     If the training bags have ``coords``, each tile also learns of its surroundings. Time and memory are
     linear in the instances. `torchmil.nn.TransMILNetwork` is the same network for your own training loop.
-
-    ``fit`` takes B bags, each ``(instances, D)``, with ``(B, T)`` labels for T terms or ``(B,)`` classes.
-    ``predict_proba`` returns ``(B, T)`` or ``(B, classes)``.
 
     Args:
         hidden: the width of a token.
@@ -34,10 +32,7 @@ class TransMIL(NeuralLearner):
         max_instances: in training, a larger bag is a fresh sample of this many instances. None takes all.
         learning_rate, weight_decay: the settings of the AdamW optimiser.
         dropout: the fraction of hidden units that is dropped in training.
-        standardize: whether to scale each column, and to give each feature source the same variance.
-        seed: the only source of randomness.
-        device: where to compute. By default, this is where the training bags are.
-        memory_budget: bytes of working memory per chunk of bags.
+        standardize, seed, device, memory_budget: as for every `Learner`.
 
     Attributes:
         network_: the fitted `torchmil.nn.TransMILNetwork`.
@@ -52,28 +47,10 @@ class TransMIL(NeuralLearner):
     [1, 0]
     """
 
-    def __init__(
-        self,
-        *,
-        hidden: int = 128,
-        heads: int = 4,
-        landmarks: int = 32,
-        positions: bool = True,
-        epochs: int = 30,
-        batch_size: int = 32,
-        max_instances: int | None = 1024,
-        learning_rate: float = 1e-3,
-        weight_decay: float = 0.1,
-        dropout: float = 0.25,
-        standardize: bool = True,
-        seed: int = 0,
-        device: Device = None,
-        memory_budget: int | None = None,
-    ) -> None:
-        super().__init__(standardize, seed, device, memory_budget)
-        self.epochs, self.batch_size, self.max_instances = epochs, batch_size, max_instances
-        self.learning_rate, self.weight_decay, self.dropout = learning_rate, weight_decay, dropout
-        self.hidden, self.heads, self.landmarks, self.positions = hidden, heads, landmarks, positions
+    heads: int = 4
+    landmarks: int = 32
+    positions: bool = True
+    learning_rate: float = 1e-3
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> None:
         check_count("max_instances", self.max_instances, optional=True)

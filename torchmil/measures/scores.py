@@ -4,47 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import average_precision_score, roc_auc_score
 
 from torchmil.errors import InputError
-from torchmil.measures.weighted import BINS, Measures, class_measures, confidence_bins, true_classes
-
-AVERAGED = ("roc_auc", "precision", "recall", "f1")
-
-
-def reliability(truth: np.ndarray, confidence: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each tenth of the confidence scale that is used: the mean confidence, the true share, the count."""
-    bins = confidence_bins(confidence)
-    count, stated, true = (np.bincount(bins, weights, BINS) for weights in (None, confidence, truth))
-    used = count > 0
-    return stated[used] / count[used], true[used] / count[used], count[used]
-
-
-def _errors(truth: np.ndarray, confidence: np.ndarray, predicted: np.ndarray) -> dict[str, float | None]:
-    if not len(truth):
-        return dict.fromkeys(("hamming_loss", "calibration_error", "brier"))
-    stated, true, count = reliability(truth, confidence)
-    return {
-        "hamming_loss": float(np.mean(predicted != truth)),
-        "calibration_error": float(np.abs(stated - true) @ count / count.sum()),
-        "brier": float(np.mean((confidence - truth) ** 2)),
-    }
-
-
-def _term(truth: np.ndarray, confidence: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
-    positives = int(truth.sum())
-    claimed = int(predicted.sum())
-    hits = float(truth @ predicted)
-    ranked = 0 < positives < len(truth)
-    return {
-        "positives": positives,
-        "average_precision": float(average_precision_score(truth, confidence)) if ranked else None,
-        "roc_auc": float(roc_auc_score(truth, confidence)) if ranked else None,
-        "precision": hits / max(claimed, 1) if positives or claimed else None,
-        "recall": hits / positives if positives else None,
-        "f1": 2 * hits / (positives + claimed) if positives or claimed else None,
-        **_errors(truth, confidence, predicted),
-    }
+from torchmil.measures import weighted
+from torchmil.measures.weighted import Measures, Outcomes
 
 
 def as_scores(measures: Measures) -> dict[str, float | None]:
@@ -97,22 +60,17 @@ def score_terms(
     (0.833, 0.5, 0.8)
     """
     truth, confidence = as_matrices(truth, confidence, terms)
-    known = ~np.isnan(truth)
-    predicted = as_decisions(predicted, confidence, thresholds)
-    per_term = {
-        term: _term(truth[known[:, t], t], confidence[known[:, t], t], predicted[known[:, t], t])
-        for t, term in enumerate(terms)
-    }
-    scored = [row for row in per_term.values() if row["roc_auc"] is not None]
-
-    def mean(key: str) -> float | None:
-        return float(np.mean([row[key] for row in scored])) if scored else None
-
+    outcomes = Outcomes(truth, confidence, as_decisions(predicted, confidence, thresholds))
+    once = np.ones((len(truth), 1))
+    by_term = weighted.per_term_measures(outcomes, once)
+    per_term = {}
+    for t, term in enumerate(terms):
+        row = {name: values[t] for name, values in by_term.items()}
+        errors = weighted.error_measures(Outcomes(*(matrix[:, [t]] for matrix in outcomes)), once)
+        per_term[term] = as_scores(row | errors) | {"positives": int(row["positives"][0])}
     return {
         "images": len(truth),
-        "map": mean("average_precision"),
-        **{key: mean(key) for key in AVERAGED},
-        **_errors(truth[known], confidence[known], predicted[known]),
+        **as_scores(weighted.term_measures(outcomes, once)),
         "left_out": [term for term, row in per_term.items() if row["roc_auc"] is None],
         "per_term": per_term,
     }
@@ -138,10 +96,10 @@ def score_classes(truth: Any, confidence: Any, classes: Sequence[str]) -> dict[s
     if np.ndim(truth) == 1:
         truth = np.asarray(truth).astype(str)[:, None] == np.asarray(list(classes)).astype(str)
     truth, confidence = as_matrices(truth, confidence, classes)
-    true = true_classes(truth)
+    true = weighted.true_classes(truth)
     confusion = np.zeros((len(classes), len(classes)), dtype=np.int64)
     np.add.at(confusion, (true[true >= 0], confidence.argmax(1)[true >= 0]), 1)
-    measures = class_measures(truth, confidence, np.ones((len(truth), 1)))
+    measures = weighted.class_measures(truth, confidence, np.ones((len(truth), 1)))
     return {
         **as_scores(measures),
         "classes": list(classes),

@@ -80,27 +80,44 @@ def _counts(outcomes: Outcomes, weights: np.ndarray) -> list[np.ndarray]:
     return [marks.T.astype(np.float64) @ weights for marks in (true, claimed, true & claimed)]
 
 
-def term_measures(outcomes: Outcomes, weights: np.ndarray) -> Measures:
-    """The overall measures of `score_terms`."""
-    truth, confidence, predicted = outcomes
-    ranking = np.array([_ranking(*columns, weights) for columns in zip(truth.T, confidence.T)])
-    scored = ~np.isnan(ranking[:, 1])
+def per_term_measures(outcomes: Outcomes, weights: np.ndarray) -> Measures:
+    """``(terms, resamples)`` each. The two that rank need a positive and a negative image."""
+    ranking = np.array([_ranking(*each, weights) for each in zip(outcomes.truth.T, outcomes.confidence.T)])
     positives, claimed, hits = _counts(outcomes, weights)
+    return {
+        "positives": positives,
+        "average_precision": np.where(np.isnan(ranking[:, 1]), np.nan, ranking[:, 0]),
+        "roc_auc": ranking[:, 1],
+        "precision": np.where(positives + claimed > 0, ratio(hits, claimed, 0), np.nan),
+        "recall": ratio(hits, positives),
+        "f1": ratio(2 * hits, positives + claimed),
+    }
+
+
+def error_measures(outcomes: Outcomes, weights: np.ndarray) -> Measures:
+    """The measures that pool all known labels."""
+    truth, confidence, predicted = outcomes
     known = ~np.isnan(truth)
     labels = known.sum(1) @ weights
     gap = np.where(known, confidence - truth, 0)
     by_bin = np.zeros((len(truth), BINS))
     np.add.at(by_bin, (np.arange(len(truth))[:, None], confidence_bins(np.where(known, confidence, 0))), gap)
     return {
-        "map": mean_where(ranking[:, 0], scored),
-        "roc_auc": mean_where(ranking[:, 1], scored),
-        "precision": mean_where(ratio(hits, claimed, 0), scored),
-        "recall": mean_where(ratio(hits, positives), scored),
-        "f1": mean_where(ratio(2 * hits, positives + claimed), scored),
         "hamming_loss": ratio((known & (predicted != truth)).sum(1) @ weights, labels),
         "calibration_error": ratio(np.abs(by_bin.T @ weights).sum(0), labels),
         "brier": ratio((gap**2).sum(1) @ weights, labels),
     }
+
+
+def term_measures(outcomes: Outcomes, weights: np.ndarray) -> Measures:
+    """The overall measures of `score_terms`."""
+    per_term = per_term_measures(outcomes, weights)
+    per_term["map"] = per_term["average_precision"]
+    scored = ~np.isnan(per_term["roc_auc"])
+    means = {
+        name: mean_where(per_term[name], scored) for name in ("map", "roc_auc", "precision", "recall", "f1")
+    }
+    return means | error_measures(outcomes, weights)
 
 
 def class_measures(truth: np.ndarray, confidence: np.ndarray, weights: np.ndarray) -> Measures:

@@ -5,7 +5,7 @@ import io
 import numpy as np
 from sklearn.metrics import precision_recall_curve
 
-from torchmil.measures.scores import reliability
+from torchmil.measures.weighted import BINS, confidence_bins
 
 _INK = "#1f6f8b"
 
@@ -20,14 +20,8 @@ class TermPlots:
         self.figure.subplots_adjust(0.1, 0.18, 0.98, 0.97, wspace=0.3)
         left, right = self.figure.subplots(1, 2)
         for axes, x, y in ((left, "recall", "precision"), (right, "confidence", "share that is true")):
-            axes.set(
-                xlabel=x,
-                ylabel=y,
-                xlim=(-0.04, 1.04),
-                ylim=(-0.04, 1.04),
-                xticks=(0, 0.5, 1),
-                yticks=(0, 0.5, 1),
-            )
+            axes.set(xlabel=x, xlim=(-0.04, 1.04), xticks=(0, 0.5, 1))
+            axes.set(ylabel=y, ylim=(-0.04, 1.04), yticks=(0, 0.5, 1))
             axes.spines[["top", "right"]].set_visible(False)
         right.plot([0, 1], [0, 1], color="0.75", linestyle="--")
         (self.curve,) = left.plot([], [], color=_INK, drawstyle="steps-post")
@@ -41,9 +35,11 @@ class TermPlots:
         claimed = predicted.sum()
         self.curve.set_data(recall, precision)
         self.chosen.set_data([hits / truth.sum()], [hits / claimed if claimed else 1])
-        stated, true, count = reliability(truth, confidence)
-        self.bins.set_offsets(np.stack([stated, true], 1))
-        self.bins.set_sizes(8 + 110 * np.sqrt(count / count.sum()))
+        bins = confidence_bins(confidence)
+        count, stated, true = (np.bincount(bins, weights, BINS) for weights in (None, confidence, truth))
+        used = count > 0
+        self.bins.set_offsets(np.stack([stated, true], 1)[used] / count[used, None])
+        self.bins.set_sizes(8 + 110 * np.sqrt(count[used] / count.sum()))
         buffer = io.BytesIO()
         self.figure.savefig(buffer, format="png")
         return buffer.getvalue()

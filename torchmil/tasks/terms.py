@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.metrics import average_precision_score
 from torch import Tensor
 
 from torchmil.measures.scores import score_terms
@@ -73,12 +72,8 @@ class Terms(Task):
 
     def score(self, y: np.ndarray, probabilities: np.ndarray) -> float:
         """The mean average precision of the terms that have a positive and a negative bag."""
-        known = ~np.isnan(y)
-        precisions = [
-            average_precision_score(y[known[:, t], t], probabilities[known[:, t], t])
-            for t in np.flatnonzero(self.learnable(y))
-        ]
-        return float(np.mean(precisions)) if precisions else float("nan")
+        outcomes = Outcomes(y, probabilities, probabilities >= 0.5)
+        return float(term_measures(outcomes, np.ones((len(y), 1)))["map"][0])
 
     def scores(self, outcomes: Outcomes, terms: Sequence[str]) -> dict[str, Any]:
         return score_terms(outcomes.truth, outcomes.confidence, terms, predicted=outcomes.predicted)

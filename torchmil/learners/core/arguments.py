@@ -41,7 +41,8 @@ def pose(bags: BagsLike, y: Any, groups: Any, terms: Sequence[str] | None, task:
     if isinstance(y, Labels):
         rows = label_rows(y, getattr(store, "names", None), len(store))
         groups = None if groups is None else np.asarray(encode_groups(groups, len(y)))[rows]
-        y, terms = y.matrix[rows], terms or y.terms
+        terms = terms or y.terms
+        y = y.matrix[rows]
     matrix, classes = encode_targets(y, len(store))
     if classes is None:
         chosen = choose_task(task, matrix)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ _FEWEST_STEPS = 200
 Loss = Callable[[Bags, Tensor], Tensor]
 
 
+@dataclass(eq=False, repr=False, init=False, kw_only=True)
 class NeuralLearner(Learner):
     """Trains a network with AdamW, on the task's loss. A subclass builds the network.
 
@@ -32,12 +34,13 @@ class NeuralLearner(Learner):
 
     models_instances = True
 
-    network_: Any
-    epochs: int
-    batch_size: int
-    learning_rate: float
-    weight_decay: float
+    hidden: int = 128
+    epochs: int = 30
+    batch_size: int = 32
     max_instances: int | None = BAG_CAP
+    learning_rate: float = 2e-3
+    weight_decay: float = 0.1
+    dropout: float = 0.25
 
     def training_options(self) -> frozenset[str]:
         return frozenset(OPTIONS)
@@ -57,7 +60,7 @@ class NeuralLearner(Learner):
 
     def _build_children(self, state: dict[str, Tensor] | None) -> None:
         with seeded(self.seed):
-            self.network_ = self._network(state).to(self.centre_.device, torch.float32)
+            self.network_: Any = self._network(state).to(self.centre_.device, torch.float32)
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> None:
         check_count("epochs", self.epochs)

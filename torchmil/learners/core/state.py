@@ -27,6 +27,10 @@ class EstimatorModule(ClassifierMixin, BaseEstimator, nn.Module):
     """Subclasses store their arguments unchanged, and assign fitted state to names that end in ``_``."""
 
     device: Device
+    classes_: np.ndarray
+    history_: list[dict[str, float]]  # if it iterates
+    centre_: Tensor
+    factor_: Tensor
     thresholds_: Tensor
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -1,6 +1,7 @@
 """A learner's inner side: the hooks that it fills in, and running them on checked bags within a budget."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from torchmil.bags import Bags, BagStore
 from torchmil.errors import InputError
 from torchmil.io.model_files import checksum
-from torchmil.learners.core.monitor import Entry, Monitor, Training
+from torchmil.learners.core.monitor import Monitor, Training
 from torchmil.learners.core.relevance import source_weights
 from torchmil.learners.core.scaling import ScaledBags, fit_scaling
 from torchmil.learners.core.state import EstimatorModule
@@ -28,27 +29,36 @@ _HELD_OUT_INSTANCES = 8192  # of a slide, for the predictions that only calibrat
 _CPU_REACH = 1e14  # arithmetic operations: a quarter of an hour on two cores
 
 
+@dataclass(eq=False, repr=False, init=False, kw_only=True)
 class TermModel(EstimatorModule):
-    """Maps stores of bags to ``(B, T)`` probabilities of terms. `Learner` adds what users call."""
+    """Maps stores of bags to ``(B, T)`` probabilities of terms. `Learner` adds what users call.
+
+    Attributes:
+        centre_, factor_: the scaling of the columns.
+        learned_: the terms that the task found learnable.
+        fallback_: the answer for the others.
+    """
 
     models_instances = False  # if not, an instance scores as a bag of one
     weigh_sources = False  # whether to learn how much each feature source counts
     _training = Training()  # set during a fit
-    _shrunk_budget: int | None = None  # set once memory has run out
+    _shrunk_budget = None  # set once memory has run out
 
-    classes_: np.ndarray
-    history_: list[Entry]  # if it iterates
-    centre_: Tensor
-    factor_: Tensor
-    learned_: Tensor  # the columns that the task found learnable
-    fallback_: Tensor  # the answer for the others
+    standardize: bool = True
+    seed: int = 0
+    device: Device = None
+    memory_budget: int | None = None
 
     def __init__(self, standardize: bool, seed: int, device: Device, memory_budget: int | None) -> None:
-        torch.nn.Module.__init__(self)
+        """For a learner that writes a constructor of its own, instead of being a dataclass."""
         self.standardize = standardize
         self.seed = seed
         self.device = device
         self.memory_budget = memory_budget
+        self.__post_init__()
+
+    def __post_init__(self) -> None:
+        torch.nn.Module.__init__(self)
 
     @property
     def task(self) -> Task:
