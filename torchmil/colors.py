@@ -19,7 +19,7 @@ HEAT = ((0, 0, 4), (87, 16, 110), (188, 55, 84), (249, 142, 9), (252, 255, 164))
 
 
 def term_color(column: int) -> Color:
-    """Later terms go round the hues by the golden angle, in three tones."""
+    """A term's colour. After the first eight, the hue steps by the golden angle, in three tones."""
     if column < len(_FIRST):
         return _FIRST[column]
     tone = ((0.8, 1.0), (0.45, 1.0), (0.62, 0.75))[column % 3]

@@ -54,6 +54,18 @@ def task_of_format_1(classes: Any) -> str:
     return "binary" if len(classes) == 2 else "one-versus-rest"
 
 
+def move_attention_modules(modules: dict[str, Any], network: Any) -> None:
+    """The first release's `AttentionMIL` held its network's two parts itself."""
+    network.encoder = modules.pop("encoder_")
+    network.pool = modules.pop("pool_")
+
+
+def rename_attention_weights(state: dict[str, Any], prefix: str) -> None:
+    """The same as `move_attention_modules`, for the keys of a model file."""
+    for key in [key for key in state if key.startswith((f"{prefix}encoder_.", f"{prefix}pool_."))]:
+        state[f"{prefix}network_.{key.removeprefix(prefix).replace('_.', '.', 1)}"] = state.pop(key)
+
+
 class InputsMethods:
     """The methods that a `Source` had as ``torchmil.inputs.Inputs``, when it did not know its extractor."""
 

@@ -1,4 +1,4 @@
-"""The main job against the first release, which is taken from the git history, and the cost of compiling."""
+"""The main job against the last release, which is taken from the git history, and the cost of compiling."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ from bench.timing import Clock
 from torchmil import Annotator
 
 ROOT = Path(__file__).parents[2]
-FIRST_RELEASE = "794ddac"
+LAST_RELEASE = "531d1e3"
 _STAGES = {
     "annotate": "JPEG to terms, with the same model",
     "default": "JPEG to terms, each with its own default model",
@@ -57,12 +57,12 @@ def _compiling(model: Path, scratch: Path, clock: Clock) -> float:
 
 
 def release(clock: Clock) -> None:
-    """The main job against the first release, the two taking turns."""
-    heading("Against the first release, per image", "Stage", "Now", FIRST_RELEASE, "Ratio")
+    """The main job against the last release, the two taking turns."""
+    heading("Against the last release, per image", "Stage", "Now", LAST_RELEASE, "Ratio")
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         subprocess.run(
-            ["git", "archive", "-o", scratch / "old.zip", FIRST_RELEASE, "torchmil"], cwd=ROOT, check=True
+            ["git", "archive", "-o", scratch / "old.zip", LAST_RELEASE, "torchmil"], cwd=ROOT, check=True
         )
         shutil.unpack_archive(scratch / "old.zip", scratch / "old")
         model = scratch / "model.safetensors"

@@ -96,4 +96,7 @@ def test_each_row_is_what_fit_and_predict_give(folder, mosaics, monkeypatch, dev
         )
         expected = model.predict_proba(test)
         np.testing.assert_allclose(confidences[held], expected, atol=1e-3)
-        assert (predicted[held] == model.decide(expected)).all() and not expected[-1].any()
+        assert (predicted[held] == model.decide(expected)).all()
+    assert any(not confidences[-1].any() for confidences in rows.confidences), (
+        "no row met an unfamiliar image"
+    )

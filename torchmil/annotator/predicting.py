@@ -148,4 +148,4 @@ class Predictor:
 
     def _unfamiliar(self, bags: BagStore) -> np.ndarray:
         regions = self.model.region_model
-        return np.zeros(len(bags), dtype=bool) if regions is None else regions.strange(bags)
+        return np.zeros(len(bags), dtype=bool) if regions is None else regions.unfamiliar(bags)

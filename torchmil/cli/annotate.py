@@ -5,13 +5,22 @@ from typing import Annotated
 
 from typer import Option
 
-from torchmil.cli.options import Coverage, Device, InputOptions, Model, ReportFile, Seed, TopK, file_option
+from torchmil.cli.options import (
+    Coverage,
+    Device,
+    InputOptions,
+    ModelFile,
+    ReportFile,
+    Seed,
+    TopK,
+    file_option,
+)
 from torchmil.cli.printing import say
 from torchmil.errors import reraise
 
 
 def annotate(
-    model: Model,
+    model: ModelFile,
     inputs: InputOptions,
     out: Annotated[Path | None, file_option("A .csv or .jsonl file. [default: CSV on stdout]")] = None,
     overlays: Annotated[

@@ -1,5 +1,6 @@
 """``torchmil compare``."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +14,7 @@ from torchmil.cli.options import (
     InputOptions,
     Json,
     Seed,
-    Task,
+    TaskName,
     file_option,
 )
 from torchmil.cli.printing import print_comparison, print_json
@@ -36,7 +37,7 @@ def compare(
     ] = None,
     folds: Annotated[int, Option(min=2, help="How many folds.")] = 5,
     groups: Groups = None,
-    task: Task = "auto",
+    task: TaskName = "auto",
     out: Annotated[
         Path | None, file_option("A .csv file for the folds and the out-of-fold predictions.")
     ] = None,
@@ -54,6 +55,8 @@ def compare(
     check_suffix(out, ".csv")
     check_outputs([out], *inputs.paths)
     with join_ranks(device) as ranks:
+        if ranks.rank > 0:
+            warnings.simplefilter("ignore")  # every rank reads the same inputs
         source, labels = open_labelled(inputs)
         failures = Failures(quiet=ranks.rank > 0)
         stages = stage_settings(source, inputs, cut, seed)

@@ -5,13 +5,23 @@ from typing import Annotated
 
 from typer import Option
 
-from torchmil.cli.options import Coverage, Device, Groups, InputOptions, Json, Model, ReportFile, Seed, TopK
+from torchmil.cli.options import (
+    Coverage,
+    Device,
+    Groups,
+    InputOptions,
+    Json,
+    ModelFile,
+    ReportFile,
+    Seed,
+    TopK,
+)
 from torchmil.cli.printing import print_json, print_scores
 from torchmil.errors import InputError
 
 
 def evaluate(
-    model: Model,
+    model: ModelFile,
     inputs: InputOptions,
     masks: Annotated[
         Path | None, Option(help="A folder of masks or GeoJSON, named like their images.")

@@ -1,12 +1,22 @@
 """``torchmil fit``."""
 
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from torchmil.cli.options import CutOptions, Device, Features, Groups, InputOptions, Seed, Task, file_option
+from torchmil.cli.options import (
+    CutOptions,
+    Device,
+    Features,
+    Groups,
+    InputOptions,
+    Seed,
+    TaskName,
+    file_option,
+)
 from torchmil.cli.printing import plain, say
 from torchmil.cli.training import TrainingOptions, conclude
 from torchmil.errors import InputError, listing
@@ -24,7 +34,7 @@ def fit(
     out: Annotated[Path, file_option("The model file to write.")] = Path("model.safetensors"),
     learner: Annotated[str, Option(help=f"{', '.join(LEARNERS)}.")] = "ensemble",
     features: Features = None,
-    task: Task = "auto",
+    task: TaskName = "auto",
     groups: Groups = None,
     device: Device = "auto",
     seed: Seed = 0,
@@ -41,6 +51,8 @@ def fit(
     training.configure(model)
     with join_ranks(device) as ranks:
         leader = ranks.rank == 0
+        if not leader:
+            warnings.simplefilter("ignore")  # every rank reads the same inputs
         if ranks.world > 1 and "ranks" not in model.training_options():
             if not leader:
                 return

@@ -13,15 +13,14 @@ def with_groups(command: Callable[..., None], without: Collection[str] = ()) -> 
     Args:
         without: the fields that mean nothing to this command. They are not offered, and keep their defaults.
     """
-    groups: dict[str, Any] = {}
-    parameters: list[inspect.Parameter] = []
-    for parameter in inspect.signature(command).parameters.values():
-        if is_dataclass(parameter.annotation):
-            groups[parameter.name] = parameter.annotation
-            parameters += inspect.signature(groups[parameter.name]).parameters.values()
-        else:
-            parameters.append(parameter)
-    offered = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters if each.name not in without]
+    parameters = list(inspect.signature(command).parameters.values())
+    groups: dict[str, Any] = {
+        each.name: each.annotation for each in parameters if is_dataclass(each.annotation)
+    }
+    for group in groups.values():  # the help lists the command's own options first
+        parameters += inspect.signature(group).parameters.values()
+    hidden = {*groups, *without}
+    offered = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters if each.name not in hidden]
 
     @wraps(command)
     def run(**values: Any) -> None:

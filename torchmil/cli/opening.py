@@ -68,8 +68,11 @@ def open_partly_labelled(options: InputOptions) -> tuple[Source, list[int]]:
     known = {
         source.names[i] for i, row in zip(positions, labels.matrix) if not (len(row) and np.isnan(row).all())
     }
-    if options.bag_by and options.slides:  # it lists the patients that the labels lack too
-        source = open_unlabelled(replace(options, label_column=None, join_on=None, sheet=None))
+    if options.bag_by:  # the patients that the labels lack are wanted too
+        table: dict[str, Any] = {"slides": options.labels} if options.slides is None else {"sheet": None}
+        source = open_unlabelled(
+            replace(options, label_column=None, join_on=None, skip_missing=True, **table)
+        )
     return source, [i for i, name in enumerate(source.names) if name in known]
 
 

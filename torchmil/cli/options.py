@@ -47,7 +47,7 @@ class InputOptions:
     images: Annotated[
         list[Path],
         Argument(
-            metavar="IMAGES...",
+            metavar="IMAGES",
             help="Folders or files of images, slides or features; or extracted bags, or a bag file.",
         ),
     ]
@@ -107,13 +107,11 @@ class CutOptions:
     """How an image is cut into regions."""
 
     regions: Annotated[
-        int | None, Option(min=1, help="The most regions per image. Give --affinity with it.")
+        int | None, Option(min=1, help="The most regions per image. [default: 16; 10 with --affinity colour]")
     ] = None
     affinity: Annotated[
         str | None,
-        Option(
-            help="Cut on features (16 regions) or on colour (10). [default: features; colour after --regions]"
-        ),
+        Option(help="Cut on features or colour. [default: features; colour after --regions or --segmenter]"),
     ] = None
     segmenter: Annotated[str | None, Option(help=f"{' or '.join(SEGMENTERS)}. [default: ncut]")] = None
     size: Annotated[
@@ -121,10 +119,10 @@ class CutOptions:
     ] = None
 
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="A file that fit wrote.")]
+ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A file that fit wrote.")]
 Features = Annotated[str | None, Option(help=f"{FEATURES} [default: classic]")]
 Groups = Annotated[str | None, _column("A column, such as the patient, that no fold or resample may split.")]
-Task = Annotated[
+TaskName = Annotated[
     str, Option(help="terms (any number per image), classes (exactly one), or auto to go by the table.")
 ]
 TopK = Annotated[

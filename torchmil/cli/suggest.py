@@ -7,12 +7,12 @@ from typing import Annotated
 
 from typer import Option
 
-from torchmil.cli.options import Device, InputOptions, Model, file_option
+from torchmil.cli.options import Device, InputOptions, ModelFile, file_option
 from torchmil.cli.printing import say
 
 
 def suggest(
-    model: Model,
+    model: ModelFile,
     inputs: InputOptions,
     count: Annotated[int, Option(min=1, help="How many images to list.")] = 20,
     out: Annotated[Path | None, file_option("A .csv file. [default: CSV on stdout]")] = None,
@@ -22,7 +22,7 @@ def suggest(
     from torchmil.cli.opening import open_model, open_partly_labelled, placing, warn_of_no_effect
     from torchmil.cli.outputs import Failures, check_outputs, check_suffix
     from torchmil.evaluation import suggestion
-    from torchmil.report.writers import CsvWriter, as_list, as_text, text_file
+    from torchmil.report.writers import ScoreTable, as_list, as_text, text_file
 
     check_suffix(out, ".csv")
     check_outputs([out], model, *inputs.paths)
@@ -32,7 +32,7 @@ def suggest(
     failures = Failures()
     chosen = suggestion.suggest(annotator, source, count, labelled=labelled, on_error=failures)
     with nullcontext(sys.stdout) if out is None else text_file(out) as file:
-        rows = CsvWriter(file, ["image", "uncertainty", "predicted"], [])
+        rows = ScoreTable(file, ["image", "uncertainty", "predicted"], [])
         for each in chosen:
             rows.add([as_text(each.name), f"{each.uncertainty:.3f}", as_list(each.terms)])
     if len(chosen) < count:

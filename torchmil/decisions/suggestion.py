@@ -10,7 +10,7 @@ _CANDIDATES = 4096
 
 
 def most_useful(doubt: Tensor, looks: Tensor, count: int, labelled: Tensor | None = None) -> list[int]:
-    """Up to ``count`` rows, best first, that together stand for as much of the doubt as can be.
+    """Choose up to ``count`` rows, best first, whose labels would remove the most uncertainty.
 
     A label is taken to settle the doubt about each bag as far as that looks like the labelled one. So the
     choice goes to doubtful bags with many doubtful likes, and to other kinds before a second of one.

@@ -88,7 +88,7 @@ def _pen(picture: Image.Image) -> tuple[ImageDraw.ImageDraw, ImageFont.FreeTypeF
 
 
 def _legend(picture: Image.Image, rows: list[tuple[str, Color | None]]) -> None:
-    """In the bottom left corner."""
+    """Draw the legend in the bottom left corner."""
     draw, font, size = _pen(picture)
     bottom = picture.height
     line = 1.35 * size
@@ -103,7 +103,7 @@ def _legend(picture: Image.Image, rows: list[tuple[str, Color | None]]) -> None:
 
 
 def _colour_bar(picture: Image.Image) -> None:
-    """In the bottom right corner, as the colours look over middle grey."""
+    """Draw the colour bar in the bottom right corner, blended with grey as the heat map is."""
     draw, font, size = _pen(picture)
     left = picture.width - 9 * size
     top = picture.height - round(1.6 * size)

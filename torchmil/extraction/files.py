@@ -52,7 +52,7 @@ def fingerprint(extractor: Extractor) -> str:
 
 
 def differences(first: Extractor, second: Extractor) -> list[str]:
-    """What would make their bags differ, if anything."""
+    """The settings in which two extractors differ, or "backbone weights". Empty if their bags are alike."""
     ours = describe(first)
     theirs = describe(second)
     settings = [key for key in ours if to_json(ours[key]) != to_json(theirs.get(key))]

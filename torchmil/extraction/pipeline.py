@@ -82,7 +82,7 @@ def _makes_bags(features: Any) -> bool:
 
 
 def _renumber(regions: Any, images: Tensor) -> Tensor:
-    """A user's segmenter may start at 1, or leave gaps."""
+    """Number the regions from 0 without gaps, which a user's segmenter need not do."""
     regions = torch.as_tensor(regions, device=images.device)
     if regions.shape != images[:, 0].shape:
         raise InputError(

@@ -54,7 +54,7 @@ def prefetch(
 
 
 def _load(item: Any, position: int, size: int, decoders: ThreadPoolExecutor) -> Future[_Loaded]:
-    """Only files go to the threads: what a Dataset hands out need not be safe to use from several."""
+    """Decode a file on a thread. Other images are decoded here, since they may not be thread-safe."""
     image = item[0] if isinstance(item, tuple) and item else item  # it may be (image, label)
     if isinstance(image, str | PathLike):
         return decoders.submit(load_with_picture, image, size)
@@ -78,7 +78,7 @@ def _stack(loads: dict[int, Future[_Loaded]], device: torch.device, stream: Any)
 
 
 def _to_device(images: list[Tensor], device: torch.device, stream: Any) -> Tensor:
-    """NumPy does the copying, because a torch op on this thread would start a second team of threads."""
+    """Stack and upload images. NumPy copies them, since torch would start more threads from this one."""
     arrays = [image.numpy() for image in images]
     if stream is None:
         return torch.from_numpy(np.stack(arrays)).to(device)

@@ -66,7 +66,7 @@ def _extract(extractor: Extractor, window: Window, images: Any) -> Batch:
 
 
 def _original(images: Any, position: int) -> Any:
-    """A file, or an image that the caller holds anyway. A Dataset might give another picture next time."""
+    """The image to read again at full size. None for a Dataset, which might give another next time."""
     if isinstance(images, list | tuple) and not isinstance(images[position], tuple):
         return images[position]
     return None

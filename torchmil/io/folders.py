@@ -111,7 +111,7 @@ def _bare(name: str) -> str:
 
 
 def _unpadded(name: str) -> str:
-    """Spreadsheets turn the name 007 into 7, or 7.0."""
+    """A name without leading zeros, because spreadsheets turn 007 into 7, or 7.0."""
     return re.sub(r"(?<![^/])0*(\d+)(\.0)?$", r"\1", _bare(name))
 
 

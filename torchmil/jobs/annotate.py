@@ -79,7 +79,7 @@ def write_annotations(
     leader = ranks.rank == 0
     done = 0
     errors: list[InputError] = []
-    strange: list[str] = []
+    unfamiliar: list[str] = []
     sets: dict[Annotation, list[str]] = {}
     set_of = None if coverage is None else sets.pop
     mm2 = outputs.areas and not source.parts.has_regions
@@ -94,7 +94,7 @@ def write_annotations(
             if coverage is not None and leader:  # a block at a time, since each call finds the cut again
                 confidences = [list(result.scores.values()) for result in results]
                 sets.update(zip(results, annotator.sets_from(confidences, coverage)))
-            strange += [result.name for result in results if result.unfamiliar]
+            unfamiliar += [result.name for result in results if result.unfamiliar]
             for write in writers:
                 for result in results:
                     write(result)
@@ -102,10 +102,10 @@ def write_annotations(
             bar.update(len(results) + len(failures))
         if not ranks.first(lambda: done):
             raise InputError(f"{source.where}: nothing could be read")
-    if strange:
+    if unfamiliar:
         warnings.warn(
-            f"{len(strange)} of {done} are blank or unlike any training image, so their answers mean "
-            f"little: {listing(strange)}",
+            f"{len(unfamiliar)} of {done} are blank or unlike any training image, so their answers mean "
+            f"little: {listing(unfamiliar)}",
             stacklevel=2,
         )
     if leader:

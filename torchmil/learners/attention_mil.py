@@ -9,6 +9,7 @@ from torch import Tensor
 from torchmil.learners.core.minibatches import Minibatches
 from torchmil.learners.core.neural import NeuralLearner
 from torchmil.nn.attention import AttentionNetwork
+from torchmil.released import move_attention_modules, rename_attention_weights
 from torchmil.runtime import seeded
 
 
@@ -52,23 +53,15 @@ class AttentionMIL(NeuralLearner):
     def _floats_per_instance(self) -> int:
         return self.n_features_in_ + 5 * self.network_.encoder.out_features + 6 * len(self.learned_)
 
-    # The first release kept the network's two parts as ``encoder_`` and ``pool_``.
-
     def _upgrade(self) -> None:
         super()._upgrade()
         if "encoder_" in self._modules:
-            parts = {name[:-1]: self._modules.pop(name) for name in ("encoder_", "pool_")}
             with seeded(0):
                 self.network_ = AttentionNetwork(1, 1, dropout=self.dropout).eval()
-            for name, part in parts.items():
-                setattr(self.network_, name, part)
+            move_attention_modules(self._modules, self.network_)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        for part in ("encoder", "pool"):
-            for key in [key for key in state_dict if key.startswith(f"{prefix}{part}_.")]:
-                state_dict[key.replace(f"{prefix}{part}_.", f"{prefix}network_.{part}.", 1)] = state_dict.pop(
-                    key
-                )
+        rename_attention_weights(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

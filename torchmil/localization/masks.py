@@ -65,7 +65,7 @@ class Localizer:
         self.glass_counts = glass_counts
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle takes the vote's result along, and not the networks behind it."""
+        """Pickle the vote's scores, without the networks that made them."""
         kept = self.original if isinstance(self.original, Path) else None
         return vars(self) | {"_pieces": self._pieces, "vote": None, "original": kept}
 
@@ -90,7 +90,7 @@ class Localizer:
         return self.layout.ids.long(), torch.cat([scores, any_term], 1)
 
     def sharpest(self, height: int, width: int) -> Image.Image | None:
-        """The picture; from the original, if that size needs it and the original is still as it was."""
+        """The working copy of the image, or the original if that size needs it and it is unchanged."""
         picture = None if self.picture is None else self.picture.open()
         if picture and self.original is not None and picture.height < min(height, self.layout.size[0]):
             with suppress(InputError):
@@ -140,7 +140,7 @@ class Localizer:
 
     @property
     def area(self) -> float:
-        """The pixels that `shares` are shares of."""
+        """The number of pixels."""
         return math.prod(self.layout.size)
 
     @cached_property

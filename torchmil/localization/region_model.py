@@ -16,14 +16,14 @@ from torchmil.localization.self_training import train_head
 from torchmil.runtime import full_precision, upload
 
 _MOST_REGIONS = 24_000  # that it is fitted on, or takes at once
-_KNOWN = 512  # regions kept to tell the familiar from the strange
+_KNOWN = 512  # regions kept to tell the familiar from the unfamiliar
 _MARGIN = 2.0  # on the squared distance that all but 1 in 200 training regions stay within
 _LEAST_FAMILIAR = 0.1  # of an image
 _CONTEXT = 0.5  # of its picture's mean is taken off a region, and with it much of the stain and the light
 
 
 class RegionModel(nn.Module):
-    """All its state is in buffers, so a model file holds it whole.
+    """Tells familiar regions from unfamiliar ones, and scores regions for the masks.
 
     Attributes:
         centre, factor: the learner's scaling of the columns.
@@ -65,7 +65,7 @@ class RegionModel(nn.Module):
         return (_in_context(scaled, self.context) @ self.head + self.bias).softmax(1)
 
     @full_precision
-    def strange(self, bags: BagStore) -> np.ndarray:
+    def unfamiliar(self, bags: BagStore) -> np.ndarray:
         """``(B,)`` booleans: the bags in which next to nothing is familiar."""
         shares = []
         for span in bag_spans(bags.host_sizes, _MOST_REGIONS):
@@ -75,7 +75,7 @@ class RegionModel(nn.Module):
 
     @full_precision
     def refine(self, bags: Bags, scores: Tensor) -> Tensor:
-        """The learner's ``(total, terms)`` scores, joined with the head's, and zero on strange regions."""
+        """The learner's ``(total, terms)`` scores, joined with the head's, and zero on unfamiliar regions."""
         scaled = self.scaled(bags)
         scores = scores.to(self.centre.device)
         if self.has_head:
@@ -87,7 +87,7 @@ class RegionModel(nn.Module):
 
 
 def _factor(learner: Learner, store: BagStore) -> Tensor:
-    """The learner ignores a histogram's bins that training never filled, which are what shows the strange."""
+    """The learner's scaling, but keeping the bins that training never filled, which reveal new colours."""
     factor = learner.factor_.float().clone()
     for run in (store.sources[name] for name in store.shared_units):
         factor[run.start : run.stop] = factor[run.start : run.stop].amax()
@@ -108,7 +108,7 @@ def _in_context(scaled: Bags, share: Tensor) -> Tensor:
 def fit_region_model(
     learner: Any, store: BagStore, y: np.ndarray, groups: np.ndarray | None, extractor: Any, seed: int
 ) -> RegionModel | None:
-    """From the training bags and their labels; no mask is seen. None for bags that are not of regions.
+    """Fit on the training bags and their labels, without any mask. None if the instances are no regions.
 
     Only a model that cuts on features gets a head. With other cuts, regions keep the learner's own scores.
     """

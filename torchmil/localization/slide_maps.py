@@ -26,7 +26,7 @@ class CellGrid:
 
     @classmethod
     def over(cls, size: tuple[int, int], extent: float, finest: int, terms: int) -> "CellGrid":
-        """Up to ``finest`` cells to a tile's side, and as many as memory allows."""
+        """The finest grid that memory allows, with at most ``finest`` cells along a tile's side."""
         smallest = math.sqrt(size[0] * size[1] / min(_MOST_CELLS, _MOST_VALUES / terms))
         return cls(size, extent / min(finest, int(extent / smallest)) if smallest <= extent else smallest)
 
@@ -35,7 +35,7 @@ class CellGrid:
         return math.ceil(self.size[1] / self.cell - 1e-6), math.ceil(self.size[0] / self.cell - 1e-6)
 
     def from_picture(self, values: np.ndarray) -> np.ndarray:
-        """An ``(h, w)`` picture of the whole slide, at each cell's middle."""
+        """Sample an ``(h, w)`` picture of the whole slide at each cell's middle."""
         rows, columns = (
             np.minimum(((np.arange(cells) + 0.5) * self.cell * n / length).astype(int), n - 1)
             for cells, n, length in zip(self.shape, values.shape, self.size[::-1])
@@ -185,7 +185,7 @@ class Blend:
         self._votes = np.zeros((terms + 1, *self.grid.shape), np.float32)  # the first is for no term
 
     def add(self, corner: np.ndarray, scores: np.ndarray, votes: np.ndarray) -> None:
-        """A field's ``(terms, side, side)`` scores, and the share of each cell that its mask gives each."""
+        """Add a field's ``(terms, side, side)`` scores, and each term's share of each cell in its mask."""
         x, y = np.rint(corner / self.grid.cell).astype(int)
         for total, values in (
             (self._scores, scores),

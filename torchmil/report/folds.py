@@ -7,7 +7,7 @@ import numpy as np
 
 from torchmil.evaluation.comparison import Comparison
 from torchmil.io.atomic import PathLike
-from torchmil.report.writers import CsvWriter, as_list, as_text, text_file
+from torchmil.report.writers import ScoreTable, as_list, as_text, text_file
 
 
 def write_folds(comparison: Comparison, path: PathLike) -> None:
@@ -28,7 +28,7 @@ def write_folds(comparison: Comparison, path: PathLike) -> None:
     groups = comparison.groups or [""] * len(comparison.images)
     fixed = ["image", "group", "fold", "features", "learner", "true_terms", "unknown_terms", "terms"]
     with text_file(Path(path)) as file:
-        table = CsvWriter(file, fixed, terms)
+        table = ScoreTable(file, fixed, terms)
         for row, confidences, predicted in zip(comparison, comparison.confidences, comparison.predicted):
             if confidences is None or predicted is None:
                 continue

@@ -170,7 +170,7 @@ def _pictures(annotation: Annotation) -> dict[str, str]:
 
 
 def _instances(annotation: Annotation) -> dict[str, list[list[str]]]:
-    """A bag has no picture, so its best instances for each term stand in."""
+    """Each term's best instances as text, for a bag that has no picture."""
 
     def describe(instance: int, score: float) -> str:
         place = (

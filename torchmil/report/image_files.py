@@ -11,7 +11,7 @@ from torchmil.io.atomic import write_bytes
 from torchmil.io.images.masks import VALUES_FILE, encode_mask
 from torchmil.io.images.pixels import encode
 from torchmil.report.file_names import overlay_names
-from torchmil.report.writers import CsvWriter, as_text, text_file
+from torchmil.report.writers import ScoreTable, as_text, text_file
 from torchmil.sources import Source
 
 _SUFFIXES = {"overlays": ".png", "masks": ".png", "outlines": ".geojson"}
@@ -63,7 +63,7 @@ class ImageFiles:
         """Beside the masks goes the table of their values, so that ``evaluate`` can read them back."""
         if "masks" in self._folders:
             with text_file(self._folders["masks"] / VALUES_FILE) as file:
-                table = CsvWriter(file, ["value", "term"], ())
+                table = ScoreTable(file, ["value", "term"], ())
                 for value, term in enumerate(terms, 1):
                     table.add([value, as_text(term)])
 

@@ -56,7 +56,7 @@ def text_file(path: Path) -> Iterator[TextIO]:
         yield file
 
 
-class CsvWriter:
+class ScoreTable:
     """A CSV with some fixed columns, and then a column per term."""
 
     def __init__(self, file: TextIO, fixed: list[str], terms: Sequence[str]) -> None:
@@ -82,7 +82,7 @@ def csv_writer(
     """One row per image: its name, its terms, its set if wanted, and each term's confidence and area."""
     shares = [f"area:{term}" for term in terms] if areas else []
     shares += [f"mm2:{term}" for term in terms] if mm2 else []
-    table = CsvWriter(file, ["image", "terms", "set"] if set_of else ["image", "terms"], [*terms, *shares])
+    table = ScoreTable(file, ["image", "terms", "set"] if set_of else ["image", "terms"], [*terms, *shares])
 
     def write(result: Annotation) -> None:
         lists = [result.terms, set_of(result)] if set_of else [result.terms]
@@ -120,7 +120,7 @@ def jsonl_writer(
 
 def instance_writer(file: TextIO, terms: Sequence[str]) -> Writer:
     """One CSV row per region or instance, with its coordinates if it has any."""
-    table = CsvWriter(file, ["image", "instance", "x", "y"], terms)
+    table = ScoreTable(file, ["image", "instance", "x", "y"], terms)
 
     def write(result: Annotation) -> None:
         places = [["", ""]] * len(result.region_scores) if result.centres is None else result.centres.tolist()

@@ -32,7 +32,7 @@ class Gathered(NamedTuple):
 
 
 class _CheckedFile:
-    """A file that was checked as a whole, which holds only for as long as it stays the same."""
+    """A file that was checked when it was opened. Reading it after it has changed is an error."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -75,7 +75,7 @@ def read_shard(path: Path, fingerprint: str) -> tuple[Bags, Sequence[Layout | No
 def write_manifest(
     folder: Path, fingerprint: str, shards: dict[str, list[str]], unreadable: list[str]
 ) -> None:
-    """Written last: it says that the extraction is complete, and which images each shard holds, or none."""
+    """List each shard's images, and the unreadable ones. Written last, it marks the folder complete."""
     listed = [{"file": file, "images": images} for file, images in shards.items()]
     manifest = {
         "format_version": FORMAT_VERSION,

@@ -29,12 +29,12 @@ class Training:
     ranks: Ranks | None = None
 
     def only(self, options: Collection[str]) -> "Training":
-        """Without the other options."""
+        """A copy in which all but these options are switched off."""
         dropped: dict[str, Any] = {name: None for name in OPTIONS if name not in options}
         return replace(self, **dropped)
 
     def for_terms(self, columns: np.ndarray) -> "Training":
-        """With the validation labels of only some terms."""
+        """A copy with the validation labels of only some terms."""
         if self.validation is None:
             return self
         return replace(self, validation=(self.validation[0], self.validation[1][:, columns]))
@@ -125,5 +125,5 @@ class Monitor:
 
 
 def _is_true(answer: Any) -> bool:
-    """Only True stops: a logger may well return something else, such as the bytes that it wrote."""
+    """Whether a callback asks to stop. A logger may return something else, such as a count of bytes."""
     return isinstance(answer, bool | np.bool_) and bool(answer)

@@ -110,6 +110,6 @@ class _Objective(torch.nn.Module):
 
 
 def _unit_columns(bags: Bags) -> Bags:
-    """Scaled bags have a total variance of one; a network starts best with that much in each column."""
+    """Rescale bags from a total variance of one to one in each column, where a network starts best."""
     out = empty_matrix(len(bags.instances), bags.width, bags.instances.dtype, bags.device)
     return bags.with_instances(torch.mul(bags.instances, math.sqrt(bags.width), out=out))

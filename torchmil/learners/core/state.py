@@ -92,7 +92,7 @@ class EstimatorModule(ClassifierMixin, BaseEstimator, nn.Module):
         return torch.from_numpy(np.frombuffer(text.encode(), dtype=np.uint8).copy())
 
     def set_extra_state(self, state: Tensor) -> None:
-        """Nothing is left to do: `_load_from_state_dict` needed it first."""
+        """Do nothing, because `_load_from_state_dict` has already read the extra state."""
 
     def _build_children(self, state: dict[str, Tensor]) -> None:
         """Make the fitted submodules, shaped to take ``state``. The plain state is already in place."""

@@ -158,7 +158,7 @@ class TermModel(EstimatorModule):
         return held_out
 
     def _monitor(self, data: ScaledBags, y: Tensor, prepare: Callable[[], None] = lambda: None) -> Monitor:
-        """For a `_fit` that iterates. ``prepare`` makes the model ready to predict in the midst of it."""
+        """The `Monitor` for a `_fit` that iterates. ``prepare`` is called before each validation."""
         training = self._training
         key = ""
         validation = training.validation and surveyed(training.validation[0])
@@ -225,7 +225,7 @@ class TermModel(EstimatorModule):
 
     @property
     def _tile_budget(self) -> int | None:
-        """What to pass on to the functions that tile their own work."""
+        """The memory budget for functions that split their own work, or None for their default."""
         return self._shrunk_budget or self.memory_budget
 
     def _budget(self, device: torch.device) -> int:
