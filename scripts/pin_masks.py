@@ -14,6 +14,7 @@ from PIL import Image
 import torchmil
 from torchmil import Annotation, Annotator, LinearProbe, Tiling
 from torchmil.cli import main
+from torchmil.inputs import bag_by
 from torchmil.slides.composed import compose_slide, paint_tissue, write_pyramid
 
 FEATURES = "color_moments"
@@ -61,6 +62,8 @@ def record(folder: Path) -> None:
                 Path(kind, ".lock").unlink(missing_ok=True)
             results = dict(annotations())
             kept = {"annotator": tiles, "annotations": results, "store": torchmil.io.open_bags("h5")}
+            table = torchmil.Labels(["new"], ["lesion"], [[1]], {"patient": ["p"]})
+            kept["patients"] = [bag_by(inputs, table, "patient")[0] for inputs in ("slides", "shards", "h5")]
             Path("slides.pickle").write_bytes(pickle.dumps(kept))
         answers = {}
         for name, result in results.items():

@@ -61,7 +61,7 @@ class Annotation:
         if self.layout is None or not self.layout.are_places():
             return None
         if self.swept is not None:
-            return replace(self.swept, tiles=self.layout)  # which a pickle of the second release lacks
+            return replace(self.swept, tiles=self.layout)  # older pickles lack the tiles
         earned = np.array([term in self.terms for term in self.scores])
         return map_tiles(self.layout, self.region_scores, earned, self.exclusive)
 

@@ -13,13 +13,17 @@ from torchmil.errors import reraise
 MOVED = {
     "torchmil.decisions.tasks": "torchmil.tasks",
     "torchmil.exemplars": "torchmil.annotator.exemplars",
+    "torchmil.inputs.bags": "torchmil.sources.opening",
+    "torchmil.inputs.cohorts": "torchmil.sources",
     "torchmil.inputs.exemplars": "torchmil.annotator.exemplars",
+    "torchmil.inputs.images": "torchmil.sources.images",
+    "torchmil.inputs.shards": "torchmil.sources.shards",
     "torchmil.learners.calibration": "torchmil.decisions.calibration",
     "torchmil.persistence": "torchmil.annotator.model",
     "torchmil.slides.maps": "torchmil.localization.slide_maps",
 }
 # The classes in those modules that have new names.
-RENAMED = {"Grid": "CellGrid"}
+RENAMED = {"Grid": "CellGrid", "MergedBags": "Patients"}
 # The same for a pickled Annotator's attributes.
 RENAMED_ATTRIBUTES = {
     "_extractor": "extractor_",

@@ -3,6 +3,7 @@
 import csv
 import json
 import shlex
+import shutil
 from contextlib import chdir
 from pathlib import Path
 from typing import NamedTuple
@@ -180,3 +181,26 @@ def test_a_model_of_one_kind_refuses_another(model, inputs, advice, following_it
     path = model_for(model, "", command).split()[0]
     assert advice in refused(command, f"annotate {path} {inputs}", monkeypatch)
     assert command(f"annotate {path} {following_it}").status == 0
+
+
+@pytest.mark.parametrize("name", ["images", "slides", "swept slides", "feature files", "plain features"])
+def test_a_patient_whose_only_file_is_broken_costs_no_other(name, command, tmp_path):
+    path, inputs, *options = model_for(name, "", command).split()
+    files = sorted(shutil.copytree(inputs, tmp_path / "new").glob("s*"))
+    files[1].write_text("broken")
+    (tmp_path / "s.csv").write_text("image,patient\n" + "".join(f"s0{i},p{i}\n" for i in range(3)))
+    result = command(
+        f"annotate {path} {tmp_path}/new {' '.join(options)} --slides {tmp_path}/s.csv --bag-by patient"
+    )
+    assert result.status == 2 and files[1].name in result.err
+    assert [row["image"] for row in csv.DictReader(result.out.splitlines())] == ["p0", "p2"]
+
+
+def test_feature_files_find_slides_of_one_name_by_their_folders(command, tmp_path):
+    for folder, slide in (("a", "s00"), ("b", "s01")):
+        for kind, suffix in (("h5", ".h5"), ("slides", ".tif")):
+            (tmp_path / kind / folder).mkdir(parents=True)
+            shutil.copy(f"{kind}/{slide}{suffix}", tmp_path / kind / folder / f"A{suffix}")
+    path = model_for("feature files", "", command).split()[0]
+    result = command(f"annotate {path} {tmp_path}/h5 --slide-folder {tmp_path}/slides --areas")
+    assert result.status == 0 and "warning" not in result.err

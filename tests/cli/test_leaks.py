@@ -75,4 +75,14 @@ def test_two_spellings_of_an_id_never_sit_on_both_sides(cli, spellings):
     result = cli("compare", *FIT[1:], "--groups", "patient", "--json")
     assert "'{}', '{}'".format(*spellings) in result.err
     assert json.loads(result.out)[0]["bootstrap"]["units"] == 15
-    assert "cannot tell whether" in cli(*FIT, "--bag-by", "patient").err
+    assert "a bag for each of" in cli(*FIT, "--bag-by", "patient").err
+
+
+def test_a_patient_with_a_training_file_counts_as_seen(cli):
+    Path("train.csv").write_text("image,terms\n" + "".join(f"s{i},{'tumour' * (i % 2)}\n" for i in range(16)))
+    cli(*FIT)
+    write("other.csv", [15, 17, 16, 18, 19, 21], "aabbcc")
+    options = "model.safetensors", "bags", "--bag-by", "patient"
+    assert "trained on 1 of these 3 images ('a')" in cli("evaluate", *options, "--labels", "other.csv").err
+    suggested = cli("suggest", *options, "--slides", "other.csv").out.splitlines()[1:]
+    assert sorted(line[0] for line in suggested) == ["b", "c"]

@@ -42,8 +42,9 @@ def test_pickled_models_annotations_and_stores_still_work(answers):
     assert all(
         result._repr_png_() and result.outlines()["features"] for result in kept["annotations"].values()
     )
-    assert kept["annotator"].predict_proba("slides")[0] == pytest.approx(answers["slides scores"], abs=0.01)
-    assert kept["store"].names == ["new.h5"]
+    assert kept["store"].names == ["new.h5"]  # it refuses to read, since the file's date has changed
+    for inputs in ("slides", torchmil.io.open_bags("h5"), *kept["patients"]):
+        assert kept["annotator"].predict_proba(inputs)[0] == pytest.approx(answers["slides scores"], abs=0.01)
 
 
 @pytest.mark.parametrize("kind", ["shards", "h5"])

@@ -20,6 +20,7 @@ from torchmil.localization.outlines import outlines
 from torchmil.localization.slide_maps import Blend, map_tiles
 from torchmil.report import Report
 from torchmil.slides.composed import GLASS, write_pyramid
+from torchmil.tasks import Classes, Terms
 
 OPTIONS = ("--mpp", 1, "--tile", 32, "--features", "color_moments")
 
@@ -297,3 +298,8 @@ def test_a_patient_has_the_terms_of_their_swept_slides_and_no_more(cohort, field
     assert model.predict_proba(bag_by(cohort / "train", table, "patient")[0])[0] == pytest.approx(
         apart.max(0)
     )
+
+
+def test_a_small_slides_term_is_not_lost_among_a_patients_other_fields():
+    slides = np.repeat([[0.95], [0.05]], [5, 2000], axis=0)
+    assert (Terms().join_slides(slides), Classes().join_slides(slides) < 0.06) == (0.95, True)

@@ -133,7 +133,7 @@ class Annotator(BaseEstimator):
         patients = KnownPatients.of(labelled)
         if isinstance(training.get("validation"), tuple | list):
             held_out, truth = training["validation"]
-            held_out = as_source(held_out).tiled(_tiling(extractor, self.tiling))
+            held_out = as_source(held_out).tiled(_slide_tiling(extractor, self.tiling))
             held_out = held_out.through(extractor, self.progress)
             training["validation"] = fitting.gather_validation(held_out, truth, labelled.labels, patients)
         positions, bags = source.gather(labelled.positions, on_error or reraise)
@@ -290,7 +290,7 @@ def model_of(annotator: Annotator) -> Model:
 def prepare(annotator: Annotator, images: Any) -> tuple[Source, Predictor]:
     """The images as a source that is ready to be read, and the predictor for its bags."""
     model = model_of(annotator)
-    tiling = _tiling(model.extractor, annotator.tiling)
+    tiling = _slide_tiling(model.extractor, annotator.tiling)
     source = as_source(images).tiled(tiling)
     fitted_on_images = model.extractor is not None and model.extractor.tiling is None
     if fitted_on_images and tiling is not None and source.has_pixels:
@@ -299,7 +299,7 @@ def prepare(annotator: Annotator, images: Any) -> tuple[Source, Predictor]:
     return source.through(model.extractor, annotator.progress), Predictor(model)
 
 
-def _tiling(extractor: Any, asked: Tiling | None) -> Tiling | None:
+def _slide_tiling(extractor: Any, asked: Tiling | None) -> Tiling | None:
     """How slides are to be read. A model of tiles keeps its own tiling, but for the slides' resolution."""
     if extractor is None or extractor.tiling is None:
         return asked

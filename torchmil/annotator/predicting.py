@@ -26,12 +26,11 @@ from torchmil.tasks import TASKS
 
 
 class Scores(NamedTuple):
-    """``(B, T)`` confidences, ``(instances, T)`` scores, and two ``(B,)`` booleans as in `Annotation`."""
+    """``(B, T)`` confidences, ``(instances, T)`` scores, and which bags are unlike any in training."""
 
     confidences: np.ndarray
     instances: np.ndarray
     unfamiliar: np.ndarray
-    seen_in_training: np.ndarray
 
 
 class Predictor:
@@ -67,25 +66,34 @@ class Predictor:
         learner = self.model.learner
         if isinstance(learner, Learner):
             probabilities, instances = learner.predict_with_instances(bags)
-            seen = learner.recognizes(bags)
         else:
             probabilities = learner.predict_proba(bags)
             instances = np.concatenate([to_numpy(part) for part in learner.instance_scores(bags)])
-            seen = np.zeros(len(bags), dtype=bool)
         if self.model.region_model is not None:
             instances = self.model.region_model.refine(bags, instances)
         unfamiliar = self._unfamiliar(bags)
-        return Scores(self._link(probabilities, unfamiliar), self._term_columns(instances), unfamiliar, seen)
+        return Scores(self._link(probabilities, unfamiliar), self._term_columns(instances), unfamiliar)
 
-    def looks(self, bags: Bags) -> tuple[Tensor, np.ndarray]:
-        """``(B, D)`` vectors that are close for bags that are alike, and which bags were trained on."""
-        return self.model.learner.describe(bags).cpu(), self.model.learner.recognizes(bags)
+    def looks(self, bags: Bags) -> Tensor:
+        """``(B, D)`` vectors that are close for bags that are alike."""
+        return self.model.learner.describe(bags).cpu()
+
+    def seen_in_training(self, batch: Batch) -> np.ndarray:
+        """``(B,)`` booleans: whether the model was fitted on each bag, or on one of a patient's files."""
+        if not isinstance(learner := self.model.learner, Learner):
+            return np.zeros(len(batch.bags), dtype=bool)
+        seen = learner.recognizes(batch.bags)
+        if sizes := [part.size for view in batch.views for part in view.parts]:
+            owners = np.repeat(np.arange(len(seen)), [len(view.parts) for view in batch.views])
+            seen[owners[learner.recognizes(batch.bags.regroup(sizes))]] = True
+        return seen
 
     def annotate(self, source: Source, batches: Iterable[Batch]) -> Iterator[tuple[int, Annotation]]:
         """Each input's position and annotation."""
         for batch in batches:
             self.check(source, batch)
             found = self.scores(batch.bags)
+            seen = self.seen_in_training(batch)
             terms = ranked(self.model, found.confidences, decide(self.model, found.confidences))
             coords = None if batch.bags.coords is None else to_numpy(batch.bags.coords)
             edges = [0, *batch.bags.host_sizes.cumsum()]
@@ -97,14 +105,14 @@ class Predictor:
                     dict(zip(self.model.terms, found.confidences[i].tolist())),
                     found.instances[rows],
                     None if coords is None else coords[rows],
-                    seen_in_training=bool(found.seen_in_training[i]),
+                    seen_in_training=bool(seen[i]),
                     exclusive=self.task.exclusive,
                     unfamiliar=bool(found.unfamiliar[i]),
                 )
                 yield position, self._with_view(answer, batch.views[i])
 
     def _with_view(self, answer: Annotation, view: View) -> Annotation:
-        """The answer with what its maps are made from. No map is computed yet."""
+        """Give an annotation, and each of its parts, the layout and the picture that its maps will need."""
         parts = []
         start = 0
         for name, size, part_view in view.parts:

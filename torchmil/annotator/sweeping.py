@@ -27,10 +27,10 @@ _OVERLAP = 0.5  # unless the tiling names one
 
 
 class Sweep(Predictor):
-    """Is both the extractor of `Slides` and their predictor.
+    """Serves `Slides` both as their extractor and as their predictor.
 
-    As an extractor, it makes a bag with an instance for each field: the field's confidences, and then those
-    of its whole slide. As a predictor, it pools the latter, so a patient has the terms of all their slides.
+    A slide's bag has a row for each field: ``[the field's confidences | the whole slide's confidences]``.
+    The second half survives the merging of a patient's bags, so their slides' answers can be joined.
     """
 
     def __init__(self, model: Model, tiling: Tiling) -> None:
@@ -64,16 +64,18 @@ class Sweep(Predictor):
         """The fields were checked as they were annotated."""
 
     def confidences(self, bags: Bags) -> np.ndarray:
-        return np.stack(
-            [self.task.pool(bag.chunk(2, 1)[1].double().numpy()) for bag in bags], dtype=np.float32
-        )
+        by_slide = (bag.chunk(2, 1)[1].double().numpy() for bag in bags)
+        return np.stack(list(map(self.task.join_slides, by_slide)), dtype=np.float32)
 
     def scores(self, bags: Bags) -> Scores:
-        nowhere = np.zeros(len(bags), dtype=bool)
-        return Scores(self.confidences(bags), bags.instances.chunk(2, 1)[0].numpy(), nowhere, nowhere)
+        by_field = bags.instances.chunk(2, 1)[0].numpy()
+        return Scores(self.confidences(bags), by_field, np.zeros(len(bags), dtype=bool))
 
-    def looks(self, bags: Bags) -> tuple[Tensor, np.ndarray]:
-        return torch.stack([bag.mean(0) for bag in bags]), np.zeros(len(bags), dtype=bool)
+    def looks(self, bags: Bags) -> Tensor:
+        return torch.stack([bag.mean(0) for bag in bags])
+
+    def seen_in_training(self, batch: Batch) -> np.ndarray:
+        return np.zeros(len(batch.bags), dtype=bool)
 
 
 def _maps(field: Annotation, side: int) -> tuple[np.ndarray, np.ndarray]:

@@ -58,7 +58,8 @@ def annotate(
         warn_of_no_effect(["--seed"], "here, since a fitted model keeps the one that fit was given")
     outputs = Outputs(out, instances, overlays, report, masks, outlines, areas, None if full_size else 640)
     with join_ranks(device) as ranks:
-        annotator, source = open_model(model, open_unlabelled(inputs), inputs, ranks.device, top_k)
+        source = open_unlabelled(inputs)
+        annotator = open_model(model, source, inputs, ranks.device, top_k)
         if not (overlays or masks or outlines or areas or report):
             warn_of_no_effect(
                 placing(source, inputs), "without a map, such as --outlines DIR or --report FILE"

@@ -45,7 +45,7 @@ def evaluate(
         raise InputError("--masks and --mask-values go together")
     check_outputs([report], model, mask_values, *inputs.paths)
     source, labels = open_labelled(inputs)
-    annotator, source = open_model(model, source, inputs, device, top_k)
+    annotator = open_model(model, source, inputs, device, top_k)
     if not (masks or report):
         warn_of_no_effect(placing(source, inputs), "without --masks DIR or --report FILE")
     page = Report(annotator)

@@ -62,6 +62,8 @@ def open_unlabelled(options: InputOptions) -> Source:
 def open_partly_labelled(options: InputOptions) -> tuple[Source, list[int]]:
     """All the inputs, and the positions of those that ``--labels`` gives a label."""
     if options.labels is None:
+        if options.slides is None:
+            _refuse(given(options, *_TABLE), "a table as --labels")
         return open_unlabelled(options), []
     source, labels = open_labelled(replace(options, skip_missing=True))
     positions, labels, _ = source.pair(labels)
@@ -105,12 +107,12 @@ def groups_of(labels: Labels, column: str | None, harm: str) -> list[str] | None
 
 
 def warn_of_no_effect(flags: list[str], reason: str) -> None:
-    """These options were accepted by a release, so they cannot become errors."""
+    """Warn of options that do nothing here. They are no errors, since earlier releases accepted them."""
     for flag in flags:
         warnings.warn(f"{flag} has no effect {reason}", stacklevel=2)
 
 
-def _tiling(source: Source, options: InputOptions, fitted: Tiling | None = None) -> Tiling | None:
+def _asked_tiling(source: Source, options: InputOptions, fitted: Tiling | None = None) -> Tiling | None:
     """The tiling that the options ask for, over that of a model."""
     check_positive("--mpp", options.mpp, optional=True)
     check_positive("--slide-mpp", options.slide_mpp, optional=True)
@@ -137,7 +139,7 @@ def stage_settings(
     source: Source, options: InputOptions, cut: CutOptions, seed: int, features: str | None = None
 ) -> dict[str, Any]:
     """The arguments that `Annotator`, `Stages` and ``compare`` share, for a new model of this source."""
-    tiling = _tiling(source, options)
+    tiling = _asked_tiling(source, options)
     flags = given(cut, "regions", "segmenter", "affinity", "size")
     settings = {
         "tiling": tiling,
@@ -175,18 +177,18 @@ def _segmenter(cut: CutOptions, seed: int) -> Any:
 
 def open_model(
     path: Path, source: Source, options: InputOptions, device: Device, top_k: int | None = None
-) -> tuple[Annotator, Source]:
-    """A fitted model and its source, each told what the options say of the slides."""
+) -> Annotator:
+    """Load a fitted model, and tell it and the source what the options say of the slides."""
     model = load(path, "cpu")
     if not isinstance(model, Annotator):  # a learner, saved on its own
         model = Annotator.from_model(Model(model, model.terms_))
     if options.slide_folder is not None or (options.slide_mpp is not None and not source.has_pixels):
         check_positive("--slide-mpp", options.slide_mpp, optional=True)
-        source = source.located(options.slide_folder, options.slide_mpp)
+        source.locate(options.slide_folder, options.slide_mpp)
         options = replace(options, slide_mpp=None)
-    tiling = _tiling(source, options, model.tiling)
+    tiling = _asked_tiling(source, options, model.tiling)
     model.set_params(tiling=tiling, top_k=top_k or model.top_k, batch_size=options.batch_size, progress=True)
-    return model.to(device), source
+    return model.to(device)
 
 
 def placing(source: Source, options: InputOptions) -> list[str]:

@@ -27,7 +27,7 @@ def suggest(
     check_suffix(out, ".csv")
     check_outputs([out], model, *inputs.paths)
     source, labelled = open_partly_labelled(inputs)
-    annotator, source = open_model(model, source, inputs, device)
+    annotator = open_model(model, source, inputs, device)
     warn_of_no_effect(placing(source, inputs), "on feature files here, since suggest draws no map")
     failures = Failures()
     chosen = suggestion.suggest(annotator, source, count, labelled=labelled, on_error=failures)

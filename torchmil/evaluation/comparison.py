@@ -3,13 +3,14 @@
 import warnings
 from collections import ChainMap
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import groupby, product
 from typing import Any
 
 import numpy as np
 
 from torchmil.annotator.fitting import task_for
-from torchmil.errors import InputError, OnError, check_count, reraise
+from torchmil.errors import InputError, MissingExtraError, OnError, check_count, reraise
 from torchmil.evaluation.trials import Fold, Trial
 from torchmil.extraction import Stages
 from torchmil.features.region_features import SOURCES, RegionFeatures, expand
@@ -105,6 +106,8 @@ def compare(
     """
     check_count("folds", folds, 2)
     source = as_source(images).tiled(tiling)
+    if tiling is not None and not source.has_pixels:
+        raise InputError(f"{source.where}: already holds bags, so a tiling does not apply")
     ranks = present_ranks(resolve_device(device)) if distributed else Ranks(resolve_device(device))
     labelled = source.pair(terms, groups)
     models = _models(learners or _LEARNERS, seed)
@@ -175,7 +178,8 @@ def _extractions(source: Source, features: Sequence[str] | None, stages: Stages)
     """The extractors that the specs need, each with the specs that it serves. Bags need none."""
     if not source.has_pixels:
         for spec in features or ():
-            _warn_of_another_cut(source, spec)
+            with suppress(MissingExtraError):  # the bags can be compared without their backbone's library
+                _warn_of_another_cut(source, spec)
         return [(None, {spec: expand(spec) for spec in features or ()} or {"all": None})]
     features = features or _FEATURES
     parts = {part: RegionFeatures(part) for part in {part for spec in features for part in expand(spec)}}

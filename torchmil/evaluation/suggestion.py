@@ -61,11 +61,10 @@ def suggest(
     positions, parts, looks, seen = [], [], [], []
     for batch in source.stream(range(len(source)), on_error or reraise, "scoring"):
         predictor.check(source, batch)
-        vectors, trained_on = predictor.looks(batch.bags)
         positions += batch.positions
         parts.append(predictor.confidences(batch.bags))
-        looks.append(vectors)
-        seen += trained_on.tolist()
+        looks.append(predictor.looks(batch.bags))
+        seen += predictor.seen_in_training(batch).tolist()
     done = np.logical_or(seen, np.isin(positions, list(labelled)))
     if not len(free := np.flatnonzero(~done)):
         return []

@@ -171,10 +171,11 @@ def match_names(
     claimed: dict[int, str] = {}
     for name, fits in zip(wanted, found):
         if len(fits) > 1:
+            example = min((available[i] for i in fits), key=lambda path: "mask" in path.casefold())
             raise InputError(
                 f"{table}: {name!r} fits several in {where}: {listing(available[i] for i in fits)}; "
                 "if masks or copies lie beside the images, name only the images' own folders, as in "
-                f"data/train data/test; or else write the name in full, as in {available[fits[0]]!r}"
+                f"data/train data/test; or else write the name in full, as in {example!r}"
             )
         if claimed.setdefault(fits[0], name) != name:
             raise InputError(

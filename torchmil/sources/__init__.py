@@ -4,6 +4,6 @@ from torchmil.sources.base import Source
 from torchmil.sources.images import Images
 from torchmil.sources.labelled import Labelled
 from torchmil.sources.opening import as_source, open_paths, skip_missing
-from torchmil.sources.patients import bag_by
+from torchmil.sources.patients import Patients, bag_by
 
-__all__ = ["Images", "Labelled", "Source", "as_source", "bag_by", "open_paths", "skip_missing"]
+__all__ = ["Images", "Labelled", "Patients", "Source", "as_source", "bag_by", "open_paths", "skip_missing"]

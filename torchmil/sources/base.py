@@ -23,8 +23,9 @@ IN_MEMORY = 256 * MIB  # training bags that are already in files stay there if t
 class Source(InputsMethods):
     """Numbered inputs that come out as bags.
 
-    Three steps make one ready: `as_source` tells what the files are, `tiled` whether pictures are slides,
-    and `through` gives it its extractor. After that, `read` and `gather` are the same for every kind.
+    `as_source` tells what the files are, and `tiled` whether pictures are slides. `through` then gives the
+    source its extractor, which is a fitted model's or comes from `new_extractor`. After that, `read` and
+    `gather` are the same for every kind.
 
     Attributes:
         names: one per input, as outputs show it.
@@ -62,8 +63,8 @@ class Source(InputsMethods):
         """With a tiling, pictures are slides. Bags stay what they are."""
         return self
 
-    def located(self, folder: Path | None, slide_mpp: float | None) -> "Source":
-        """For feature files: with the folder of their slides, and the resolution of those."""
+    def locate(self, folder: Path | None, slide_mpp: float | None = None) -> None:
+        """Tell feature files where their slides are, and the resolution of those."""
         flag = "--slide-mpp" if folder is None else "--slide-folder"
         raise InputError(f"{self.where}: {flag} does not apply, since these are not feature files; omit it")
 

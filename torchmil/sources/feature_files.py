@@ -1,6 +1,5 @@
 """Bags of features in one file each, and where their tiles lie on their slides."""
 
-import copy
 import math
 import os
 import warnings
@@ -30,15 +29,11 @@ class FeatureFiles(base.Source):
         self.files = paths
         self.names = names
         self.where = where
-        self.slides: Sequence[Path | None] = [None] * len(paths)
-        self.slide_mpp: float | None = None
+        self.locate(None)
 
-    def located(self, folder: Path | None, slide_mpp: float | None) -> "FeatureFiles":
-        located = copy.copy(self)
-        located.slide_mpp = slide_mpp
-        if folder is not None:
-            located.slides = _find_slides(self.names, folder)
-        return located
+    def locate(self, folder: Path | None, slide_mpp: float | None = None) -> None:
+        self._slides = _find_slides(self.names, folder) if folder else [None] * len(self)
+        self._slide_mpp = slide_mpp
 
     def has_places(self) -> bool:
         for path in self.files:
@@ -71,9 +66,9 @@ class FeatureFiles(base.Source):
     def _place(self, position: int, coords: np.ndarray) -> Tiles:
         """A file's tiles in full-resolution pixels; in microns if nothing gives the slide's scale."""
         geometry = FeatureFile(self.files[position]).geometry
-        slide = self.slides[position]
+        slide = self._slides[position]
         size = geometry.slide_size
-        mpp = self.slide_mpp
+        mpp = self._slide_mpp
         if slide is not None:
             with open_slide(slide, mpp) as opened:
                 size = opened.size
@@ -98,7 +93,9 @@ def _find_slides(names: Sequence[str], folder: Path) -> list[Path | None]:
     if not folder.is_dir():
         raise InputError(f"{folder}: not a folder of slides")
     files = find_files(folder, IMAGE_SUFFIXES)
-    fits = fitting_files([Path(name).stem for name in names], files)
+    by_path = fitting_files([os.path.splitext(name)[0] for name in names], files)
+    by_stem = fitting_files([Path(name).stem for name in names], files)
+    fits = [path or stem for path, stem in zip(by_path, by_stem)]
     if unmatched := [name for name, found in zip(names, fits) if len(found) != 1]:
         warnings.warn(
             f"{folder}: has no slide, or several, for {listing(unmatched, 3)}, whose maps get no picture",

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from torchmil.bags import Bags
+from torchmil.bags.disk import DiskBags
 from torchmil.errors import InputError, listing
 from torchmil.io.bags.reading import BAG_FILE_SUFFIXES, read_bags
 from torchmil.io.bags.shards import is_shard_folder
@@ -35,7 +36,7 @@ def as_source(source: Any) -> Source:
     """The source for whatever the Annotator's methods take as ``images``."""
     if isinstance(source, Source):
         return source
-    if isinstance(source, Bags):
+    if isinstance(source, Bags | DiskBags):
         return PackedBags(source)
     if _is_path(source):
         return open_paths([Path(source)])

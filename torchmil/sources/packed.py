@@ -1,8 +1,9 @@
-"""Bags that are already in memory."""
+"""Bags that are already open."""
 
 from collections.abc import Iterator, Sequence
 
 from torchmil.bags import Bags, bag_spans
+from torchmil.bags.disk import DiskBags
 from torchmil.bags.layouts import tiles_of
 from torchmil.errors import OnError
 from torchmil.extraction import Batch, View
@@ -13,9 +14,9 @@ _INSTANCES_PER_BATCH = 16384
 
 
 class PackedBags(Source):
-    """`Bags` from the caller, or from a file that holds them all."""
+    """`Bags` or the result of ``open_bags`` from the caller, or the bags of a file that holds them all."""
 
-    def __init__(self, bags: Bags, where: object = "the bags") -> None:
+    def __init__(self, bags: Bags | DiskBags, where: object = "the bags") -> None:
         self.bags = bags
         self.where = where
         self.named = bags.names is not None
@@ -23,13 +24,13 @@ class PackedBags(Source):
 
     def read(self, positions: Sequence[int], on_error: OnError) -> Iterator[Batch]:
         for span in bag_spans(self.bags.host_sizes[list(positions)], _INSTANCES_PER_BATCH):
-            bags = self._take(positions[span])
+            bags = self._take(positions[span]).read_bags(slice(None))
             yield Batch(list(positions[span]), bags, list(map(View, tiles_of(bags))))
 
     def gather(self, positions: Sequence[int], on_error: OnError) -> Gathered:
         return Gathered(list(positions), self._take(positions))
 
-    def _take(self, positions: Sequence[int]) -> Bags:
+    def _take(self, positions: Sequence[int]) -> Bags | DiskBags:
         if len(positions) and list(positions) == list(range(positions[0], positions[-1] + 1)):
             return self.bags[positions[0] : positions[-1] + 1]  # a slice copies nothing
         return self.bags[list(positions)]

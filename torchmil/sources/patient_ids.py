@@ -33,7 +33,7 @@ def _spellings(names: Iterable[str]) -> dict[str | None, list[str]]:
 
 
 def check_ids(names: list[str], table: object) -> None:
-    """Refuse ids that would put several patients into one bag, or one patient into several."""
+    """Refuse ids that would put several patients into one bag, and warn of those that may split one."""
     for key, spellings in _spellings(names).items():
         if key is None:
             raise InputError(
@@ -41,14 +41,15 @@ def check_ids(names: list[str], table: object) -> None:
                 "--bag-by would make them one patient; give each its id, or remove those rows"
             )
         if len(spellings) > 1:
-            raise InputError(
-                f"{table}: --bag-by cannot tell whether {listing(spellings)} are one patient; "
-                "write them alike if they are, and else make them differ"
+            warnings.warn(
+                f"{table}: --bag-by makes a bag for each of {listing(spellings)}; if they are one patient, "
+                "write them alike",
+                stacklevel=2,
             )
 
 
 def group_names(groups: Any, count: int, table: object) -> np.ndarray | None:
-    """One name for each of ``count`` rows. Ids that may be one patient's are joined, which leaks nothing."""
+    """One name for each of ``count`` rows. Ids that may be one patient's get the same name."""
     if encode_groups(groups, count) is None:
         return None
     names = to_numpy(groups).astype(str).tolist()

@@ -31,7 +31,7 @@ class Patients(Source):
     """
 
     def __init__(self, parts: Source, names: list[str], members: list[list[int]]) -> None:
-        self._parts = parts
+        self.source = parts
         self.names = names
         self.members = members
         self.where = parts.where
@@ -41,7 +41,7 @@ class Patients(Source):
 
     @property
     def parts(self) -> Source:
-        return self._parts
+        return self.source
 
     @property
     def extractor(self) -> Any:  # type: ignore[override]
@@ -50,8 +50,8 @@ class Patients(Source):
     def tiled(self, tiling: Tiling | None) -> "Patients":
         return Patients(self.parts.tiled(tiling), self.names, self.members)
 
-    def located(self, folder: Path | None, slide_mpp: float | None) -> "Patients":
-        return Patients(self.parts.located(folder, slide_mpp), self.names, self.members)
+    def locate(self, folder: Path | None, slide_mpp: float | None = None) -> None:
+        self.parts.locate(folder, slide_mpp)
 
     def through(self, extractor: Any, progress: Progress) -> "Patients":
         return Patients(self.parts.through(extractor, progress), self.names, self.members)
@@ -76,7 +76,9 @@ class Patients(Source):
             for batch in self.parts.read(self._files(positions[span]), failed.__setitem__):
                 names = [self.parts.names[i] for i in batch.positions]
                 if bags and batch.bags.width != bags[0].width:
-                    error = InputError(f"{names[0]}: has {batch.bags.width} features, not {bags[0].width}")
+                    first = next(iter(parts.values())).name
+                    widths = f"{first} has {bags[0].width} features, but {names[0]} has {batch.bags.width}"
+                    error = InputError(f"{self.where}: {widths}")
                     failed |= dict.fromkeys(batch.positions, error)
                     continue
                 bags.append(batch.bags)
@@ -106,6 +108,8 @@ class Patients(Source):
                 on_error(patient, InputError(message))
             else:
                 whole.append(patient)
+        if not whole:
+            return Gathered([], Bags([]))
         row_of = {position: row for row, position in enumerate(files.positions)}
         rows = [[row_of[i] for i in self.members[patient]] for patient in whole]
         return Gathered(whole, files.bags.merge(rows, [self.names[patient] for patient in whole]))

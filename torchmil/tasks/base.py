@@ -121,6 +121,10 @@ class Task(ABC):
     def pool(self, fields: np.ndarray) -> np.ndarray:
         """A slide's ``(T,)`` confidences, from the ``(N, T)`` of its fields."""
 
+    def join_slides(self, slides: np.ndarray) -> np.ndarray:
+        """A patient's ``(T,)`` confidences, from those of their slides, which are repeated for each field."""
+        return slides.mean(0) if self.exclusive else slides.max(0)
+
     @abstractmethod
     def uncertainty(self, probabilities: Tensor) -> Tensor:
         """``(B,)``, from 0 for a sure answer to 1 for no idea."""

@@ -21,7 +21,7 @@ from torchmil.io.bags.shards import ShardFolder
 from torchmil.runtime.ahead import read_ahead
 from torchmil.runtime.progress import Progress, progress_bar
 
-_SMALL_BAGS = 4  # they may take this many times the memory, since they are slow to gather from files
+_SMALL_BAGS = 4  # small bags are slow to read from files, so their limit on memory is this much higher
 
 
 class Gathered(NamedTuple):
