@@ -56,9 +56,8 @@ class Sweep(Predictor):
                     rows.append(list(field.scores.values()))
         by_field = np.array(rows, dtype=np.float32)
         of_slide = np.broadcast_to(self.task.pool(by_field), by_field.shape)
-        return Bags([np.hstack([by_field, of_slide])], coords=[layout.coords]), View(
-            layout, swept=blend.result()
-        )
+        bag = Bags([np.hstack([by_field, of_slide])], coords=[layout.coords])
+        return bag, View(layout, swept=blend.result())
 
     def check(self, source: Source, batch: Batch) -> None:
         """The fields were checked as they were annotated."""

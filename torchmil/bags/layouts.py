@@ -82,13 +82,16 @@ def tiles_of(bags: Bags) -> list[Tiles | None]:
     ]
 
 
+def nearest_indices(old: int, new: int, device: torch.device | str = "cpu") -> Tensor:
+    """For each of ``new`` pixels along a side, the one of ``old`` pixels that holds its centre."""
+    return (2 * torch.arange(new, device=device) + 1) * old // (2 * new)
+
+
 def enlarge(regions: Tensor, height: int, width: int) -> Tensor:
     """Nearest-neighbour resampling of ``(..., h, w)`` labels. Enlarging keeps regions connected."""
     *leading, rows, columns = regions.shape
-    y, x = (
-        (2 * torch.arange(new, device=regions.device) + 1) * old // (2 * new)
-        for old, new in ((rows, height), (columns, width))
-    )
+    y = nearest_indices(rows, height, regions.device)
+    x = nearest_indices(columns, width, regions.device)
     wide = regions.gather(-1, x.expand(*leading, rows, -1)).reshape(-1, width)
     firsts = torch.arange(0, len(wide), rows, device=regions.device)
     tall = wide.index_select(0, (firsts[:, None] + y).flatten())  # whole rows copy fastest

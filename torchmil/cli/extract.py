@@ -37,9 +37,8 @@ def extract(
     if not source.has_pixels:
         raise InputError(f"{source.where}: already holds bags, which the other commands take as they are")
     if cut.affinity is None and cut.segmenter != "jseg" and inputs.mpp is None and was_cut_on_colour(out):
-        cut = replace(
-            cut, affinity="colour"
-        )  # as the first release's folders all were, so it goes on that way
+        # The first release cut all its folders on colour, so such a folder goes on that way.
+        cut = replace(cut, affinity="colour")
     stages = Stages(**stage_settings(source, inputs, cut, seed, features))
     if kind != "shards" and stages.tiling is None:
         raise InputError(f"--format {kind} is for slides, and needs --mpp")

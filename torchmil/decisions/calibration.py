@@ -101,7 +101,7 @@ class Stacker(Calibrator):
     def _prepare(self, scores: Tensor, y: Tensor) -> None:
         marks = y.nan_to_num()
         counts = marks.sum(0)
-        rates = (marks.sum(0) + 0.5) / ((~y.isnan()).sum(0) + 1)
+        rates = (counts + 0.5) / ((~y.isnan()).sum(0) + 1)
         self.usual.copy_(scores.mean(1, keepdim=True))
         self.base_rates.copy_(rates.logit())
         centred = scores - self.usual
@@ -117,9 +117,8 @@ class Stacker(Calibrator):
         slopes = (self.rarity_slopes * rarity).exp()
         logits = super().forward((scores - self.usual) * slopes) + self.base_weight * self.base_rates
         others = logits.detach().sigmoid()
-        return logits + self.company_weight * (others @ self.company) / others.sum(1, keepdim=True).clamp_min(
-            1
-        )
+        count = others.sum(1, keepdim=True).clamp_min(1)
+        return logits + self.company_weight * (others @ self.company) / count
 
     def _prior(self) -> Tensor:
         uneven = (self.log_weights - self.log_weights.mean()).square().sum() * (self.bags_per_group - 1) / 8

@@ -80,10 +80,14 @@ def assess(
     scores |= {"not_in_model": unknown, **_count_leaks(annotator, read, np.array(seen))}
     if coverage is not None:
         scores["coverage_asked"] = coverage
-    for located in (scorer.overlaps(), scorer.result()) if masks else ():
-        for term, row in located.pop("per_term").items():
-            scores["per_term"][term] |= row if isinstance(row, dict) else {"top_region_purity": row}
-        scores |= located
+    if masks:
+        overlaps = scorer.overlaps()
+        purities = scorer.result()
+        for term, row in overlaps.pop("per_term").items():
+            scores["per_term"][term] |= row
+        for term, purity in purities.pop("per_term").items():
+            scores["per_term"][term]["top_region_purity"] = purity
+        scores |= overlaps | purities
     return scores
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from torchmil.annotation import Annotation
+from torchmil.bags.layouts import nearest_indices
 from torchmil.errors import InputError
 from torchmil.io.labels.marks import term_key
 from torchmil.localization.slide_maps import SlideMap
@@ -55,14 +56,14 @@ class MaskScorer:
         shown = [self._columns.get(value, width - 1) for value in values.tolist()]
         columns = np.array(shown)[inverse.reshape(mask.shape)]
         true = np.isin(np.arange(len(self.terms)), shown) if truth is None else np.asarray(truth) == 1
-        for term in np.flatnonzero(true & self._outlined):
-            inside = found.covered_by(annotation.region_scores[:, term].argmax(), columns)
+        scored = np.flatnonzero(true & self._outlined)
+        tops = annotation.region_scores.argmax(0)[scored]
+        for term, inside in zip(scored, found.covered_by(tops, columns)):
             self._purity[term] += (inside == term).sum() / max(1, len(inside))
             self._pairs[term] += 1
         pairs = predicted.astype(np.int64) % (width - 1) * width + columns
-        self._confusion += np.bincount(pairs.ravel(), minlength=(width - 1) * width).reshape(-1, width)[
-            :, :-1
-        ]
+        counts = np.bincount(pairs.ravel(), minlength=(width - 1) * width).reshape(-1, width)
+        self._confusion += counts[:, :-1]
 
     def result(self) -> dict[str, Any]:
         """The keys are top_region_purity, pixel_accuracy, and per_term for the purity of each."""
@@ -121,7 +122,7 @@ def _aligned(annotation: Annotation, mask: np.ndarray) -> tuple[Any, np.ndarray,
             f"{found.grid.size[0]}x{found.grid.size[1]}; it must show the whole slide"
         )
     shape = bounded_size(mask.shape[0], mask.shape[1], _SLIDE_PIXELS)
-    rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(mask.shape, shape))
+    rows, columns = (nearest_indices(old, new).numpy() for old, new in zip(mask.shape, shape))
     return found, mask[rows][:, columns], found.mask(*shape)
 
 

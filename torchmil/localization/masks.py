@@ -155,9 +155,10 @@ class Localizer:
     def outlines(self, terms: Sequence[str]) -> dict[str, Any]:
         return outlines(self.full_mask, terms)
 
-    def covered_by(self, region: int, values: np.ndarray) -> np.ndarray:
-        """Of a picture's ``(h, w)`` values, those that lie in one region."""
-        return values[self.layout.at(*values.shape) == region]
+    def covered_by(self, regions: Sequence[int], values: np.ndarray) -> list[np.ndarray]:
+        """Of a picture's ``(h, w)`` values, those that lie in each of some regions."""
+        ids = self.layout.at(*values.shape)
+        return [values[ids == region] for region in regions]
 
     def canvas(self, side: int | None) -> tuple[Image.Image, np.ndarray]:
         """The image with its longer side at ``side``, and its regions at that size, to draw on.

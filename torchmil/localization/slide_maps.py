@@ -112,13 +112,13 @@ class SlideMap:
     def outlines(self, terms: Sequence[str]) -> dict[str, Any]:
         return outlines(self.labels, terms, (self.grid.cell,) * 2, mpp=self.mpp)
 
-    def covered_by(self, tile: int, values: np.ndarray) -> np.ndarray:
-        """Of the ``(h, w)`` values of a picture of the whole slide, those that lie in one tile."""
+    def covered_by(self, tiles: Sequence[int], values: np.ndarray) -> list[np.ndarray]:
+        """Of the ``(h, w)`` values of a picture of the whole slide, those that lie in each of some tiles."""
         scale = np.divide(values.shape[::-1], self.grid.size)
-        corner = self.tiles.coords[tile]
-        left, top = (corner * scale).astype(int)
-        right, bottom = np.ceil((corner + tile_extent(self.tiles)) * scale).astype(int)
-        return values[top:bottom, left:right].ravel()
+        corners = self.tiles.coords[list(tiles)]
+        starts = (corners * scale).astype(int)
+        stops = np.ceil((corners + tile_extent(self.tiles)) * scale).astype(int)
+        return [values[top:bottom, left:right].ravel() for (left, top), (right, bottom) in zip(starts, stops)]
 
 
 def tile_extent(tiles: Tiles) -> float:

@@ -70,7 +70,7 @@ def score_terms(
         per_term[term] = as_scores(row | errors) | {"positives": int(row["positives"][0])}
     return {
         "images": len(truth),
-        **as_scores(weighted.term_measures(outcomes, once)),
+        **as_scores(weighted.term_means(by_term) | weighted.error_measures(outcomes, once)),
         "left_out": [term for term, row in per_term.items() if row["roc_auc"] is None],
         "per_term": per_term,
     }

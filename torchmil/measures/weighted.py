@@ -94,6 +94,13 @@ def per_term_measures(outcomes: Outcomes, weights: np.ndarray) -> Measures:
     }
 
 
+def term_means(per_term: Measures) -> Measures:
+    """The means of `per_term_measures` over the terms that have a positive and a negative image."""
+    scored = ~np.isnan(per_term["roc_auc"])
+    means = {name: mean_where(per_term[name], scored) for name in ("roc_auc", "precision", "recall", "f1")}
+    return {"map": mean_where(per_term["average_precision"], scored)} | means
+
+
 def error_measures(outcomes: Outcomes, weights: np.ndarray) -> Measures:
     """The measures that pool all known labels."""
     truth, confidence, predicted = outcomes
@@ -111,13 +118,7 @@ def error_measures(outcomes: Outcomes, weights: np.ndarray) -> Measures:
 
 def term_measures(outcomes: Outcomes, weights: np.ndarray) -> Measures:
     """The overall measures of `score_terms`."""
-    per_term = per_term_measures(outcomes, weights)
-    per_term["map"] = per_term["average_precision"]
-    scored = ~np.isnan(per_term["roc_auc"])
-    means = {
-        name: mean_where(per_term[name], scored) for name in ("map", "roc_auc", "precision", "recall", "f1")
-    }
-    return means | error_measures(outcomes, weights)
+    return term_means(per_term_measures(outcomes, weights)) | error_measures(outcomes, weights)
 
 
 def class_measures(truth: np.ndarray, confidence: np.ndarray, weights: np.ndarray) -> Measures:

@@ -35,8 +35,7 @@ def pair(names: list[str], named: bool, where: object, terms: Any, groups: Any) 
     labels = _as_labels(terms)
     table = labels.path or "the labels"
     groups = group_names(groups, len(labels), table)
-    numbered = labels.path is None and labels.images == [str(i) for i in range(len(labels))]
-    if named and not numbered and labels.images != names:
+    if named and labels.named and labels.images != names:
         positions = match_names(labels.images, names, where, table)
         return Labelled(positions, labels, groups).select(np.argsort(positions))
     if len(labels) != len(names):

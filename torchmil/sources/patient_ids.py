@@ -22,7 +22,7 @@ def id_key(name: str) -> str | None:
     key = term_key(name)
     if key in MISSING or key in ("", "unknown"):
         return None
-    return key.lstrip("0") or "0" if key.isdigit() else key
+    return (key.lstrip("0") or "0") if key.isdigit() else key
 
 
 def _spellings(names: Iterable[str]) -> dict[str | None, list[str]]:

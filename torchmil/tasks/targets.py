@@ -51,8 +51,7 @@ def indicator_matrix(values: np.ndarray) -> np.ndarray:
 
 def label_rows(labels: Labels, names: Sequence[str] | None, count: int) -> np.ndarray:
     """Each bag's row of the labels: by name where both sides have names, and otherwise by position."""
-    numbered = labels.path is None and labels.images == [str(i) for i in range(len(labels))]
-    if names is not None and not numbered and list(names) != labels.images:
+    if names is not None and labels.named and list(names) != labels.images:
         return np.array(match_names(names, labels.images, labels.path or "the labels", "the bags"))
     if len(labels) != count:
         raise InputError(f"got {count} bags but labels for {len(labels)}")

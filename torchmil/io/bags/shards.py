@@ -119,15 +119,11 @@ class ShardFolder:
         return [name for images in self.shards.values() for name in images]
 
     def rows(self, positions: Sequence[int]) -> dict[str, np.ndarray]:
-        """For each shard that holds some of these bags, their rows in it."""
+        """For each shard that holds some of these rising positions, their rows in it."""
         wanted = np.array(positions, dtype=np.int64)
-        found = {}
-        start = 0
-        for file, names in self.shards.items():
-            if len(inside := wanted[(wanted >= start) & (wanted < start + len(names))]):
-                found[file] = inside - start
-            start += len(names)
-        return found
+        starts = np.cumsum([0, *map(len, self.shards.values())])
+        by_shard = np.split(wanted, np.searchsorted(wanted, starts[1:]))
+        return {file: held - start for file, start, held in zip(self.shards, starts, by_shard) if len(held)}
 
     def read(self, file: str) -> tuple[Bags, Sequence[Layout | None]]:
         bags, layouts = read_shard(self.folder / file, self.fingerprint)

@@ -77,6 +77,11 @@ class Labels:
     def __len__(self) -> int:
         return len(self.images)
 
+    @property
+    def named(self) -> bool:
+        """False where the images' names are only their positions."""
+        return self.path is not None or self.images != [str(i) for i in range(len(self))]
+
     def select(self, rows: Sequence[int] | np.ndarray) -> "Labels":
         """The labels of some of the images."""
         columns = {name: [values[i] for i in rows] for name, values in self.columns.items()}

@@ -217,7 +217,9 @@ class TermModel(EstimatorModule):
                     bags.sample_of, count=_HELD_OUT_INSTANCES, rng=np.random.default_rng(self.seed)
                 )
                 samples = read_ahead(sample, rows.tolist(), int(bags.on_disk))
-                result[rows] = torch.cat([inner.predict_terms(each) for each in samples])
+                # Filled in place, as in `_by_chunks`, or each slide's answer may pin that slide's memory.
+                for row, each in zip(rows.tolist(), samples):
+                    result[row] = inner.predict_terms(each)[0]
             else:
                 result[rows] = inner.predict_terms(bags, rows)
         assert result is not None
