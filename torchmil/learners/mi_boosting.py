@@ -53,11 +53,9 @@ class MIBoosting(Learner):
         self.prototypes_ = data.rows(data.sample(self.prototypes, np.random.default_rng(self.seed)))
         edges = quantile_edges(self._columns(sample).T, self.cuts + 1)
         # Every stump's mean answer on every bag, once; a round is then one matrix product.
-        answers = torch.cat(
-            [
-                _stump_means(chunk.with_instances(self._columns(chunk.instances)), edges)
-                for chunk in data.chunks(4 * len(edges))
-            ]
+        answers = data.per_bag(
+            lambda chunk: _stump_means(chunk.with_instances(self._columns(chunk.instances)), edges),
+            4 * len(edges),
         )
         answers = torch.cat([answers, torch.ones_like(answers[:, :1])], 1)  # the last one always says yes
         sign = (2 * y - 1).nan_to_num()

@@ -93,9 +93,7 @@ class SetKernelGP(Learner):
         """Keep the inducing bags' pictures as wholes, and return every bag's cosines with them."""
         if (areas := data.store.first.areas) is None:
             return None
-        bands = torch.cat(
-            [set_kernels.band_means(chunk, areas.shape[1]) for chunk in data.chunks(data.width)]
-        )
+        bands = data.per_bag(lambda chunk: set_kernels.band_means(chunk, areas.shape[1]), data.width)
         self.scene_centre_ = bands.mean(0)
         self.scene_whitening_ = set_kernels.scene_whitening((bands - self.scene_centre_)[rows])
         scenes = set_kernels.scenes(bands - self.scene_centre_, self.scene_whitening_)
@@ -117,7 +115,7 @@ class SetKernelGP(Learner):
             sample = data.rows(data.sample(64 * _LANDMARKS, np.random.default_rng(self.seed)))
             self.landmarks_ = kmeans(sample, _LANDMARKS, seed=self.seed, memory_budget=self._tile_budget)
             self.whitening_ = set_kernels.landmark_whitening(self.landmarks_)
-            summaries = torch.cat([self._summaries(chunk) for chunk in data.chunks(4 * _LANDMARKS)], 1)
+            summaries = data.per_bag(self._summaries, 4 * _LANDMARKS, dim=1)
             self.summaries_ = summaries[:, chosen]
             return set_kernels.summary_distances(summaries, self.summaries_)
         self._refuse_if_too_slow(data, operations)
@@ -127,7 +125,7 @@ class SetKernelGP(Learner):
         self.likeness_ = set_kernels.self_likeness(inducing, self._tile_budget)
         if len(chosen) == len(data):  # one triangle is enough
             return set_kernels.exact_distances(inducing, inducing, self.likeness_, self._tile_budget)
-        return torch.cat([self._distances(chunk) for chunk in data.chunks(len(chosen))], 1)
+        return data.per_bag(self._distances, len(chosen), dim=1)
 
     def _summaries(self, bags: Bags) -> Tensor:
         return set_kernels.summarize(bags, self.landmarks_, self.whitening_)
@@ -163,7 +161,7 @@ class SetKernelGP(Learner):
 
 def _extremes(data: ScaledBags) -> Tensor:
     if not data.store.large:
-        return torch.cat([set_kernels.extremes(chunk) for chunk in data.chunks(data.width)])
+        return data.per_bag(set_kernels.extremes, data.width)
     least, greatest = (data.scale(data.store.statistics[:, i]) for i in (2, 3))
     return torch.cat([greatest, -least], 1)
 

@@ -1,6 +1,6 @@
 """Column scaling, and a view of the training bags that applies it a chunk at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -94,17 +94,34 @@ class ScaledBags:
         for bags in read_ahead(self.store.read_bags, runs, int(self.store.on_disk)):
             yield self._prepare(bags, columns)
 
+    def per_bag(
+        self, function: Callable[[Bags], Tensor], floats_per_instance: int = 0, dim: int = 0
+    ) -> Tensor:
+        """A function's results for all the `chunks`, joined along the ``dim`` that runs over the bags.
+
+        They are filled in place: small results kept between large temporaries would fragment the heap.
+        """
+        joined = None
+        done = 0
+        for part in map(function, self.chunks(floats_per_instance)):
+            if joined is None:
+                joined = part.new_empty(*part.shape[:dim], len(self), *part.shape[dim + 1 :])
+            joined.narrow(dim, done, part.shape[dim]).copy_(part)
+            done += part.shape[dim]
+        assert joined is not None
+        return joined
+
     def means(self) -> Tensor:
         """``(B, D)``: each bag's mean instance."""
         if self.store.large:
             return self.scale(self.store.statistics[:, 0])
-        return torch.cat([bag_mean(chunk.instances, chunk.sizes) for chunk in self.chunks()])
+        return self.per_bag(lambda chunk: bag_mean(chunk.instances, chunk.sizes))
 
     def area_means(self) -> Tensor:
         """``(B, D)``: `area_means` of every bag."""
         if self.store.large and self.store.first.areas is None:
             return self.means()
-        return torch.cat([area_means(chunk) for chunk in self.chunks()])
+        return self.per_bag(area_means)
 
 
 def area_shares(bags: Bags) -> Tensor:
