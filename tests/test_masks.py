@@ -8,6 +8,7 @@ import shapely
 import torch
 from PIL import Image
 from samples import photos, quick
+from torchmil.localization.voting import Vote
 
 import torchmil
 from torchmil import Annotation, Annotator, InputError, NCut
@@ -16,7 +17,6 @@ from torchmil.evaluation import MaskScorer
 from torchmil.features.glass import glass
 from torchmil.io.geojson import rasterize, read_outlines
 from torchmil.localization.outlines import outlines
-from torchmil.localization.voting import Vote
 from torchmil.report import heat_map, overlay
 
 PINK, PURPLE = (225, 140, 190), (110, 60, 150)

@@ -14,8 +14,10 @@ from torchmil.drawing.slides import slide_overlay, slide_panels
 from torchmil.errors import InputError
 from torchmil.io.images.pixels import encode
 from torchmil.io.images.reading import Picture
-from torchmil.localization.masks import Localizer
+from torchmil.localization.picture_map import PictureMap
+from torchmil.localization.rule_masks import Localizer
 from torchmil.localization.slide_maps import SlideMap, map_tiles
+from torchmil.localization.tile_map import TileMapper
 
 
 @dataclass(eq=False)
@@ -33,7 +35,7 @@ class Annotation:
         seen_in_training: whether the model was fitted on this very image.
         exclusive: whether the terms are classes, of which each place has one.
         swept: the joined maps of a slide's fields, if a model of images went across it.
-        unfamiliar: whether the image is blank, or unlike anything in training. Its mask is then empty.
+        unfamiliar: whether the input is blank, or unlike anything in training. Its mask is then empty.
         located: what draws its masks, if the model has more to go on than ``region_scores``.
         parts: for a patient, an annotation for each file. Each has the patient's terms, and its own maps.
     """
@@ -49,23 +51,27 @@ class Annotation:
     exclusive: bool = field(default=False, repr=False, kw_only=True)
     swept: SlideMap | None = field(default=None, repr=False, kw_only=True)
     unfamiliar: bool = field(default=False, repr=False, kw_only=True)
-    located: Localizer | None = field(default=None, repr=False, kw_only=True)
+    located: PictureMap | TileMapper | None = field(default=None, repr=False, kw_only=True)
     parts: tuple["Annotation", ...] = field(default=(), repr=False, kw_only=True)
 
     @cached_property
-    def _map(self) -> Localizer | SlideMap | None:
+    def _map(self) -> PictureMap | SlideMap | None:
         """The one source of the mask, the areas, the outlines and the heat maps. None for plain bags."""
+        if isinstance(self.located, PictureMap):
+            return self.located
         if isinstance(self.layout, RegionMap):
             columns = [_caption(self).column(term) for term in self.terms]
-            return self.located or Localizer(self.layout, self.region_scores, columns, self.source)
+            return Localizer(self.layout, self.region_scores, columns, self.source)
         if self.layout is None or not self.layout.are_places():
             return None
         if self.swept is not None:
             return replace(self.swept, tiles=self.layout)  # older pickles lack the tiles
+        if self.located is not None:
+            return self.located(self.layout)
         earned = np.array([term in self.terms for term in self.scores])
         return map_tiles(self.layout, self.region_scores, earned, self.exclusive)
 
-    def _required_map(self) -> Localizer | SlideMap:
+    def _required_map(self) -> PictureMap | SlideMap:
         if self._map is not None:
             return self._map
         if self.parts:
@@ -73,9 +79,9 @@ class Annotation:
         raise InputError(f"{self.name} is a bag of features, so it has no pixels")
 
     @property
-    def localizer(self) -> Localizer:
+    def localizer(self) -> PictureMap:
         """What gives the mask and the maps of an image, at any size."""
-        if not isinstance(found := self._required_map(), Localizer):
+        if not isinstance(found := self._required_map(), PictureMap):
             raise InputError(f"{self.name} is a slide, and has a slide_map instead")
         return found
 
@@ -116,6 +122,11 @@ class Annotation:
         if None in tissue or self.areas is None:
             return None
         return {term: sum(tissue) * share for term, share in self.areas.items()}  # type: ignore[arg-type]
+
+    @cached_property
+    def not_outlined(self) -> list[str]:
+        """The terms that were given, but that no place in the mask has. Trust these calls less."""
+        return [] if self.areas is None else [term for term in self.terms if not self.areas[term]]
 
     def outlines(self) -> dict[str, Any]:
         """The `mask` as a GeoJSON FeatureCollection that QuPath imports, in the image's own pixels."""

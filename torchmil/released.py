@@ -19,6 +19,8 @@ MOVED = {
     "torchmil.inputs.images": "torchmil.sources.images",
     "torchmil.inputs.shards": "torchmil.sources.shards",
     "torchmil.learners.calibration": "torchmil.decisions.calibration",
+    "torchmil.localization.masks": "torchmil.localization.rule_masks",
+    "torchmil.localization.voting": "torchmil.localization.rule_masks",
     "torchmil.persistence": "torchmil.annotator.model",
     "torchmil.slides.maps": "torchmil.localization.slide_maps",
 }

@@ -14,12 +14,16 @@ from torchmil.annotation import Annotation
 from torchmil.annotator import deciding, fitting
 from torchmil.annotator.exemplars import Exemplar, find_exemplars
 from torchmil.annotator.known_patients import KnownPatients
+from torchmil.annotator.lesions import lesion_column
+from torchmil.annotator.mask_fitting import MaskFit
 from torchmil.annotator.model import Model, read_model, write_model
 from torchmil.annotator.predicting import Predictor
 from torchmil.annotator.sweeping import Sweep
+from torchmil.decisions.known_instances import KnownInstances
 from torchmil.errors import InputError, OnError, check_count, reraise
 from torchmil.extraction import Batch, Stages
 from torchmil.io.atomic import PathLike
+from torchmil.localization.mask_model import MaskModel
 from torchmil.localization.region_model import RegionModel
 from torchmil.released import RENAMED_ATTRIBUTES
 from torchmil.runtime import Device, resolve_device
@@ -29,7 +33,7 @@ from torchmil.sources import Source, as_source
 from torchmil.sources.origins import Origin, common_origin
 
 # The parts of a `Model` that an Annotator keeps as fitted attributes, with an underscore at the end.
-_FITTED = [name for name in Model._fields if name not in ("seed", "top_k")]
+_FITTED = [name for name in Model._fields if name not in ("seed", "top_k", "lesion")]
 
 
 class Annotator(BaseEstimator):
@@ -49,6 +53,10 @@ class Annotator(BaseEstimator):
         task: "terms" gives an image any number of terms, and "classes" exactly one. "auto" takes classes
             when there are two or more terms and every labelled image has exactly one.
         top_k: if given, every image gets this many terms, whatever the thresholds. Rare terms are favoured.
+        lesion: a class that a slide gets if one solid patch of it has that class, whatever the majority says.
+            It applies when a model that was fitted on images goes across slides.
+        mask_steps: how long the head that draws the masks is trained. By default, up to 2,500 steps to suit
+            the data. With 0 there is no head, and masks follow the regions or tiles.
         size: images are worked on with their longer side at most this.
         batch_size: images per batch, by default to suit the device. It shrinks if memory runs out.
         device: "auto" takes a GPU if there is one.
@@ -64,7 +72,9 @@ class Annotator(BaseEstimator):
         learner_: the fitted learner.
         extractor_: the module from images to bags and regions, or None after fitting on plain bags.
         origin_: the encoder and the scale of the tiles that it was fitted on, as far as they are known.
-        region_model_: which regions are familiar and which term each shows, or None for plain bags.
+        region_model_: which regions are familiar, or None if the instances are no regions.
+        known_instances_: the same for tiles and plain bags.
+        mask_model_: what draws the masks, or None for bags without coordinates.
         exemplars_: the training regions that an `EBMIL` chose as prototypes.
         patients_: hashes of the training patients' ids, by which ``evaluate`` warns of a leak; or None.
     """
@@ -79,6 +89,8 @@ class Annotator(BaseEstimator):
     origin_: Origin | None = None
     region_model_: RegionModel | None = None
     patients_: KnownPatients | None = None
+    mask_model_: MaskModel | None = None
+    known_instances_: KnownInstances | None = None
 
     def __init__(
         self,
@@ -89,6 +101,8 @@ class Annotator(BaseEstimator):
         tiling: Tiling | None = None,
         task: str = "auto",
         top_k: int | None = None,
+        lesion: str | None = None,
+        mask_steps: int | None = None,
         size: int = 384,
         batch_size: int | None = None,
         device: Device = "auto",
@@ -106,9 +120,19 @@ class Annotator(BaseEstimator):
         self.task = task
         self.top_k = top_k
         self.tiling = tiling
+        self.lesion = lesion
+        self.mask_steps = mask_steps
 
     def fit(
-        self, images: Any, terms: Any, *, groups: Any = None, on_error: OnError | None = None, **training: Any
+        self,
+        images: Any,
+        terms: Any,
+        *,
+        groups: Any = None,
+        masks: PathLike | None = None,
+        mask_values: PathLike | None = None,
+        on_error: OnError | None = None,
+        **training: Any,
     ) -> Self:
         """Learn from one list of terms per image, or from `Labels`, a table's path or a dict by image name.
 
@@ -116,6 +140,9 @@ class Annotator(BaseEstimator):
 
         Args:
             groups: one name per entry of ``terms``, such as a patient; inner folds never split a group.
+            masks: a folder with outlines for any few of the inputs, named like them: PNG, QuPath GeoJSON or
+                ASAP XML. What they leave unmarked is unknown, so scribbles will do.
+            mask_values: a table of ``value,term`` for the values of PNG masks, or for outlines' classes.
             on_error: called with the position and the error of each unreadable image, which is then
                 left out. Without it, the error is raised.
             training: ``validation``, ``patience``, ``callback``, ``checkpoint`` and ``distributed``, for the
@@ -130,6 +157,7 @@ class Annotator(BaseEstimator):
         stages = Stages(**{name: getattr(self, name) for name in Stages._fields})
         extractor = source.new_extractor(stages)
         source = source.through(extractor, self.progress)
+        mask_fit = MaskFit(source, labelled, learner, masks, mask_values, self.mask_steps, self.seed)
         patients = KnownPatients.of(labelled)
         if isinstance(training.get("validation"), tuple | list):
             held_out, truth = training["validation"]
@@ -139,6 +167,7 @@ class Annotator(BaseEstimator):
         positions, bags = source.gather(labelled.positions, on_error or reraise)
         _, labels, groups = labelled.only(positions)
         model = fitting.fit_model(learner, bags, labels, groups, task, self.seed, extractor, **training)
+        model = model._replace(mask_model=mask_fit.fit(model, positions))
         exemplars = find_exemplars(learner, source, positions)
         origin = common_origin({source.names[i]: source.origin(i) for i in positions})
         return self._keep(model._replace(exemplars=exemplars, origin=origin, patients=patients))
@@ -149,7 +178,14 @@ class Annotator(BaseEstimator):
         names = () if model.extractor is None else ("segmenter", "features", "size", "tiling")
         stages = {name: getattr(model.extractor, name) for name in names}
         learner = clone(model.learner, safe=False)
-        annotator = cls(**stages, learner=learner, seed=model.seed, task=model.task, top_k=model.top_k)
+        annotator = cls(
+            **stages,
+            learner=learner,
+            seed=model.seed,
+            task=model.task,
+            top_k=model.top_k,
+            lesion=model.lesion,
+        )
         return cls._keep(annotator, model)
 
     def _keep(self, model: Model) -> Self:
@@ -250,8 +286,8 @@ class Annotator(BaseEstimator):
         if hasattr(self, "learner_"):
             if hasattr(self.learner_, "to"):
                 self.learner_.to(resolved)
-            if self.region_model_ is not None:
-                self.region_model_.to(resolved)
+            for module in model_of(self).modules.values():
+                module.to(resolved)
             if self.extractor_ is not None:
                 self.extractor_.place(resolved, self.batch_size)
         return self
@@ -284,12 +320,13 @@ def model_of(annotator: Annotator) -> Model:
     if not hasattr(annotator, "learner_"):
         raise NotFittedError("this Annotator is not fitted yet: call fit first")
     parts = {name: getattr(annotator, f"{name}_") for name in _FITTED}
-    return Model(**parts, seed=annotator.seed, top_k=annotator.top_k)
+    return Model(**parts, seed=annotator.seed, top_k=annotator.top_k, lesion=annotator.lesion)
 
 
 def prepare(annotator: Annotator, images: Any) -> tuple[Source, Predictor]:
     """The images as a source that is ready to be read, and the predictor for its bags."""
     model = model_of(annotator)
+    lesion_column(model)
     tiling = _slide_tiling(model.extractor, annotator.tiling)
     source = as_source(images).tiled(tiling)
     fitted_on_images = model.extractor is not None and model.extractor.tiling is None

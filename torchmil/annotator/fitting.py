@@ -14,6 +14,7 @@ from torchmil.annotator.model import Model
 from torchmil.bags import Bags
 from torchmil.bags.disk import DiskBags
 from torchmil.decisions.folds import encode_groups
+from torchmil.decisions.known_instances import fit_known_instances
 from torchmil.errors import InputError, listing, reraise
 from torchmil.extraction import Extractor
 from torchmil.io.labels import Labels
@@ -21,7 +22,7 @@ from torchmil.io.labels.headers import TERM_HEADERS
 from torchmil.io.tables import header_key
 from torchmil.learners.core.base import Learner
 from torchmil.learners.ensemble import Ensemble
-from torchmil.localization.region_model import fit_region_model
+from torchmil.localization.region_model import fit_region_model, learner_factor
 from torchmil.sources import Source
 from torchmil.tasks import Task, choose_task
 
@@ -109,7 +110,7 @@ def fit_model(
     extractor: Extractor | None = None,
     **training: Any,
 ) -> Model:
-    """Fit the learner, and then the model of regions. With an extractor, that learns to draw masks too."""
+    """Fit the learner, and learn which bags are familiar. The masks are left to `MaskFit`."""
     numbers = encode_groups(groups, len(labels))
     options = training if numbers is None else training | {"groups": numbers}
     if isinstance(learner, Learner):
@@ -118,5 +119,18 @@ def fit_model(
         learner.fit(bags, labels.matrix, terms=labels.terms, **options)
     else:
         learner.fit(bags.read_bags(slice(None)), labels.matrix, **options)
-    regions = fit_region_model(learner, bags, labels.matrix, numbers, extractor, seed)
-    return Model(learner, labels.terms, extractor, seed=seed, task=task.name, region_model=regions)
+    regions = fit_region_model(learner, bags, labels.matrix, numbers, seed)
+    known = None
+    if regions is None and isinstance(learner, Learner):
+        known = fit_known_instances(
+            bags, learner.centre_.float(), learner_factor(learner, bags), numbers, seed
+        )
+    return Model(
+        learner,
+        labels.terms,
+        extractor,
+        seed=seed,
+        task=task.name,
+        region_model=regions,
+        known_instances=known,
+    )

@@ -1,6 +1,7 @@
 """What a fitted Annotator is made of, and its model file."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import torch
@@ -8,16 +9,18 @@ from torch import Tensor
 
 from torchmil.annotator.exemplars import Exemplar
 from torchmil.annotator.known_patients import KnownPatients
+from torchmil.decisions.known_instances import KnownInstances
 from torchmil.errors import InputError, one_line
 from torchmil.extraction import Extractor, files
 from torchmil.io.atomic import PathLike
 from torchmil.io.model_files import Record, read_file, write_file
 from torchmil.learners import LEARNERS
 from torchmil.learners.core.files import restore_learner
+from torchmil.localization.mask_model import MaskModel, MaskSettings
 from torchmil.localization.region_model import RegionModel
 from torchmil.runtime import is_out_of_memory
 
-_SETTINGS = ("seed", "task", "top_k", "by_threshold", "origin")  # format 1 has only the first
+_SETTINGS = ("seed", "task", "top_k", "by_threshold", "origin", "lesion")  # format 1 has only the first
 
 
 class Model(NamedTuple):
@@ -34,6 +37,15 @@ class Model(NamedTuple):
     origin: dict[str, Any] | None = None  # the encoder and the scale of its training tiles
     region_model: RegionModel | None = None
     patients: KnownPatients | None = None
+    mask_model: MaskModel | None = None  # without one, masks follow the rules of format 2
+    known_instances: KnownInstances | None = None  # for bags whose instances are no regions
+    lesion: str | None = None
+
+    @property
+    def modules(self) -> dict[str, torch.nn.Module]:
+        """The parts that have weights, beside the learner and the extractor, by their prefixes in a file."""
+        parts = {"regions.": self.region_model, "masks.": self.mask_model, "known.": self.known_instances}
+        return {prefix: part for prefix, part in parts.items() if part is not None}
 
 
 def write_model(path: PathLike, model: Model) -> None:
@@ -42,8 +54,8 @@ def write_model(path: PathLike, model: Model) -> None:
     tensors = dict(model.learner.state_dict(prefix="learner."))
     if model.extractor is not None:
         tensors |= model.extractor.state_dict(prefix="extractor.")
-    if model.region_model is not None:
-        tensors |= model.region_model.state_dict(prefix="regions.")
+    for prefix, module in model.modules.items():
+        tensors |= module.state_dict(prefix=prefix)
     if model.patients is not None:
         tensors["patients"] = torch.from_numpy(model.patients.digests)
     for i, exemplar in enumerate(model.exemplars):
@@ -55,6 +67,7 @@ def write_model(path: PathLike, model: Model) -> None:
         "learner": LEARNERS.describe(model.learner),
         "extractor": model.extractor and files.describe(model.extractor),
         "exemplars": [exemplar._replace(picture=None)._asdict() for exemplar in model.exemplars],
+        "masks": model.mask_model and asdict(model.mask_model.settings),
         "patient_columns": model.patients and model.patients.columns,
     }
     write_file(path, "annotator", record, tensors)
@@ -86,6 +99,9 @@ def _model(record: Record, tensors: dict[str, Tensor], segmenter: Any, features:
     patients = None
     if "patients" in tensors:
         patients = KnownPatients(record["patient_columns"], tensors["patients"].numpy())
+    mask_model = None
+    if record.get("masks"):
+        mask_model = MaskModel.restore(MaskSettings(**record["masks"]), _within(tensors, "masks."))
     return Model(
         restore_learner(record["learner"], _within(tensors, "learner."), learner),
         record["terms"],
@@ -95,4 +111,6 @@ def _model(record: Record, tensors: dict[str, Tensor], segmenter: Any, features:
         **{name: record[name] for name in _SETTINGS if name in record},
         region_model=RegionModel(state) if (state := _within(tensors, "regions.")) else None,
         patients=patients,
+        mask_model=mask_model,
+        known_instances=KnownInstances(state) if (state := _within(tensors, "known.")) else None,
     )

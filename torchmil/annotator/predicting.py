@@ -14,11 +14,13 @@ from torchmil.annotator.deciding import decide, ranked
 from torchmil.annotator.model import Model
 from torchmil.bags import Bags, BagStore
 from torchmil.bags.layouts import RegionMap
-from torchmil.errors import InputError
+from torchmil.errors import InputError, listing
 from torchmil.extraction import Batch, View
 from torchmil.learners.core.base import Learner
-from torchmil.localization.masks import Localizer
-from torchmil.localization.voting import Vote
+from torchmil.localization.image_map import ImageMap
+from torchmil.localization.picture_map import PictureMap
+from torchmil.localization.rule_masks import Localizer, Vote
+from torchmil.localization.tile_map import TileMapper
 from torchmil.runtime.arrays import to_numpy
 from torchmil.sources import Source
 from torchmil.sources.origins import origin_differences
@@ -26,11 +28,18 @@ from torchmil.tasks import TASKS
 
 
 class Scores(NamedTuple):
-    """``(B, T)`` confidences, ``(instances, T)`` scores, and which bags are unlike any in training."""
+    """What a model says of some bags.
+
+    Attributes:
+        confidences, instances: ``(B, T)`` and ``(instances, T)``.
+        unfamiliar: which bags are unlike any in training.
+        prior: ``(instances, T + 1)`` for the masks, if the model has a `MaskModel`.
+    """
 
     confidences: np.ndarray
     instances: np.ndarray
     unfamiliar: np.ndarray
+    prior: np.ndarray | None = None
 
 
 class Predictor:
@@ -62,17 +71,26 @@ class Predictor:
         given = bags if isinstance(learner, Learner) else bags.read_bags(slice(None))
         return self._link(learner.predict_proba(given), self._unfamiliar(bags))
 
-    def scores(self, bags: Bags) -> Scores:
+    def scores(self, batch: Batch) -> Scores:
+        bags = batch.bags
         learner = self.model.learner
         if isinstance(learner, Learner):
             probabilities, instances = learner.predict_with_instances(bags)
         else:
             probabilities = learner.predict_proba(bags)
             instances = np.concatenate([to_numpy(part) for part in learner.instance_scores(bags)])
-        if self.model.region_model is not None:
-            instances = self.model.region_model.refine(bags, instances)
+        regions = self.model.region_model
+        masks = self.model.mask_model
+        prior = None if masks is None else masks.prior(batch.by_file, regions)
+        if regions is not None:
+            instances = regions.refine(bags, instances, prior)
+        elif prior is not None:
+            instances = (instances.to(prior.device) * prior[:, :-1]).sqrt()
         unfamiliar = self._unfamiliar(bags)
-        return Scores(self._link(probabilities, unfamiliar), self._term_columns(instances), unfamiliar)
+        confidences = self._link(probabilities, unfamiliar)
+        return Scores(
+            confidences, self._term_columns(instances), unfamiliar, None if prior is None else to_numpy(prior)
+        )
 
     def looks(self, bags: Bags) -> Tensor:
         """``(B, D)`` vectors that are close for bags that are alike."""
@@ -83,16 +101,16 @@ class Predictor:
         if not isinstance(learner := self.model.learner, Learner):
             return np.zeros(len(batch.bags), dtype=bool)
         seen = learner.recognizes(batch.bags)
-        if sizes := [part.size for view in batch.views for part in view.parts]:
+        if any(view.parts for view in batch.views):
             owners = np.repeat(np.arange(len(seen)), [len(view.parts) for view in batch.views])
-            seen[owners[learner.recognizes(batch.bags.regroup(sizes))]] = True
+            seen[owners[learner.recognizes(batch.by_file)]] = True
         return seen
 
     def annotate(self, source: Source, batches: Iterable[Batch]) -> Iterator[tuple[int, Annotation]]:
         """Each input's position and annotation."""
         for batch in batches:
             self.check(source, batch)
-            found = self.scores(batch.bags)
+            found = self.scores(batch)
             seen = self.seen_in_training(batch)
             terms = ranked(self.model, found.confidences, decide(self.model, found.confidences))
             coords = None if batch.bags.coords is None else to_numpy(batch.bags.coords)
@@ -109,9 +127,10 @@ class Predictor:
                     exclusive=self.task.exclusive,
                     unfamiliar=bool(found.unfamiliar[i]),
                 )
-                yield position, self._with_view(answer, batch.views[i])
+                prior = None if found.prior is None else found.prior[rows]
+                yield position, self._with_view(answer, batch.views[i], prior)
 
-    def _with_view(self, answer: Annotation, view: View) -> Annotation:
+    def _with_view(self, answer: Annotation, view: View, prior: np.ndarray | None) -> Annotation:
         """Give an annotation, and each of its parts, the layout and the picture that its maps will need."""
         parts = []
         start = 0
@@ -119,9 +138,9 @@ class Predictor:
             rows = slice(start, start + size)
             coords = None if answer.coords is None else answer.coords[rows]
             part = replace(answer, name=name, region_scores=answer.region_scores[rows], coords=coords)
-            parts.append(self._with_view(part, part_view))
+            parts.append(self._with_view(part, part_view, None if prior is None else prior[rows]))
             start += size
-        located = self._localizer(answer, view)
+        located = self._locate(answer, view, prior)
         return replace(
             answer,
             layout=view.layout,
@@ -131,7 +150,20 @@ class Predictor:
             parts=tuple(parts),
         )
 
-    def _localizer(self, answer: Annotation, view: View) -> Localizer | None:
+    def _locate(
+        self, answer: Annotation, view: View, prior: np.ndarray | None
+    ) -> PictureMap | TileMapper | None:
+        """What will make the input's map, when someone asks for it."""
+        earned = [] if answer.unfamiliar else sorted(map(self.model.terms.index, answer.terms))
+        masks = self.model.mask_model
+        if masks is None or prior is None:
+            return self._by_rules(answer, view, earned)
+        if isinstance(view.layout, RegionMap):
+            confidences = np.array(list(answer.scores.values()))
+            return ImageMap(masks, view, prior, answer.region_scores, confidences, earned)
+        return None if view.layout is None else TileMapper(masks, prior, earned)
+
+    def _by_rules(self, answer: Annotation, view: View, earned: list[int]) -> Localizer | None:
         if not isinstance(view.layout, RegionMap):
             return None
         extractor: Any = self.model.extractor
@@ -139,7 +171,6 @@ class Predictor:
         vote = None
         if view.cells is not None and regions is not None and regions.has_head:
             vote = Vote(extractor.segmenter, extractor.features, regions, view.cells)
-        earned = [] if answer.unfamiliar else sorted(map(self.model.terms.index, answer.terms))
         glass_counts = regions is not None and bool(regions.glass_counts)
         return Localizer(
             view.layout, answer.region_scores, earned, view.picture, view.original, vote, glass_counts
@@ -155,5 +186,14 @@ class Predictor:
         return self.task.discount(linked.numpy(), unfamiliar)
 
     def _unfamiliar(self, bags: BagStore) -> np.ndarray:
-        regions = self.model.region_model
-        return np.zeros(len(bags), dtype=bool) if regions is None else regions.unfamiliar(bags)
+        known = self.model.region_model or self.model.known_instances
+        return np.zeros(len(bags), dtype=bool) if known is None else known.unfamiliar(bags)
+
+
+def warn_of_unfamiliar(names: list[str], total: int) -> None:
+    if names:
+        warnings.warn(
+            f"{len(names)} of {total} are blank or unlike any training image, so their answers mean "
+            f"little: {listing(names)}",
+            stacklevel=2,
+        )

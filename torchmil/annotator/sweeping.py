@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchmil.annotation import Annotation
+from torchmil.annotator import lesions
 from torchmil.annotator.model import Model
 from torchmil.annotator.predicting import Predictor, Scores
 from torchmil.bags import Bags
+from torchmil.bags.layouts import Tiles
 from torchmil.errors import InputError, reraise
 from torchmil.extraction import Batch, View
 from torchmil.extraction.tile_reading import lay_tiles, read_tiles
@@ -23,14 +25,15 @@ from torchmil.sources import Images, Source
 
 _FIELDS_AT_ONCE = 64
 _SMALLEST_MAP = 32
+_MOSTLY = 0.9  # of its fields are unfamiliar, if a slide is
 _OVERLAP = 0.5  # unless the tiling names one
 
 
 class Sweep(Predictor):
     """Serves `Slides` both as their extractor and as their predictor.
 
-    A slide's bag has a row for each field: ``[the field's confidences | the whole slide's confidences]``.
-    The second half survives the merging of a patient's bags, so their slides' answers can be joined.
+    A slide's bag has a row for each field: the field's confidences, the whole slide's confidences, and
+    whether the slide is unfamiliar. The answers of a patient's slides can so be joined from the merged bag.
     """
 
     def __init__(self, model: Model, tiling: Tiling) -> None:
@@ -39,6 +42,7 @@ class Sweep(Predictor):
                 "this model was fitted on images without stain normalisation, so it cannot use it"
             )
         super().__init__(model)
+        self.lesion = lesions.lesion_column(model)
 
     def extract_slide(self, slide: Slide, tiling: Tiling, progress: Progress) -> tuple[Bags, View]:
         """Annotate each field as an image, and blend the fields' maps into the slide's."""
@@ -47,28 +51,50 @@ class Sweep(Predictor):
         blend = Blend(layout, tiling.size, len(self.model.terms))
         predictor = Predictor(self.model)
         rows: list[list[float]] = []
+        unfamiliar = 0
         batches = read_tiles(slide, layout, tiling.size, _FIELDS_AT_ONCE, torch.device("cpu"), progress)
         with closing(batches):
             for tiles in batches:
                 fields = Images(list(tiles)).through(self.model.extractor, False)
                 for _, field in predictor.annotate(fields, fields.read(range(len(fields)), reraise)):
-                    blend.add(layout.coords[len(rows)], *_maps(field, blend.side))
+                    blend.add(layout.coords[len(rows)], *self._maps(field, blend.side))
                     rows.append(list(field.scores.values()))
+                    unfamiliar += field.unfamiliar
         by_field = np.array(rows, dtype=np.float32)
-        of_slide = np.broadcast_to(self.task.pool(by_field), by_field.shape)
-        bag = Bags([np.hstack([by_field, of_slide])], coords=[layout.coords])
-        return bag, View(layout, swept=blend.result())
+        of_slide = np.append(self._pool(by_field, layout), unfamiliar >= _MOSTLY * len(rows))
+        table = np.hstack([by_field, np.tile(of_slide, (len(rows), 1))], dtype=np.float32)
+        return Bags([table], coords=[layout.coords]), View(layout, swept=blend.result())
+
+    def _pool(self, fields: np.ndarray, layout: Tiles) -> np.ndarray:
+        """The slide's confidences. Among classes the majority decides, unless one is the lesion."""
+        confidences = self.task.pool(fields)
+        if not self.task.exclusive:
+            return confidences
+        solid = lesions.solid_confidences(fields, layout)
+        if self.lesion is not None:
+            return lesions.raised(confidences, self.lesion, solid[self.lesion])
+        lesions.warn_of_hidden_lesion(
+            layout.slide, self.model.terms, fields, solid, int(confidences.argmax())
+        )
+        return confidences
 
     def check(self, source: Source, batch: Batch) -> None:
         """The fields were checked as they were annotated."""
 
     def confidences(self, bags: Bags) -> np.ndarray:
-        by_slide = (bag.chunk(2, 1)[1].double().numpy() for bag in bags)
-        return np.stack(list(map(self.task.join_slides, by_slide)), dtype=np.float32)
+        joined = []
+        for bag in bags:
+            slides = bag[:, len(self.model.terms) : -1].double().numpy()
+            confidences = self.task.join_slides(slides)
+            if self.lesion is not None:  # on any one of a patient's slides
+                confidences = lesions.raised(confidences, self.lesion, slides[:, self.lesion].max())
+            joined.append(confidences)
+        return np.stack(joined, dtype=np.float32)
 
-    def scores(self, bags: Bags) -> Scores:
-        by_field = bags.instances.chunk(2, 1)[0].numpy()
-        return Scores(self.confidences(bags), by_field, np.zeros(len(bags), dtype=bool))
+    def scores(self, batch: Batch) -> Scores:
+        by_field = batch.bags.instances[:, : len(self.model.terms)].numpy()
+        unfamiliar = np.array([bool(bag[:, -1].all()) for bag in batch.bags])
+        return Scores(self.confidences(batch.bags), by_field, unfamiliar)
 
     def looks(self, bags: Bags) -> Tensor:
         return torch.stack([bag.mean(0) for bag in bags])
@@ -76,11 +102,18 @@ class Sweep(Predictor):
     def seen_in_training(self, batch: Batch) -> np.ndarray:
         return np.zeros(len(batch.bags), dtype=bool)
 
-
-def _maps(field: Annotation, side: int) -> tuple[np.ndarray, np.ndarray]:
-    """A field's ``(terms, side, side)`` scores, and the share of each cell that its mask gives each term."""
-    drawn = max(side, _SMALLEST_MAP)
-    scores = np.stack([field.localizer.term_map(column, drawn, drawn) for column in range(len(field.scores))])
-    votes = field.localizer.mask(drawn, drawn) == np.arange(len(scores))[:, None, None]
-    both = F.adaptive_avg_pool2d(torch.from_numpy(np.stack([scores, votes], dtype=np.float32)), side).numpy()
-    return both[0], both[1]
+    def _maps(self, field: Annotation, side: int) -> tuple[np.ndarray, np.ndarray]:
+        """A field's ``(terms, side, side)`` scores, and its votes for the slide's mask."""
+        found = field.localizer
+        terms = len(self.model.terms)
+        drawn = max(side, _SMALLEST_MAP)
+        if self.model.mask_model is None:
+            scores = np.stack([found.term_map(column, drawn, drawn) for column in range(terms)])
+            votes = found.mask(drawn, drawn) == np.arange(terms)[:, None, None]
+        else:
+            scores = np.zeros((terms, drawn, drawn))
+            for column in found.earned:
+                scores[column] = found.term_map(column, drawn, drawn)
+            votes = scores
+        both = F.adaptive_avg_pool2d(torch.from_numpy(np.stack([scores, votes], dtype=np.float32)), side)
+        return both[0].numpy(), both[1].numpy()

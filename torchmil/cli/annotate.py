@@ -9,6 +9,7 @@ from torchmil.cli.options import (
     Coverage,
     Device,
     InputOptions,
+    Lesion,
     ModelFile,
     ReportFile,
     Seed,
@@ -35,6 +36,7 @@ def annotate(
         Path | None, file_option("A CSV of every instance's scores and coordinates.")
     ] = None,
     top_k: TopK = None,
+    lesion: Lesion = None,
     coverage: Coverage = None,
     device: Device = "auto",
     seed: Seed = 0,
@@ -59,8 +61,8 @@ def annotate(
     outputs = Outputs(out, instances, overlays, report, masks, outlines, areas, None if full_size else 640)
     with join_ranks(device) as ranks:
         source = open_unlabelled(inputs)
-        annotator = open_model(model, source, inputs, ranks.device, top_k)
-        if not (overlays or masks or outlines or areas or report):
+        annotator = open_model(model, source, inputs, ranks.device, top_k, lesion)
+        if not outputs.show_masks:
             warn_of_no_effect(
                 placing(source, inputs), "without a map, such as --outlines DIR or --report FILE"
             )

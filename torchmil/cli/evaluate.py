@@ -11,6 +11,8 @@ from torchmil.cli.options import (
     Groups,
     InputOptions,
     Json,
+    Lesion,
+    MaskValues,
     ModelFile,
     ReportFile,
     Seed,
@@ -24,11 +26,12 @@ def evaluate(
     model: ModelFile,
     inputs: InputOptions,
     masks: Annotated[
-        Path | None, Option(help="A folder of masks or GeoJSON, named like their images.")
+        Path | None, Option(help="A folder of masks, GeoJSON or ASAP XML, named like their images.")
     ] = None,
-    mask_values: Annotated[Path | None, Option(help="A table of value,term for the masks.")] = None,
+    mask_values: MaskValues = None,
     groups: Groups = None,
     top_k: TopK = None,
+    lesion: Lesion = None,
     coverage: Coverage = None,
     as_json: Json = False,
     report: ReportFile = None,
@@ -45,7 +48,7 @@ def evaluate(
         raise InputError("--masks and --mask-values go together")
     check_outputs([report], model, mask_values, *inputs.paths)
     source, labels = open_labelled(inputs)
-    annotator = open_model(model, source, inputs, device, top_k)
+    annotator = open_model(model, source, inputs, device, top_k, lesion)
     if not (masks or report):
         warn_of_no_effect(placing(source, inputs), "without --masks DIR or --report FILE")
     page = Report(annotator)

@@ -13,6 +13,7 @@ from torchmil.cli.options import (
     Features,
     Groups,
     InputOptions,
+    MaskValues,
     Seed,
     TaskName,
     file_option,
@@ -36,6 +37,18 @@ def fit(
     features: Features = None,
     task: TaskName = "auto",
     groups: Groups = None,
+    masks: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="Outlines for any few of the inputs, named like them: PNG, GeoJSON or ASAP XML.",
+        ),
+    ] = None,
+    mask_values: MaskValues = None,
+    mask_steps: Annotated[
+        int | None,
+        Option(min=0, help="How long to train the head that draws masks; 0 for none. [default: up to 2500]"),
+    ] = None,
     device: Device = "auto",
     seed: Seed = 0,
 ) -> None:
@@ -46,7 +59,7 @@ def fit(
     from torchmil.runtime.ranks import join_ranks
     from torchmil.tasks import TASKS
 
-    check_outputs([out, training.checkpoint], training.table, *inputs.paths)
+    check_outputs([out, training.checkpoint], training.table, mask_values, *inputs.paths)
     model = learner_named(learner).set_params(seed=seed)
     training.configure(model)
     with join_ranks(device) as ranks:
@@ -67,9 +80,17 @@ def fit(
             arguments["validation"] = open_labelled(replace(inputs, labels=training.table))
             _check_apart((source, labels), arguments["validation"])
         failures = Failures(quiet=not leader)
-        annotator = Annotator(**stages, learner=model, task=task, device=ranks.device, progress=leader)
+        annotator = Annotator(
+            **stages, learner=model, task=task, mask_steps=mask_steps, device=ranks.device, progress=leader
+        )
         annotator.fit(
-            source, labels, groups=groups_of(labels, groups, FLATTERING_FOLDS), on_error=failures, **arguments
+            source,
+            labels,
+            groups=groups_of(labels, groups, FLATTERING_FOLDS),
+            masks=masks,
+            mask_values=mask_values,
+            on_error=failures,
+            **arguments,
         )
     if not leader:
         return

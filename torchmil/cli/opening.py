@@ -168,15 +168,20 @@ def _segmenter(cut: CutOptions, seed: int) -> Any:
         return default_cut(seed, cut.regions)
     if name == "ncut" and cut.affinity is None:  # these flags keep the meaning that they were released with
         warnings.warn(
-            f"{named[0]} without --affinity cuts on colour, which is not the default cut and trains no head "
-            "for the masks; add --affinity features for that, or --affinity colour to confirm",
+            f"{named[0]} without --affinity cuts on colour, which is not the default cut; "
+            "add --affinity features for that, or --affinity colour to confirm",
             stacklevel=2,
         )
     return SEGMENTERS[name](seed=seed, **({"regions": cut.regions} if cut.regions else {}))
 
 
 def open_model(
-    path: Path, source: Source, options: InputOptions, device: Device, top_k: int | None = None
+    path: Path,
+    source: Source,
+    options: InputOptions,
+    device: Device,
+    top_k: int | None = None,
+    lesion: str | None = None,
 ) -> Annotator:
     """Load a fitted model, and tell it and the source what the options say of the slides."""
     model = load(path, "cpu")
@@ -188,6 +193,10 @@ def open_model(
         options = replace(options, slide_mpp=None)
     tiling = _asked_tiling(source, options, model.tiling)
     model.set_params(tiling=tiling, top_k=top_k or model.top_k, batch_size=options.batch_size, progress=True)
+    if lesion is not None:
+        model.set_params(lesion=lesion)
+        if tiling is None or not source.has_pixels or getattr(model.extractor_, "tiling", None):
+            warn_of_no_effect(["--lesion"], "unless a model that was fitted on images goes across slides")
     return model.to(device)
 
 

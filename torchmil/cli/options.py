@@ -128,6 +128,16 @@ TaskName = Annotated[
 TopK = Annotated[
     int | None, Option(min=1, metavar="K", help="Give each image its K best terms, whatever the thresholds.")
 ]
+Lesion = Annotated[
+    str | None,
+    Option(
+        metavar="CLASS", help="Give a slide this class if one solid patch has it, whatever the majority says."
+    ),
+]
+MaskValues = Annotated[
+    Path | None,
+    Option(help="A table of value,term: what the masks' values or the outlines' classes stand for."),
+]
 Coverage = Annotated[
     float | None,
     Option(metavar="P", help="Also give each image a set that holds this share of the truth, such as 0.9."),

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torchmil.bags.layouts import enlarge
 from torchmil.colors import HEAT, Color, term_color
 from torchmil.drawing.captions import Caption, shorten
-from torchmil.localization.masks import Localizer
+from torchmil.localization.picture_map import PictureMap
 
 _MOST_LABELS = 8
 _HEAT_OPACITY, _PAPER = 0.6, (255, 255, 255, 215)
@@ -34,7 +34,7 @@ def _borders(labels: np.ndarray, thickness: int) -> np.ndarray:
     return np.asarray(np.any([labels != neighbour for neighbour in neighbours], axis=0))
 
 
-def image_overlay(found: Localizer, caption: Caption, side: int | None) -> Image.Image:
+def image_overlay(found: PictureMap, caption: Caption, side: int | None) -> Image.Image:
     """The mask as outlines with a light fill, a dot on each term's best region, and a legend."""
     picture, regions = found.canvas(side)
     mask = enlarge(torch.from_numpy(found.full_mask), picture.height, picture.width).numpy()
@@ -48,7 +48,8 @@ def image_overlay(found: Localizer, caption: Caption, side: int | None) -> Image
         column = caption.column(term)
         if (witness := (regions == found.region_scores[:, column].argmax()) & (mask == column)).any():
             ImageDraw.Draw(picture).circle(_innermost_point(witness), 3 * unit, term_color(column), "black")
-        rows.append((f"{shorten(term)} {caption.scores[term]:.2f}, {shares[column]:.0%}", term_color(column)))
+        share = f"{shares[column]:.0%}" if shares[column] else "not outlined"
+        rows.append((f"{shorten(term)} {caption.scores[term]:.2f}, {share}", term_color(column)))
     if hidden := len(caption.terms) - len(rows):
         rows.append((f"and {hidden} more", None))
     if caption.unfamiliar or not rows:
@@ -57,7 +58,7 @@ def image_overlay(found: Localizer, caption: Caption, side: int | None) -> Image
     return picture
 
 
-def image_heat_map(found: Localizer, column: int, side: int | None) -> Image.Image:
+def image_heat_map(found: PictureMap, column: int, side: int | None) -> Image.Image:
     """The image coloured by one term's scores, with a colour bar."""
     picture = found.canvas(side)[0]
     scores = Image.fromarray(np.rint(found.term_map(column, *found.picture_shape) * 255).astype(np.uint8))

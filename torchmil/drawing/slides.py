@@ -2,8 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,29 +10,11 @@ from PIL import Image
 from torchmil.colors import HEAT, term_color
 from torchmil.drawing.captions import Caption, shorten
 from torchmil.errors import InputError
-from torchmil.io.slides.opening import open_slide
 from torchmil.io.slides.slide import Slide
-from torchmil.localization.slide_maps import SlideMap
+from torchmil.localization.slide_maps import SlideMap, reopened
 
 _MOST_PANELS = 5
 _LARGEST_SIDE = 2048  # for a picture at the slide's "own size"
-
-
-@contextmanager
-def reopened(found: SlideMap) -> Iterator[Slide | None]:
-    """The map's slide, if it has one and the file is still what it was."""
-    tiles = found.tiles
-    if tiles.slide is None:
-        yield None
-        return
-    try:
-        slide = open_slide(tiles.slide)
-    except InputError as error:
-        warnings.warn(f"{error}; its maps get no picture", stacklevel=2)
-        yield None
-        return
-    with slide:
-        yield slide if slide.size == tiles.slide_size else None
 
 
 def backdrop(slide: Slide | None, found: SlideMap, side: int) -> Image.Image:
@@ -61,7 +41,7 @@ def slide_panels(found: SlideMap, caption: Caption, terms: list[str | None], sid
     from matplotlib.figure import Figure
 
     side = side or _LARGEST_SIDE
-    with reopened(found) as slide:
+    with reopened(found.tiles) as slide:
         picture = backdrop(slide, found, side)
     columns = min(3, len(terms))
     rows = -(-len(terms) // columns)
@@ -96,6 +76,8 @@ def _heat(axes: Any, found: SlideMap, caption: Caption, term: str, picture: Imag
     axes.imshow(scores, colours, vmin=0, vmax=1, alpha=0.65, interpolation="nearest")
     axes.figure.colorbar(ScalarMappable(cmap=colours), cax=axes.inset_axes((1.02, 0, 0.03, 1)))
     share = found.shares()[column]
+    if term in caption.terms and not share:
+        return f"{shorten(term)} {caption.scores[term]:.2f}: called, but not outlined"
     area = "" if found.tissue_mm2 is None else f", {share * found.tissue_mm2:.3g} mm²"
     return f"{shorten(term)} {caption.scores[term]:.2f}: {share:.0%} of the tissue{area}"
 
@@ -114,7 +96,7 @@ def _outlines(axes: Any, found: SlideMap, caption: Caption, picture: Image.Image
     if keys:
         for text in axes.legend(list(keys)[:8], list(keys.values())[:8], loc="upper right").get_texts():
             text.set_parse_math(False)
-    return shorten(caption.name)
+    return shorten(caption.name) + ": unlike the training slides" * caption.unfamiliar
 
 
 def _scale_bar(axes: Any, found: SlideMap, pixels: int) -> None:

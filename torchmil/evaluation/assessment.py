@@ -12,6 +12,7 @@ from torchmil.annotation import Annotation
 from torchmil.annotator import Annotator
 from torchmil.annotator.deciding import check_decisions
 from torchmil.annotator.estimator import prepare
+from torchmil.annotator.predicting import warn_of_unfamiliar
 from torchmil.decisions.folds import encode_groups
 from torchmil.errors import InputError, OnError, listing, reraise
 from torchmil.evaluation.masks import MaskScorer
@@ -56,15 +57,19 @@ def assess(
         scorer = MaskScorer(terms, true_masks.values)
     confidences = {}
     seen = []
+    unfamiliar = []
     batches = source.stream(labelled.positions, on_error or reraise, "annotating")
     for position, annotation in predictor.annotate(source, batches):
         confidences[position] = list(annotation.scores.values())
         seen.append(annotation.seen_in_training)
+        if annotation.unfamiliar:
+            unfamiliar.append(annotation.name)
         for part in (annotation.parts or [annotation]) if masks else ():
             scorer.add(part, true_masks.read(part), None if annotation.parts else truth[position])
         if observe is not None:
             observe(annotation, truth[position])
     read = labelled.only(list(confidences))
+    warn_of_unfamiliar(unfamiliar, len(confidences))
     confidence = np.array(list(confidences.values()), dtype=np.float32)
     scores = summarize(
         [truth[position] for position in confidences],

@@ -16,7 +16,7 @@ class View(NamedTuple):
         layout: where its instances lie.
         picture: an image at the working size.
         original: that image's file or array, for borders at its own resolution.
-        cells: its networks' maps, where the cut shared them.
+        cells: its networks' last maps and the first backbone's early ones, where the cut shared them.
         swept: the `SlideMap` of a slide that a model of images went across.
         parts: a patient's files, in the order of their instances in the bag.
     """
@@ -47,3 +47,9 @@ class Batch(NamedTuple):
     @property
     def layouts(self) -> list[Layout | None]:
         return [view.layout for view in self.views]
+
+    @property
+    def by_file(self) -> Bags:
+        """The bags, with each patient's split into those of their files."""
+        sizes = [part.size for view in self.views for part in view.parts]
+        return self.bags.regroup(sizes) if sizes else self.bags

@@ -14,6 +14,7 @@ from torchmil.errors import OnError, reraise
 from torchmil.extraction.batches import Batch, View
 from torchmil.extraction.pipeline import Extractor
 from torchmil.extraction.prefetch import Window, prefetch
+from torchmil.features.early_maps import early_maps
 from torchmil.runtime import shrinking, spans
 
 
@@ -43,8 +44,10 @@ def _extract(extractor: Extractor, window: Window, images: Any) -> Batch:
         cells = []
         for _, pixels in window.stacks:
             for batch in pixels.tensor_split(-(-len(pixels) // batch_size)):
-                bags, cut, maps = extractor.with_maps(batch)
-                maps = {name: each.to("cpu", torch.bfloat16) for name, each in maps.items()}
+                with early_maps(extractor.features, *batch.shape[2:]) as early:
+                    bags, cut, maps = extractor.with_maps(batch)
+                if maps:
+                    maps = {name: each.to("cpu", torch.bfloat16) for name, each in (maps | early).items()}
                 cells += [{name: each[i].clone() for name, each in maps.items()} for i in range(len(batch))]
                 parts.append(bags)
                 regions += cut.to(torch.uint8 if bags.host_sizes.max() <= 256 else torch.int32).cpu()

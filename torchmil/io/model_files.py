@@ -17,7 +17,7 @@ from torchmil.io.atomic import PathLike, write_bytes
 from torchmil.io.limits import MAX_HEADER_BYTES
 from torchmil.version import __version__
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _KEY = "torchmil"  # a single key, since safetensors writes several in random order
 Record = dict[str, Any]
 

@@ -12,6 +12,7 @@ from torchmil.annotation import Annotation
 from torchmil.annotator import Annotator
 from torchmil.annotator.deciding import check_decisions
 from torchmil.annotator.estimator import prepare
+from torchmil.annotator.predicting import warn_of_unfamiliar
 from torchmil.errors import InputError, OnError, listing
 from torchmil.report.html_report import Report
 from torchmil.report.image_files import ImageFiles
@@ -33,6 +34,10 @@ class Outputs:
     outlines: Path | None = None
     areas: bool = False  # whether the predictions have each term's share of the image
     overlay_side: int | None = 640
+
+    @property
+    def show_masks(self) -> bool:
+        return bool(self.overlays or self.masks or self.outlines or self.areas or self.report)
 
 
 class _Block(NamedTuple):
@@ -80,6 +85,7 @@ def write_annotations(
     done = 0
     errors: list[InputError] = []
     unfamiliar: list[str] = []
+    not_outlined: list[str] = []
     sets: dict[Annotation, list[str]] = {}
     set_of = None if coverage is None else sets.pop
     mm2 = outputs.areas and not source.parts.has_regions
@@ -95,6 +101,8 @@ def write_annotations(
                 confidences = [list(result.scores.values()) for result in results]
                 sets.update(zip(results, annotator.sets_from(confidences, coverage)))
             unfamiliar += [result.name for result in results if result.unfamiliar]
+            if outputs.show_masks:
+                not_outlined += [f"{each.name} ({term})" for each in results for term in each.not_outlined]
             for write in writers:
                 for result in results:
                     write(result)
@@ -102,10 +110,11 @@ def write_annotations(
             bar.update(len(results) + len(failures))
         if not ranks.first(lambda: done):
             raise InputError(f"{source.where}: nothing could be read")
-    if unfamiliar:
+    warn_of_unfamiliar(unfamiliar, done)
+    if not_outlined:
         warnings.warn(
-            f"{len(unfamiliar)} of {done} are blank or unlike any training image, so their answers mean "
-            f"little: {listing(unfamiliar)}",
+            f"{len(not_outlined)} terms were called although no place was outlined for them, so check these "
+            f"by eye: {listing(not_outlined)}",
             stacklevel=2,
         )
     if leader:
@@ -123,6 +132,10 @@ def _for_rank_zero(result: Annotation, outputs: Outputs) -> Annotation:
     light = replace(result, located=None, parts=parts)
     if not outputs.report:
         light = replace(light, layout=None, source=None, swept=None)
+    elif result.slide_map is not None:
+        light = replace(light, swept=result.slide_map)
+    if outputs.show_masks:
+        light.not_outlined = [] if result.unfamiliar else result.not_outlined
     if outputs.areas:
         light.areas = result.areas
         light.areas_mm2 = result.areas_mm2

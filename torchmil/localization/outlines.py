@@ -1,5 +1,7 @@
 """A mask as polygons, in the GeoJSON that QuPath imports."""
 
+import hashlib
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +9,7 @@ import numpy as np
 
 from torchmil.colors import term_color
 
+_SEAL = "torchmil_digest"
 _TOLERANCE = 0.6  # pixels of the mask that a simplified border may stray by
 
 
@@ -54,7 +57,16 @@ def outlines(
                         "properties": properties,
                     }
                 )
-    return {"type": "FeatureCollection", "features": features}
+    return {"type": "FeatureCollection", "features": features, _SEAL: _digest(features)}
+
+
+def is_untouched(content: Any) -> bool:
+    """Whether parsed GeoJSON is just as `outlines` made it. QuPath's export of it is not."""
+    return isinstance(content, dict) and content.get(_SEAL) == _digest(content.get("features"))
+
+
+def _digest(features: Any) -> str:
+    return hashlib.sha256(json.dumps(features, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _polygons(inside: np.ndarray) -> list[Any]:

@@ -1,4 +1,4 @@
-"""What a model knows about regions beyond its learner: which are familiar, and which term each shows."""
+"""Which regions are familiar to a model, and which are bare glass."""
 
 from typing import Any
 
@@ -11,25 +11,24 @@ from torchmil.features.glass import GLASS_WEIGHT
 from torchmil.functional.segments import bag_max, bag_sum, spread
 from torchmil.kernels.tiles import squared_distance
 from torchmil.learners.core.base import Learner
-from torchmil.learners.core.scaling import area_means, area_shares
-from torchmil.localization.self_training import train_head
+from torchmil.learners.core.scaling import area_shares
+from torchmil.localization.instance_classifier import in_context
 from torchmil.runtime import full_precision, upload
 
 _MOST_REGIONS = 24_000  # that it is fitted on, or takes at once
 _KNOWN = 512  # regions kept to tell the familiar from the unfamiliar
 _MARGIN = 2.0  # on the squared distance that all but 1 in 200 training regions stay within
 _LEAST_FAMILIAR = 0.1  # of an image
-_CONTEXT = 0.5  # of its picture's mean is taken off a region, and with it much of the stain and the light
 
 
 class RegionModel(nn.Module):
-    """Tells familiar regions from unfamiliar ones, and scores regions for the masks.
+    """Tells familiar regions from unfamiliar ones.
 
     Attributes:
         centre, factor: the learner's scaling of the columns.
         known, limit: a region is familiar within this squared distance of one of these training regions.
         glass_counts: whether blank training images had terms, such as "fat" or "background".
-        head, bias: a softmax over the terms, and over "none" if some training images had no term.
+        head, bias, context: only in a model of format 2, where they stand in for an `InstanceClassifier`.
     """
 
     centre: Tensor
@@ -57,12 +56,19 @@ class RegionModel(nn.Module):
 
     def familiar(self, scaled: Bags) -> Tensor:
         """``(total, 1)`` booleans: regions that hold more than glass, and resemble some training region."""
-        near = squared_distance(scaled.instances, self.known).amin(1, keepdim=True) <= self.limit
-        return near if self.glass_counts else near & ~_is_glass(scaled)
+        return ~(self.strange(scaled) | self.bare(scaled))
+
+    def strange(self, scaled: Bags) -> Tensor:
+        """``(total, 1)`` booleans: regions that resemble no training region."""
+        return squared_distance(scaled.instances, self.known).amin(1, keepdim=True) > self.limit
+
+    def bare(self, bags: Bags) -> Tensor:
+        """``(total, 1)`` booleans: regions of glass, unless glass has a term."""
+        return is_glass(bags) & ~self.glass_counts
 
     def shares(self, scaled: Bags) -> Tensor:
         """``(total, terms)``, or one more column for "none": the head's probabilities."""
-        return (_in_context(scaled, self.context) @ self.head + self.bias).softmax(1)
+        return (in_context(scaled, self.context) @ self.head + self.bias).softmax(1)
 
     @full_precision
     def unfamiliar(self, bags: BagStore) -> np.ndarray:
@@ -74,19 +80,21 @@ class RegionModel(nn.Module):
         return (torch.cat(shares) < _LEAST_FAMILIAR).cpu().numpy()
 
     @full_precision
-    def refine(self, bags: Bags, scores: Tensor) -> Tensor:
-        """The learner's ``(total, terms)`` scores, joined with the head's, and zero on unfamiliar regions."""
+    def refine(self, bags: Bags, scores: Tensor, shares: Tensor | None) -> Tensor:
+        """The learner's ``(total, terms)`` scores, joined with a classifier's; zero on unfamiliar regions."""
         scaled = self.scaled(bags)
         scores = scores.to(self.centre.device)
         if self.has_head:
+            shares = self.shares(scaled)
+        if shares is not None:
             # Between regions that score alike, the larger is the better witness.
             areas = area_shares(scaled)
             size = areas / spread(bag_max(areas, scaled.sizes), scaled.sizes, len(areas)).clamp_min(1e-12)
-            scores = (scores * self.shares(scaled)[:, : scores.shape[1]]).sqrt() * size**0.05
+            scores = (scores * shares[:, : scores.shape[1]]).sqrt() * size**0.05
         return scores * self.familiar(scaled)
 
 
-def _factor(learner: Learner, store: BagStore) -> Tensor:
+def learner_factor(learner: Learner, store: BagStore) -> Tensor:
     """The learner's scaling, but keeping the bins that training never filled, which reveal new colours."""
     factor = learner.factor_.float().clone()
     for run in (store.sources[name] for name in store.shared_units):
@@ -94,31 +102,25 @@ def _factor(learner: Learner, store: BagStore) -> Tensor:
     return factor
 
 
-def _is_glass(bags: Bags) -> Tensor:
+def is_glass(bags: Bags) -> Tensor:
+    """``(total, 1)`` booleans: the regions that are mostly glass."""
     areas = torch.ones_like(bags.instances[:, :1]) if bags.areas is None else bags.areas.sum(1, keepdim=True)
     return areas <= 2 * GLASS_WEIGHT
-
-
-def _in_context(scaled: Bags, share: Tensor) -> Tensor:
-    return scaled.instances - share * area_means(scaled)[scaled.bag_index]
 
 
 @full_precision
 @torch.no_grad()
 def fit_region_model(
-    learner: Any, store: BagStore, y: np.ndarray, groups: np.ndarray | None, extractor: Any, seed: int
+    learner: Any, store: BagStore, y: np.ndarray, groups: np.ndarray | None, seed: int
 ) -> RegionModel | None:
-    """Fit on the training bags and their labels, without any mask. None if the instances are no regions.
-
-    Only a model that cuts on features gets a head. With other cuts, regions keep the learner's own scores.
-    """
+    """Fit on the training bags and their labels. None if the instances are no regions."""
     if not isinstance(learner, Learner) or store.read_bags(slice(0, 1)).areas is None:
         return None
     rng = np.random.default_rng(seed)
     order = rng.permutation(len(store))
     chosen = np.sort(order[bag_spans(store.host_sizes[order], _MOST_REGIONS)[0]])
     bags = store.read_bags(chosen)
-    model = RegionModel({"centre": learner.centre_.float(), "factor": _factor(learner, store)})
+    model = RegionModel({"centre": learner.centre_.float(), "factor": learner_factor(learner, store)})
     scaled = model.scaled(bags)
     owners = upload(np.repeat(chosen if groups is None else groups[chosen], bags.host_sizes), scaled.device)
     kept = upload(rng.permutation(len(owners))[:_KNOWN], scaled.device)
@@ -130,17 +132,7 @@ def fit_region_model(
     )
     limit = _MARGIN * nearest.quantile(0.995, interpolation="higher").clamp_min(1)
     labels = upload(y[chosen], scaled.device)
-    blank = bag_sum((~_is_glass(scaled)).float(), scaled.sizes) == 0
+    blank = bag_sum((~is_glass(scaled)).float(), scaled.sizes) == 0
     glass_counts = ((blank & (labels == 1)).sum(0) > 0.1 * (labels == 1).sum(0)).any()
     state = {"known": scaled.instances[kept], "limit": limit, "glass_counts": glass_counts}
-    if extractor is not None and extractor.shares_networks:
-        # Against "none", that would let the healthy part of an image borrow from the lesion beside it.
-        state["context"] = _CONTEXT * (~(labels == 0).all(1).any()).float()
-        scores = learner.score_instances_by_term(bags)
-        state["head"], state["bias"] = train_head(
-            scaled.with_instances(_in_context(scaled, state["context"])),
-            labels,
-            scores,
-            len(extractor.features.networks) > 0,
-        )
     return RegionModel(dict(model.named_buffers()) | state)

@@ -1,7 +1,9 @@
 """Scores over a whole slide, on a grid that is far coarser than its pixels."""
 
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +11,9 @@ import numpy as np
 from scipy import ndimage
 
 from torchmil.bags.layouts import Tiles
+from torchmil.errors import InputError
+from torchmil.io.slides.opening import open_slide
+from torchmil.io.slides.slide import Slide
 from torchmil.localization.labelling import best_terms
 from torchmil.localization.outlines import outlines
 
@@ -131,17 +136,24 @@ def tile_extent(tiles: Tiles) -> float:
     return float(np.median(KDTree(places).query(places, 2, p=np.inf)[0][:, 1])) if len(places) > 1 else 1.0
 
 
-def map_tiles(tiles: Tiles, scores: np.ndarray, earned: np.ndarray, exclusive: bool) -> SlideMap:
-    """Spread ``(N, terms)`` scores over their tiles, with the mean where tiles overlap.
+@contextmanager
+def reopened(tiles: Tiles) -> Iterator[Slide | None]:
+    """The tiles' slide, if they have one and the file is still what it was."""
+    if tiles.slide is None:
+        yield None
+        return
+    try:
+        slide = open_slide(tiles.slide)
+    except InputError as error:
+        warnings.warn(f"{error}; its maps get no picture, and follow whole tiles", stacklevel=2)
+        yield None
+        return
+    with slide:
+        yield slide if slide.size == tiles.slide_size else None
 
-    A cell goes to the best of the terms that the slide has ``earned``, if that scores over a half. Among
-    ``exclusive`` classes, it must beat the others too.
 
-    >>> tiles = Tiles(np.array([[0, 0], [50, 0]]), extent=100)
-    >>> found = map_tiles(tiles, np.array([[1.0], [0.0]]), np.array([True]), False)
-    >>> found.term_map(0, 1, 3).tolist()
-    [[1.0, 0.5, 0.0]]
-    """
+def spread_tiles(tiles: Tiles, scores: np.ndarray) -> tuple[CellGrid, np.ndarray, np.ndarray]:
+    """A grid, its tissue, and the ``(N, K)`` scores as K maps, with the mean where tiles overlap."""
     extent = tile_extent(tiles)
     right, bottom = np.maximum(np.ceil(tiles.coords.max(0) + extent), 1).astype(int).tolist()
     grid = CellGrid.over(tiles.slide_size or (right, bottom), extent, 16, scores.shape[1])
@@ -159,16 +171,30 @@ def map_tiles(tiles: Tiles, scores: np.ndarray, earned: np.ndarray, exclusive: b
     tissue = grid.inside(count > 0.5, tiles.tissue)
     share = tissue / np.maximum(count, 1)
     maps = np.stack([(painted(column) * share).clip(0, 1).astype(np.float32) for column in scores.T])
+    return grid, tissue, maps
 
-    def smooth(values: np.ndarray) -> np.ndarray:  # rounds off the tiles' corners
-        return np.asarray(ndimage.gaussian_filter(values, 0.2 * extent / grid.cell, truncate=2.5))
 
-    floor = np.where(tissue, smooth(tissue.astype(np.float32)) / 2, np.inf)
+def rounded(values: np.ndarray, tiles: Tiles, grid: CellGrid) -> np.ndarray:
+    """A map with the tiles' corners rounded off."""
+    return np.asarray(ndimage.gaussian_filter(values, 0.2 * tile_extent(tiles) / grid.cell, truncate=2.5))
+
+
+def map_tiles(tiles: Tiles, scores: np.ndarray, earned: np.ndarray, exclusive: bool) -> SlideMap:
+    """The map of the learner's ``(N, terms)`` scores, for a model that has no `MaskModel`.
+
+    A cell goes to the best of the terms that the slide has ``earned``, if that scores over a half. Among
+    ``exclusive`` classes, it must beat the others too.
+
+    >>> tiles = Tiles(np.array([[0, 0], [50, 0]]), extent=100)
+    >>> found = map_tiles(tiles, np.array([[1.0], [0.0]]), np.array([True]), False)
+    >>> found.term_map(0, 1, 3).tolist()
+    [[1.0, 0.5, 0.0]]
+    """
+    grid, tissue, maps = spread_tiles(tiles, scores)
+    floor = np.where(tissue, rounded(tissue.astype(np.float32), tiles, grid) / 2, np.inf)
     rivals = range(len(maps)) if exclusive else np.flatnonzero(earned).tolist()
-    labels = best_terms(
-        ((column if earned[column] else -1, smooth(maps[column])) for column in rivals), floor
-    )
-    return SlideMap(grid, maps, labels, tissue, tiles.mpp, tiles)
+    smooth = ((column if earned[column] else -1, rounded(maps[column], tiles, grid)) for column in rivals)
+    return SlideMap(grid, maps, best_terms(smooth, floor), tissue, tiles.mpp, tiles)
 
 
 class Blend:

@@ -9,9 +9,9 @@ from PIL import Image
 
 from torchmil.annotation import Annotation
 from torchmil.colors import HEAT, term_color
-from torchmil.drawing.slides import backdrop, reopened
+from torchmil.drawing.slides import backdrop
 from torchmil.io.images.pixels import encode
-from torchmil.localization.slide_maps import tile_extent
+from torchmil.localization.slide_maps import reopened, tile_extent
 
 _SIDES = ((8, 4096), (64, 2048), (512, 1024))  # so many slides get a picture of this side; the rest, 512
 _TOP_TILES = 6
@@ -55,7 +55,7 @@ def describe_slide(annotation: Annotation, number: int) -> dict[str, Any]:
     names = list(annotation.scores)
     ramp = np.stack([np.interp(np.linspace(0, 4, 255), range(len(HEAT)), c) for c in zip(*HEAT)], 1)
     pictured = np.argsort([-score for score in annotation.scores.values()])[:_TERMS_WITH_TILES]
-    with reopened(found) as slide:
+    with reopened(tiles) as slide:
         side = next((side for most, side in _SIDES if number < most), 512) if slide else 1024
         picture = backdrop(slide, found, side)
 

@@ -106,6 +106,7 @@ def jsonl_writer(
             "scores": {term: float(f"{score:.6g}") for term, score in result.scores.items()},
             **({"areas": result.areas} if areas else {}),
             **({"areas_mm2": result.areas_mm2} if mm2 else {}),
+            **({"not_outlined": result.not_outlined} if areas and result.not_outlined else {}),
             **({"unfamiliar": True} if result.unfamiliar else {}),
             "top_regions": {term: result.top_region(term) for term in result.terms},
             "region_scores": result.region_scores.astype(float).round(5).tolist(),

@@ -1,7 +1,7 @@
 """What every kind of input can do."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -38,6 +38,7 @@ class Source(InputsMethods):
         has_regions: whether the instances are regions of a picture.
         most_per_block: how many to hold in memory at a time, at most.
         extractor: what makes the bags, or made them, if that is known.
+        watch: is shown each batch that `stream` reads.
     """
 
     names: list[str]
@@ -51,6 +52,7 @@ class Source(InputsMethods):
     most_per_block = 128
     extractor: Any = None
     progress: Progress = False
+    watch: Callable[[Batch], None] | None = None
 
     def __len__(self) -> int:
         return len(self.names)
@@ -90,9 +92,12 @@ class Source(InputsMethods):
         """The inputs that have pictures and maps of their own. For patients, those are their files."""
         return self
 
+    def part_positions(self, position: int) -> list[int]:
+        """The positions of one input's files among the `parts`."""
+        return [position]
+
     def part_names(self, position: int) -> list[str]:
-        """The names of one input's `parts`."""
-        return [self.names[position]]
+        return [self.parts.names[i] for i in self.part_positions(position)]
 
     def has_places(self) -> bool:
         """Whether the instances can be drawn: as regions, or as tiles with coordinates."""
@@ -114,6 +119,8 @@ class Source(InputsMethods):
         """`read`, with a progress bar that names the ``action``."""
         with progress_bar(len(positions), action, self.progress, self.unit) as bar:
             for batch in self.read(positions, on_error):
+                if self.watch is not None:
+                    self.watch(batch)
                 yield batch
                 bar.update(len(batch.positions))
 

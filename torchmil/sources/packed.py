@@ -22,6 +22,9 @@ class PackedBags(Source):
         self.named = bags.names is not None
         self.names = bags.names or [str(i) for i in range(len(bags))]
 
+    def has_places(self) -> bool:
+        return len(self) > 0 and self.bags.read_bags(slice(0, 1)).coords is not None
+
     def read(self, positions: Sequence[int], on_error: OnError) -> Iterator[Batch]:
         for span in bag_spans(self.bags.host_sizes[list(positions)], _INSTANCES_PER_BATCH):
             bags = self._take(positions[span]).read_bags(slice(None))

@@ -59,8 +59,8 @@ class Patients(Source):
     def new_extractor(self, stages: Stages) -> Any:
         return self.parts.new_extractor(stages)
 
-    def part_names(self, position: int) -> list[str]:
-        return [self.parts.names[i] for i in self.members[position]]
+    def part_positions(self, position: int) -> list[int]:
+        return self.members[position]
 
     def has_places(self) -> bool:
         return self.parts.has_places()

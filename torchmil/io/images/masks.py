@@ -1,5 +1,6 @@
 """Pixel masks, and the table that says which term each value stands for."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -34,7 +35,15 @@ def read_mask(path: Path) -> np.ndarray:
 
 
 def read_mask_values(path: Path) -> dict[int, str]:
-    """A table with the columns ``value`` and ``term``, in either order."""
+    """Of `read_mask_names`, the values that are numbers."""
+    values = {value: term for value, term in read_mask_names(path).items() if isinstance(value, int)}
+    if not values:
+        raise InputError(f"{path}: expected a whole number and a term, under 'value,term'")
+    return values
+
+
+def read_mask_names(path: Path) -> dict[int | str, str]:
+    """A table of ``value`` and ``term``. A value is a picture's number, or an outline's class."""
     rows = [row for row in read_rows(path) if sum(map(bool, row.cells)) > 1]
     value = 0
     term = 1
@@ -44,17 +53,14 @@ def read_mask_values(path: Path) -> dict[int, str]:
             term = keys.index("term")
             rows = rows[i + 1 :]
             break
-    values: dict[int, str] = {}
+    values: dict[int | str, str] = {}
     for line, cells in rows:
-        try:
-            number = int(cells[value].removesuffix(".0"))
-            name = cells[term]
-        except (ValueError, IndexError) as error:
-            raise InputError(
-                f"{path}, line {line}: expected a whole number and a term, under 'value,term'"
-            ) from error
-        if values.setdefault(number, name) != name:
-            raise InputError(f"{path}, line {line}: the value {number} already stands for {values[number]!r}")
+        if len(cells) <= max(value, term):
+            raise InputError(f"{path}, line {line}: expected a value and a term, under 'value,term'")
+        number = re.fullmatch(r"([-+]?\d+)(\.0)?", cells[value])
+        key = int(number[1]) if number else cells[value]
+        if values.setdefault(key, cells[term]) != cells[term]:
+            raise InputError(f"{path}, line {line}: the value {key} already stands for {values[key]!r}")
     if not values:
         raise InputError(f"{path}: expected rows of a value and a term")
     return values

@@ -1,0 +1,130 @@
+"""Choose the inputs that the masks learn from, and keep what they need while the bags are extracted."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from torchmil.annotator.model import Model
+from torchmil.annotator.outlined import Outlined
+from torchmil.bags.layouts import Tiles
+from torchmil.errors import InputError, check_count, reraise
+from torchmil.extraction import Batch, View
+from torchmil.learners.core.base import Learner
+from torchmil.localization.lessons.cases import Case, make_case, thinned
+from torchmil.localization.mask_model import MaskModel
+from torchmil.localization.mask_training import Training, fit_mask_model
+from torchmil.runtime import MIB
+from torchmil.sources import Labelled, Source
+
+_MOST_IMAGES = 1500
+_MOST_SLIDES = 160
+_MOST_TILES = 24_000  # of all those slides together
+_MAP_BYTES = 512 * MIB  # for the images' backbone maps
+
+
+class MaskFit:
+    """One fit's masks. Make it before the bags are gathered, and call `fit` once the learner is fitted.
+
+    Args:
+        source: ready to be read. From now on, what it extracts is shown to this object too.
+        masks, table: a folder of outlines for some inputs, and the table of their values; or None.
+        steps: of the head's training, or None to suit the data.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        labelled: Labelled,
+        learner: Any,
+        masks: Any,
+        table: Any,
+        steps: int | None,
+        seed: int,
+    ) -> None:
+        check_count("mask_steps", steps, 0, optional=True)
+        if table is not None and masks is None:
+            raise InputError("--masks and --mask-values go together")
+        if masks is not None and not isinstance(learner, Learner):
+            raise InputError(f"masks are learned with torchmil's learners, not with {type(learner).__name__}")
+        self.source = source
+        self.steps = steps
+        self.rng = np.random.default_rng(seed)
+        self.labels = _labels_of_files(source, labelled)
+        self.outlined = None
+        if masks is not None:
+            self.outlined = Outlined(masks, table, source.parts, self.labels, labelled.labels.terms)
+        self.order = self._choose() if isinstance(learner, Learner) and source.has_places() else {}
+        self.kept: list[Batch] = []
+        source.parts.watch = self._keep
+
+    def _choose(self) -> dict[int, int]:
+        """The chosen files and their ranks: those with outlines, and then each mix of terms in turn."""
+        outlined = list(self.outlined.paths) if self.outlined else []
+        known = [i for i, row in self.labels.items() if not np.isnan(row).all()]
+        turns = {}
+        counts = Counter[bytes]()
+        for position in self.rng.permutation(known).tolist():
+            mix = self.labels[position].tobytes()
+            turns[position] = counts[mix]
+            counts[mix] += 1
+        most = _MOST_IMAGES if self.source.parts.has_regions else _MOST_SLIDES
+        chosen = dict.fromkeys(outlined + sorted(turns, key=turns.__getitem__)[:most])
+        return {position: rank for rank, position in enumerate(chosen)}
+
+    def _keep(self, batch: Batch) -> None:
+        if rows := [row for row, position in enumerate(batch.positions) if position in self.order]:
+            positions = [batch.positions[row] for row in rows]
+            views = [self._light(batch.views[row], self.order[i]) for row, i in zip(rows, positions)]
+            bags = batch.bags if len(rows) == len(batch.positions) else batch.bags[rows]
+            self.kept.append(Batch(positions, bags, views))
+
+    def _light(self, view: View, rank: int) -> View:
+        """An image whose maps would take too much memory teaches only by its regions."""
+        size = sum(maps.nbytes for maps in (view.cells or {}).values())
+        return View(view.layout) if self.steps == 0 or rank * size > _MAP_BYTES else view
+
+    def fit(self, model: Model, positions: list[int]) -> MaskModel | None:
+        """``positions`` are those of the inputs that could be read. None for bags that have no places."""
+        self.source.parts.watch = None
+        readable = {i for position in positions for i in self.source.part_positions(position)}
+        cases = list(self._cases(model.learner, sorted(readable & set(self.order))))
+        if not cases:
+            return None
+        features = None if model.extractor is None else model.extractor.features
+        networks = len(getattr(features, "networks", [features])) > 0
+        return fit_mask_model(
+            cases,
+            Training(
+                model.learner, model.region_model, networks, self.steps, model.seed, self.source.progress
+            ),
+        )
+
+    def _cases(self, learner: Learner, positions: list[int]) -> Iterator[Case]:
+        wanted = set(positions)
+        # Bags that came from files were not extracted, and are read again.
+        batches = self.kept if self.source.has_pixels else self.source.parts.read(positions, reraise)
+        for batch in batches:
+            scores = batch.bags.split(learner.score_instances_by_term(batch.bags))
+            for row, (position, view) in enumerate(zip(batch.positions, batch.views)):
+                placed = (
+                    view.layout.are_places() if isinstance(view.layout, Tiles) else view.layout is not None
+                )
+                drawn = self.outlined.read(position) if self.outlined else None
+                if drawn and not placed:
+                    raise InputError(f"{drawn.path}: its input has no coordinates, so it cannot be outlined")
+                if position in wanted and placed:
+                    case = make_case(
+                        batch.bags[row : row + 1], view, scores[row], self.labels[position], drawn
+                    )
+                    yield thinned(case, _MOST_TILES // len(positions), self.rng)
+
+
+def _labels_of_files(source: Source, labelled: Labelled) -> dict[int, np.ndarray]:
+    """Each file's row of labels. Which of a patient's several files shows a term is unknown."""
+    labels: dict[int, np.ndarray] = {}
+    for position, row in zip(labelled.positions, labelled.labels.matrix):
+        files = source.part_positions(position)
+        labels |= dict.fromkeys(files, row if len(files) == 1 else np.where(row == 0, row, np.nan))
+    return labels

@@ -1,0 +1,34 @@
+"""Outlines from ASAP, whose XML the CAMELYON slides come with."""
+
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from torchmil.errors import InputError, one_line
+from torchmil.io.limits import MAX_TABLE_BYTES
+from torchmil.io.tables import read_bytes
+
+
+def read_asap(path: Path) -> list[tuple[str, Any]]:
+    """Each annotation's group, or "" if it has none, and its Shapely geometry."""
+    content = read_bytes(path, MAX_TABLE_BYTES)
+    try:
+        root = ElementTree.fromstring(content)
+        if root.tag != "ASAP_Annotations":
+            raise ValueError(f"it starts with <{root.tag}>, and not with <ASAP_Annotations>")
+        annotations = [each for each in root.iter("Annotation") if each.get("Type") != "Measurement"]
+        shapes = [(each.get("PartOfGroup", "None"), _geometry(each)) for each in annotations]
+    except (ElementTree.ParseError, ValueError, KeyError) as error:
+        raise InputError(f"{path}: not XML as ASAP saves it: {one_line(error)}") from error
+    return [("" if group == "None" else group, shape) for group, shape in shapes if not shape.is_empty]
+
+
+def _geometry(annotation: ElementTree.Element) -> Any:
+    import shapely
+
+    corners = sorted(annotation.iter("Coordinate"), key=lambda corner: int(corner.get("Order", 0)))
+    # ASAP writes numbers as its user's language does, so some have a decimal comma.
+    points = [[float(corner.attrib[axis].replace(",", ".")) for axis in "XY"] for corner in corners]
+    if annotation.get("Type") in ("Dot", "PointSet") or len(points) < 3:
+        return shapely.MultiPoint(points)
+    return shapely.make_valid(shapely.Polygon(points))

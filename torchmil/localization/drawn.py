@@ -1,0 +1,143 @@
+"""What a person has marked on one image or slide: a picture of values, or shapes.
+
+Both draw as labels: a term's column, then none, then a class that is no term, and -1 where nothing is marked.
+"""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchmil.bags.layouts import Tiles
+from torchmil.errors import InputError
+from torchmil.io.geojson import rasterize
+
+Box = tuple[float, float, float, float]  # x, y, width and height, in the input's own pixels
+_MOST_OUTSIDE = 0.02  # of the picture's side, that a shape may reach beyond it without a word
+
+
+class Drawn(ABC):
+    """The marks in one file. ``size`` is always the width and height of the image or slide.
+
+    Attributes:
+        columns: the labels that occur.
+    """
+
+    path: Path
+    columns: set[int]
+
+    @abstractmethod
+    def draw(self, box: Box, shape: tuple[int, ...], size: tuple[int, int]) -> np.ndarray:
+        """The labels in a box, as int16 of that shape."""
+
+    @abstractmethod
+    def check_fit(self, size: tuple[int, int]) -> None:
+        """Refuse marks that were made on something else."""
+
+    @abstractmethod
+    def _reach(self) -> tuple[int, int]:
+        """The least size that holds the marks."""
+
+    def slide_size(self, tiles: Tiles) -> tuple[int, int]:
+        """The size of the tiles' slide, which is checked against the marks, or taken from them."""
+        if tiles.in_microns:
+            raise InputError(
+                f"{self.path}: is in pixels, but its feature file has coordinates in microns; "
+                "give --slide-folder or --slide-mpp"
+            )
+        width, height = tiles.slide_size or np.maximum(self._reach(), tiles.coords.max(0) + 1).astype(int)
+        self.check_fit((width, height))
+        return width, height
+
+
+class DrawnPicture(Drawn):
+    """A picture of the whole input, at any scale.
+
+    Args:
+        values: ``(H, W)`` as they are stored.
+        labels: for the values that have one.
+    """
+
+    def __init__(self, path: Path, values: np.ndarray, labels: Mapping[int, int]) -> None:
+        self.path = path
+        self.labels: np.ndarray = np.full(values.shape, -1, np.int16)
+        found = [value for value in np.unique(values).tolist() if value in labels]
+        for value in found:
+            self.labels[values == value] = labels[value]
+        self.columns = {labels[value] for value in found}
+
+    def draw(self, box: Box, shape: tuple[int, ...], size: tuple[int, int]) -> np.ndarray:
+        """A pixel of the result that any mark falls in has a label, so that a thin scribble survives."""
+        labels = self.labels
+        for axis, (start, length) in enumerate([(box[1], box[3]), (box[0], box[2])]):
+            last = labels.shape[axis] - 1
+            steps = np.arange(2 * shape[axis] + 1) * length / (2 * shape[axis])
+            places = ((start + steps) * labels.shape[axis] / size[1 - axis]).astype(int).clip(0, last)
+            part = labels.take(np.arange(places[0], max(places[-1], places[-2] + 1)), axis)
+            middles = labels.take(places[1::2], axis)
+            marked = np.maximum.reduceat(part, places[:-1:2] - places[0], axis)
+            labels = np.where(middles >= 0, middles, marked)
+        return labels
+
+    def check_fit(self, size: tuple[int, int]) -> None:
+        height, width = self.labels.shape
+        if abs(width * size[1] - height * size[0]) > size[0] + size[1]:
+            raise InputError(
+                f"{self.path}: is {width}x{height}, which is not the shape of its image or slide, "
+                f"{size[0]}x{size[1]}; a mask must show the whole of it. If a feature file does not "
+                "state its slide's size, give --slide-folder"
+            )
+
+    def _reach(self) -> tuple[int, int]:
+        return self.labels.shape[1], self.labels.shape[0]
+
+    def slide_size(self, tiles: Tiles) -> tuple[int, int]:
+        if tiles.slide_size is None and not tiles.in_microns and (tiles.coords.max(0) >= self._reach()).any():
+            raise InputError(
+                f"{self.path}: its feature file does not state the slide's size, so the mask must have "
+                "full size; or give --slide-folder"
+            )
+        return super().slide_size(tiles)
+
+
+class DrawnShapes(Drawn):
+    """Labelled Shapely geometries in the input's own pixels. Where they overlap, the smaller one counts."""
+
+    def __init__(self, path: Path, shapes: Sequence[tuple[int, Any]]) -> None:
+        self.path = path
+        self.shapes = sorted(shapes, key=lambda pair: -pair[1].area)
+        self.columns = {label for label, _ in shapes}
+        self._bounds = np.array([shape.bounds for _, shape in self.shapes]).reshape(-1, 4)
+
+    def draw(self, box: Box, shape: tuple[int, ...], size: tuple[int, int]) -> np.ndarray:
+        """Lines, dots and thin strokes are widened to a pixel of the result, so that none is lost."""
+        x, y, width, height = box
+        scale = width / shape[1], height / shape[0]
+        near = (self._bounds[:, :2] <= (x + width, y + height)) & (self._bounds[:, 2:] >= (x, y))
+        shapes = []
+        for label, geometry in (self.shapes[i] for i in np.flatnonzero(near.all(1))):
+            thin = geometry.area <= 0.25 * max(scale) * geometry.length
+            shapes.append((label + 1, geometry.buffer(0.71 * max(scale)) if thin else geometry))
+        return (rasterize(shapes, shape[0], shape[1], scale, (x, y)) - 1).astype(np.int16)
+
+    def check_fit(self, size: tuple[int, int]) -> None:
+        slack = _MOST_OUTSIDE * np.array(size) + 1
+        low = self._bounds[:, :2]
+        high = self._bounds[:, 2:]
+        inside = ((low < size) & (high > 0)).all(1)
+        beyond = ((low < -slack) | (high > size + slack)).any(1)
+        where = f"outside its image or slide of {size[0]}x{size[1]} pixels"
+        advice = "they must be drawn on that very file, in its full-resolution pixels"
+        if self.shapes and not inside.any():
+            raise InputError(f"{self.path}: all its outlines lie {where}; {advice}")
+        if beyond.any():
+            warnings.warn(
+                f"{self.path}: {beyond.sum()} of its outlines reach {where}; {advice}", stacklevel=2
+            )
+
+    def _reach(self) -> tuple[int, int]:
+        right, bottom = np.ceil(self._bounds[:, 2:].max(0, initial=1)).astype(int)
+        return right, bottom

@@ -1,0 +1,66 @@
+"""Random changes to a batch of examples, which keep what is known of each cell true."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchmil.localization.head.examples import Examples
+from torchmil.localization.head.network import CELL
+from torchmil.runtime import Draws
+
+STAIN_SPREAD = 0.11  # of the logarithm of each channel's power
+MIXED = 0.5
+
+
+def turned(batch: Examples, rng: np.random.Generator) -> Examples:
+    """The batch under one of the eight symmetries of a square."""
+    flips = [axis for axis in (2, 3) if rng.random() < 0.5]
+    axes = (2, 3) if rng.random() < 0.5 else (2, 2)
+    return Examples._make([*(grid.flip(flips).transpose(*axes) for grid in batch.grids), batch.required])
+
+
+def restained(batch: Examples, draws: Draws) -> Examples:
+    """Each channel raised to a random power, as a stronger or weaker stain would. White stays white."""
+    count = len(batch.pixels)
+    powers = (STAIN_SPREAD * (draws.normal(count, 3, 1, 1) + draws.normal(count, 1, 1, 1))).exp()
+    return batch._replace(pixels=batch.pixels.clamp_min(1e-3).log_().mul_(powers).exp_())
+
+
+def mixed(batch: Examples, draws: Draws) -> Examples:
+    """Half of the pictures get patches of another. The head thereby sees borders whose place is known."""
+    count = len(batch.pixels)
+    chosen = draws.uniform(count, 1, 1, 1) < MIXED
+    field = F.interpolate(draws.normal(count, 1, 3, 3), batch.allowed.shape[2:], mode="bilinear")
+    patches = ((field > 0) & chosen).float()
+    grids = [torch.lerp(grid, grid.roll(1, 0), _like(patches, grid)) for grid in batch.grids]
+    return Examples._make([*grids, batch.required * ~chosen[:, :, 0, 0]])
+
+
+def with_glass(batch: Examples, draws: Draws) -> Examples:
+    """Paint glass on some pictures. Beyond an edge it has no term, and a hole keeps the term around it."""
+    count, _, rows, columns = batch.allowed.shape
+    y = torch.linspace(-1, 1, rows, device=draws.device)[:, None]
+    x = torch.linspace(-1, 1, columns, device=draws.device)
+    kind, angle, a, b, size, grey = draws.uniform(6, count, 1, 1, 1)
+    across = x * (2 * torch.pi * angle).cos() + y * (2 * torch.pi * angle).sin()
+    outside = ((across > 1.8 * size - 1.2) & (kind < 1 / 16)).float()
+    hole = (torch.hypot(x - a + 0.5, y - b + 0.5) < 0.1 + 0.2 * size) & (kind > 15 / 16)
+    white = 0.88 + 0.12 * grey + 0.01 * draws.normal(count, 3, 1, 1)
+    none = (torch.arange(batch.allowed.shape[1], device=draws.device) == batch.allowed.shape[1] - 1).float()
+    return batch._replace(
+        pixels=torch.lerp(batch.pixels, white.clamp_max(1), _like(outside + hole, batch.pixels)),
+        allowed=torch.lerp(batch.allowed, none[:, None, None], outside),
+        teacher=batch.teacher * (1 - outside),
+        outlines=batch.outlines * (1 - outside),
+        required=batch.required * (kind[:, :, 0, 0] >= 1 / 16),
+    )
+
+
+def _like(cells: Tensor, grid: Tensor) -> Tensor:
+    """Values for cells, enlarged if the grid is one of pixels."""
+    return (
+        cells
+        if cells.shape[2:] == grid.shape[2:]
+        else cells.repeat_interleave(CELL, 3).repeat_interleave(CELL, 2)
+    )

@@ -1,0 +1,57 @@
+"""Bring a backbone's early and late maps to the head's grid, with fewer channels."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+CHANNELS = 128
+CONTEXT = 0.5  # of its picture's mean is taken off a cell, and with it much of the stain and the light
+WHITE = 0.25
+_PICTURES = 96  # that the axes are found on
+
+
+class MapProjection(nn.Module):
+    """The leading principal components of the maps' standardised channels.
+
+    Attributes:
+        centre, axes: ``(channels of all maps,)``, and ``(those, kept channels)``.
+    """
+
+    centre: Tensor
+    axes: Tensor
+
+    def __init__(self, centre: Tensor, axes: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("centre", centre)
+        self.register_buffer("axes", axes)
+
+    @classmethod
+    def fit(
+        cls, pictures: Sequence[Mapping[str, Tensor]], grid: tuple[int, int], device: torch.device
+    ) -> "MapProjection":
+        """From the maps of some pictures, each ``(C, h, w)``."""
+        some = pictures[:: -(-len(pictures) // _PICTURES)]
+        cells = torch.cat([_joined(maps, grid, device).flatten(1).T for maps in some])
+        spread, centre = torch.std_mean(cells, 0, correction=0)
+        factor = 1 / (spread + 0.1 * spread.mean()).clamp_min(1e-6)
+        standard = (cells - centre) * factor
+        variances, axes = torch.linalg.eigh((standard.T @ standard).double() / len(cells))
+        variances = variances[-CHANNELS:].clamp_min(1e-6)
+        scales = variances**-WHITE / (variances ** (1 - 2 * WHITE)).mean().sqrt()
+        return cls(centre, factor[:, None] * (axes[:, -CHANNELS:] * scales).float())
+
+    def forward(self, maps: Mapping[str, Tensor], grid: tuple[int, int]) -> Tensor:
+        """One picture's maps as ``(channels, *grid)``."""
+        cells = _joined(maps, grid, self.axes.device).flatten(1) - self.centre[:, None]
+        return (self.axes.T @ cells).unflatten(1, grid)
+
+
+def _joined(maps: Mapping[str, Tensor], grid: tuple[int, int], device: torch.device) -> Tensor:
+    sized = [
+        F.interpolate(maps[name][None].to(device, torch.float32), grid, mode="bilinear")[0]
+        for name in sorted(maps)
+    ]
+    cells = torch.cat(sized)
+    return cells - CONTEXT * cells.mean((1, 2), keepdim=True)

@@ -1,0 +1,134 @@
+"""Which term a region or a tile shows. It is learned by labelling and refitting in turn."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchmil.bags import Bags
+from torchmil.functional.segments import bag_sum
+from torchmil.learners.core.scaling import area_means, area_shares
+
+# Chosen by cross-validation on the training splits of MSRC and of the lung tiles.
+_C = 0.015
+_C_OF_NETWORKS = 0.003
+_ROUNDS = 4
+_STEPS = 30
+_AXES = 200
+_REGIONS = 2400  # fewer count as this many. A network's count as no more, or it learns the labels' errors
+_MOST_BOOST = 30  # of an outlined instance's weight
+_FAIR_SHARE = 0.8  # each of an image's n terms gets at least this over n of its area
+
+
+class InstanceClassifier(nn.Module):
+    """A softmax regression from an instance's features to the terms, and then none.
+
+    Attributes:
+        centre, factor: the learner's scaling of the features.
+        context: this share of its bag's mean is taken off an instance, and with it much of the stain.
+        weight, bias: ``(D, K)`` and ``(K,)``.
+    """
+
+    centre: Tensor
+    factor: Tensor
+    context: Tensor
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, state: dict[str, Tensor]) -> None:
+        super().__init__()
+        for name, values in state.items():
+            self.register_buffer(name, values)
+
+    def inputs(self, bags: Bags) -> Bags:
+        """The bags as the regression takes them, on its device."""
+        bags = bags.to(self.centre.device, torch.float32)
+        scaled = bags.with_instances((bags.instances - self.centre) * self.factor)
+        return scaled.with_instances(in_context(scaled, self.context))
+
+    def forward(self, bags: Bags) -> Tensor:
+        """``(total, K)`` probabilities."""
+        return (self.inputs(bags).instances @ self.weight + self.bias).softmax(1)
+
+
+def in_context(scaled: Bags, share: Tensor) -> Tensor:
+    """The instances, less a share of their bags' means."""
+    return scaled.instances - share * area_means(scaled)[scaled.bag_index]
+
+
+class Evidence(NamedTuple):
+    """What is known of some bags. The K columns are the terms, and then none.
+
+    Attributes:
+        allowed, required: ``(B, K)``: 1 for the columns that each bag may show, and for those that it must.
+        outlines: ``(total, K)``: the columns' shares of an outlined instance, and zeros for the others.
+        scores: ``(total, K - 1)`` from the learner. They start the labelling, and stay a vote in it.
+    """
+
+    allowed: Tensor
+    required: Tensor
+    outlines: Tensor
+    scores: Tensor
+
+
+def train_classifier(bags: Bags, evidence: Evidence, networks: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights ``(D, K)`` and biases of a softmax regression over instances, and their last labels.
+
+    Args:
+        bags: scaled to a total variance of about one.
+        networks: whether the features come from a network, which needs a stronger penalty.
+    """
+    allowed, required, outlines, scores = evidence
+    scores = torch.cat([scores, 1 - (scores * allowed[bags.bag_index, :-1]).amax(1, keepdim=True)], 1)
+    x = bags.instances * bags.width**0.5
+    origin = x.mean(0)
+    areas = area_shares(bags)
+    axes = torch.linalg.svd(x[:: 1 + len(x) // 8192] - origin, full_matrices=False).Vh[:_AXES].T
+    design = torch.cat([(x - origin) @ axes, torch.ones_like(x[:, :1])], 1)
+    weights = areas * (_REGIONS if networks else max(len(x), _REGIONS)) / len(bags)
+    # However few they are, the outlined instances count as much as all the others.
+    sure = outlines.any(1, keepdim=True).float()
+    share = (areas * sure).sum() / len(bags)
+    weights = weights * (1 + sure * (1 / share.clamp_min(1e-6) - 1).clamp(0, _MOST_BOOST))
+    penalty = torch.cat(
+        [torch.full_like(axes[0], 1 / (_C_OF_NETWORKS if networks else _C)), axes.new_zeros(1)]
+    )[:, None]
+    # Along the principal axes this bounds the curvature, so Nesterov's steps need no line search.
+    bound = (
+        (design.square() * weights).sum(0)[:, None] * (0.5 if allowed.any(0).sum() < 3 else 0.25)
+        + penalty
+        + 1e-6
+    )
+    theta = x.new_zeros(design.shape[1], allowed.shape[1])
+    theta[-1] = -20.0 * ~(allowed.any(0) | outlines.any(0))  # a column that nothing may show
+    beliefs = scores
+    for _ in range(_ROUNDS):
+        targets = torch.lerp(
+            _assign(beliefs.square() * scores, bags, allowed, required, areas), outlines, sure
+        )
+        counted = targets.sum(1, keepdim=True) * weights
+        ahead = theta
+        for step in range(_STEPS):
+            gradient = design.T @ (((design @ ahead).softmax(1) - targets) * counted) + penalty * ahead
+            before = theta
+            theta = ahead - gradient / bound
+            ahead = theta + step / (step + 3) * (theta - before)
+        beliefs = (design @ theta).softmax(1)
+    head = axes @ theta[:-1]
+    labels = torch.lerp(_assign(beliefs, bags, allowed, required, areas), outlines, sure)
+    return head * bags.width**0.5, theta[-1] - origin @ head, labels
+
+
+def _assign(beliefs: Tensor, bags: Bags, allowed: Tensor, required: Tensor, areas: Tensor) -> Tensor:
+    """Soft labels among each image's own terms. Without the fair share, one term takes everything."""
+    need = _FAIR_SHARE * required / allowed.sum(1, keepdim=True).clamp_min(1)
+    need = torch.where((allowed > required).any(1, keepdim=True), 0.1 * need, need)  # a lesion may be small
+    labels = _normalised(beliefs.clamp_min(1e-6) * allowed[bags.bag_index])
+    for _ in range(5):
+        boost = (need / bag_sum(labels * areas, bags.sizes).clamp_min(1e-9)).clamp(1, 100)
+        labels = _normalised(labels * boost[bags.bag_index])
+    return labels
+
+
+def _normalised(rows: Tensor) -> Tensor:
+    return rows / rows.sum(1, keepdim=True).clamp_min(1e-20)

@@ -1,0 +1,161 @@
+"""Fit a `MaskModel`: first the classifier of instances, and then the head, which that one teaches."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmil.bags import Bags
+from torchmil.bags.layouts import RegionMap, Tiles
+from torchmil.learners.core.base import Learner
+from torchmil.localization.head.backbone_maps import MapProjection
+from torchmil.localization.head.examples import Lesson
+from torchmil.localization.head.training import train
+from torchmil.localization.instance_classifier import Evidence, InstanceClassifier, train_classifier
+from torchmil.localization.lessons.cases import Case
+from torchmil.localization.lessons.glass import with_bare_glass
+from torchmil.localization.lessons.pictures import image_examples, tile_examples
+from torchmil.localization.mask_model import MaskModel, MaskSettings
+from torchmil.localization.region_model import RegionModel, is_glass
+from torchmil.runtime import full_precision, upload
+from torchmil.runtime.draws import seeded
+from torchmil.runtime.progress import Progress
+
+WIDTH = 32
+SIDES = (64, 128)  # the least and the most pixels at which the head sees an image's shorter side
+CONTEXT = 0.5
+CONTEXT_OF_NETWORKS = 0.0
+TEACHER_PER_TERM = 0.1
+STEPS_PER_PICTURE = 6
+MOST_STEPS = 2500
+MOST_STEPS_WITH_MAPS = 1500
+_FEW_TERMS = 8  # a head that starts from bare pixels counts half with this many, and less with more
+_LEAST_WEIGHT = 0.25  # below which it is not worth training
+
+
+class Training(NamedTuple):
+    """What the masks take from the rest of a fit.
+
+    Attributes:
+        networks: whether the instances' features come from a network.
+        steps: of the head's training, or None to suit the data.
+    """
+
+    learner: Learner
+    regions: RegionModel | None
+    networks: bool
+    steps: int | None
+    seed: int
+    progress: Progress
+
+
+@full_precision
+def fit_mask_model(cases: Sequence[Case], training: Training) -> MaskModel:
+    """Without pixels, or with no steps, the model is the classifier alone."""
+    with torch.no_grad():
+        classifier, labels, allowed = _fit_classifier(cases, training)
+    settings = MaskSettings(_scale(cases))
+    pictured = [i for i, case in enumerate(cases) if _has_pixels(case)]
+    if not pictured or training.steps == 0:
+        return MaskModel(settings, classifier).eval()
+    shown = [cases[i] for i in pictured]
+    model = _fit_head(settings, classifier, shown, [labels[i] for i in pictured], allowed[pictured], training)
+    return (model or MaskModel(settings, classifier)).eval()
+
+
+def _fit_classifier(
+    cases: Sequence[Case], training: Training
+) -> tuple[InstanceClassifier, list[Tensor], Tensor]:
+    """The classifier, its labels for each case's instances, and the ``(cases, K)`` allowed columns."""
+    centre = training.learner.centre_.float()
+    factor = (training.learner.factor_ if training.regions is None else training.regions.factor).float()
+    background = _has_background(cases)
+    # Against "none", a context would let the healthy part of an image borrow from the lesion beside it.
+    context = 0.0 if background else CONTEXT_OF_NETWORKS if training.networks else CONTEXT
+    scaling = {"centre": centre, "factor": factor, "context": centre.new_tensor(context)}
+    bags = InstanceClassifier(scaling).inputs(Bags.cat([case.bag for case in cases]))
+    allowed = np.array([[*case.allowed, background or not case.allowed.any()] for case in cases], np.float32)
+    required = np.array([[*case.required, False] for case in cases], np.float32)
+    outlined = np.concatenate([case.outlined for case in cases])
+    evidence = Evidence(
+        upload(allowed, bags.device),
+        upload(required, bags.device),
+        upload(outlined, bags.device),
+        torch.cat([case.scores for case in cases]).to(bags.device),
+    )
+    weight, bias, labels = train_classifier(bags, evidence, training.networks)
+    classifier = InstanceClassifier(scaling | {"weight": weight, "bias": bias})
+    return classifier, bags.split(labels), evidence.allowed
+
+
+def _has_background(cases: Sequence[Case]) -> bool:
+    """Whether more than glass may have no term. It may on any slide, and where labels or outlines show it."""
+    for case in cases:
+        if isinstance(case.view.layout, Tiles):
+            return True
+        solid = ~is_glass(case.bag)[:, 0].cpu().numpy()
+        if solid.any() and (not case.allowed.any() or (case.outlined[solid, -1] > 0.5).any()):
+            return True
+    return False
+
+
+def _has_pixels(case: Case) -> bool:
+    layout = case.view.layout
+    return layout.slide is not None if isinstance(layout, Tiles) else case.view.picture is not None
+
+
+def _scale(cases: Sequence[Case]) -> float:
+    """The head sees the usual image at a quarter of its own size, within bounds."""
+    layouts = [case.view.layout for case in cases if isinstance(case.view.layout, RegionMap)]
+    if not layouts:
+        return 1.0
+    own, working = np.median([[min(layout.size), min(layout.ids.shape)] for layout in layouts], 0)
+    return float(min(1, np.clip(own / 4, *SIDES) / working))
+
+
+def _fit_head(
+    settings: MaskSettings,
+    classifier: InstanceClassifier,
+    cases: Sequence[Case],
+    labels: Sequence[Tensor],
+    allowed: Tensor,
+    training: Training,
+) -> MaskModel | None:
+    """None if the head is not worth training, or if the slides have gone."""
+    terms = allowed.shape[1] - 1
+    first = cases[0].view
+    weight = 1.0 if first.cells or terms < 4 else 1 / (1 + (terms / _FEW_TERMS) ** 2)
+    if weight < _LEAST_WEIGHT and training.steps is None and not any(case.drawn for case in cases):
+        return None
+    projection = None
+    if first.cells and isinstance(first.layout, RegionMap):
+        maps = [case.view.cells or {} for case in cases]
+        projection = MapProjection.fit(maps, settings.grid(*first.layout.ids.shape), allowed.device)
+    with seeded(training.seed), torch.device("cpu"):
+        model = MaskModel(replace(settings, width=WIDTH, weight=weight), classifier, projection)
+    model.to(allowed.device)
+    if isinstance(first.layout, Tiles):
+        examples = tile_examples(model, cases, labels, allowed, np.random.default_rng(training.seed))
+        teacher_weight = 1.0  # a slide's terms say next to nothing of one tile
+    else:
+        examples = image_examples(model, cases, labels, allowed)
+        teacher_weight = TEACHER_PER_TERM * terms
+    if examples is None:
+        return None
+    glass_counts = training.regions is not None and bool(training.regions.glass_counts)
+    examples, glass_is_none = with_bare_glass(examples, glass_counts)
+    most = MOST_STEPS if projection is None else MOST_STEPS_WITH_MAPS
+    steps = training.steps or min(most, STEPS_PER_PICTURE * len(examples.pixels))
+    assert model.network is not None
+    with torch.enable_grad():
+        train(
+            model.network,
+            Lesson(examples, teacher_weight, glass_is_none),
+            steps,
+            training.seed,
+            training.progress,
+        )
+    return model
