@@ -23,8 +23,9 @@ from torchmil.segmentation.base import bounded_size
 
 FINER = 2  # the map has this many cells along the side of one of the head's
 COLOUR_SAMPLES = 256
-UNEARNED = 0.3  # what a term counts, beside its confidence, if the image was not given it
+UNEARNED = 0.0  # what a term counts, beside its confidence, if the image was not given it
 POWER = 1.0
+NONE = 1.0
 SMOOTH = 1.0
 GUIDE = 4096
 
@@ -69,7 +70,7 @@ class ImageMap(PictureMap):
         grid = FINER * rows, FINER * columns
         scores = paint(torch.tensor(self._prior, device=model.device), self.layout.ids, grid)
         if self.picture is None:
-            return self._weighted(scores.cpu())
+            return self._among_earned(scores.cpu(), None)
         pixels = resized(load_image(self.picture.open(), None)[0], CELL * rows, CELL * columns)
         if model.network is not None:
             maps = model.maps(self._cells, (rows, columns))
@@ -78,21 +79,22 @@ class ImageMap(PictureMap):
                 scores = torch.lerp(
                     scores, resized(smooth_by_features(F.avg_pool2d(scores, FINER), maps), *grid), SMOOTH
                 )
-        scores = self._weighted(scores.cpu())
-        if not COLOUR_SAMPLES:
-            return scores
-        colour = rgb_to_luv(resized(pixels, *grid)[None])[0].flatten(1).T
-        stride = len(colour) // COLOUR_SAMPLES | 1  # odd, so that the sample keeps to no columns
-        return weigh_by_colour(scores.flatten(1).T, colour, stride).T.unflatten(1, grid)
+        return self._among_earned(scores.cpu(), rgb_to_luv(resized(pixels, *grid)[None])[0])
 
-    def _weighted(self, scores: Tensor) -> Tensor:
-        """The scores, given which terms the image as a whole was found to have."""
-        if not self.earned:
-            return scores
-        weights = UNEARNED * self._confidences**POWER
-        weights[self.earned] = self._confidences[self.earned] ** POWER
-        weights = np.append(weights / max(weights.max(), 1e-6), 1).clip(1e-6)
-        return F.normalize(scores * scores.new_tensor(weights)[:, None, None], p=1, dim=0)
+    def _among_earned(self, scores: Tensor, colour: Tensor | None) -> Tensor:
+        """Share each cell among none and the terms that the image was given. The other terms stay below."""
+        confidences = scores.new_tensor(self._confidences)[:, None, None]
+        others = scores[:-1] * confidences
+        others[self.earned] = 0
+        earned = scores[self.earned] * confidences[self.earned] ** POWER
+        none = scores[-1:] * NONE + UNEARNED * others.sum(0)
+        rivals = F.normalize(torch.cat([earned, none]), p=1, dim=0, eps=1e-30)
+        if colour is not None and COLOUR_SAMPLES:
+            stride = colour[0].numel() // COLOUR_SAMPLES | 1  # odd, so that the sample keeps to no columns
+            rivals = weigh_by_colour(rivals.flatten(1).T, colour.flatten(1).T, stride).T.reshape_as(rivals)
+        shared = torch.cat([others.minimum(rivals.amax(0)), none])
+        shared[[*self.earned, -1]] = rivals
+        return shared
 
     def _enlarged(self, planes: Tensor, height: int, width: int) -> Iterator[np.ndarray]:
         """Each of some planes of scores at that size, with its borders moved to the picture's edges."""
@@ -112,8 +114,7 @@ class ImageMap(PictureMap):
     def mask(self, height: int, width: int) -> np.ndarray:
         if not self.earned:
             return np.full((height, width), -1, dtype=np.int16)
-        others = [column for column in range(len(self.scores)) if column not in self.earned]
-        rivals = torch.cat([self.scores[others].amax(0, keepdim=True), self.scores[self.earned]])
+        rivals = self.scores[[-1, *self.earned]]
         maps = self._enlarged(rivals, *bounded_size(height, width, MOST_PIXELS))
         floor = next(maps)
         labels = best_terms(zip(self.earned, maps), floor)

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from torchmil.bags import Bags
 from torchmil.bags.layouts import RegionMap, Tiles
+from torchmil.features.glass import white_and_stained
+from torchmil.io.images.reading import load_image
 from torchmil.learners.core.base import Learner
 from torchmil.localization.head.backbone_maps import MapProjection
 from torchmil.localization.head.examples import Lesson
@@ -32,6 +34,8 @@ TEACHER_PER_TERM = 0.1
 STEPS_PER_PICTURE = 6
 MOST_STEPS = 2500
 MOST_STEPS_WITH_MAPS = 1500
+_LEAST_TERMLESS = 0.05  # of the images; a stray few without terms do not show that there is a background
+_BLANK = 0.98
 _FEW_TERMS = 8  # a head that starts from bare pixels counts half with this many, and less with more
 _LEAST_WEIGHT = 0.25  # below which it is not worth training
 
@@ -93,13 +97,23 @@ def _fit_classifier(
 
 def _has_background(cases: Sequence[Case]) -> bool:
     """Whether more than glass may have no term. It may on any slide, and where labels or outlines show it."""
+    if len(cases[0].allowed) == 1 or isinstance(cases[0].view.layout, Tiles):
+        return True
+    termless = 0
     for case in cases:
-        if isinstance(case.view.layout, Tiles):
-            return True
         solid = ~is_glass(case.bag)[:, 0].cpu().numpy()
-        if solid.any() and (not case.allowed.any() or (case.outlined[solid, -1] > 0.5).any()):
+        if (case.outlined[solid, -1] > 0.5).any():
             return True
-    return False
+        termless += solid.any() and not case.allowed.any() and not _is_blank(case)
+    return termless >= _LEAST_TERMLESS * len(cases)
+
+
+def _is_blank(case: Case) -> bool:
+    """Whether an image is white but for some dust."""
+    if case.view.picture is None:
+        return False
+    white, _ = white_and_stained(load_image(case.view.picture.open(), None)[0][None])
+    return bool(white.float().mean() > _BLANK)
 
 
 def _has_pixels(case: Case) -> bool:
