@@ -9,9 +9,9 @@ from torchmil.functional.kmeans import kmeans
 from torchmil.kernels.tiles import squared_distance
 from torchmil.runtime import full_precision, spans, upload
 
-CENTRES = 64
-MARGIN = 2.0
-PER_BAG = 32  # instances that a bag is judged by
+_CENTRES = 64
+_MARGIN = 2.0
+_PER_BAG = 32  # instances that a bag is judged by
 _MOST_BAGS = 512  # that it is fitted on, or takes at once
 _FOLDS = 4
 
@@ -65,23 +65,23 @@ def fit_known_instances(
         others = upload(np.flatnonzero(owners % _FOLDS != fold), sample.device)
         own = upload(np.flatnonzero(owners % _FOLDS == fold), sample.device)
         held_out.append(_distances(sample[own], _centres(sample[others], seed)))
-    limit = MARGIN * torch.cat(held_out).quantile(0.99, interpolation="higher").clamp_min(1)
+    limit = _MARGIN * torch.cat(held_out).quantile(0.99, interpolation="higher").clamp_min(1)
     return KnownInstances(
         {"centre": centre, "factor": factor, "known": _centres(sample, seed), "limit": limit}
     )
 
 
 def _sample(bags: BagStore, chosen: np.ndarray, centre: Tensor, factor: Tensor) -> Tensor:
-    """``(chosen, PER_BAG, D)`` scaled instances, spread evenly through each bag."""
+    """``(chosen, _PER_BAG, D)`` scaled instances, spread evenly through each bag."""
     sizes = bags.host_sizes
     starts = sizes.cumsum() - sizes
-    rows = starts[chosen, None] + (2 * np.arange(PER_BAG) + 1) * sizes[chosen, None] // (2 * PER_BAG)
+    rows = starts[chosen, None] + (2 * np.arange(_PER_BAG) + 1) * sizes[chosen, None] // (2 * _PER_BAG)
     instances = bags.read_rows(rows.ravel()).to(centre.device, torch.float32)
     return ((instances - centre) * factor).unflatten(0, rows.shape)
 
 
 def _centres(sample: Tensor, seed: int) -> Tensor:
-    return kmeans(sample[:, ::4].flatten(0, 1), CENTRES, iterations=4, seed=seed)
+    return kmeans(sample[:, ::4].flatten(0, 1), _CENTRES, iterations=4, seed=seed)
 
 
 def _distances(sample: Tensor, known: Tensor) -> Tensor:

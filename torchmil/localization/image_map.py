@@ -21,17 +21,14 @@ from torchmil.localization.refining import follow_edges, smooth_by_features, wei
 from torchmil.runtime import full_precision, spans
 from torchmil.segmentation.base import bounded_size
 
-FINER = 2  # the map has this many cells along the side of one of the head's
-COLOUR_SAMPLES = 256
-UNEARNED = 0.0  # what a term counts, beside its confidence, if the image was not given it
-POWER = 1.0
-NONE = 1.0
-SMOOTH = 1.0
-GUIDE = 4096
+_FINER = 2  # the map has this many cells along the side of one of the head's
+_COLOUR_SAMPLES = 256
+_UNEARNED = 0.3  # this much of a term that the image was not given counts towards none
+_GUIDE = 4096
 
 
 class ImageMap(PictureMap):
-    """A pixel goes to its highest score. If that is of none, or of a term that the image lacks, it has none.
+    """A pixel goes to its highest score. Only none and the image's own terms can have it.
 
     Args:
         model: gives the scores.
@@ -67,7 +64,7 @@ class ImageMap(PictureMap):
         """``(K, h, w)`` on the CPU: the probabilities of the terms and of none, on a grid over the image."""
         model = self._model
         rows, columns = model.settings.grid(*self.layout.ids.shape)
-        grid = FINER * rows, FINER * columns
+        grid = _FINER * rows, _FINER * columns
         scores = paint(torch.tensor(self._prior, device=model.device), self.layout.ids, grid)
         if self.picture is None:
             return self._among_earned(scores.cpu(), None)
@@ -76,9 +73,7 @@ class ImageMap(PictureMap):
             maps = model.maps(self._cells, (rows, columns))
             scores = model.join(scores, model.logits(pixels, maps))
             if len(maps):
-                scores = torch.lerp(
-                    scores, resized(smooth_by_features(F.avg_pool2d(scores, FINER), maps), *grid), SMOOTH
-                )
+                scores = resized(smooth_by_features(F.avg_pool2d(scores, _FINER), maps), *grid)
         return self._among_earned(scores.cpu(), rgb_to_luv(resized(pixels, *grid)[None])[0])
 
     def _among_earned(self, scores: Tensor, colour: Tensor | None) -> Tensor:
@@ -86,11 +81,11 @@ class ImageMap(PictureMap):
         confidences = scores.new_tensor(self._confidences)[:, None, None]
         others = scores[:-1] * confidences
         others[self.earned] = 0
-        earned = scores[self.earned] * confidences[self.earned] ** POWER
-        none = scores[-1:] * NONE + UNEARNED * others.sum(0)
+        earned = scores[self.earned] * confidences[self.earned] ** 0.5
+        none = scores[-1:] + _UNEARNED * others.sum(0)
         rivals = F.normalize(torch.cat([earned, none]), p=1, dim=0, eps=1e-30)
-        if colour is not None and COLOUR_SAMPLES:
-            stride = colour[0].numel() // COLOUR_SAMPLES | 1  # odd, so that the sample keeps to no columns
+        if colour is not None:
+            stride = colour[0].numel() // _COLOUR_SAMPLES | 1  # odd, so that the sample keeps to no columns
             rivals = weigh_by_colour(rivals.flatten(1).T, colour.flatten(1).T, stride).T.reshape_as(rivals)
         shared = torch.cat([others.minimum(rivals.amax(0)), none])
         shared[[*self.earned, -1]] = rivals
@@ -102,7 +97,7 @@ class ImageMap(PictureMap):
         for span in spans(len(planes), MOST_PIXELS // (3 * height * width)):
             large = resized(planes[span], height, width)
             yield from (
-                large if guide is None or not GUIDE else follow_edges(guide, large[None], GUIDE)[0]
+                large if guide is None or not _GUIDE else follow_edges(guide, large[None], _GUIDE)[0]
             ).numpy()
 
     @full_precision

@@ -18,7 +18,7 @@ from torchmil.localization.outlines import is_untouched
 
 _SHAPE_SUFFIXES = GEOJSON_SUFFIXES | {".xml"}
 _NONE = {"none", "background", "ignore", "ignore*", "glass", "exclude", "exclusion", "negative"}
-UNCLASSIFIED = "unclassified"
+_UNCLASSIFIED = "unclassified"
 
 
 class MaskFolder:
@@ -80,9 +80,9 @@ class MaskFolder:
             )
         shapes = []
         for name, geometry in read_asap(path) if path.suffix.lower() == ".xml" else read_shapes(path):
-            name = name or UNCLASSIFIED
+            name = name or _UNCLASSIFIED
             label = self._label(self._renamed.get(term_key(name), name), path)
-            if label <= self.none or name != UNCLASSIFIED:  # such a one is mostly a frame around the others
+            if label <= self.none or name != _UNCLASSIFIED:  # such a one is mostly a frame around the others
                 shapes.append((label, geometry))
         return DrawnShapes(path, shapes)
 

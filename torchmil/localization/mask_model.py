@@ -15,7 +15,7 @@ from torchmil.localization.instance_classifier import InstanceClassifier
 from torchmil.localization.region_model import RegionModel
 from torchmil.runtime import full_precision
 
-PRIOR_POWER = 0.5
+_PRIOR_POWER = 0.3
 _LEAST = 1e-4
 _LEAST_NONE = 0.05  # the instances seldom know of glass, so they may not rule it out
 _GLASS_IS_NONE = 0.6  # a region of glass may be a lumen, which only the head can tell
@@ -101,7 +101,7 @@ class MaskModel(nn.Module):
         """``(K, h, w)`` probabilities on the prior's grid: the product of a power of it and of the head's."""
         floored = torch.cat([prior[:-1].clamp_min(_LEAST), prior[-1:].clamp_min(_LEAST_NONE)])
         evidence = self.settings.weight * resized(logits, *prior.shape[1:])
-        return (evidence + PRIOR_POWER * floored.log()).softmax(0)
+        return (evidence + _PRIOR_POWER * floored.log()).softmax(0)
 
 
 def resized(planes: Tensor, height: int, width: int) -> Tensor:

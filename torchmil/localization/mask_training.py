@@ -26,14 +26,17 @@ from torchmil.runtime import full_precision, upload
 from torchmil.runtime.draws import seeded
 from torchmil.runtime.progress import Progress
 
-WIDTH = 32
-SIDES = (64, 128)  # the least and the most pixels at which the head sees an image's shorter side
-CONTEXT = 0.5
-CONTEXT_OF_NETWORKS = 0.0
-TEACHER_PER_TERM = 0.1
-STEPS_PER_PICTURE = 6
-MOST_STEPS = 2500
-MOST_STEPS_WITH_MAPS = 1500
+_WIDTH = 32
+_SIDES = (64, 128)  # the least and the most pixels at which the head sees an image's shorter side
+_CONTEXT = 0.5  # see `InstanceClassifier`
+_TEACHER_PER_TERM = 0.1  # an image's terms alone say less of each cell, the more terms there are
+_TEACHER_POWER = 0.5
+_LESS_TRUST = 0.3  # in a backbone's regions, which are coarse, and in any regions once there are outlines
+_CHANNELS_PER_COLUMN = 16
+_MOST_CHANNELS = 128
+_STEPS_PER_PICTURE = 6
+_MOST_STEPS = 2500
+_MOST_STEPS_WITH_MAPS = 1500
 _LEAST_TERMLESS = 0.05  # of the images; a stray few without terms do not show that there is a background
 _BLANK = 0.98
 _FEW_TERMS = 8  # a head that starts from bare pixels counts half with this many, and less with more
@@ -78,7 +81,7 @@ def _fit_classifier(
     factor = (training.learner.factor_ if training.regions is None else training.regions.factor).float()
     background = _has_background(cases)
     # Against "none", a context would let the healthy part of an image borrow from the lesion beside it.
-    context = 0.0 if background else CONTEXT_OF_NETWORKS if training.networks else CONTEXT
+    context = 0.0 if background or training.networks else _CONTEXT
     scaling = {"centre": centre, "factor": factor, "context": centre.new_tensor(context)}
     bags = InstanceClassifier(scaling).inputs(Bags.cat([case.bag for case in cases]))
     allowed = np.array([[*case.allowed, background or not case.allowed.any()] for case in cases], np.float32)
@@ -127,7 +130,7 @@ def _scale(cases: Sequence[Case]) -> float:
     if not layouts:
         return 1.0
     own, working = np.median([[min(layout.size), min(layout.ids.shape)] for layout in layouts], 0)
-    return float(min(1, np.clip(own / 4, *SIDES) / working))
+    return float(min(1, np.clip(own / 4, *_SIDES) / working))
 
 
 def _fit_head(
@@ -142,34 +145,33 @@ def _fit_head(
     terms = allowed.shape[1] - 1
     first = cases[0].view
     weight = 1.0 if first.cells or terms < 4 else 1 / (1 + (terms / _FEW_TERMS) ** 2)
-    if weight < _LEAST_WEIGHT and training.steps is None and not any(case.drawn for case in cases):
+    outlined = any(case.drawn for case in cases)
+    if weight < _LEAST_WEIGHT and training.steps is None and not outlined:
         return None
     projection = None
     if first.cells and isinstance(first.layout, RegionMap):
         maps = [case.view.cells or {} for case in cases]
-        projection = MapProjection.fit(maps, settings.grid(*first.layout.ids.shape), allowed.device)
+        channels = min(_MOST_CHANNELS, _CHANNELS_PER_COLUMN * (terms + 1))
+        projection = MapProjection.fit(maps, settings.grid(*first.layout.ids.shape), channels, allowed.device)
     with seeded(training.seed), torch.device("cpu"):
-        model = MaskModel(replace(settings, width=WIDTH, weight=weight), classifier, projection)
+        model = MaskModel(replace(settings, width=_WIDTH, weight=weight), classifier, projection)
     model.to(allowed.device)
     if isinstance(first.layout, Tiles):
         examples = tile_examples(model, cases, labels, allowed, np.random.default_rng(training.seed))
+        trust = 1.0
         teacher_weight = 1.0  # a slide's terms say next to nothing of one tile
     else:
         examples = image_examples(model, cases, labels, allowed)
-        teacher_weight = TEACHER_PER_TERM * terms
+        trust = _LESS_TRUST if training.networks or outlined else 1.0
+        teacher_weight = trust * _TEACHER_PER_TERM * terms
     if examples is None:
         return None
     glass_counts = training.regions is not None and bool(training.regions.glass_counts)
     examples, glass_is_none = with_bare_glass(examples, glass_counts)
-    most = MOST_STEPS if projection is None else MOST_STEPS_WITH_MAPS
-    steps = training.steps or min(most, STEPS_PER_PICTURE * len(examples.pixels))
+    most = _MOST_STEPS if projection is None else _MOST_STEPS_WITH_MAPS
+    steps = training.steps or min(most, _STEPS_PER_PICTURE * len(examples.pixels))
+    lesson = Lesson(examples, teacher_weight, trust * _TEACHER_POWER, glass_is_none)
     assert model.network is not None
     with torch.enable_grad():
-        train(
-            model.network,
-            Lesson(examples, teacher_weight, glass_is_none),
-            steps,
-            training.seed,
-            training.progress,
-        )
+        train(model.network, lesson, steps, training.seed, training.progress)
     return model

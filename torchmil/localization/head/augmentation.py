@@ -9,35 +9,46 @@ from torchmil.localization.head.examples import Examples
 from torchmil.localization.head.network import CELL
 from torchmil.runtime import Draws
 
-STAIN_SPREAD = 0.11  # of the logarithm of each channel's power
-MIXED = 0.5
+_STAIN_SPREAD = 0.11  # of the logarithm of each channel's power
+_MIXED = 0.5  # of the pictures
+_DROPPED_CHANNELS = 0.3
+_BLIND = 0.4  # of the pictures
 
 
-def turned(batch: Examples, rng: np.random.Generator) -> Examples:
+def augmented(batch: Examples, paint_glass: bool, rng: np.random.Generator, draws: Draws) -> Examples:
+    batch = _turned(batch, rng)
+    batch = _restained(batch, draws)
+    batch = _mixed(batch, draws)
+    if paint_glass:
+        batch = _with_glass(batch, draws)
+    return _with_fewer_maps(batch, draws)
+
+
+def _turned(batch: Examples, rng: np.random.Generator) -> Examples:
     """The batch under one of the eight symmetries of a square."""
     flips = [axis for axis in (2, 3) if rng.random() < 0.5]
     axes = (2, 3) if rng.random() < 0.5 else (2, 2)
     return Examples._make([*(grid.flip(flips).transpose(*axes) for grid in batch.grids), batch.required])
 
 
-def restained(batch: Examples, draws: Draws) -> Examples:
+def _restained(batch: Examples, draws: Draws) -> Examples:
     """Each channel raised to a random power, as a stronger or weaker stain would. White stays white."""
     count = len(batch.pixels)
-    powers = (STAIN_SPREAD * (draws.normal(count, 3, 1, 1) + draws.normal(count, 1, 1, 1))).exp()
+    powers = (_STAIN_SPREAD * (draws.normal(count, 3, 1, 1) + draws.normal(count, 1, 1, 1))).exp()
     return batch._replace(pixels=batch.pixels.clamp_min(1e-3).log_().mul_(powers).exp_())
 
 
-def mixed(batch: Examples, draws: Draws) -> Examples:
+def _mixed(batch: Examples, draws: Draws) -> Examples:
     """Half of the pictures get patches of another. The head thereby sees borders whose place is known."""
     count = len(batch.pixels)
-    chosen = draws.uniform(count, 1, 1, 1) < MIXED
+    chosen = draws.uniform(count, 1, 1, 1) < _MIXED
     field = F.interpolate(draws.normal(count, 1, 3, 3), batch.allowed.shape[2:], mode="bilinear")
     patches = ((field > 0) & chosen).float()
     grids = [torch.lerp(grid, grid.roll(1, 0), _like(patches, grid)) for grid in batch.grids]
     return Examples._make([*grids, batch.required * ~chosen[:, :, 0, 0]])
 
 
-def with_glass(batch: Examples, draws: Draws) -> Examples:
+def _with_glass(batch: Examples, draws: Draws) -> Examples:
     """Paint glass on some pictures. Beyond an edge it has no term, and a hole keeps the term around it."""
     count, _, rows, columns = batch.allowed.shape
     y = torch.linspace(-1, 1, rows, device=draws.device)[:, None]
@@ -55,6 +66,14 @@ def with_glass(batch: Examples, draws: Draws) -> Examples:
         outlines=batch.outlines * (1 - outside),
         required=batch.required * (kind[:, :, 0, 0] >= 1 / 16),
     )
+
+
+def _with_fewer_maps(batch: Examples, draws: Draws) -> Examples:
+    """Drop some of a backbone's channels, and for some pictures all, so that none is learned by heart."""
+    count, channels = batch.maps.shape[:2]
+    kept = draws.uniform(count, channels, 1, 1) >= _DROPPED_CHANNELS
+    seeing = draws.uniform(count, 1, 1, 1) >= _BLIND
+    return batch._replace(maps=batch.maps * (kept * seeing / (1 - _DROPPED_CHANNELS)))
 
 
 def _like(cells: Tensor, grid: Tensor) -> Tensor:

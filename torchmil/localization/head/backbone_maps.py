@@ -6,9 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-CHANNELS = 128
-CONTEXT = 0.5  # of its picture's mean is taken off a cell, and with it much of the stain and the light
-WHITE = 0.25
 _PICTURES = 96  # that the axes are found on
 
 
@@ -29,18 +26,21 @@ class MapProjection(nn.Module):
 
     @classmethod
     def fit(
-        cls, pictures: Sequence[Mapping[str, Tensor]], grid: tuple[int, int], device: torch.device
+        cls,
+        pictures: Sequence[Mapping[str, Tensor]],
+        grid: tuple[int, int],
+        channels: int,
+        device: torch.device,
     ) -> "MapProjection":
-        """From the maps of some pictures, each ``(C, h, w)``."""
+        """From the maps of some pictures, each ``(C, h, w)``. The kept channels have a mean variance of one."""
         some = pictures[:: -(-len(pictures) // _PICTURES)]
         cells = torch.cat([_joined(maps, grid, device).flatten(1).T for maps in some])
         spread, centre = torch.std_mean(cells, 0, correction=0)
         factor = 1 / (spread + 0.1 * spread.mean()).clamp_min(1e-6)
         standard = (cells - centre) * factor
         variances, axes = torch.linalg.eigh((standard.T @ standard).double() / len(cells))
-        variances = variances[-CHANNELS:].clamp_min(1e-6)
-        scales = variances**-WHITE / (variances ** (1 - 2 * WHITE)).mean().sqrt()
-        return cls(centre, factor[:, None] * (axes[:, -CHANNELS:] * scales).float())
+        scale = variances[-channels:].mean().clamp_min(1e-6).rsqrt()
+        return cls(centre, factor[:, None] * (axes[:, -channels:] * scale).float())
 
     def forward(self, maps: Mapping[str, Tensor], grid: tuple[int, int]) -> Tensor:
         """One picture's maps as ``(channels, *grid)``."""
@@ -53,5 +53,4 @@ def _joined(maps: Mapping[str, Tensor], grid: tuple[int, int], device: torch.dev
         F.interpolate(maps[name][None].to(device, torch.float32), grid, mode="bilinear")[0]
         for name in sorted(maps)
     ]
-    cells = torch.cat(sized)
-    return cells - CONTEXT * cells.mean((1, 2), keepdim=True)
+    return torch.cat(sized)

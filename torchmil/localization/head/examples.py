@@ -31,8 +31,15 @@ class Examples(NamedTuple):
 
 
 class Lesson(NamedTuple):
-    """Examples, how much their teacher counts, and whether glass may be painted on them to teach "none"."""
+    """Examples, and how to learn from them.
+
+    Attributes:
+        teacher_weight: of the regions' answers in the loss, until the head first revises them.
+        teacher_power: to which those answers are raised in each revision, where the head's own count once.
+        paint_glass: whether glass may be painted on the pictures, to teach none.
+    """
 
     examples: Examples
     teacher_weight: float
+    teacher_power: float
     paint_glass: bool

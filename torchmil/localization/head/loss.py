@@ -4,8 +4,8 @@ from torch import Tensor
 
 from torchmil.localization.head.examples import Examples
 
-PRESENCE_WEIGHT = 0.3
-TOP_SHARE = 0.1
+_PRESENCE_WEIGHT = 0.3
+_TOP_SHARE = 0.1
 
 
 def mask_loss(logits: Tensor, batch: Examples, teacher_weight: float) -> Tensor:
@@ -14,7 +14,7 @@ def mask_loss(logits: Tensor, batch: Examples, teacher_weight: float) -> Tensor:
     p = log_p.exp()
     return (
         permission_loss(p, batch.allowed)
-        + PRESENCE_WEIGHT * presence_loss(p, batch.required)
+        + _PRESENCE_WEIGHT * presence_loss(p, batch.required)
         + teacher_weight * cross_entropy(log_p, batch.teacher)
         + cross_entropy(log_p, batch.outlines)
     )
@@ -28,7 +28,7 @@ def permission_loss(p: Tensor, allowed: Tensor) -> Tensor:
 def presence_loss(p: Tensor, required: Tensor) -> Tensor:
     """Each required term shows somewhere: the mean of -log(mean probability of its best tenth of cells)."""
     cells = p.flatten(2)
-    best = cells.topk(max(1, round(TOP_SHARE * cells.shape[2])), sorted=False).values.mean(2)
+    best = cells.topk(max(1, round(_TOP_SHARE * cells.shape[2])), sorted=False).values.mean(2)
     return -(best.clamp_min(1e-8).log() * required).sum() / required.sum().clamp_min(1)
 
 

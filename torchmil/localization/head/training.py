@@ -4,58 +4,75 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmil.localization.head import augmentation
+from torchmil.localization.head.augmentation import augmented
 from torchmil.localization.head.examples import Examples, Lesson
 from torchmil.localization.head.loss import mask_loss
 from torchmil.localization.head.network import CELL, MaskNetwork
-from torchmil.runtime import Draws, upload
+from torchmil.runtime import Draws, spans, upload
 from torchmil.runtime.progress import Progress, progress_bar
 
-BATCH = 16
-OUTLINED = 6  # of a batch
-PEAK_RATE = 6e-3
-DECAY = 0.01
-MAP_DROPOUT = 0.3
+_BATCH = 16
+_OUTLINED = 8  # pictures in each batch, if there are any
+_PEAK_RATE = 6e-3
+_DECAY = 0.01
 _WINDOW = 16  # cells along the side of a crop, for pictures that are too large to take whole
 _MOST_CELLS = 16 * 24
+_REVISIONS = (0.4, 0.6, 0.8)  # the shares of the training at which the head revises its teacher
+_SHARPNESS = 2.0
+_AT_ONCE = 64
 
 
 def train(network: MaskNetwork, lesson: Lesson, steps: int, seed: int, progress: Progress) -> None:
     """Lower `mask_loss` by AdamW, in one cycle of ``steps``."""
     examples = lesson.examples
+    teacher_weight = lesson.teacher_weight
     device = examples.pixels.device
     rng = np.random.default_rng(seed)
     draws = Draws(seed, device)
-    optimizer = torch.optim.AdamW(network.parameters(), PEAK_RATE, weight_decay=DECAY, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, PEAK_RATE, steps + 1, pct_start=0.15)
+    optimizer = torch.optim.AdamW(network.parameters(), _PEAK_RATE, weight_decay=_DECAY, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, _PEAK_RATE, steps + 1, pct_start=0.15)
+    revisions = {round(share * steps) for share in _REVISIONS}
     network.train()
     with progress_bar(steps, "learning masks", progress, "step") as bar:
-        for rows in upload(_draw_rows(examples, steps, rng), device):
-            batch = _batch(examples, rows, rng)
-            batch = augmentation.turned(batch, rng)
-            batch = augmentation.restained(batch, draws)
-            batch = augmentation.mixed(batch, draws)
-            if lesson.paint_glass:
-                batch = augmentation.with_glass(batch, draws)
-            kept = draws.uniform(*batch.maps.shape[:2], 1, 1) >= MAP_DROPOUT
-            logits = network(batch.pixels, batch.maps * (kept / (1 - MAP_DROPOUT)))
+        for step, rows in enumerate(upload(_draw_rows(examples, steps, rng), device)):
+            if step in revisions:
+                examples = examples._replace(teacher=_revised_teacher(network, lesson))
+                teacher_weight = 1.0
+            batch = augmented(_batch(examples, rows, rng), lesson.paint_glass, rng, draws)
             optimizer.zero_grad()
-            mask_loss(logits, batch, lesson.teacher_weight).backward()
+            mask_loss(network(batch.pixels, batch.maps), batch, teacher_weight).backward()
             optimizer.step()
             schedule.step()
             bar.update()
     network.requires_grad_(False).eval()
 
 
+@torch.no_grad()
+def _revised_teacher(network: MaskNetwork, lesson: Lesson) -> Tensor:
+    """The head's answers on the unchanged pictures, joined with the regions', among the allowed columns."""
+    examples = lesson.examples
+    network.eval()
+    answers = []
+    for span in spans(len(examples.pixels), _AT_ONCE):
+        pixels = examples.pixels[span].float() / 255
+        maps = examples.maps[span].float()
+        turned = network(pixels.flip(2, 3), maps.flip(2, 3)).flip(2, 3)
+        logits = (network(pixels, maps) + turned) / 2
+        logits += lesson.teacher_power * examples.teacher[span].float().clamp_min(1e-3).log()
+        answers.append((_SHARPNESS * logits).masked_fill(~examples.allowed[span], -1e4).softmax(1).half())
+    network.train()
+    return torch.cat(answers)
+
+
 def _draw_rows(examples: Examples, steps: int, rng: np.random.Generator) -> np.ndarray:
-    """``(steps, BATCH)`` pictures. Rare mixes of terms come more often, and outlined ones in each batch."""
+    """``(steps, batch)`` pictures. Rare mixes of terms come more often, and outlined ones in each batch."""
     terms = examples.allowed[:, :-1, 0, 0].cpu().numpy()
     _, mixes, counts = np.unique(terms, axis=0, return_inverse=True, return_counts=True)
     chances = counts[mixes.ravel()] ** -0.5
-    rows = rng.choice(len(terms), (steps, BATCH), p=chances / chances.sum())
+    rows = rng.choice(len(terms), (steps, _BATCH), p=chances / chances.sum())
     outlined = np.flatnonzero(examples.outlines.flatten(1).any(1).cpu().numpy())
     if len(outlined):
-        rows[:, :OUTLINED] = rng.choice(outlined, (steps, OUTLINED))
+        rows[:, :_OUTLINED] = rng.choice(outlined, (steps, _OUTLINED))
     return rng.permuted(rows, axis=1)
 
 

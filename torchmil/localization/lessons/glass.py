@@ -11,8 +11,7 @@ from torchmil.localization.head.examples import Examples
 from torchmil.localization.head.network import CELL
 from torchmil.runtime import spans
 
-WIDE = 7  # cells: a gap that is narrower may be a lumen
-OPTIONAL = 1
+_WIDE = 7  # cells: a gap that is narrower may be a lumen
 _LEAST_OUTLINED = 50  # cells of wide glass, from which outlines may say that glass has a term
 _AT_ONCE = 64
 
@@ -34,14 +33,14 @@ def with_bare_glass(examples: Examples, glass_counts: bool) -> tuple[Examples, b
     unknown = ~examples.outlines.any(1, keepdim=True)
     wide = wide & unknown
     terms = examples.allowed[:, :-1] & ~wide
-    none = examples.allowed[:, -1:] | (open_to_edge if OPTIONAL else wide)
+    none = examples.allowed[:, -1:] | open_to_edge
     return examples._replace(allowed=torch.cat([terms, none], 1), teacher=examples.teacher * ~found), True
 
 
 def _outside(found: Tensor) -> tuple[Tensor, Tensor]:
     """Of ``(N, 1, h, w)`` glass: the wide glass that reaches the edge, and all that is joined to that."""
     cells = found.cpu().numpy()
-    side = min(WIDE, *cells.shape[2:])
+    side = min(_WIDE, *cells.shape[2:])
     square = np.ones((1, 1, side, side))
     cross = ndimage.generate_binary_structure(2, 1)[None, None]
     cores = ndimage.binary_erosion(cells, square, border_value=1)
