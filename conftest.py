@@ -40,6 +40,15 @@ def data():
     return Path(os.environ["TORCHMIL_DATA"]).resolve()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _short_mask_training():
+    """A test that needs good masks asks for its own ``mask_steps``."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torchmil.localization.mask_training._MOST_STEPS", 40)
+        patch.setattr("torchmil.localization.mask_training._MOST_STEPS_WITH_MAPS", 40)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _same_random_inputs():
     torch.manual_seed(0)

@@ -8,7 +8,6 @@ import shapely
 import torch
 from PIL import Image
 from samples import photos, quick
-from torchmil.localization.voting import Vote
 
 import torchmil
 from torchmil import Annotation, Annotator, InputError, NCut

@@ -1,7 +1,6 @@
 """An image's one map of scores, as a `MaskModel` gives it."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from torchmil.bags.layouts import RegionMap, enlarge
 from torchmil.extraction import View
-from torchmil.io.images.reading import load_image
 from torchmil.kernels.color import rgb_to_luv
 from torchmil.localization.head.network import CELL
 from torchmil.localization.labelling import best_terms
@@ -23,8 +21,7 @@ from torchmil.segmentation.base import bounded_size
 
 _FINER = 2  # the map has this many cells along the side of one of the head's
 _COLOUR_SAMPLES = 256
-_UNEARNED = 0.3  # this much of a term that the image was not given counts towards none
-_GUIDE = 4096
+_COARSE_PIXELS = 4096  # at which the guided filter finds its coefficients
 
 
 class ImageMap(PictureMap):
@@ -52,65 +49,74 @@ class ImageMap(PictureMap):
         self._cells = view.cells
         self._prior = prior
         self._confidences = confidences
+        self._scores: Tensor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the scores, without the networks that made them."""
-        return super().__getstate__() | {"scores": self.scores, "_model": None, "_cells": None}
-
-    @cached_property
-    @full_precision
-    @torch.no_grad()
-    def scores(self) -> Tensor:
-        """``(K, h, w)`` on the CPU: the probabilities of the terms and of none, on a grid over the image."""
-        model = self._model
-        rows, columns = model.settings.grid(*self.layout.ids.shape)
-        grid = _FINER * rows, _FINER * columns
-        scores = paint(torch.tensor(self._prior, device=model.device), self.layout.ids, grid)
-        if self.picture is None:
-            return self._among_earned(scores.cpu(), None)
-        pixels = resized(load_image(self.picture.open(), None)[0], CELL * rows, CELL * columns)
-        if model.network is not None:
-            maps = model.maps(self._cells, (rows, columns))
-            scores = model.join(scores, model.logits(pixels, maps))
-            if len(maps):
-                scores = resized(smooth_by_features(F.avg_pool2d(scores, _FINER), maps), *grid)
-        return self._among_earned(scores.cpu(), rgb_to_luv(resized(pixels, *grid)[None])[0])
-
-    def _among_earned(self, scores: Tensor, colour: Tensor | None) -> Tensor:
-        """Share each cell among none and the terms that the image was given. The other terms stay below."""
-        confidences = scores.new_tensor(self._confidences)[:, None, None]
-        others = scores[:-1] * confidences
-        others[self.earned] = 0
-        earned = scores[self.earned] * confidences[self.earned] ** 0.5
-        none = scores[-1:] + _UNEARNED * others.sum(0)
-        rivals = F.normalize(torch.cat([earned, none]), p=1, dim=0, eps=1e-30)
-        if colour is not None:
-            stride = colour[0].numel() // _COLOUR_SAMPLES | 1  # odd, so that the sample keeps to no columns
-            rivals = weigh_by_colour(rivals.flatten(1).T, colour.flatten(1).T, stride).T.reshape_as(rivals)
-        shared = torch.cat([others.minimum(rivals.amax(0)), none])
-        shared[[*self.earned, -1]] = rivals
-        return shared
-
-    def _enlarged(self, planes: Tensor, height: int, width: int) -> Iterator[np.ndarray]:
-        """Each of some planes of scores at that size, with its borders moved to the picture's edges."""
-        guide = self._guide(height, width)
-        for span in spans(len(planes), MOST_PIXELS // (3 * height * width)):
-            large = resized(planes[span], height, width)
-            yield from (
-                large if guide is None or not _GUIDE else follow_edges(guide, large[None], _GUIDE)[0]
-            ).numpy()
+        self._score(None if self.picture is None else self.picture.pixels())
+        return super().__getstate__() | {"_model": None, "_cells": None}
 
     @full_precision
     def term_map(self, column: int, height: int, width: int) -> np.ndarray:
-        (found,) = self._enlarged(self.scores[column][None], *bounded_size(height, width, MOST_PIXELS))
+        (found,) = self._maps([column], *bounded_size(height, width, MOST_PIXELS))
         return enlarge(torch.from_numpy(found), height, width).numpy()
 
     @full_precision
     def mask(self, height: int, width: int) -> np.ndarray:
         if not self.earned:
             return np.full((height, width), -1, dtype=np.int16)
-        rivals = self.scores[[-1, *self.earned]]
-        maps = self._enlarged(rivals, *bounded_size(height, width, MOST_PIXELS))
-        floor = next(maps)
-        labels = best_terms(zip(self.earned, maps), floor)
+        maps = self._maps([-1, *self.earned], *bounded_size(height, width, MOST_PIXELS))
+        none = next(maps)
+        labels = best_terms(zip(self.earned, maps), none)
         return enlarge(torch.from_numpy(labels), height, width).numpy()
+
+    def _maps(self, columns: list[int], height: int, width: int) -> Iterator[np.ndarray]:
+        """Each column's scores at that size, with the borders moved to the picture's edges."""
+        working = None if self.picture is None else self.picture.pixels()
+        planes = self._score(working)[columns]
+        grey = None if working is None else self._guide(working, height, width).mean(1, keepdim=True)
+        for span in spans(len(planes), MOST_PIXELS // (height * width)):
+            large = resized(planes[span], height, width)
+            if grey is not None:
+                large = follow_edges(grey, large[None], _COARSE_PIXELS)[0]
+            yield from large.numpy()
+
+    @full_precision
+    @torch.no_grad()
+    def _score(self, working: Tensor | None) -> Tensor:
+        """``(K, h, w)`` on the CPU, on a grid over the image. They are worked out once."""
+        if self._scores is not None:
+            return self._scores
+        model = self._model
+        rows, columns = model.settings.grid(*self.layout.ids.shape)
+        grid = _FINER * rows, _FINER * columns
+        prior = torch.tensor(self._prior, dtype=torch.float32, device=model.device)
+        scores = paint(prior, self.layout.ids, grid)
+        colour = None
+        if working is not None and model.network is not None:
+            pixels = resized(working, CELL * rows, CELL * columns)
+            maps = model.maps(self._cells, (rows, columns))
+            scores = model.join(scores, model.logits(pixels, maps))
+            if len(maps):  # a backbone tells well what is alike, but its cells blur the borders
+                scores = resized(smooth_by_features(F.avg_pool2d(scores, _FINER), maps), *grid)
+                colour = rgb_to_luv(resized(pixels, *grid)[None])[0]
+        self._scores = self._among_earned(scores.cpu(), colour)
+        return self._scores
+
+    def _among_earned(self, scores: Tensor, colour: Tensor | None) -> Tensor:
+        """Share each cell among none and the terms that the image was given. The other terms stay below."""
+        confidences = scores.new_tensor(self._confidences)[:, None, None]
+        others = scores[:-1] * confidences
+        others[self.earned] = 0
+        earned = scores[self.earned] * confidences[self.earned].sqrt()
+        none = scores[-1:]
+        if self._model.projection is not None:  # only a backbone is sure enough to leave a place unnamed
+            none = none + others.sum(0)
+        rivals = torch.cat([earned, none]).clamp_min(1e-30)
+        rivals /= rivals.sum(0)
+        if colour is not None:
+            stride = colour[0].numel() // _COLOUR_SAMPLES | 1  # odd, so that the sample keeps to no columns
+            rivals = weigh_by_colour(rivals.flatten(1).T, colour.flatten(1).T, stride).T.reshape_as(rivals)
+        shared = torch.cat([others.minimum(rivals.amax(0)), none])
+        shared[[*self.earned, -1]] = rivals
+        return shared

@@ -15,7 +15,7 @@ from torchmil.localization.instance_classifier import InstanceClassifier
 from torchmil.localization.region_model import RegionModel
 from torchmil.runtime import full_precision
 
-_PRIOR_POWER = 0.3
+_PRIOR_POWER = 0.4
 _LEAST = 1e-4
 _LEAST_NONE = 0.05  # the instances seldom know of glass, so they may not rule it out
 _GLASS_IS_NONE = 0.6  # a region of glass may be a lumen, which only the head can tell

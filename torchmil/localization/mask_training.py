@@ -11,7 +11,6 @@ from torch import Tensor
 from torchmil.bags import Bags
 from torchmil.bags.layouts import RegionMap, Tiles
 from torchmil.features.glass import white_and_stained
-from torchmil.io.images.reading import load_image
 from torchmil.learners.core.base import Learner
 from torchmil.localization.head.backbone_maps import MapProjection
 from torchmil.localization.head.examples import Lesson
@@ -115,7 +114,7 @@ def _is_blank(case: Case) -> bool:
     """Whether an image is white but for some dust."""
     if case.view.picture is None:
         return False
-    white, _ = white_and_stained(load_image(case.view.picture.open(), None)[0][None])
+    white, _ = white_and_stained(case.view.picture.pixels()[None])
     return bool(white.float().mean() > _BLANK)
 
 

@@ -59,24 +59,21 @@ class PictureMap(ABC):
     def mask(self, height: int, width: int) -> np.ndarray:
         """``(height, width)`` int16: a term's column, or -1 for none."""
 
-    def sharpest(self, height: int, width: int) -> Image.Image | None:
-        """The working copy of the image, or the original if that size needs it and it is unchanged."""
-        picture = None if self.picture is None else self.picture.open()
-        if picture and self.original is not None and picture.height < min(height, self.layout.size[0]):
+    def _sharpest(self, working: Tensor, height: int, width: int) -> Tensor:
+        """The working copy's pixels, or the original's if that size needs them and they are unchanged."""
+        if self.original is not None and working.shape[1] < min(height, self.layout.size[0]):
             with suppress(InputError):
                 pixels, size = load_image(self.original, max(height, width))
                 if tuple(size) == tuple(self.layout.size):
-                    return Image.fromarray(pixels.permute(1, 2, 0).numpy())
-        return picture
+                    return pixels
+        return working
 
-    def _guide(self, height: int, width: int) -> Tensor | None:
-        """``(1, 3, height, width)`` in 0..1."""
-        if (picture := self.sharpest(height, width)) is None:
-            return None
-        pixels = load_image(picture, None)[0]
-        if pixels.shape[1:] == (height, width):
-            return pixels[None].float() / 255
-        return F.interpolate(pixels[None].float(), (height, width), mode="bilinear", antialias=True) / 255
+    def _guide(self, working: Tensor, height: int, width: int) -> Tensor:
+        """The picture as ``(1, 3, height, width)`` in 0..1."""
+        pixels = self._sharpest(working, height, width)[None].float()
+        if pixels.shape[2:] != (height, width):
+            pixels = F.interpolate(pixels, (height, width), mode="bilinear", antialias=True)
+        return pixels / 255
 
     @property
     def picture_shape(self) -> tuple[int, int]:
@@ -111,5 +108,8 @@ class PictureMap(ABC):
         """
         scale = 1 if side is None else side / max(self.layout.size)
         height, width = (max(1, round(length * scale)) for length in self.layout.size)
-        picture = self.sharpest(height, width) or Image.new("RGB", (1, 1), "grey")
+        picture = Image.new("RGB", (1, 1), "grey")
+        if self.picture is not None:
+            pixels = self._sharpest(self.picture.pixels(), height, width)
+            picture = Image.fromarray(pixels.permute(1, 2, 0).numpy())
         return picture.resize((width, height), Image.Resampling.BICUBIC), self.layout.at(height, width)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torchmil.bags.layouts import RegionMap, enlarge
 from torchmil.features.glass import glass
 from torchmil.features.region_features import RegionFeatures
-from torchmil.io.images.reading import Picture, load_image
+from torchmil.io.images.reading import Picture
 from torchmil.localization.labelling import best_terms
 from torchmil.localization.picture_map import MOST_PIXELS, PictureMap
 from torchmil.localization.refining import follow_edges, weigh_by_colour
@@ -107,9 +107,7 @@ class Localizer(PictureMap):
     def _pieces(self) -> tuple[Tensor, Tensor]:
         """A map of pieces, and their scores, with a last column for having any of the image's terms."""
         if self.vote is not None and self.picture is not None:
-            ids, scores, colour = self.vote(
-                load_image(self.picture.open(), None)[0], self.region_scores.shape[1]
-            )
+            ids, scores, colour = self.vote(self.picture.pixels(), self.region_scores.shape[1])
             ours = scores[:, self.earned]
             any_term = scores[:, -1:]
             fits = (ours >= _OUTSCORED * bool(self.vote.cells) * scores[:, :-1].amax(1, keepdim=True)).any(1)
@@ -126,7 +124,7 @@ class Localizer(PictureMap):
     def _maps(self, columns: list[int], height: int, width: int) -> Iterator[Tensor]:
         """Each column's ``(height, width)`` map. He et al.'s guided filter moves its borders to the edges."""
         ids, scores = self._pieces
-        guide = self._guide(height, width)
+        guide = None if self.picture is None else self._guide(self.picture.pixels(), height, width)
         ids = enlarge(ids, height, width)
         tissue = 1 if guide is None or self.glass_counts else ~_without_specks(glass(guide))[0]
         for span in spans(len(columns), MOST_PIXELS // (3 * height * width)):

@@ -64,7 +64,7 @@ class TileMapper:
             )
             logits = self._logits(slide, around, grid.cell, pixels_per_cell)
             logits = logits[:, top - around[0].start :, left - around[1].start :][:, :step, :step]
-            prior = torch.tensor(scores[:, *block], device=logits.device)
+            prior = torch.tensor(scores[:, *block], dtype=torch.float32, device=logits.device)
             scores[:, *block] = self.model.join(prior, logits).cpu().numpy() * tissue[block]
 
     def _logits(

@@ -93,12 +93,16 @@ class Picture:
     """An image as it was read, kept in case someone looks at it: its file's bytes, or else its pixels."""
 
     def __init__(self, stored: bytes | Tensor, size: int) -> None:
-        self._stored, self._size = stored, size
+        self._stored = stored
+        self._size = size
+
+    def pixels(self) -> Tensor:
+        """``(3, h, w)`` uint8, at the working size."""
+        return load_image(self._stored, self._size)[0] if isinstance(self._stored, bytes) else self._stored
 
     def open(self) -> Image.Image:
         """The RGB picture, at the working size."""
-        pixels = load_image(self._stored, self._size)[0] if isinstance(self._stored, bytes) else self._stored
-        return Image.fromarray(pixels.permute(1, 2, 0).numpy())
+        return Image.fromarray(self.pixels().permute(1, 2, 0).numpy())
 
 
 def load_with_picture(image: Any, size: int) -> tuple[Tensor, tuple[int, int], Picture]:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from torchmil.bags.layouts import RegionMap, Tiles, enlarge
-from torchmil.io.images.reading import load_image
 from torchmil.localization.drawn import Box, Drawn
 from torchmil.localization.head.examples import Examples
 from torchmil.localization.head.network import CELL
@@ -30,7 +29,7 @@ def image_examples(
         grid = model.settings.grid(*layout.ids.shape)
         size = layout.size[1], layout.size[0]
         example = Examples(
-            resized(load_image(case.view.picture.open(), None)[0], CELL * grid[0], CELL * grid[1]),
+            resized(case.view.picture.pixels(), CELL * grid[0], CELL * grid[1]),
             model.maps(case.view.cells, grid).half(),
             columns[:, None, None].expand(-1, *grid).bool(),
             paint(of_regions, layout.ids, grid).half(),
