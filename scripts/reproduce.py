@@ -11,7 +11,10 @@ from bench.accuracy import accuracy, cuts
 from bench.bag_sets import bags
 from bench.cohorts import patients, rare_terms, sets
 from bench.datasets import Extractions
-from bench.masks import masks
+from bench.familiarity import familiarity
+from bench.mask_ablations import mask_ablations
+from bench.masks import mask_backbones, masks
+from bench.outlined import outlined
 from bench.neural import neural
 from bench.options import parser_of_parts
 from bench.papers import paper1, paper2
@@ -24,6 +27,10 @@ from torchmil.runtime import resolve_device
 PARTS = (
     accuracy,
     masks,
+    mask_backbones,
+    outlined,
+    mask_ablations,
+    familiarity,
     rare_terms,
     sets,
     patients,

@@ -1,49 +1,83 @@
 """The default model's masks against the public ones, on the test splits."""
 
+import shutil
+import tempfile
+import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
 
 from bench import datasets
 from bench.accuracy import DINO
 from bench.datasets import Extractions
-from bench.tables import heading, row
-from torchmil import Annotation, Annotator
+from bench.tables import duration, heading, row
+from torchmil import Annotator
+from torchmil.annotator.mask_fitting import MaskFit
 from torchmil.evaluation.assessment import assess
-from torchmil.io.images.masks import read_mask
 
+RESNET = "timm:resnet18.a1_in1k"
 _MEASURES = {
-    "map": "MAP",
-    "top_region_purity": "Top-region purity",
-    "pixel_accuracy": "Pixel accuracy",
     "miou": "mIoU",
     "dice": "Dice",
+    "pixel_accuracy": "Pixel accuracy",
+    "top_region_purity": "Top-region purity",
+    "map": "MAP",
+}
+_RUNS = {  # data, and the number of outlined images
+    "classic": [("skin", 0), ("glands", 0), ("glands", 30), ("lung_he", 0), ("msrc", 0)],
+    RESNET: [("skin", 0), ("glands", 0), ("glands", 30)],
+    DINO: [("skin", 0), ("glands", 0), ("lung_he", 0), ("msrc", 0)],
 }
 
 
-def _tumour_share_error(result: Annotation) -> float:
-    """The share is tumour over tumour and stroma, whose values in the masks are 1 and 2."""
-    true = read_mask(datasets.folder("lung_he") / "masks" / Path(result.name).with_suffix(".png"))
-    found = result.areas["tumour"] / max(sum(result.areas.values()), 1e-9)
-    return abs(found - (true == 1).sum() / max(np.isin(true, (1, 2)).sum(), 1))
+def mask_path(name: str, image: str) -> Path:
+    return datasets.folder(name) / "masks" / Path(image).with_suffix(".png")
 
 
-def _measure(name: str, features: str, extractions: Extractions) -> None:
-    root, errors = datasets.folder(name), []
-    annotator = Annotator(features=features, device=extractions.device).fit(
-        root / "images", datasets.labels(name, "train")
-    )
-    observe = (
-        (lambda result, truth: errors.append(_tumour_share_error(result))) if name == "lung_he" else None
-    )
-    truth = root / "masks", root / "mask_values.csv"
-    scores = assess(annotator, root / "images", datasets.labels(name, "test"), truth, None, observe)
-    row(name, features, *(scores[key] for key in _MEASURES), float(np.mean(errors)) if errors else "")
+def pick_outlined(name: str, count: int) -> list[str]:
+    """Training images at random. A larger pick includes each smaller one."""
+    return np.random.default_rng(0).permutation(datasets.labels(name, "train").images)[:count].tolist()
 
 
-def masks(extractions: Extractions, repeats: int | None) -> None:
-    """The default model's masks on MSRC and the lung tiles, with and without a backbone."""
-    heading("Masks", "Data", "Features", *_MEASURES.values(), "Error of the tumour share")
-    for features in ("classic", DINO):
-        for name in ("lung_he", "msrc"):
-            _measure(name, features, extractions)
+def fit_and_score(name: str, features: str, outlined: Sequence[str], device: Any) -> dict[str, Any]:
+    """The scores on the test split, and under "seconds" how much of the fit went into the masks."""
+    root = datasets.folder(name)
+    values = root / "mask_values.csv"
+    fit_masks = MaskFit.fit
+    seconds = []
+
+    def timed(*arguments: Any) -> Any:
+        start = time.perf_counter()
+        fitted = fit_masks(*arguments)
+        seconds.append(time.perf_counter() - start)
+        return fitted
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(MaskFit, "fit", timed):
+        for image in outlined:
+            shutil.copy(mask_path(name, image), folder)
+        outlines: dict[str, Any] = {"masks": folder, "mask_values": values} if outlined else {}
+        annotator = Annotator(features=features, device=device)
+        annotator.fit(root / "images", datasets.labels(name, "train"), **outlines)
+    scores = assess(annotator, root / "images", datasets.labels(name, "test"), (root / "masks", values), None)
+    return scores | {"seconds": sum(seconds)}
+
+
+def _table(features: Sequence[str], work: Extractions) -> None:
+    heading("Masks", "Data", "Outlined", "Features", *_MEASURES.values(), "Learning the masks")
+    for spec in features:
+        for name, count in _RUNS[spec]:
+            scores = fit_and_score(name, spec, pick_outlined(name, count), work.device)
+            row(name, count, spec, *(scores[key] for key in _MEASURES), duration(scores["seconds"]))
+
+
+def masks(work: Extractions, repeats: int | None) -> None:
+    """The default model's masks on skin, glands, lung and MSRC."""
+    _table(["classic"], work)
+
+
+def mask_backbones(work: Extractions, repeats: int | None) -> None:
+    """The same masks with resnet18 and dinov2-small."""
+    _table([RESNET, DINO], work)

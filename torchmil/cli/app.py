@@ -26,7 +26,7 @@ _TABLES = ("labels", "label_column", "join_on", "image_column", "encoding", "she
 # Each command, and the input options that mean nothing to it.
 for command, without in (
     (demo.demo, ()),
-    (fit.fit, ("slide_folder",)),
+    (fit.fit, ()),
     (annotate.annotate, ("labels", "label_column", "join_on")),
     (evaluate.evaluate, ()),
     (extract.extract, (*_TABLES, "skip_missing", "slide_folder")),

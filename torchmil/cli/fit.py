@@ -54,7 +54,7 @@ def fit(
 ) -> None:
     """Learn from images and their terms. Under torchrun, the ranks train a neural learner together."""
     from torchmil.annotator import Annotator
-    from torchmil.cli.opening import FLATTERING_FOLDS, groups_of, open_labelled, stage_settings
+    from torchmil.cli.opening import FLATTERING_FOLDS, groups_of, locate_slides, open_labelled, stage_settings
     from torchmil.cli.outputs import Failures, check_outputs
     from torchmil.runtime.ranks import join_ranks
     from torchmil.tasks import TASKS
@@ -71,7 +71,7 @@ def fit(
                 return
             say(f"warning: {learner} trains in one process; the neural learners use all {ranks.world}")
         source, labels = open_labelled(inputs)
-        stages = stage_settings(source, inputs, cut, seed, features)
+        stages = stage_settings(source, locate_slides(source, inputs), cut, seed, features)
         unit = source.tiled(stages["tiling"]).unit
         if leader:
             say(_summary(labels, unit))

@@ -175,6 +175,15 @@ def _segmenter(cut: CutOptions, seed: int) -> Any:
     return SEGMENTERS[name](seed=seed, **({"regions": cut.regions} if cut.regions else {}))
 
 
+def locate_slides(source: Source, options: InputOptions) -> InputOptions:
+    """Tell feature files what the options say of their slides. Returns the options that are left."""
+    if options.slide_folder is None and (options.slide_mpp is None or source.has_pixels):
+        return options
+    check_positive("--slide-mpp", options.slide_mpp, optional=True)
+    source.locate(options.slide_folder, options.slide_mpp)
+    return replace(options, slide_mpp=None)
+
+
 def open_model(
     path: Path,
     source: Source,
@@ -187,11 +196,7 @@ def open_model(
     model = load(path, "cpu")
     if not isinstance(model, Annotator):  # a learner, saved on its own
         model = Annotator.from_model(Model(model, model.terms_))
-    if options.slide_folder is not None or (options.slide_mpp is not None and not source.has_pixels):
-        check_positive("--slide-mpp", options.slide_mpp, optional=True)
-        source.locate(options.slide_folder, options.slide_mpp)
-        options = replace(options, slide_mpp=None)
-    tiling = _asked_tiling(source, options, model.tiling)
+    tiling = _asked_tiling(source, locate_slides(source, options), model.tiling)
     model.set_params(tiling=tiling, top_k=top_k or model.top_k, batch_size=options.batch_size, progress=True)
     if lesion is not None:
         model.set_params(lesion=lesion)

@@ -20,7 +20,7 @@ from torchmil.runtime import full_precision, spans
 from torchmil.segmentation.base import bounded_size
 
 _FINER = 2  # the map has this many cells along the side of one of the head's
-_COLOUR_SAMPLES = 256
+_COLOUR_SAMPLES = 128
 _COARSE_PIXELS = 4096  # at which the guided filter finds its coefficients
 
 
@@ -93,12 +93,15 @@ class ImageMap(PictureMap):
         prior = torch.tensor(self._prior, dtype=torch.float32, device=model.device)
         scores = paint(prior, self.layout.ids, grid)
         colour = None
-        if working is not None and model.network is not None:
+        if working is not None:
             pixels = resized(working, CELL * rows, CELL * columns)
-            maps = model.maps(self._cells, (rows, columns))
-            scores = model.join(scores, model.logits(pixels, maps))
-            if len(maps):  # a backbone tells well what is alike, but its cells blur the borders
+            if model.network is not None:
+                maps = model.maps(self._cells, (rows, columns))
+                scores = model.join(scores, model.logits(pixels, maps))
+            if model.projection is not None:
                 scores = resized(smooth_by_features(F.avg_pool2d(scores, _FINER), maps), *grid)
+            # Regions and a backbone's cells blur the borders, while a head on bare pixels finds them itself.
+            if model.network is None or model.projection is not None:
                 colour = rgb_to_luv(resized(pixels, *grid)[None])[0]
         self._scores = self._among_earned(scores.cpu(), colour)
         return self._scores

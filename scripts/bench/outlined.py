@@ -1,0 +1,69 @@
+"""What outlines buy on the glands, beside the kind of pixel classifier that QuPath and ilastik have."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+from PIL import Image
+from skimage.feature import multiscale_basic_features
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.metrics import jaccard_score
+
+from bench import datasets
+from bench.datasets import Extractions
+from bench.masks import fit_and_score, mask_path, pick_outlined
+from bench.tables import heading, row
+from torchmil.io.images.masks import read_mask
+
+_DATA = "glands"
+_COUNTS = (1, 3, 10, 30, 100)
+_TRAINING_PIXELS = 60_000
+_STRIDE = 3  # between the pixels that the forest is scored on
+
+
+def _pixels(images: Sequence[str], stride: int) -> tuple[np.ndarray, np.ndarray]:
+    """The features of the labelled pixels, and their values in the true masks."""
+    features = []
+    values = []
+    for image in images:
+        picture = np.asarray(Image.open(datasets.folder(_DATA) / "images" / image))
+        described = multiscale_basic_features(picture, sigma_min=1, sigma_max=16, channel_axis=-1)
+        truth = read_mask(mask_path(_DATA, image))[::stride, ::stride]
+        features.append(described[::stride, ::stride][truth > 0])
+        values.append(truth[truth > 0])
+    return np.concatenate(features), np.concatenate(values)
+
+
+def _forest_miou(outlined: Sequence[str], test: tuple[np.ndarray, np.ndarray]) -> float:
+    features, values = _pixels(outlined, 1)
+    rows = np.random.default_rng(0).permutation(len(values))[:_TRAINING_PIXELS]
+    forest = RandomForestClassifier(50, max_depth=12, n_jobs=-1, random_state=0)
+    forest.fit(features[rows], values[rows])
+    return float(jaccard_score(test[1], forest.predict(test[0]), average="macro"))
+
+
+def _plot(ours: Sequence[float], theirs: Sequence[float]) -> Figure:
+    figure = Figure((5.5, 3.4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(_COUNTS, ours, "o-", label="torchmil, with every tile's terms")
+    axes.plot(_COUNTS, theirs, "s--", label="Pixel classifier")
+    axes.set(xscale="log", xlabel="Outlined tiles of the glands", ylabel="mIoU on the test split")
+    axes.set_xticks(_COUNTS, list(map(str, _COUNTS)))
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
+    return figure
+
+
+def outlined(work: Extractions, repeats: int | None) -> None:
+    """mIoU on the glands against the number of outlined tiles. It draws outlined.png in --cache."""
+    heading("Outlined tiles of the glands", "Outlined", "torchmil", "Pixel classifier")
+    test = _pixels(datasets.labels(_DATA, "test").images, _STRIDE)
+    ours = []
+    theirs = []
+    for count in _COUNTS:
+        chosen = pick_outlined(_DATA, count)
+        ours.append(fit_and_score(_DATA, "classic", chosen, work.device)["miou"])
+        theirs.append(_forest_miou(chosen, test))
+        row(count, ours[-1], theirs[-1])
+    work.cache.mkdir(parents=True, exist_ok=True)
+    _plot(ours, theirs).savefig(work.cache / "outlined.png", dpi=110)
