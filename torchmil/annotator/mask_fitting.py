@@ -51,7 +51,8 @@ class MaskFit:
         self.source = source
         self.steps = steps
         self.rng = np.random.default_rng(seed)
-        self.labels = _labels_of_files(source, labelled)
+        self.rows = dict(zip(labelled.positions, labelled.labels.matrix))
+        self.labels = _labels_of_files(source, self.rows)
         self.outlined = None
         if masks is not None:
             self.outlined = Outlined(masks, table, source.parts, self.labels, labelled.labels.terms)
@@ -62,15 +63,16 @@ class MaskFit:
     def _choose(self) -> dict[int, int]:
         """The chosen files and their ranks: those with outlines, and then each mix of terms in turn."""
         outlined = list(self.outlined.paths) if self.outlined else []
-        known = [i for i, row in self.labels.items() if not np.isnan(row).all()]
+        known = [i for i, row in self.rows.items() if not np.isnan(row).all()]
         turns = {}
         counts = Counter[bytes]()
         for position in self.rng.permutation(known).tolist():
-            mix = self.labels[position].tobytes()
+            mix = self.rows[position].tobytes()
             turns[position] = counts[mix]
             counts[mix] += 1
+        files = [i for each in sorted(turns, key=turns.__getitem__) for i in self.source.part_positions(each)]
         most = _MOST_IMAGES if self.source.parts.has_regions else _MOST_SLIDES
-        chosen = dict.fromkeys(outlined + sorted(turns, key=turns.__getitem__)[:most])
+        chosen = dict.fromkeys(outlined + files[:most])
         return {position: rank for rank, position in enumerate(chosen)}
 
     def _keep(self, batch: Batch) -> None:
@@ -89,19 +91,19 @@ class MaskFit:
         """``positions`` are those of the inputs that could be read. None for bags that have no places."""
         self.source.parts.watch = None
         readable = {i for position in positions for i in self.source.part_positions(position)}
-        cases = list(self._cases(model.learner, sorted(readable & set(self.order))))
+        cases = dict(self._cases(model.learner, sorted(readable & set(self.order))))
         if not cases:
             return None
+        for position in positions:
+            files = [cases[i] for i in self.source.part_positions(position) if i in cases]
+            _require_somewhere(files, self.rows[position])
         features = None if model.extractor is None else model.extractor.features
         networks = len(getattr(features, "networks", [features])) > 0
-        return fit_mask_model(
-            cases,
-            Training(
-                model.learner, model.region_model, networks, self.steps, model.seed, self.source.progress
-            ),
-        )
+        progress = self.source.progress
+        training = Training(model.learner, model.region_model, networks, self.steps, model.seed, progress)
+        return fit_mask_model(list(cases.values()), training)
 
-    def _cases(self, learner: Learner, positions: list[int]) -> Iterator[Case]:
+    def _cases(self, learner: Learner, positions: list[int]) -> Iterator[tuple[int, Case]]:
         wanted = set(positions)
         # Bags that came from files were not extracted, and are read again.
         batches = self.kept if self.source.has_pixels else self.source.parts.read(positions, reraise)
@@ -118,13 +120,22 @@ class MaskFit:
                     case = make_case(
                         batch.bags[row : row + 1], view, scores[row], self.labels[position], drawn
                     )
-                    yield thinned(case, _MOST_TILES // len(positions), self.rng)
+                    yield position, thinned(case, _MOST_TILES // len(positions), self.rng)
 
 
-def _labels_of_files(source: Source, labelled: Labelled) -> dict[int, np.ndarray]:
+def _labels_of_files(source: Source, rows: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
     """Each file's row of labels. Which of a patient's several files shows a term is unknown."""
     labels: dict[int, np.ndarray] = {}
-    for position, row in zip(labelled.positions, labelled.labels.matrix):
+    for position, row in rows.items():
         files = source.part_positions(position)
         labels |= dict.fromkeys(files, row if len(files) == 1 else np.where(row == 0, row, np.nan))
     return labels
+
+
+def _require_somewhere(files: list[Case], labels: np.ndarray) -> None:
+    """Each of a patient's terms has to show in the file where the learner scores it highest."""
+    if len(files) == 0:
+        return
+    best = np.stack([case.scores.amax(0).cpu().numpy() for case in files]).argmax(0)
+    for column in np.flatnonzero(labels == 1):
+        files[best[column]].required[column] = True

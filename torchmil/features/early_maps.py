@@ -23,7 +23,7 @@ def early_maps(features: nn.Module, height: int, width: int) -> Iterator[dict[st
     """
     found: dict[str, Tensor] = {}
     backbone = next((module for module in features.modules() if isinstance(module, Backbone)), None)
-    if backbone is None:
+    if backbone is None or "stride" not in backbone.settings:
         yield found
         return
     size = backbone.input_size(height, width)

@@ -15,7 +15,7 @@ from torchmil.localization.head.network import CELL
 from torchmil.localization.labelling import best_terms
 from torchmil.localization.mask_model import MaskModel, paint, resized
 from torchmil.localization.picture_map import MOST_PIXELS, PictureMap
-from torchmil.localization.refining import follow_edges, smooth_by_features, weigh_by_colour
+from torchmil.localization.refining import follow_edges, in_halo, smooth_by_features, weigh_by_colour
 from torchmil.runtime import full_precision, spans
 from torchmil.segmentation.base import bounded_size
 
@@ -100,9 +100,8 @@ class ImageMap(PictureMap):
                 scores = model.join(scores, model.logits(pixels, maps))
             if model.projection is not None:
                 scores = resized(smooth_by_features(F.avg_pool2d(scores, _FINER), maps), *grid)
-            # Regions and a backbone's cells blur the borders, while a head on bare pixels finds them itself.
-            if model.network is None or model.projection is not None:
-                colour = rgb_to_luv(resized(pixels, *grid)[None])[0]
+            colour = rgb_to_luv(resized(pixels, *grid)[None])[0].flatten(1).T.contiguous()
+            scores = _without_halo(scores.cpu(), colour)
         self._scores = self._among_earned(scores.cpu(), colour)
         return self._scores
 
@@ -117,9 +116,16 @@ class ImageMap(PictureMap):
             none = none + others.sum(0)
         rivals = torch.cat([earned, none]).clamp_min(1e-30)
         rivals /= rivals.sum(0)
-        if colour is not None:
-            stride = colour[0].numel() // _COLOUR_SAMPLES | 1  # odd, so that the sample keeps to no columns
-            rivals = weigh_by_colour(rivals.flatten(1).T, colour.flatten(1).T, stride).T.reshape_as(rivals)
+        # Regions and a backbone's cells blur the borders, while a head on bare pixels finds them itself.
+        if colour is not None and (self._model.network is None or self._model.projection is not None):
+            stride = len(colour) // _COLOUR_SAMPLES | 1  # odd, so that the sample keeps to no columns
+            rivals = weigh_by_colour(rivals.flatten(1).T, colour, stride).T.reshape_as(rivals)
         shared = torch.cat([others.minimum(rivals.amax(0)), none])
         shared[[*self.earned, -1]] = rivals
         return shared
+
+
+def _without_halo(scores: Tensor, colour: Tensor) -> Tensor:
+    """``(K, h, w)`` scores with none in the halo of a lesion, by the cells' ``(h * w, 3)`` colours."""
+    halo = in_halo(scores[-1].flatten() < 0.5, colour).view_as(scores[-1])
+    return torch.cat([scores[:-1] * ~halo, scores[-1:].maximum(halo)])

@@ -9,6 +9,9 @@ from torch import Tensor
 _COLOUR_SCALE = 6.0  # in LUV
 _COLOUR_POWER = 0.7
 _COLOUR_STEPS = 3
+_SAME_COLOUR = 12.0  # in LUV
+_CLEAR = 0.3
+_WHITE = 88.0  # lightness
 _TEMPERATURE = 0.1  # of the cosine between two cells' features
 _SMOOTHING_STEPS = 2
 
@@ -27,6 +30,22 @@ def weigh_by_colour(scores: Tensor, colour: Tensor, stride: int = 1) -> Tensor:
         typical = (likeness @ sample + 1e-3) / (sample.sum(0) + 1)
         beliefs = F.normalize(prior * typical**_COLOUR_POWER, p=1)
     return beliefs
+
+
+def in_halo(found: Tensor, colour: Tensor) -> Tensor:
+    """``(N,)`` booleans: the places around a clear lesion that have the very colour of a plain background.
+
+    The background beside a lesion occurs only in images with the term, so it may be learned as the term too.
+    A lesion is clear if much of what was ``found`` has another colour. White may be a lumen, and is left.
+    """
+    background = colour[~found & (colour[:, 0] < _WHITE)]
+    if len(background) == 0:
+        return torch.zeros_like(found)
+    usual = background.median(0).values
+    plain = (background - usual).norm(dim=1).median() < _SAME_COLOUR / 2
+    distances = (colour - usual).norm(dim=1)
+    clear = (found & (distances > 2 * _SAME_COLOUR)).sum() > _CLEAR * found.sum()
+    return found & (distances < _SAME_COLOUR) & plain & clear
 
 
 def smooth_by_features(scores: Tensor, maps: Tensor) -> Tensor:
