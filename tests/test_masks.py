@@ -15,6 +15,7 @@ from torchmil.bags.layouts import RegionMap
 from torchmil.evaluation import MaskScorer
 from torchmil.features.glass import glass
 from torchmil.io.geojson import rasterize, read_outlines
+from torchmil.localization.mask_model import MaskModel
 from torchmil.localization.outlines import outlines
 from torchmil.report import heat_map, overlay
 
@@ -91,17 +92,17 @@ def test_the_feature_cut_separates_textures_of_one_mean_colour(device):
 
 
 def test_a_network_runs_once_and_masks_cost_nothing_until_asked(mosaics, monkeypatch, device):
-    network, seen, votes = torch.nn.AvgPool2d(8), [], []
+    network, seen, heads = torch.nn.AvgPool2d(8), [], []
     annotator = Annotator(features=network, learner=quick("LinearProbe"), device=device)
     annotator.fit(mosaics.images[:8], mosaics.terms[:8])
     annotator.extractor_.features.networks["0"].register_forward_hook(
         lambda _, given, out: seen.append(len(out))
     )
-    vote = Vote.__call__
-    monkeypatch.setattr(Vote, "__call__", lambda *given: votes.append(1) or vote(*given))
+    logits = MaskModel.logits
+    monkeypatch.setattr(MaskModel, "logits", lambda *given: heads.append(1) or logits(*given))
     results = annotator.annotate(mosaics.images[:3])
-    assert votes == []
-    assert results[0].mask.max() >= 0 and (sum(seen), len(votes)) == (3, 1)
+    assert heads == []
+    assert results[0].mask.max() >= 0 and (sum(seen), len(heads)) == (3, 1)
 
 
 def test_masks_survive_saving_and_pickling(textures, folder, tmp_path):

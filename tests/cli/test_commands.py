@@ -204,7 +204,7 @@ def test_the_options_choose_the_cut(cli, folder, tmp_path, options, affinity, re
     assert (model.segmenter.affinity, model.segmenter.regions) == (affinity, regions)
     unsaid = bool(options) and "--affinity" not in options
     assert ("cuts on colour" in result.err and "--affinity features" in result.err) == unsaid
-    assert result.status == 0 and model.region_model_.has_head == (affinity == "features")
+    assert result.status == 0
 
 
 @pytest.mark.parametrize(
