@@ -23,7 +23,7 @@ _NAME_PARTS = {"skin": 3, "glands": 2, "lung_he": 1, "msrc": None}  # that name 
 
 # What to put in the place of which name, to do without something.
 _IN_TRAINING: dict[str, tuple[str, Any]] = {
-    "the regions as teacher": ("mask_training._TEACHER_PER_TERM", 0.0),
+    "the regions as teacher": ("head.loss.cross_entropy", lambda log_p, targets: 0.0),
     "revising the teacher": ("head.training._REVISIONS", ()),
 }
 _IN_DRAWING: dict[str, tuple[str, Any]] = {

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchmil.bags import Bags
 from torchmil.functional.segments import bag_sum
 from torchmil.learners.core.scaling import area_means, area_shares
+from torchmil.localization.labelling import lifts_against_none
 
 # Chosen by cross-validation on the training splits of MSRC and of the lung tiles.
 _C = 0.015
@@ -17,6 +18,7 @@ _STEPS = 30
 _AXES = 200
 _REGIONS = 2400  # fewer count as this many. A network's count as no more, or it learns the labels' errors
 _MOST_BOOST = 30  # of an outlined instance's weight
+_LIFT_POWER = 0.5
 _FAIR_SHARE = 0.8  # each of an image's n terms gets at least this over n of its area
 
 
@@ -93,23 +95,20 @@ def train_classifier(bags: Bags, evidence: Evidence, networks: bool) -> tuple[Te
     penalty = torch.cat(
         [torch.full_like(axes[0], 1 / (_C_OF_NETWORKS if networks else _C)), axes.new_zeros(1)]
     )[:, None]
-    # Along the principal axes this bounds the curvature, so Nesterov's steps need no line search.
-    bound = (
-        (design.square() * weights).sum(0)[:, None] * (0.5 if allowed.any(0).sum() < 3 else 0.25)
-        + penalty
-        + 1e-6
-    )
+    curvature = 0.5 if allowed.any(0).sum() < 3 else 0.25
     theta = x.new_zeros(design.shape[1], allowed.shape[1])
     theta[-1] = -20.0 * ~(allowed.any(0) | outlines.any(0))  # a column that nothing may show
     beliefs = scores
     for _ in range(_ROUNDS):
-        targets = torch.lerp(
-            _assign(beliefs.square() * scores, bags, allowed, required, areas), outlines, sure
-        )
-        counted = targets.sum(1, keepdim=True) * weights
+        guesses = _assign(beliefs.square() * scores, bags, allowed, required, areas)
+        lifts = lifts_against_none((guesses * weights).sum(0), _LIFT_POWER)
+        targets = torch.lerp(guesses * lifts, outlines, sure) * weights
+        counted = targets.sum(1, keepdim=True)
+        # Along the principal axes this bounds the curvature, so Nesterov's steps need no line search.
+        bound = curvature * (design.square() * counted).sum(0)[:, None] + penalty + 1e-6
         ahead = theta
         for step in range(_STEPS):
-            gradient = design.T @ (((design @ ahead).softmax(1) - targets) * counted) + penalty * ahead
+            gradient = design.T @ ((design @ ahead).softmax(1) * counted - targets) + penalty * ahead
             before = theta
             theta = ahead - gradient / bound
             ahead = theta + step / (step + 3) * (theta - before)

@@ -1,8 +1,11 @@
-"""The one rule that gives each place a term, in images and on slides."""
+"""How the terms and none compete for a place, in images and on slides."""
 
 from collections.abc import Iterable
 
 import numpy as np
+from torch import Tensor
+
+_MOST_LIFT = 20
 
 
 def best_terms(maps: Iterable[tuple[int, np.ndarray]], floor: np.ndarray) -> np.ndarray:
@@ -19,3 +22,17 @@ def best_terms(maps: Iterable[tuple[int, np.ndarray]], floor: np.ndarray) -> np.
         np.putmask(labels, scores > best, label)
         best = np.maximum(best, scores)
     return labels
+
+
+def lifts_against_none(areas: Tensor, power: float) -> Tensor:
+    """How much more each of K columns counts in training, from their ``(K,)`` areas. None is the last.
+
+    A model that learns from its own labels gives every doubtful place to the larger class, round after
+    round, until a rare term has vanished. So a term that is smaller than none is lifted: all of the way
+    with a ``power`` of 1, and not at all with 0.
+
+    >>> import torch
+    >>> lifts_against_none(torch.tensor([1.0, 50.0, 16.0]), 0.5)
+    tensor([4., 1., 1.])
+    """
+    return (areas[-1] / areas.clamp_min(1e-9)).pow(power).clamp(1, _MOST_LIFT)

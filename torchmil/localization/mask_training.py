@@ -162,7 +162,9 @@ def _fit_head(
     else:
         examples = image_examples(model, cases, labels, allowed)
         trust = _LESS_TRUST if training.networks or outlined else 1.0
-        teacher_weight = trust * _TEACHER_PER_TERM * terms
+        # Images without terms pull every cell towards none, and the teacher has to match them.
+        termless = float((allowed[:, :-1].sum(1) == 0).float().mean())
+        teacher_weight = trust * max(_TEACHER_PER_TERM * terms, termless)
     if examples is None:
         return None
     glass_counts = training.regions is not None and bool(training.regions.glass_counts)
