@@ -14,9 +14,9 @@ from bench.datasets import Extractions
 from bench.familiarity import familiarity
 from bench.mask_ablations import mask_ablations
 from bench.masks import mask_backbones, masks
-from bench.outlined import outlined
 from bench.neural import neural
 from bench.options import parser_of_parts
+from bench.outlined import outlined
 from bench.papers import paper1, paper2
 from bench.slide_accuracy import slide_backbone, slide_fields, slides
 from bench.suggest import suggest

@@ -27,7 +27,9 @@ def _new_hospitals(work: Extractions) -> None:
     with (root / "slides.csv").open() as file:
         rows = list(csv.DictReader(file))
     bags = Bags([np.load(root / "features" / f"{each['slide']}.npy").astype(np.float32) for each in rows])
-    cancers, sites, patients = (np.array([each[key] for each in rows]) for key in ("cancer", "site", "patient"))
+    cancers, sites, patients = (
+        np.array([each[key] for each in rows]) for key in ("cancer", "site", "patient")
+    )
     heading("Flagged in tcga", "Trained on", "New hospitals", "The worst of those", "Other organs")
     for organ, kinds in _ORGANS.items():
         own = np.flatnonzero(np.isin(cancers, kinds))

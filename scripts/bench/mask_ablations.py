@@ -15,7 +15,7 @@ from torchmil.annotator.predicting import Predictor
 from torchmil.errors import reraise
 from torchmil.evaluation import MaskScorer
 from torchmil.io.images.masks import read_mask, read_mask_values
-from torchmil.localization.mask_model import MaskModel
+from torchmil.localization.mask_model import MaskModel, resized
 from torchmil.localization.mask_training import fit_mask_model
 
 _RUNS = [("skin", "classic"), ("lung_he", "classic"), ("msrc", "classic"), ("glands", RESNET)]
@@ -30,7 +30,8 @@ _IN_DRAWING: dict[str, tuple[str, Any]] = {
     "the regions as prior": ("mask_model._PRIOR_POWER", 0.0),
     "smoothing by a backbone": ("image_map.smooth_by_features", lambda scores, maps: scores),
     "weighing by colour": ("image_map.weigh_by_colour", lambda scores, colour, stride: scores),
-    "following edges": ("image_map.follow_edges", lambda guide, maps, pixels: maps),
+    "taking off a halo": ("image_map._without_halo", lambda scores, colour: scores),
+    "following edges": ("image_map.follow_edges", lambda grey, scores: resized(scores, *grey.shape)),
 }
 
 

@@ -78,18 +78,23 @@ def release(clock: Clock) -> None:
 
 
 def mask_cost(clock: Clock) -> None:
-    """What masks add to annotating with a backbone, which it downloads."""
-    heading("Masks with dinov2-small, per image", "Terms", "Terms and masks", "Added")
-    images, labels = datasets.folder("msrc") / "images", datasets.labels("msrc", "train")
-    annotator = Annotator(features=DINO, device=clock.device).fit(
-        images, labels.select(range(0, len(labels), 6))
-    )
-    paths = labels.paths_in(images)[1::16]
-    plain, masked = (
-        clock.median(work, 1) / len(paths)
-        for work in (
-            lambda: annotator.annotate(paths),
-            lambda: [result.mask for result in annotator.annotate(paths)],
-        )
-    )
-    row(duration(plain), duration(masked), f"{masked / plain - 1:.0%}")
+    """What masks add to annotating, with no download and with a backbone."""
+    heading("Masks, per image", "Data", "Features", "Terms", "Terms and masks", "Ratio")
+    runs = [(name, "classic") for name in ("skin", "glands", "lung_he", "msrc")] + [("msrc", DINO)]
+    for name, features in runs:
+        terms, masks = _terms_and_masks(name, features, clock)
+        row(name, features, duration(terms), duration(masks), f"{masks / terms:.2f}")
+
+
+def _terms_and_masks(name: str, features: str, clock: Clock) -> tuple[float, float]:
+    """Seconds for each test image, without its mask and with it."""
+    images = datasets.folder(name) / "images"
+    training = datasets.labels(name, "train")
+    paths = datasets.labels(name, "test").paths_in(images)[::4]
+    if features == DINO:
+        training = training.select(range(0, len(training), 6))
+        paths = paths[::4]
+    annotator = Annotator(features=features, device=clock.device).fit(images, training)
+    terms = clock.median(lambda: annotator.annotate(paths), 3)
+    masks = clock.median(lambda: [result.mask for result in annotator.annotate(paths)], 3)
+    return terms / len(paths), masks / len(paths)

@@ -21,7 +21,6 @@ from torchmil.segmentation.base import bounded_size
 
 _FINER = 2  # the map has this many cells along the side of one of the head's
 _COLOUR_SAMPLES = 128
-_COARSE_PIXELS = 4096  # at which the guided filter finds its coefficients
 
 
 class ImageMap(PictureMap):
@@ -74,11 +73,9 @@ class ImageMap(PictureMap):
         """Each column's scores at that size, with the borders moved to the picture's edges."""
         working = None if self.picture is None else self.picture.pixels()
         planes = self._score(working)[columns]
-        grey = None if working is None else self._guide(working, height, width).mean(1, keepdim=True)
+        grey = None if working is None else self._guide(working, height, width)[0].mean(0)
         for span in spans(len(planes), MOST_PIXELS // (height * width)):
-            large = resized(planes[span], height, width)
-            if grey is not None:
-                large = follow_edges(grey, large[None], _COARSE_PIXELS)[0]
+            large = resized(planes[span], height, width) if grey is None else follow_edges(grey, planes[span])
             yield from large.numpy()
 
     @full_precision

@@ -113,4 +113,5 @@ def resized(planes: Tensor, height: int, width: int) -> Tensor:
 def paint(values: Tensor, ids: Tensor, grid: tuple[int, int]) -> Tensor:
     """The ``(regions, K)`` values of an image's regions, as ``(K, *grid)`` means over the cells."""
     fine = enlarge(ids, 2 * grid[0], 2 * grid[1]).to(values.device, torch.int64)
-    return F.avg_pool2d(values[fine].permute(2, 0, 1), 2)
+    corners = F.pixel_unshuffle(fine[None], 2).flatten(1).T
+    return F.embedding_bag(corners, values, mode="mean").T.unflatten(1, grid)

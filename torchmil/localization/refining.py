@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchmil.localization.mask_model import resized
+
 _COLOUR_SCALE = 6.0  # in LUV
 _COLOUR_POWER = 0.7
 _COLOUR_STEPS = 3
@@ -14,6 +16,8 @@ _CLEAR = 0.3
 _WHITE = 88.0  # lightness
 _TEMPERATURE = 0.1  # of the cosine between two cells' features
 _SMOOTHING_STEPS = 2
+_COARSE_PIXELS = 4096  # at which the guided filter finds its coefficients
+_FLAT = 1e-3  # a variance of the grey below this is no edge
 
 
 def weigh_by_colour(scores: Tensor, colour: Tensor, stride: int = 1) -> Tensor:
@@ -22,13 +26,15 @@ def weigh_by_colour(scores: Tensor, colour: Tensor, stride: int = 1) -> Tensor:
     Places along a border share the texture of both sides, and their colour tells which they belong to.
     What is typical is judged from every ``stride``-th place.
     """
-    likeness = (torch.cdist(colour, colour[::stride]) / -_COLOUR_SCALE).exp() + 1e-4
-    prior = F.normalize(scores.clamp_min(1e-9), p=1)
+    likeness = torch.cdist(colour, colour[::stride]).div_(-_COLOUR_SCALE).exp_().add_(1e-4)
+    prior = scores.clamp_min(1e-9)
+    prior /= prior.sum(1, keepdim=True)
     beliefs = prior
     for _ in range(_COLOUR_STEPS):
         sample = beliefs[::stride]
         typical = (likeness @ sample + 1e-3) / (sample.sum(0) + 1)
-        beliefs = F.normalize(prior * typical**_COLOUR_POWER, p=1)
+        beliefs = prior * typical**_COLOUR_POWER
+        beliefs /= beliefs.sum(1, keepdim=True)
     return beliefs
 
 
@@ -58,15 +64,25 @@ def smooth_by_features(scores: Tensor, maps: Tensor) -> Tensor:
     return smooth.view_as(scores)
 
 
-def follow_edges(guide: Tensor, maps: Tensor, coarse_pixels: int) -> Tensor:
-    """Move the borders in ``(1, K, H, W)`` maps to a picture's edges, by He et al.'s guided filter.
+def follow_edges(grey: Tensor, scores: Tensor) -> Tensor:
+    """Coarse ``(K, h, w)`` scores at the size of a ``(H, W)`` picture, with their borders at its edges.
 
-    The filter's coefficients are found on about ``coarse_pixels``.
+    This is He and Sun's fast guided filter: around each place, a score is a linear function of the grey.
     """
-    from kornia.filters import guided_blur
+    step = max(1, round(math.sqrt(grey.numel() / _COARSE_PIXELS)))
+    coarse = [-(-side // step) for side in grey.shape]
+    guide = F.interpolate(grey[None, None], coarse, mode="nearest-exact")[0]
+    scores = resized(scores, *coarse)
+    mean_grey = _local_mean(guide)
+    mean_scores = _local_mean(scores)
+    variance = _local_mean(guide * guide) - mean_grey * mean_grey
+    slope = (_local_mean(guide * scores) - mean_grey * mean_scores) / (variance + _FLAT)
+    offset = mean_scores - slope * mean_grey
+    slope, offset = (resized(_local_mean(planes), *grey.shape) for planes in (slope, offset))
+    return offset.addcmul_(slope, grey).clamp_(0, 1)
 
-    height, width = guide.shape[2:]
-    step = max(1, round(math.sqrt(height * width / coarse_pixels)))
-    guide, maps = (F.pad(x, (0, -width % step, 0, -height % step), mode="replicate") for x in (guide, maps))
-    smooth = guided_blur(guide, maps, 4 * step + 1, 1e-3, border_type="replicate", subsample=step)
-    return smooth[..., :height, :width].clamp(0, 1)
+
+def _local_mean(planes: Tensor) -> Tensor:
+    """``(K, h, w)`` means over 5 x 5 places."""
+    padded = F.pad(planes, (2, 2, 2, 2), mode="replicate")
+    return padded.unfold(1, 5, 1).sum(3).unfold(2, 5, 1).sum(3) / 25

@@ -3,6 +3,7 @@
 Those are the models of formats 1 and 2, whose masks must never change, and models with a user's own learner.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +20,7 @@ from torchmil.features.region_features import RegionFeatures
 from torchmil.io.images.reading import Picture
 from torchmil.localization.labelling import best_terms
 from torchmil.localization.picture_map import MOST_PIXELS, PictureMap
-from torchmil.localization.refining import follow_edges, weigh_by_colour
+from torchmil.localization.refining import weigh_by_colour
 from torchmil.localization.region_model import RegionModel
 from torchmil.runtime import full_precision, spans
 from torchmil.segmentation.base import bounded_size
@@ -129,7 +130,7 @@ class Localizer(PictureMap):
         tissue = 1 if guide is None or self.glass_counts else ~_without_specks(glass(guide))[0]
         for span in spans(len(columns), MOST_PIXELS // (3 * height * width)):
             maps = scores[:, columns[span]].T[:, ids]
-            yield from maps if guide is None else follow_edges(guide, maps[None], _COARSE_PIXELS)[0] * tissue
+            yield from maps if guide is None else _guided(guide, maps[None])[0] * tissue
 
     @full_precision
     def term_map(self, column: int, height: int, width: int) -> np.ndarray:
@@ -146,6 +147,17 @@ class Localizer(PictureMap):
         floor = np.where(next(maps).numpy() >= 0.5, np.float32(-1), np.float32("inf"))
         labels = best_terms(zip(self.earned, map(Tensor.numpy, maps)), floor)
         return enlarge(torch.from_numpy(labels), height, width).numpy()
+
+
+def _guided(guide: Tensor, maps: Tensor) -> Tensor:
+    """Move the borders in ``(1, K, H, W)`` maps to a picture's edges, in colour."""
+    from kornia.filters import guided_blur
+
+    height, width = guide.shape[2:]
+    step = max(1, round(math.sqrt(height * width / _COARSE_PIXELS)))
+    guide, maps = (F.pad(x, (0, -width % step, 0, -height % step), mode="replicate") for x in (guide, maps))
+    smooth = guided_blur(guide, maps, 4 * step + 1, 1e-3, border_type="replicate", subsample=step)
+    return smooth[..., :height, :width].clamp(0, 1)
 
 
 def without_halo(any_term: Tensor, colour: Tensor) -> Tensor:
