@@ -8,6 +8,7 @@ import torchmil
 from torchmil.learners import LEARNERS
 
 LEARNER_NAMES = [LEARNERS[name].__name__ for name in LEARNERS]
+PINK, PURPLE = (225, 140, 190), (110, 60, 150)
 _QUICK = {
     "GPMIL": {"inducing": 16, "max_steps": 40},
     "EBMIL": {"rounds": 20},
@@ -39,6 +40,19 @@ def planted(count, terms=2, width=4, seed=0):
 def ragged(sizes, width, seed=0, dtype=np.float32):
     rng = np.random.default_rng(seed)
     return [rng.normal(size=(size, width)).astype(dtype) for size in sizes]
+
+
+def section(seed, radius, side=64):
+    """Pink tissue with a purple disc, and the disc's mask. The seed alone places the disc."""
+    rng = np.random.default_rng(seed)
+    y, x = np.mgrid[:side, :side] / side - rng.uniform(0.35, 0.65, (2, 1, 1))
+    disc = np.hypot(y, x) < radius
+    noise = rng.integers(-9, 10, (side, side, 3))
+    return (np.where(disc[..., None], PURPLE, PINK) + noise).astype(np.uint8), disc
+
+
+def iou(found, truth):
+    return (found & truth).sum() / (found | truth).sum()
 
 
 def photos(height=96, width=96):

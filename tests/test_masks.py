@@ -7,7 +7,8 @@ import pytest
 import shapely
 import torch
 from PIL import Image
-from samples import photos, quick
+from samples import iou, photos, quick, section
+from sklearn.base import clone
 
 import torchmil
 from torchmil import Annotation, Annotator, InputError, NCut
@@ -19,18 +20,6 @@ from torchmil.localization.mask_model import MaskModel
 from torchmil.localization.outlines import outlines
 from torchmil.report import heat_map, overlay
 
-PINK, PURPLE = (225, 140, 190), (110, 60, 150)
-
-
-def section(seed, radius, side=64):
-    """Pink tissue with a purple disc, and the disc's mask."""
-    rng = np.random.default_rng(seed)
-    y, x = np.mgrid[:side, :side] / side - rng.uniform(0.35, 0.65, (2, 1, 1))
-    disc = np.hypot(y, x) < radius
-    return (np.where(disc[..., None], PURPLE, PINK) + rng.integers(-9, 10, (side, side, 3))).astype(
-        np.uint8
-    ), disc
-
 
 @pytest.fixture(scope="module")
 def lesions(device):
@@ -41,10 +30,6 @@ def lesions(device):
 @pytest.fixture(scope="module")
 def textures(folder, mosaics, device):
     return Annotator(learner=quick("LinearProbe"), device=device).fit(folder / "images", mosaics.terms)
-
-
-def iou(a, b):
-    return (a & b).sum() / (a | b).sum()
 
 
 def test_a_lesion_is_masked_at_the_images_own_resolution_and_the_rest_is_none(lesions):
@@ -59,20 +44,63 @@ def test_a_lesion_is_masked_at_the_images_own_resolution_and_the_rest_is_none(le
     assert result.term_map("tumour")[disc].mean() > 0.7 > 0.3 > result.term_map("tumour")[~disc].mean()
 
 
-def test_glass_and_strange_images_get_no_term(lesions):
-    image, disc = section(98, 0.3)
-    y, x = np.argwhere(disc).mean(0).astype(int)
-    image[y - 6 : y + 6, x - 6 : x + 6] = 243
-    blank, photo = np.full((64, 64, 3), 243, np.uint8), photos(64, 64)[1]
-    lumen, *others = lesions.annotate([image, blank, photo])
-    assert (lumen.terms, lumen.unfamiliar, lumen.mask[y, x], lumen.mask[y, x + 12]) == (
-        ["tumour"],
-        False,
-        -1,
-        0,
-    )
-    assert [(each.terms, each.unfamiliar, each.mask.max()) for each in others] == [([], True, -1)] * 2
-    assert not lesions.predict_proba([blank, photo]).any()
+def test_blank_and_strange_images_get_no_term(lesions):
+    images = [np.full((64, 64, 3), 243, np.uint8), photos(64, 64)[1]]
+    results = lesions.annotate(images)
+    assert [(each.terms, each.unfamiliar, each.mask.max()) for each in results] == [([], True, -1)] * 2
+    assert not lesions.predict_proba(images).any()
+
+
+def gland(seed, radius):
+    """A section whose disc has a white lumen, with bare glass along the left. Also the lumen's mask."""
+    image, _ = section(seed, radius, 96)
+    _, lumen = section(seed, radius / 3, 96)
+    image[lumen] = 243
+    return np.pad(image, ((0, 0), (48, 0), (0, 0)), constant_values=243), np.pad(lumen, ((0, 0), (48, 0)))
+
+
+def test_a_gland_keeps_its_lumen_while_bare_glass_gets_no_term(device):
+    images = [gland(i, 0.3 * (i % 2))[0] for i in range(16)]
+    annotator = Annotator(learner=quick("LinearProbe"), mask_steps=150, device=device)
+    annotator.fit(images, [["stroma"], ["stroma", "gland"]] * 8)
+    image, lumen = gland(99, 0.3)
+    (result,) = annotator.annotate([image])
+    assert (result.mask[lumen] == annotator.terms_.index("gland")).mean() > 0.9
+    assert (result.mask[:, :40] == -1).all() and (result.mask[:, 56:] >= 0).mean() > 0.95
+
+
+def test_a_term_in_few_images_is_still_outlined(device):
+    images = [section(i, 0.2 * (i < 4))[0] for i in range(40)]
+    annotator = Annotator(learner=quick("LinearProbe"), device=device)
+    annotator.fit(images, [["tumour"]] * 4 + [[]] * 36)
+    image, disc = section(99, 0.2)
+    assert iou(annotator.annotate([image])[0].mask == 0, disc) > 0.7
+
+
+@pytest.mark.parametrize(("steps", "has_head"), [(0, False), (5, True)])
+def test_mask_steps_buys_a_head_or_none_and_leaves_the_terms_alone(lesions, steps, has_head):
+    images = [section(i, 0.25 * (i % 2))[0] for i in range(24)]
+    annotator = clone(lesions).set_params(mask_steps=steps).fit(images, [[], ["tumour"]] * 12)
+    assert (annotator.mask_model_.network is not None) == has_head
+    assert annotator.predict_proba(images[:4]) == pytest.approx(lesions.predict_proba(images[:4]), abs=1e-5)
+    image, disc = section(99, 0.25)
+    assert iou(annotator.annotate([image])[0].mask == 0, disc) > 0.7
+
+
+def test_the_mask_is_the_highest_of_the_heat_maps(textures, folder):
+    (result,) = textures.annotate([folder / "images" / "m01.png"])
+    highest = np.argmax([result.term_map(term) for term in textures.terms_], 0)
+    named = result.mask >= 0
+    assert named.mean() > 0.5 and (highest == result.mask)[named].mean() > 0.999
+
+
+def test_a_term_that_is_called_but_not_outlined_is_named(lesions, cli, tmp_path):
+    lesions.save(tmp_path / "model")
+    for name, radius in (("clear", 0), ("lesion", 0.25)):
+        Image.fromarray(section(99, radius)[0]).save(tmp_path / f"{name}.png")
+    done = cli("annotate", tmp_path / "model", tmp_path, "--top-k", 1, "--areas")
+    assert "no place was outlined" in done.err
+    assert "clear.png (tumour)" in done.err and "lesion.png" not in done.err
 
 
 def test_white_is_not_glass_in_a_photograph_or_when_it_has_a_term(device):

@@ -11,6 +11,7 @@ import shapely
 import torch
 from filelock import FileLock
 from PIL import Image
+from samples import iou
 
 import torchmil
 from torchmil import Annotator, LinearProbe, NCut, Tiling
@@ -23,10 +24,6 @@ from torchmil.slides.composed import GLASS, write_pyramid
 from torchmil.tasks import Classes, Terms
 
 OPTIONS = ("--mpp", 1, "--tile", 32, "--features", "color_moments")
-
-
-def iou(found, truth):
-    return (found & truth).sum() / (found | truth).sum()
 
 
 def covered(collection, shape, scale=1):

@@ -152,6 +152,7 @@ class Annotator(BaseEstimator):
         labelled = source.pair(terms, groups)
         task = fitting.task_for(self.task, labelled.labels)
         check_count("top_k", self.top_k, optional=True)
+        lesion_column(self.lesion, task.name, labelled.labels.terms)
         learner = fitting.new_learner(self.learner, self.seed, resolve_device(self.device))
         fitting.check_training(learner, training)
         stages = Stages(**{name: getattr(self, name) for name in Stages._fields})
@@ -326,7 +327,7 @@ def model_of(annotator: Annotator) -> Model:
 def prepare(annotator: Annotator, images: Any) -> tuple[Source, Predictor]:
     """The images as a source that is ready to be read, and the predictor for its bags."""
     model = model_of(annotator)
-    lesion_column(model)
+    lesion_column(model.lesion, model.task, model.terms)
     tiling = _slide_tiling(model.extractor, annotator.tiling)
     source = as_source(images).tiled(tiling)
     fitted_on_images = model.extractor is not None and model.extractor.tiling is None

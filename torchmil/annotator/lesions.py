@@ -5,7 +5,6 @@ import warnings
 import numpy as np
 from scipy.spatial import KDTree
 
-from torchmil.annotator.model import Model
 from torchmil.bags.layouts import Tiles
 from torchmil.errors import InputError, listing
 from torchmil.io.labels.marks import term_key
@@ -15,16 +14,16 @@ _FEWEST_FIELDS = 3  # in a solid patch
 _HEALTHY = {"benign", "normal", "healthy", "negative", "background", "none", "no", "0"}
 
 
-def lesion_column(model: Model) -> int | None:
-    """The column of the class that one solid patch decides for, if the model has one."""
-    if model.lesion is None:
+def lesion_column(lesion: str | None, task: str, terms: list[str]) -> int | None:
+    """The column of the class that one solid patch decides for, if one is named."""
+    if lesion is None:
         return None
-    if not TASKS[model.task].exclusive:
+    if not TASKS[task].exclusive:
         raise InputError("--lesion is for classes; a slide gets a term from its most confident fields anyway")
-    keys = list(map(term_key, model.terms))
-    if term_key(str(model.lesion)) not in keys:
-        raise InputError(f"--lesion must be one of the classes {listing(model.terms)}, got {model.lesion!r}")
-    return keys.index(term_key(str(model.lesion)))
+    keys = list(map(term_key, terms))
+    if term_key(str(lesion)) not in keys:
+        raise InputError(f"--lesion must be one of the classes {listing(terms)}, got {lesion!r}")
+    return keys.index(term_key(str(lesion)))
 
 
 def solid_confidences(fields: np.ndarray, tiles: Tiles) -> np.ndarray:

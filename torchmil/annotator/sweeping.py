@@ -42,7 +42,7 @@ class Sweep(Predictor):
                 "this model was fitted on images without stain normalisation, so it cannot use it"
             )
         super().__init__(model)
-        self.lesion = lesions.lesion_column(model)
+        self.lesion = lesions.lesion_column(model.lesion, model.task, model.terms)
 
     def extract_slide(self, slide: Slide, tiling: Tiling, progress: Progress) -> tuple[Bags, View]:
         """Annotate each field as an image, and blend the fields' maps into the slide's."""

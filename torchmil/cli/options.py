@@ -90,7 +90,7 @@ class InputOptions:
     ] = None
     slide_folder: Annotated[
         Path | None,
-        Option(metavar="DIR", help="The slides that feature files came from, to draw the maps on."),
+        Option(metavar="DIR", help="The slides that feature files came from, for their pixels and size."),
     ] = None
     batch_size: Annotated[
         int | None, Option(min=1, help="Images or tiles per batch. [default: to suit the device]")

@@ -159,19 +159,21 @@ def _fit_head(
         examples = tile_examples(model, cases, labels, allowed, np.random.default_rng(training.seed))
         trust = 1.0
         teacher_weight = 1.0  # a slide's terms say next to nothing of one tile
+        lift_power = 0.5  # with more, a lesion spreads over the tissue around it
     else:
         examples = image_examples(model, cases, labels, allowed)
         trust = _LESS_TRUST if training.networks or outlined else 1.0
         # Images without terms pull every cell towards none, and the teacher has to match them.
         termless = float((allowed[:, :-1].sum(1) == 0).float().mean())
         teacher_weight = trust * max(_TEACHER_PER_TERM * terms, termless)
+        lift_power = 1.0
     if examples is None:
         return None
     glass_counts = training.regions is not None and bool(training.regions.glass_counts)
     examples, glass_is_none = with_bare_glass(examples, glass_counts)
     most = _MOST_STEPS if projection is None else _MOST_STEPS_WITH_MAPS
     steps = training.steps or min(most, _STEPS_PER_PICTURE * len(examples.pixels))
-    lesson = Lesson(examples, teacher_weight, trust * _TEACHER_POWER, glass_is_none)
+    lesson = Lesson(examples, teacher_weight, trust * _TEACHER_POWER, lift_power, glass_is_none)
     assert model.network is not None
     with torch.enable_grad():
         train(model.network, lesson, steps, training.seed, training.progress)

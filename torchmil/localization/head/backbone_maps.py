@@ -32,7 +32,7 @@ class MapProjection(nn.Module):
         channels: int,
         device: torch.device,
     ) -> "MapProjection":
-        """From the maps of some pictures, each ``(C, h, w)``. The kept channels have a mean variance of one."""
+        """From some pictures' maps, each ``(C, h, w)``. The kept channels have a mean variance of one."""
         some = pictures[:: -(-len(pictures) // _PICTURES)]
         cells = torch.cat([_joined(maps, grid, device).flatten(1).T for maps in some])
         spread, centre = torch.std_mean(cells, 0, correction=0)

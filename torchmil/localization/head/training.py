@@ -36,7 +36,7 @@ def train(network: MaskNetwork, lesson: Lesson, steps: int, seed: int, progress:
     drawn = upload(_draw_rows(examples, steps, rng), device)
     areas = examples.teacher.sum((2, 3), dtype=torch.float32)[drawn].sum((0, 1))
     # It is taken off in the loss only, so the head learns to make up for it.
-    handicap = lifts_against_none(areas, 1.0).log()[:, None, None]
+    handicap = lifts_against_none(areas, lesson.lift_power).log()[:, None, None]
     network.train()
     with progress_bar(steps, "learning masks", progress, "step") as bar:
         for step, rows in enumerate(drawn):

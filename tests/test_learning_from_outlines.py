@@ -1,0 +1,156 @@
+"""Every tumour has a red rim that is no tumour. Terms cannot tell the two apart, and a few outlines can."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import shapely
+from PIL import Image
+from samples import iou, quick, section
+
+import torchmil
+from torchmil import Annotator, InputError
+from torchmil.localization.outlines import outlines
+
+RED = (190, 50, 70)
+TERMS = [[], ["tumour"]] * 8
+OUTLINED = (1, 3, 5)
+FIT = ("--learner", "linear-probe", "--mask-steps", 80)
+
+
+def rimmed(seed):
+    """An image and its truth: 0 for tumour, 1 for the rim, and -1 elsewhere. Odd seeds have a tumour."""
+    image, core = section(seed, 0.2 * (seed % 2))
+    _, whole = section(seed, 0.33 * (seed % 2))
+    image[whole & ~core] = RED
+    return image, np.select([core, whole], [0, 1], -1)
+
+
+def features_of(seed, rim="Ignore*"):
+    return outlines(rimmed(seed)[1], ["Tumour", rim])["features"]
+
+
+def write_png(folder, seed):
+    Image.fromarray((rimmed(seed)[1] + 1).astype(np.uint8)).save(folder / f"{seed}.png")
+    (folder / "mask_values.csv").write_text("value,term\n1,tumour\n2,none\n")
+
+
+def write_geojson(folder, seed):
+    (folder / f"{seed}.png.geojson").write_text(json.dumps(features_of(seed)))
+
+
+def write_asap(folder, seed):
+    """ASAP has no holes, so the tumour lies on top of a larger shape. The numbers have decimal commas."""
+    annotations = ""
+    for feature in features_of(seed, "Exclusion"):
+        corners = "".join(
+            f'<Coordinate Order="{i}" X="{x}" Y="{y}"/>'.replace(".", ",")
+            for i, (x, y) in enumerate(feature["geometry"]["coordinates"][0])
+        )
+        group = feature["properties"]["classification"]["name"]
+        annotations += f'<Annotation Type="Polygon" PartOfGroup="{group}"><Coordinates>{corners}</Coordinates></Annotation>'
+    content = f"<ASAP_Annotations><Annotations>{annotations}</Annotations></ASAP_Annotations>"
+    (folder / f"{seed}.xml").write_text(content)
+
+
+def write_scribbles(folder, seed):
+    """A line across the tumour, and one along the middle of its rim."""
+    y, x = np.argwhere(rimmed(seed)[1] == 0).mean(0) + 0.5
+    lines = {
+        "tumour": shapely.LineString([(x - 9, y), (x + 9, y)]),
+        "none": shapely.Point(x, y).buffer(17).boundary,
+    }
+    features = [
+        {"geometry": shapely.geometry.mapping(line), "properties": {"classification": {"name": name}}}
+        for name, line in lines.items()
+    ]
+    (folder / f"{seed}.geojson").write_text(json.dumps(features))
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    """A folder of images, with labels.csv beside it."""
+    folder = tmp_path_factory.mktemp("rimmed") / "images"
+    folder.mkdir()
+    for seed in range(len(TERMS)):
+        Image.fromarray(rimmed(seed)[0]).save(folder / f"{seed}.png")
+    rows = "".join(f"{seed}.png,{''.join(terms)}\n" for seed, terms in enumerate(TERMS))
+    (folder.parent / "labels.csv").write_text("image,terms\n" + rows)
+    return folder
+
+
+@pytest.fixture
+def fit(images, device):
+    def run(masks, steps=0, **options):
+        annotator = Annotator(learner=quick("LinearProbe"), mask_steps=steps, device=device)
+        return annotator.fit(images, images.parent / "labels.csv", masks=masks, **options)
+
+    return run
+
+
+def claimed(annotator):
+    """The shares of a new image's tumour and of its rim that the mask calls tumour."""
+    image, truth = rimmed(99)
+    found = annotator.annotate([image])[0].mask == 0
+    return found[truth == 0].mean(), found[truth == 1].mean()
+
+
+@pytest.mark.parametrize("write", [write_png, write_geojson, write_asap, write_scribbles])
+def test_three_outlined_images_take_the_rim_off_a_new_tumour(fit, tmp_path, write):
+    for seed in OUTLINED:
+        write(tmp_path, seed)
+    tumour, rim = claimed(fit(tmp_path, steps=80))
+    assert tumour > 0.8 and rim < 0.2
+
+
+def test_the_loop_of_annotating_correcting_and_fitting_works_as_typed(cli, images, tmp_path):
+    command = "fit", images, "--labels", images.parent / "labels.csv", *FIT
+    cli(*command, "--out", tmp_path / "first")
+    assert min(claimed(torchmil.load(tmp_path / "first"))) > 0.5
+    cli("annotate", tmp_path / "first", images, "--outlines", tmp_path / "qupath")
+    for seed in OUTLINED:
+        corrected = {"type": "FeatureCollection", "features": features_of(seed)}
+        (tmp_path / f"qupath/{seed}.geojson").write_text(json.dumps(corrected))
+    done = cli(*command, "--masks", tmp_path / "qupath", "--out", tmp_path / "second")
+    assert done.status == 0 and "the 3 files that were changed; the other 13" in done.err
+    image, truth = rimmed(99)
+    assert iou(torchmil.load(tmp_path / "second").annotate([image])[0].mask == 0, truth == 0) > 0.75
+
+
+def test_an_outline_that_contradicts_its_images_terms_is_named(fit, tmp_path):
+    write_geojson(tmp_path, 1)
+    shutil.copy(tmp_path / "1.png.geojson", tmp_path / "2.geojson")
+    with pytest.warns(UserWarning, match=r"labels do not give to '?2\.png \(tumour\)'?;"):
+        fit(tmp_path)
+
+
+def test_a_table_says_what_a_class_stands_for(fit, tmp_path):
+    (tmp_path / "1.geojson").write_text(json.dumps(features_of(1, "Capsule")))
+    with pytest.warns(UserWarning, match="outlines of 'Capsule' are left out.*--mask-values"):
+        fit(tmp_path)
+    (tmp_path / "values.csv").write_text("value,term\nCapsule,none\n")
+    tumour, rim = claimed(fit(tmp_path, mask_values=tmp_path / "values.csv"))
+    assert tumour > 0.5 > rim
+
+
+def square(name, corner):
+    geometry = shapely.geometry.mapping(shapely.box(corner, corner, corner + 9, corner + 9))
+    return json.dumps({"geometry": geometry, "properties": {"classification": name}})
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("other.geojson", square("tumour", 5), "nothing there is named like a labelled input"),
+        ("1.geojson", square("Tumor", 5), "outlines none of the terms; its classes are 'Tumor'"),
+        ("1.geojson", square("tumour", 500), "all its outlines lie outside its image or slide of 64x64"),
+        ("1.geojson", "{", "not GeoJSON as QuPath exports it"),
+        ("1.xml", "<Annotations/>", "not XML as ASAP saves it"),
+        ("1.png", "", "need --mask-values"),
+    ],
+)
+def test_outlines_that_cannot_be_used_are_refused(fit, tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        fit(tmp_path)
