@@ -49,7 +49,8 @@ def write_asap(folder, seed):
             for i, (x, y) in enumerate(feature["geometry"]["coordinates"][0])
         )
         group = feature["properties"]["classification"]["name"]
-        annotations += f'<Annotation Type="Polygon" PartOfGroup="{group}"><Coordinates>{corners}</Coordinates></Annotation>'
+        annotations += f'<Annotation Type="Polygon" PartOfGroup="{group}">'
+        annotations += f"<Coordinates>{corners}</Coordinates></Annotation>"
     content = f"<ASAP_Annotations><Annotations>{annotations}</Annotations></ASAP_Annotations>"
     (folder / f"{seed}.xml").write_text(content)
 
@@ -130,7 +131,7 @@ def test_a_table_says_what_a_class_stands_for(fit, tmp_path):
     with pytest.warns(UserWarning, match="outlines of 'Capsule' are left out.*--mask-values"):
         fit(tmp_path)
     (tmp_path / "values.csv").write_text("value,term\nCapsule,none\n")
-    tumour, rim = claimed(fit(tmp_path, mask_values=tmp_path / "values.csv"))
+    tumour, rim = claimed(fit(tmp_path, steps=80, mask_values=tmp_path / "values.csv"))
     assert tumour > 0.5 > rim
 
 

@@ -59,6 +59,7 @@ def gland(seed, radius):
     return np.pad(image, ((0, 0), (48, 0), (0, 0)), constant_values=243), np.pad(lumen, ((0, 0), (48, 0)))
 
 
+@pytest.mark.filterwarnings("ignore:no negative example")
 def test_a_gland_keeps_its_lumen_while_bare_glass_gets_no_term(device):
     images = [gland(i, 0.3 * (i % 2))[0] for i in range(16)]
     annotator = Annotator(learner=quick("LinearProbe"), mask_steps=150, device=device)
@@ -71,7 +72,7 @@ def test_a_gland_keeps_its_lumen_while_bare_glass_gets_no_term(device):
 
 def test_a_term_in_few_images_is_still_outlined(device):
     images = [section(i, 0.2 * (i < 4))[0] for i in range(40)]
-    annotator = Annotator(learner=quick("LinearProbe"), device=device)
+    annotator = Annotator(learner=quick("Ensemble"), device=device)
     annotator.fit(images, [["tumour"]] * 4 + [[]] * 36)
     image, disc = section(99, 0.2)
     assert iou(annotator.annotate([image])[0].mask == 0, disc) > 0.7

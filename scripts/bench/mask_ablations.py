@@ -1,5 +1,6 @@
 """What each part of the masks' method is worth, on a third of each training split that is held out."""
 
+from contextlib import nullcontext
 from typing import Any
 from unittest import mock
 
@@ -24,10 +25,11 @@ _NAME_PARTS = {"skin": 3, "glands": 2, "lung_he": 1, "msrc": None}  # that name 
 # What to put in the place of which name, to do without something.
 _IN_TRAINING: dict[str, tuple[str, Any]] = {
     "the regions as teacher": ("head.loss.cross_entropy", lambda log_p, targets: 0.0),
+    "whitening": ("head.training.whitened", lambda layer, pixels: nullcontext()),
     "revising the teacher": ("head.training._REVISIONS", ()),
 }
 _IN_DRAWING: dict[str, tuple[str, Any]] = {
-    "the regions as prior": ("mask_model._PRIOR_POWER", 0.0),
+    "the regions as prior": ("mask_model._LEAST", 1.0),
     "smoothing by a backbone": ("image_map.smooth_by_features", lambda scores, maps: scores),
     "weighing by colour": ("image_map.weigh_by_colour", lambda scores, colour, stride: scores),
     "taking off a halo": ("image_map._without_halo", lambda scores, colour: scores),

@@ -30,7 +30,8 @@ def test_a_photograph_and_a_fluorescence_scan_are_unfamiliar_slides(cli, slide_m
 
 
 def test_bags_of_other_features_are_unfamiliar_and_new_bags_are_not(device):
-    model = Annotator(learner=LinearProbe(), device=device).fit(*planted(40))
+    bags, y = planted(40)
+    model = Annotator(learner=LinearProbe(), device=device).fit(bags, [["a"] * row[0] for row in y])
     new, _ = planted(40, seed=1)
     assert not any(each.unfamiliar for each in model.annotate(new))
     assert all(each.unfamiliar for each in model.annotate([bag + 30 for bag in new]))

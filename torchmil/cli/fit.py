@@ -47,7 +47,7 @@ def fit(
     mask_values: MaskValues = None,
     mask_steps: Annotated[
         int | None,
-        Option(min=0, help="How long to train the head that draws masks; 0 for none. [default: up to 2500]"),
+        Option(min=0, help="How long to train the head that draws masks; 0 for none. [default: up to 1600]"),
     ] = None,
     device: Device = "auto",
     seed: Seed = 0,

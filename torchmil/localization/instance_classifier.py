@@ -18,7 +18,6 @@ _STEPS = 30
 _AXES = 200
 _REGIONS = 2400  # fewer count as this many. A network's count as no more, or it learns the labels' errors
 _MOST_BOOST = 30  # of an outlined instance's weight
-_LIFT_POWER = 0.5
 _FAIR_SHARE = 0.8  # each of an image's n terms gets at least this over n of its area
 
 
@@ -101,7 +100,7 @@ def train_classifier(bags: Bags, evidence: Evidence, networks: bool) -> tuple[Te
     beliefs = scores
     for _ in range(_ROUNDS):
         guesses = _assign(beliefs.square() * scores, bags, allowed, required, areas)
-        lifts = lifts_against_none((guesses * weights).sum(0), _LIFT_POWER)
+        lifts = lifts_against_none((guesses * weights).sum(0))
         targets = torch.lerp(guesses * lifts, outlines, sure) * weights
         counted = targets.sum(1, keepdim=True)
         # Along the principal axes this bounds the curvature, so Nesterov's steps need no line search.

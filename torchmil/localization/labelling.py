@@ -24,15 +24,15 @@ def best_terms(maps: Iterable[tuple[int, np.ndarray]], floor: np.ndarray) -> np.
     return labels
 
 
-def lifts_against_none(areas: Tensor, power: float) -> Tensor:
+def lifts_against_none(areas: Tensor) -> Tensor:
     """How much more each of K columns counts in training, from their ``(K,)`` areas. None is the last.
 
     A model that learns from its own labels gives every doubtful place to the larger class, round after
-    round, until a rare term has vanished. So a term that is smaller than none is lifted: all of the way
-    with a ``power`` of 1, and not at all with 0.
+    round, until a rare term has vanished. So a term that is smaller than none is lifted, by the root of
+    their ratio. With the whole ratio, a lesion would spread over the tissue around it.
 
     >>> import torch
-    >>> lifts_against_none(torch.tensor([1.0, 50.0, 16.0]), 0.5)
+    >>> lifts_against_none(torch.tensor([1.0, 50.0, 16.0]))
     tensor([4., 1., 1.])
     """
-    return (areas[-1] / areas.clamp_min(1e-9)).pow(power).clamp(1, _MOST_LIFT)
+    return (areas[-1] / areas.clamp_min(1e-9)).sqrt().clamp(1, _MOST_LIFT)

@@ -15,7 +15,6 @@ from torchmil.localization.instance_classifier import InstanceClassifier
 from torchmil.localization.region_model import RegionModel
 from torchmil.runtime import full_precision
 
-_PRIOR_POWER = 0.4
 _LEAST = 1e-4
 _LEAST_NONE = 0.05  # the instances seldom know of glass, so they may not rule it out
 _GLASS_IS_NONE = 0.6  # a region of glass may be a lumen, which only the head can tell
@@ -29,11 +28,13 @@ class MaskSettings:
         scale: the head sees an image at this multiple of its working size. Tiles have one size for it.
         width: of the head's hidden layers, or 0 if there is no head.
         weight: how much the head counts, from 0 to 1.
+        prior_power: how much the classifier counts beside it.
     """
 
     scale: float = 1.0
     width: int = 0
     weight: float = 0.0
+    prior_power: float = 0.4
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
         """The rows and columns of the head's cells over an image of that working size."""
@@ -101,7 +102,7 @@ class MaskModel(nn.Module):
         """``(K, h, w)`` probabilities on the prior's grid: the product of a power of it and of the head's."""
         floored = torch.cat([prior[:-1].clamp_min(_LEAST), prior[-1:].clamp_min(_LEAST_NONE)])
         evidence = self.settings.weight * resized(logits, *prior.shape[1:])
-        return (evidence + _PRIOR_POWER * floored.log()).softmax(0)
+        return (evidence + self.settings.prior_power * floored.log()).softmax(0)
 
 
 def resized(planes: Tensor, height: int, width: int) -> Tensor:

@@ -34,11 +34,13 @@ _LESS_TRUST = 0.3  # in a backbone's regions, which are coarse, and in any regio
 _CHANNELS_PER_COLUMN = 16
 _MOST_CHANNELS = 128
 _STEPS_PER_PICTURE = 6
-_MOST_STEPS = 2500
-_MOST_STEPS_WITH_MAPS = 1500
+_MOST_STEPS = 1600
+_MOST_STEPS_WITH_MAPS = 1000
 _LEAST_TERMLESS = 0.05  # of the images; a stray few without terms do not show that there is a background
 _BLANK = 0.98
 _FEW_TERMS = 8  # a head that starts from bare pixels counts half with this many, and less with more
+_FEWEST_TERMS = 4  # with fewer, the head counts in full
+_WEAK_PRIOR = 0.15  # among so few terms, and no background, the head is far surer than the regions
 _LEAST_WEIGHT = 0.25  # below which it is not worth training
 
 
@@ -143,7 +145,7 @@ def _fit_head(
     """None if the head is not worth training, or if the slides have gone."""
     terms = allowed.shape[1] - 1
     first = cases[0].view
-    weight = 1.0 if first.cells or terms < 4 else 1 / (1 + (terms / _FEW_TERMS) ** 2)
+    weight = 1.0 if first.cells or terms < _FEWEST_TERMS else 1 / (1 + (terms / _FEW_TERMS) ** 2)
     outlined = any(case.drawn for case in cases)
     if weight < _LEAST_WEIGHT and training.steps is None and not outlined:
         return None
@@ -152,28 +154,29 @@ def _fit_head(
         maps = [case.view.cells or {} for case in cases]
         channels = min(_MOST_CHANNELS, _CHANNELS_PER_COLUMN * (terms + 1))
         projection = MapProjection.fit(maps, settings.grid(*first.layout.ids.shape), channels, allowed.device)
+    settings = replace(settings, width=_WIDTH, weight=weight)
+    if terms < _FEWEST_TERMS and not allowed[:, -1].all():
+        settings = replace(settings, prior_power=_WEAK_PRIOR)
     with seeded(training.seed), torch.device("cpu"):
-        model = MaskModel(replace(settings, width=_WIDTH, weight=weight), classifier, projection)
+        model = MaskModel(settings, classifier, projection)
     model.to(allowed.device)
     if isinstance(first.layout, Tiles):
         examples = tile_examples(model, cases, labels, allowed, np.random.default_rng(training.seed))
         trust = 1.0
         teacher_weight = 1.0  # a slide's terms say next to nothing of one tile
-        lift_power = 0.5  # with more, a lesion spreads over the tissue around it
     else:
         examples = image_examples(model, cases, labels, allowed)
         trust = _LESS_TRUST if training.networks or outlined else 1.0
         # Images without terms pull every cell towards none, and the teacher has to match them.
         termless = float((allowed[:, :-1].sum(1) == 0).float().mean())
         teacher_weight = trust * max(_TEACHER_PER_TERM * terms, termless)
-        lift_power = 1.0
     if examples is None:
         return None
     glass_counts = training.regions is not None and bool(training.regions.glass_counts)
     examples, glass_is_none = with_bare_glass(examples, glass_counts)
     most = _MOST_STEPS if projection is None else _MOST_STEPS_WITH_MAPS
     steps = training.steps or min(most, _STEPS_PER_PICTURE * len(examples.pixels))
-    lesson = Lesson(examples, teacher_weight, trust * _TEACHER_POWER, lift_power, glass_is_none)
+    lesson = Lesson(examples, teacher_weight, trust * _TEACHER_POWER, glass_is_none)
     assert model.network is not None
     with torch.enable_grad():
         train(model.network, lesson, steps, training.seed, training.progress)

@@ -1,6 +1,5 @@
 """Random changes to a batch of examples, which keep what is known of each cell true."""
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,13 +9,15 @@ from torchmil.localization.head.network import CELL
 from torchmil.runtime import Draws
 
 _STAIN_SPREAD = 0.11  # of the logarithm of each channel's power
+_ZOOM_SPREAD = 0.12  # of the logarithm
+_SHIFT_SPREAD = 0.15  # of half the side
 _MIXED = 0.5  # of the pictures
 _DROPPED_CHANNELS = 0.3
 _BLIND = 0.4  # of the pictures
 
 
-def augmented(batch: Examples, paint_glass: bool, rng: np.random.Generator, draws: Draws) -> Examples:
-    batch = _turned(batch, rng)
+def augmented(batch: Examples, paint_glass: bool, draws: Draws) -> Examples:
+    batch = _moved(batch, draws)
     batch = _restained(batch, draws)
     batch = _mixed(batch, draws)
     if paint_glass:
@@ -24,11 +25,29 @@ def augmented(batch: Examples, paint_glass: bool, rng: np.random.Generator, draw
     return _with_fewer_maps(batch, draws)
 
 
-def _turned(batch: Examples, rng: np.random.Generator) -> Examples:
-    """The batch under one of the eight symmetries of a square."""
-    flips = [axis for axis in (2, 3) if rng.random() < 0.5]
-    axes = (2, 3) if rng.random() < 0.5 else (2, 2)
-    return Examples._make([*(grid.flip(flips).transpose(*axes) for grid in batch.grids), batch.required])
+def _moved(batch: Examples, draws: Draws) -> Examples:
+    """Each picture turned, mirrored, zoomed and shifted at random. Beyond its edges lies its reflection."""
+    count, _, height, width = batch.pixels.shape
+    turn, mirror = draws.uniform(2, count)
+    zoom, x, y = draws.normal(3, count)
+    cos = (_ZOOM_SPREAD * zoom).exp() * (2 * torch.pi * turn).cos()
+    sin = (_ZOOM_SPREAD * zoom).exp() * (2 * torch.pi * turn).sin()
+    sign = torch.where(mirror < 0.5, -1.0, 1.0)
+    across = [sign * cos, -sin * height / width, _SHIFT_SPREAD * x]
+    down = [sign * sin * width / height, cos, _SHIFT_SPREAD * y]
+    matrices = torch.stack(across + down, 1).view(count, 2, 3)
+    cells = _places(matrices, batch.allowed)
+    grids = [_sampled(grid, cells) for grid in batch.grids[1:]]
+    return Examples._make([_sampled(batch.pixels, _places(matrices, batch.pixels)), *grids, batch.required])
+
+
+def _places(matrices: Tensor, grid: Tensor) -> Tensor:
+    return F.affine_grid(matrices, list(grid.shape), align_corners=False)
+
+
+def _sampled(grid: Tensor, places: Tensor) -> Tensor:
+    """The nearest values, since interpolation would blur the textures."""
+    return F.grid_sample(grid, places, "nearest", "reflection", align_corners=False) if grid.numel() else grid
 
 
 def _restained(batch: Examples, draws: Draws) -> Examples:

@@ -36,12 +36,10 @@ class Lesson(NamedTuple):
     Attributes:
         teacher_weight: of the regions' answers in the loss, until the head first revises them.
         teacher_power: to which those answers are raised in each revision, where the head's own count once.
-        lift_power: how far a rare term is lifted against none. See `lifts_against_none`.
         paint_glass: whether glass may be painted on the pictures, to teach none.
     """
 
     examples: Examples
     teacher_weight: float
     teacher_power: float
-    lift_power: float
     paint_glass: bool

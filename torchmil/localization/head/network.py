@@ -39,7 +39,7 @@ class MaskNetwork(nn.Module):
 
     def __init__(self, columns: int, channels: int, width: int) -> None:
         super().__init__()
-        self.stem = nn.Sequential(_layer(3, width, 6, CELL), _layer(width, width, 3))
+        self.stem = nn.Sequential(_layer(3, width // 2, 4, 2), _layer(width // 2, width, 4, 2))
         self.join = _layer(channels, width, 1) if channels else None
         self.shrink = _layer(width, width, 2, 2)
         self.context = nn.ModuleList(_layer(width, width, 3, dilation=dilation) for dilation in (1, 2))
@@ -47,6 +47,10 @@ class MaskNetwork(nn.Module):
         self.output = _silent(width, columns)
         self.direct = _silent(channels, columns) if channels else None
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @property
+    def first_layer(self) -> nn.Conv2d:
+        return next(layer for layer in self.stem.modules() if isinstance(layer, nn.Conv2d))
 
     def forward(self, pixels: Tensor, maps: Tensor) -> Tensor:
         """``(B, 3, H, W)`` in 0..1 and ``(B, channels, h, w)`` to ``(B, columns, h, w)``."""

@@ -8,6 +8,7 @@ from torchmil.localization.head.augmentation import augmented
 from torchmil.localization.head.examples import Examples, Lesson
 from torchmil.localization.head.loss import mask_loss
 from torchmil.localization.head.network import CELL, MaskNetwork
+from torchmil.localization.head.whitening import whitened
 from torchmil.localization.labelling import lifts_against_none
 from torchmil.runtime import Draws, spans, upload
 from torchmil.runtime.progress import Progress, progress_bar
@@ -36,14 +37,17 @@ def train(network: MaskNetwork, lesson: Lesson, steps: int, seed: int, progress:
     drawn = upload(_draw_rows(examples, steps, rng), device)
     areas = examples.teacher.sum((2, 3), dtype=torch.float32)[drawn].sum((0, 1))
     # It is taken off in the loss only, so the head learns to make up for it.
-    handicap = lifts_against_none(areas, lesson.lift_power).log()[:, None, None]
+    handicap = lifts_against_none(areas).log()[:, None, None]
     network.train()
-    with progress_bar(steps, "learning masks", progress, "step") as bar:
+    with (
+        whitened(network.first_layer, examples.pixels),
+        progress_bar(steps, "learning masks", progress, "step") as bar,
+    ):
         for step, rows in enumerate(drawn):
             if step in revisions:
                 examples = examples._replace(teacher=_revised_teacher(network, lesson))
                 teacher_weight = 1.0
-            batch = augmented(_batch(examples, rows, rng), lesson.paint_glass, rng, draws)
+            batch = augmented(_batch(examples, rows, rng), lesson.paint_glass, draws)
             optimizer.zero_grad()
             mask_loss(network(batch.pixels, batch.maps) - handicap, batch, teacher_weight).backward()
             optimizer.step()
