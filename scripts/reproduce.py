@@ -18,6 +18,7 @@ from bench.neural import neural
 from bench.options import parser_of_parts
 from bench.outlined import outlined
 from bench.papers import paper1, paper2
+from bench.picture import picture
 from bench.slide_accuracy import slide_backbone, slide_fields, slides
 from bench.suggest import suggest
 from bench.timing import hardware
@@ -30,6 +31,7 @@ PARTS = (
     mask_backbones,
     outlined,
     mask_ablations,
+    picture,
     familiarity,
     rare_terms,
     sets,
