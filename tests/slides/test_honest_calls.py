@@ -8,7 +8,7 @@ from samples import planted
 from skimage import data
 
 import torchmil
-from torchmil import Annotator, InputError, LinearProbe, NCut, Tiling
+from torchmil import Annotator, Bags, InputError, LinearProbe, NCut, Tiling
 from torchmil.annotator.lesions import solid_confidences
 from torchmil.bags.layouts import Tiles
 from torchmil.inputs import bag_by
@@ -31,10 +31,10 @@ def test_a_photograph_and_a_fluorescence_scan_are_unfamiliar_slides(cli, slide_m
 
 def test_bags_of_other_features_are_unfamiliar_and_new_bags_are_not(device):
     bags, y = planted(40)
-    model = Annotator(learner=LinearProbe(), device=device).fit(bags, [["a"] * row[0] for row in y])
+    model = Annotator(learner=LinearProbe(), device=device).fit(Bags(bags), [["a"] * row[0] for row in y])
     new, _ = planted(40, seed=1)
-    assert not any(each.unfamiliar for each in model.annotate(new))
-    assert all(each.unfamiliar for each in model.annotate([bag + 30 for bag in new]))
+    assert not any(each.unfamiliar for each in model.annotate(Bags(new)))
+    assert all(each.unfamiliar for each in model.annotate(Bags([bag + 30 for bag in new])))
 
 
 @pytest.fixture(scope="module")

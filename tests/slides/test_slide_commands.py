@@ -268,7 +268,7 @@ def test_a_mask_that_cannot_be_placed_on_its_slide_is_refused(
     found = json.loads(cli("evaluate", slide_model, tmp_path / "f", *given).out)["miou"]
     assert found == pytest.approx(expected, abs=0.01)
     Image.new("L", (500, 500)).save(tmp_path / "png/1.png")
-    assert "not the shape of its image or slide" in cli("evaluate", slide_model, cohort / "new", *given).err
+    assert "not the shape of the slide" in cli("evaluate", slide_model, cohort / "new", *given).err
 
 
 def test_each_of_a_patients_slides_gets_its_maps(cli, slide_model, cohort, tmp_path):

@@ -32,7 +32,7 @@ def _moved(batch: Examples, draws: Draws) -> Examples:
     zoom, x, y = draws.normal(3, count)
     cos = (_ZOOM_SPREAD * zoom).exp() * (2 * torch.pi * turn).cos()
     sin = (_ZOOM_SPREAD * zoom).exp() * (2 * torch.pi * turn).sin()
-    sign = torch.where(mirror < 0.5, -1.0, 1.0)
+    sign = 1 - 2 * mirror.round()
     across = [sign * cos, -sin * height / width, _SHIFT_SPREAD * x]
     down = [sign * sin * width / height, cos, _SHIFT_SPREAD * y]
     matrices = torch.stack(across + down, 1).view(count, 2, 3)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchmil.localization.head.augmentation import augmented
 from torchmil.localization.head.examples import Examples, Lesson
@@ -17,6 +17,7 @@ _BATCH = 16
 _OUTLINED = 8  # pictures in each batch, if there are any
 _PEAK_RATE = 6e-3
 _DECAY = 0.01
+_MOMENTUM = 0.1
 _WINDOW = 16  # cells along the side of a crop, for pictures that are too large to take whole
 _MOST_CELLS = 16 * 24
 _REVISIONS = (0.4, 0.6, 0.8)  # the shares of the training at which the head revises its teacher
@@ -38,6 +39,7 @@ def train(network: MaskNetwork, lesson: Lesson, steps: int, seed: int, progress:
     areas = examples.teacher.sum((2, 3), dtype=torch.float32)[drawn].sum((0, 1))
     # It is taken off in the loss only, so the head learns to make up for it.
     handicap = lifts_against_none(areas).log()[:, None, None]
+    norms = [layer for layer in network.modules() if isinstance(layer, nn.BatchNorm2d)]
     network.train()
     with (
         whitened(network.first_layer, examples.pixels),
@@ -48,6 +50,8 @@ def train(network: MaskNetwork, lesson: Lesson, steps: int, seed: int, progress:
                 examples = examples._replace(teacher=_revised_teacher(network, lesson))
                 teacher_weight = 1.0
             batch = augmented(_batch(examples, rows, rng), lesson.paint_glass, draws)
+            for norm in norms:  # so that their running statistics owe nothing to their starting values
+                norm.momentum = max(_MOMENTUM, 1 / (step + 1))
             optimizer.zero_grad()
             mask_loss(network(batch.pixels, batch.maps) - handicap, batch, teacher_weight).backward()
             optimizer.step()

@@ -37,6 +37,5 @@ def _whitening(pixels: Tensor, side: int) -> Tensor:
     some = pixels[:: -(-len(pixels) // _PICTURES)].float() / 255
     patches = F.unfold(some, side, stride=side).transpose(0, 1).flatten(1)
     variances, axes = torch.linalg.eigh(torch.cov(patches).double())
-    gains = (variances + _FLOOR * variances.mean()).clamp_min(1e-9).rsqrt()
-    gains /= gains.square().mean().sqrt()
+    gains = (variances + _FLOOR * variances.mean()).clamp_min(1e-6).rsqrt()
     return (axes * gains @ axes.T).float()
