@@ -7,6 +7,7 @@ they prove that later releases still open those files.
 import json
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 import torchmil
@@ -50,3 +51,11 @@ for name in LEARNERS:
         "first_region_scores": results[0].region_scores.astype(float).round(6).tolist(),
     }
 (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+# Extracted bags train no head, so one more model is fitted on the images.
+(folder / "head").mkdir()
+annotator = torchmil.Annotator(features="dwt", learner=torchmil.LinearProbe(), mask_steps=200, device="cpu")
+annotator.fit(folder / "images", terms).save(folder / "head" / "model.safetensors")
+np.savez_compressed(
+    folder / "head" / "masks.npz", [each.mask for each in annotator.annotate(folder / "images")]
+)

@@ -34,6 +34,15 @@ def test_models_of_every_format_predict_as_they_did(path, device):
     assert [r.terms for r in results] == expected["terms"]
 
 
+@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("format-*/head")), ids=lambda path: path.parent.name)
+def test_a_stored_head_draws_the_masks_that_it_did(folder, device):
+    """Another processor rounds otherwise, which may move a border here and there."""
+    expected = np.load(folder / "masks.npz")["arr_0"]
+    results = torchmil.load(folder / "model.safetensors", device).annotate(folder.parent / "images")
+    assert len(np.unique(expected)) > 2
+    assert (np.stack([each.mask for each in results]) == expected).mean() > 0.98
+
+
 def test_shards_of_every_format_are_what_their_extractor_makes_today(device):
     from torchmil.extraction.files import read_extractor
     from torchmil.extraction.streaming import stream

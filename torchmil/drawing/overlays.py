@@ -35,14 +35,15 @@ def _borders(labels: np.ndarray, thickness: int) -> np.ndarray:
 
 
 def image_overlay(found: PictureMap, caption: Caption, side: int | None) -> Image.Image:
-    """The mask as outlines with a light fill, a dot on each term's best region, and a legend."""
+    """The mask as a light fill with bold borders, a dot on each term's best region, and a legend."""
     picture, regions = found.canvas(side)
     mask = enlarge(torch.from_numpy(found.full_mask), picture.height, picture.width).numpy()
     unit = max(1, round(max(picture.size) / 320))
     shares = found.shares()
     colours = np.array([term_color(column) for column in range(len(shares))], dtype=np.uint8)
-    opacity = np.where(_borders(mask, unit), np.uint8(255), np.uint8(56)) * (mask >= 0)
+    opacity = np.where(_borders(mask, 3 * unit), np.uint8(255), np.uint8(56)) * (mask >= 0)
     picture.paste(Image.fromarray(colours.take(mask, 0)), mask=Image.fromarray(opacity))
+    picture.paste("black", mask=Image.fromarray(_borders(mask, unit)))
     rows: list[tuple[str, Color | None]] = []
     for term in caption.terms[:_MOST_LABELS]:
         column = caption.column(term)
