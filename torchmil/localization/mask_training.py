@@ -108,7 +108,8 @@ def _has_background(cases: Sequence[Case]) -> bool:
         solid = ~is_glass(case.bag)[:, 0].cpu().numpy()
         if (case.outlined[solid, -1] > 0.5).any():
             return True
-        termless += solid.any() and not case.allowed.any() and not _is_blank(case)
+        if solid.any() and not case.allowed.any() and not _is_blank(case):
+            termless += 1
     return termless >= _LEAST_TERMLESS * len(cases)
 
 
