@@ -40,7 +40,7 @@ def assert_same_bags(found, expected):
     assert np.mean([x.shape == y.shape and torch.allclose(x, y, atol=1e-3) for x, y in zip(a, b)]) > 0.95
 
 
-def test_shards_stand_in_for_their_images(cli, folder, annotator, model, tmp_path):
+def test_shards_stand_in_for_their_images(cli, folder, annotator, tmp_path):
     bags, labels = tmp_path / "bags", ("--labels", folder / "labels.csv")
     assert cli("extract", folder / "images", "--out", bags, *OPTIONS).status == 0
     assert cli("fit", bags, *labels, "--learner", "citation-knn", "--out", tmp_path / "m").status == 0
@@ -48,11 +48,12 @@ def test_shards_stand_in_for_their_images(cli, folder, annotator, model, tmp_pat
     np.testing.assert_allclose(found, annotator.predict_proba(folder / "images"), atol=1e-4)
     masks = ("--masks", folder / "masks", "--mask-values", folder / "values.csv")
     stored, fresh = (
-        json.loads(cli("evaluate", model, given, *labels, *masks, "--json").out)
+        json.loads(cli("evaluate", tmp_path / "m", given, *labels, *masks, "--json").out)
         for given in (bags, folder / "images")
     )
     assert (stored["map"], stored["top_region_purity"]) == (fresh["map"], fresh["top_region_purity"])
-    assert stored["miou"] == pytest.approx(fresh["miou"], abs=0.03)  # only images refine the borders
+    # A model that was fitted on shards has no head, so the images only refine its borders.
+    assert stored["miou"] == pytest.approx(fresh["miou"], abs=0.03)
     assert "citation-knn" in cli("compare", bags, *labels, "--learner", "citation-knn").out
 
 
