@@ -30,8 +30,10 @@ def _moved(batch: Examples, draws: Draws) -> Examples:
     count, _, height, width = batch.pixels.shape
     turn, mirror = draws.uniform(2, count)
     zoom, x, y = draws.normal(3, count)
-    cos = (_ZOOM_SPREAD * zoom).exp() * (2 * torch.pi * turn).cos()
-    sin = (_ZOOM_SPREAD * zoom).exp() * (2 * torch.pi * turn).sin()
+    scale = (_ZOOM_SPREAD * zoom).exp()
+    angle = 2 * torch.pi * turn
+    cos = scale * angle.cos()
+    sin = scale * angle.sin()
     sign = 1 - 2 * mirror.round()
     across = [sign * cos, -sin * height / width, _SHIFT_SPREAD * x]
     down = [sign * sin * width / height, cos, _SHIFT_SPREAD * y]
