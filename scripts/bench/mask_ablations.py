@@ -1,6 +1,7 @@
 """What each part of the masks' method is worth, on a third of each training split that is held out."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -29,10 +30,10 @@ _IN_TRAINING: dict[str, tuple[str, Any]] = {
     "revising the teacher": ("head.training._REVISIONS", ()),
 }
 _IN_DRAWING: dict[str, tuple[str, Any]] = {
-    "the regions as prior": ("mask_model._LEAST", 1.0),
     "smoothing by a backbone": ("image_map.smooth_by_features", lambda scores, maps: scores),
     "weighing by colour": ("image_map.weigh_by_colour", lambda scores, colour, stride: scores),
     "taking off a halo": ("image_map._without_halo", lambda scores, colour: scores),
+    "spreading none over glass": ("image_map._without_bare_glass", lambda scores, is_glass: scores),
     "following edges": ("image_map.follow_edges", lambda grey, scores: resized(scores, *grey.shape)),
 }
 
@@ -73,6 +74,10 @@ def _column(name: str, features: str, work: Extractions) -> dict[str, float]:
     for part, replacement in _IN_DRAWING.items():
         with _replaced(*replacement):
             found[part] = miou(annotator.mask_model_)
+    masks = annotator.mask_model_
+    assert masks is not None
+    masks.settings = replace(masks.settings, prior_power=0.0)
+    found["the regions as prior"] = miou(masks)
     return found
 
 

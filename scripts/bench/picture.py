@@ -14,10 +14,11 @@ _GAP = 8
 
 
 def picture(work: Extractions, repeats: int | None) -> None:
-    """Test tiles of lung_he, picked at random, above their overlays. It draws lung.jpg in --cache."""
+    """Random test tiles of lung_he that have both terms, above their overlays, as lung.jpg in --cache."""
     images = datasets.folder("lung_he") / "images"
     annotator = Annotator(device=work.device).fit(images, datasets.labels("lung_he", "train"))
-    paths = datasets.labels("lung_he", "test").paths_in(images)
+    test = datasets.labels("lung_he", "test")
+    paths = test.select(np.flatnonzero(test.matrix.all(1))).paths_in(images)
     chosen = [paths[i] for i in np.random.default_rng(0).permutation(len(paths))[:_COUNT]]
     step = _SIDE + _GAP
     sheet = Image.new("RGB", (_COUNT * step - _GAP, 2 * step - _GAP), "white")

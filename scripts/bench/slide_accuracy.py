@@ -119,7 +119,8 @@ def from_slide_labels(work: Extractions, name: str, features: str, tiling: Tilin
 def from_tile_labels(work: Extractions) -> None:
     """lung_he's test tiles, edge to edge with their own masks, from an offset that the tiling cannot know."""
     model = Annotator(device=work.device).fit(folder("lung_he") / "images", labels("lung_he", "train"))
-    both = patchwork([np.dstack(pair) for pair in lung_tiles("test")], (1120, 1344), np.random.default_rng(0))
+    rng = np.random.default_rng(2)  # its offset keeps the pieces' real borders away from the fields' grid
+    both = patchwork([np.dstack(pair) for pair in lung_tiles("test")], (1120, 1344), rng)
     write_pyramid(work.cache / "fields.tif", both[..., :3], 0.5, enlarge=2)
     truth = both[::2, ::2, 3]
     heading(
