@@ -44,8 +44,8 @@ def data():
 def _short_mask_training():
     """A test that needs good masks asks for its own ``mask_steps``."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("torchmil.localization.mask_training._MOST_STEPS", 40)
-        patch.setattr("torchmil.localization.mask_training._MOST_STEPS_WITH_MAPS", 40)
+        patch.setattr("torchmil.localization.head.training._MOST_STEPS", 40)
+        patch.setattr("torchmil.localization.head.training._MOST_STEPS_WITH_MAPS", 40)
         yield
 
 

@@ -18,6 +18,7 @@ from torchmil.features.glass import glass
 from torchmil.io.geojson import rasterize, read_outlines
 from torchmil.localization.mask_model import MaskModel
 from torchmil.localization.outlines import outlines
+from torchmil.localization.refining import bare_stretches
 from torchmil.report import heat_map, overlay
 
 
@@ -67,7 +68,19 @@ def test_a_gland_keeps_its_lumen_while_bare_glass_gets_no_term(device):
     image, lumen = gland(99, 0.3)
     (result,) = annotator.annotate([image])
     assert (result.mask[lumen] == annotator.terms_.index("gland")).mean() > 0.9
-    assert (result.mask[:, :40] == -1).all() and (result.mask[:, 56:] >= 0).mean() > 0.95
+    assert (result.mask[:, :46] == -1).all() and (result.mask[:, 56:] >= 0).mean() > 0.95
+
+
+def test_none_spreads_over_open_glass_up_to_the_tissue_but_not_into_a_lumen():
+    white = np.zeros((20, 30), bool)
+    white[:, :10] = True  # beside the section
+    white[9, 10:15] = True  # a crack
+    white[6:14, 15:22] = True  # the lumen that it leads to
+    white[:5, 25:] = True  # a lumen that the picture's edge cuts
+    none = np.zeros_like(white)
+    none[:, :4] = none[8:12, 17:20] = True
+    assert (bare_stretches(none, white) == (np.arange(30) < 10)).all()
+    assert not bare_stretches(none, np.zeros_like(white)).any()
 
 
 def test_a_term_in_few_images_is_still_outlined(device):

@@ -55,8 +55,8 @@ class Annotator(BaseEstimator):
         top_k: if given, every image gets this many terms, whatever the thresholds. Rare terms are favoured.
         lesion: a class that a slide gets if one solid patch of it has that class, whatever the majority says.
             It applies when a model that was fitted on images goes across slides.
-        mask_steps: how long the head that draws the masks is trained. By default, up to 1,600 steps to suit
-            the data. With 0 there is no head, and masks follow the regions or tiles.
+        mask_steps: how long the head that draws the masks is trained. By default it suits the data.
+            With 0 there is no head, and masks follow the regions or tiles.
         size: images are worked on with their longer side at most this.
         batch_size: images per batch, by default to suit the device. It shrinks if memory runs out.
         device: "auto" takes a GPU if there is one.

@@ -47,7 +47,7 @@ def fit(
     mask_values: MaskValues = None,
     mask_steps: Annotated[
         int | None,
-        Option(min=0, help="How long to train the head that draws masks; 0 for none. [default: up to 1600]"),
+        Option(min=0, help="Steps of training for the head that draws masks; 0 for none. [default: by size]"),
     ] = None,
     device: Device = "auto",
     seed: Seed = 0,

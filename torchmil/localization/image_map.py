@@ -10,12 +10,19 @@ from torch import Tensor
 
 from torchmil.bags.layouts import RegionMap, enlarge
 from torchmil.extraction import View
+from torchmil.features.glass import glass
 from torchmil.kernels.color import rgb_to_luv
 from torchmil.localization.head.network import CELL
 from torchmil.localization.labelling import best_terms
 from torchmil.localization.mask_model import MaskModel, paint, resized
 from torchmil.localization.picture_map import MOST_PIXELS, PictureMap
-from torchmil.localization.refining import follow_edges, in_halo, smooth_by_features, weigh_by_colour
+from torchmil.localization.refining import (
+    bare_stretches,
+    follow_edges,
+    in_halo,
+    smooth_by_features,
+    weigh_by_colour,
+)
 from torchmil.runtime import full_precision, spans
 from torchmil.segmentation.base import bounded_size
 
@@ -97,8 +104,11 @@ class ImageMap(PictureMap):
                 scores = model.join(scores, model.logits(pixels, maps))
             if model.projection is not None:
                 scores = resized(smooth_by_features(F.avg_pool2d(scores, _FINER), maps), *grid)
-            colour = rgb_to_luv(resized(pixels, *grid)[None])[0].flatten(1).T.contiguous()
+            small = resized(pixels, *grid)[None]
+            colour = rgb_to_luv(small)[0].flatten(1).T.contiguous()
             scores = _without_halo(scores.cpu(), colour)
+            if model.settings.glass_is_none:
+                scores = _without_bare_glass(scores, glass(small)[0])
         self._scores = self._among_earned(scores.cpu(), colour)
         return self._scores
 
@@ -125,4 +135,14 @@ class ImageMap(PictureMap):
 def _without_halo(scores: Tensor, colour: Tensor) -> Tensor:
     """``(K, h, w)`` scores with none in the halo of a lesion, by the cells' ``(h * w, 3)`` colours."""
     halo = in_halo(scores[-1].flatten() < 0.5, colour).view_as(scores[-1])
-    return torch.cat([scores[:-1] * ~halo, scores[-1:].maximum(halo)])
+    return _with_none(scores, halo)
+
+
+def _without_bare_glass(scores: Tensor, is_glass: Tensor) -> Tensor:
+    """``(K, h, w)`` scores with none right up to the tissue, wherever the glass beside it has none."""
+    bare = bare_stretches((scores[-1] > 0.5).numpy(), is_glass.numpy())
+    return _with_none(scores, torch.from_numpy(bare))
+
+
+def _with_none(scores: Tensor, places: Tensor) -> Tensor:
+    return torch.cat([scores[:-1] * ~places, scores[-1:].maximum(places)])

@@ -29,12 +29,14 @@ class MaskSettings:
         width: of the head's hidden layers, or 0 if there is no head.
         weight: how much the head counts, from 0 to 1.
         prior_power: how much the classifier counts beside it.
+        glass_is_none: whether the head was taught that bare glass has no term.
     """
 
     scale: float = 1.0
     width: int = 0
     weight: float = 0.0
     prior_power: float = 0.4
+    glass_is_none: bool = False
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
         """The rows and columns of the head's cells over an image of that working size."""

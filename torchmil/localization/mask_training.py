@@ -10,11 +10,12 @@ from torch import Tensor
 
 from torchmil.bags import Bags
 from torchmil.bags.layouts import RegionMap, Tiles
+from torchmil.extraction import View
 from torchmil.features.glass import white_and_stained
 from torchmil.learners.core.base import Learner
 from torchmil.localization.head.backbone_maps import MapProjection
 from torchmil.localization.head.examples import Lesson
-from torchmil.localization.head.training import train
+from torchmil.localization.head.training import default_steps, train
 from torchmil.localization.instance_classifier import Evidence, InstanceClassifier, train_classifier
 from torchmil.localization.lessons.cases import Case
 from torchmil.localization.lessons.glass import with_bare_glass
@@ -33,13 +34,10 @@ _TEACHER_POWER = 0.5
 _LESS_TRUST = 0.3  # in a backbone's regions, which are coarse, and in any regions once there are outlines
 _CHANNELS_PER_COLUMN = 16
 _MOST_CHANNELS = 128
-_STEPS_PER_PICTURE = 6
-_MOST_STEPS = 1600
-_MOST_STEPS_WITH_MAPS = 1000
 _LEAST_TERMLESS = 0.05  # of the images; a stray few without terms do not show that there is a background
 _BLANK = 0.98
-_FEW_TERMS = 8  # a head that starts from bare pixels counts half with this many, and less with more
-_FEWEST_TERMS = 4  # with fewer, the head counts in full
+_FEW_TERMS = 3  # up to this many, a head on bare pixels counts in full
+_TERMS_AT_HALF_WEIGHT = 8
 _WEAK_PRIOR = 0.15  # among so few terms, and no background, the head is far surer than the regions
 _LEAST_WEIGHT = 0.25  # below which it is not worth training
 
@@ -135,6 +133,47 @@ def _scale(cases: Sequence[Case]) -> float:
     return float(min(1, np.clip(own / 4, *_SIDES) / working))
 
 
+def _with_head(settings: MaskSettings, view: View, allowed: Tensor) -> MaskSettings:
+    """The settings with a head, which counts for less the more terms it must tell from bare pixels."""
+    terms = allowed.shape[1] - 1
+    few_terms = terms <= _FEW_TERMS
+    weight = 1.0 if view.cells or few_terms else 1 / (1 + (terms / _TERMS_AT_HALF_WEIGHT) ** 2)
+    has_background = bool(allowed[:, -1].all())
+    prior_power = _WEAK_PRIOR if few_terms and not has_background else settings.prior_power
+    return replace(settings, width=_WIDTH, weight=weight, prior_power=prior_power)
+
+
+def _fit_projection(settings: MaskSettings, cases: Sequence[Case], allowed: Tensor) -> MapProjection | None:
+    """None unless the cases are images with a backbone's maps."""
+    first = cases[0].view
+    if not first.cells or not isinstance(first.layout, RegionMap):
+        return None
+    maps = [case.view.cells or {} for case in cases]
+    channels = min(_MOST_CHANNELS, _CHANNELS_PER_COLUMN * allowed.shape[1])
+    return MapProjection.fit(maps, settings.grid(*first.layout.ids.shape), channels, allowed.device)
+
+
+def _make_lesson(
+    model: MaskModel, cases: Sequence[Case], labels: Sequence[Tensor], allowed: Tensor, training: Training
+) -> Lesson | None:
+    """None if the slides have gone."""
+    if isinstance(cases[0].view.layout, Tiles):
+        examples = tile_examples(model, cases, labels, allowed, np.random.default_rng(training.seed))
+        trust = 1.0
+        teacher_weight = 1.0  # a slide's terms say next to nothing of one tile
+    else:
+        examples = image_examples(model, cases, labels, allowed)
+        trust = _LESS_TRUST if training.networks or any(case.drawn for case in cases) else 1.0
+        # Images without terms pull every cell towards none, and the teacher has to match them.
+        termless = float((allowed[:, :-1].sum(1) == 0).float().mean())
+        teacher_weight = trust * max(_TEACHER_PER_TERM * (allowed.shape[1] - 1), termless)
+    if examples is None:
+        return None
+    glass_counts = training.regions is not None and bool(training.regions.glass_counts)
+    examples, glass_is_none = with_bare_glass(examples, glass_counts)
+    return Lesson(examples, teacher_weight, trust * _TEACHER_POWER, glass_is_none)
+
+
 def _fit_head(
     settings: MaskSettings,
     classifier: InstanceClassifier,
@@ -144,40 +183,18 @@ def _fit_head(
     training: Training,
 ) -> MaskModel | None:
     """None if the head is not worth training, or if the slides have gone."""
-    terms = allowed.shape[1] - 1
-    first = cases[0].view
-    weight = 1.0 if first.cells or terms < _FEWEST_TERMS else 1 / (1 + (terms / _FEW_TERMS) ** 2)
-    outlined = any(case.drawn for case in cases)
-    if weight < _LEAST_WEIGHT and training.steps is None and not outlined:
+    settings = _with_head(settings, cases[0].view, allowed)
+    asked_for = training.steps is not None or any(case.drawn for case in cases)
+    if settings.weight < _LEAST_WEIGHT and not asked_for:
         return None
-    projection = None
-    if first.cells and isinstance(first.layout, RegionMap):
-        maps = [case.view.cells or {} for case in cases]
-        channels = min(_MOST_CHANNELS, _CHANNELS_PER_COLUMN * (terms + 1))
-        projection = MapProjection.fit(maps, settings.grid(*first.layout.ids.shape), channels, allowed.device)
-    settings = replace(settings, width=_WIDTH, weight=weight)
-    if terms < _FEWEST_TERMS and not allowed[:, -1].all():
-        settings = replace(settings, prior_power=_WEAK_PRIOR)
+    projection = _fit_projection(settings, cases, allowed)
     with seeded(training.seed), torch.device("cpu"):
         model = MaskModel(settings, classifier, projection)
-    model.to(allowed.device)
-    if isinstance(first.layout, Tiles):
-        examples = tile_examples(model, cases, labels, allowed, np.random.default_rng(training.seed))
-        trust = 1.0
-        teacher_weight = 1.0  # a slide's terms say next to nothing of one tile
-    else:
-        examples = image_examples(model, cases, labels, allowed)
-        trust = _LESS_TRUST if training.networks or outlined else 1.0
-        # Images without terms pull every cell towards none, and the teacher has to match them.
-        termless = float((allowed[:, :-1].sum(1) == 0).float().mean())
-        teacher_weight = trust * max(_TEACHER_PER_TERM * terms, termless)
-    if examples is None:
+    lesson = _make_lesson(model.to(allowed.device), cases, labels, allowed, training)
+    if lesson is None:
         return None
-    glass_counts = training.regions is not None and bool(training.regions.glass_counts)
-    examples, glass_is_none = with_bare_glass(examples, glass_counts)
-    most = _MOST_STEPS if projection is None else _MOST_STEPS_WITH_MAPS
-    steps = training.steps or min(most, _STEPS_PER_PICTURE * len(examples.pixels))
-    lesson = Lesson(examples, teacher_weight, trust * _TEACHER_POWER, glass_is_none)
+    model.settings = replace(settings, glass_is_none=lesson.paint_glass)
+    steps = training.steps or default_steps(lesson.examples)
     assert model.network is not None
     with torch.enable_grad():
         train(model.network, lesson, steps, training.seed, training.progress)

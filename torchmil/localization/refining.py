@@ -2,8 +2,10 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy import ndimage
 from torch import Tensor
 
 from torchmil.localization.mask_model import resized
@@ -14,8 +16,10 @@ _COLOUR_STEPS = 3
 _SAME_COLOUR = 12.0  # in LUV
 _CLEAR = 0.3
 _WHITE = 88.0  # lightness
+_NECK = 3  # places: none does not spread through narrower glass
+_LEAST_NONE = 0.1  # of a stretch of glass
 _TEMPERATURE = 0.1  # of the cosine between two cells' features
-_SMOOTHING_STEPS = 2
+_SMOOTHING_STEPS = 5
 _COARSE_PIXELS = 4096  # at which the guided filter finds its coefficients
 _FLAT = 1e-3  # a variance of the grey below this is no edge
 
@@ -52,6 +56,18 @@ def in_halo(found: Tensor, colour: Tensor) -> Tensor:
     distances = (colour - usual).norm(dim=1)
     clear = (found & (distances > 2 * _SAME_COLOUR)).sum() > _CLEAR * found.sum()
     return found & (distances < _SAME_COLOUR) & plain & clear
+
+
+def bare_stretches(none: np.ndarray, glass: np.ndarray) -> np.ndarray:
+    """Of ``(h, w)`` places of glass: each stretch that reaches the picture's edge and is partly ``none``.
+
+    From close by, the glass beside a section looks like a lumen, so the head is sure only of its middle.
+    """
+    stretches, _ = ndimage.label(ndimage.binary_opening(glass, np.ones((_NECK, _NECK))))
+    at_edge = np.unique(np.concatenate([stretches[[0, -1]], stretches[:, [0, -1]]], axis=None))
+    at_edge = at_edge[at_edge > 0]
+    bare = at_edge[ndimage.mean(none, stretches, at_edge) > _LEAST_NONE]
+    return np.isin(stretches, bare)
 
 
 def smooth_by_features(scores: Tensor, maps: Tensor) -> Tensor:

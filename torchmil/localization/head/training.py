@@ -1,5 +1,7 @@
 """The head's training loop."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -13,8 +15,11 @@ from torchmil.localization.labelling import lifts_against_none
 from torchmil.runtime import Draws, spans, upload
 from torchmil.runtime.progress import Progress, progress_bar
 
+_STEPS_PER_PICTURE = 6
+_MOST_STEPS = 1600  # for pictures of up to `_WINDOW` x `_WINDOW` cells
+_MOST_STEPS_WITH_MAPS = 1000
 _BATCH = 16
-_OUTLINED = 8  # pictures in each batch, if there are any
+_MOST_OUTLINED = 8  # pictures in a batch
 _PEAK_RATE = 6e-3
 _DECAY = 0.01
 _MOMENTUM = 0.1
@@ -60,6 +65,14 @@ def train(network: MaskNetwork, lesson: Lesson, steps: int, seed: int, progress:
     network.requires_grad_(False).eval()
 
 
+def default_steps(examples: Examples) -> int:
+    """More steps for more pictures, up to what two cores do in about half a minute."""
+    count, channels, rows, columns = examples.maps.shape
+    cells = _WINDOW**2 if rows * columns > _MOST_CELLS else max(rows * columns, _WINDOW**2)
+    most = _MOST_STEPS_WITH_MAPS if channels else _MOST_STEPS
+    return min(_STEPS_PER_PICTURE * count, most * _WINDOW**2 // cells)
+
+
 @torch.no_grad()
 def _revised_teacher(network: MaskNetwork, lesson: Lesson) -> Tensor:
     """The head's answers on the unchanged pictures, joined with the regions', among the allowed columns."""
@@ -84,8 +97,9 @@ def _draw_rows(examples: Examples, steps: int, rng: np.random.Generator) -> np.n
     chances = counts[mixes.ravel()] ** -0.5
     rows = rng.choice(len(terms), (steps, _BATCH), p=chances / chances.sum())
     outlined = np.flatnonzero(examples.outlines.flatten(1).any(1).cpu().numpy())
-    if len(outlined):
-        rows[:, :_OUTLINED] = rng.choice(outlined, (steps, _OUTLINED))
+    # If a very few filled half of each batch, the head would learn their stain in place of their tissue.
+    places = min(_MOST_OUTLINED, math.ceil(1.5 * math.sqrt(len(outlined))))
+    rows[:, :places] = rng.choice(outlined, (steps, places))
     return rng.permuted(rows, axis=1)
 
 
