@@ -155,3 +155,15 @@ def test_outlines_that_cannot_be_used_are_refused(fit, tmp_path, name, content, 
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=message):
         fit(tmp_path)
+
+
+def test_annotating_again_loses_no_corrections(folder, model, tmp_path, cli):
+    command = "annotate", model, folder / "images" / "m00.png", "--outlines", tmp_path
+    cli(*command)
+    assert "warning" not in cli(*command).err
+    (written,) = tmp_path.rglob("*.geojson")
+    for number, seed in ((1, 1), (2, 3)):
+        written.write_text(json.dumps(features_of(seed)))
+        assert f"was edited, so it is kept as m00.geojson.{number}.bak" in cli(*command).err
+    kept = [json.loads(path.read_text()) for path in sorted(tmp_path.rglob("*.bak"))]
+    assert kept == [features_of(1), features_of(3)]

@@ -1,7 +1,9 @@
 """The files that are written for each input: its overlay, its mask and its outlines."""
 
 import json
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from itertools import count
 from pathlib import Path
 
 from torchmil.annotation import Annotation, overlay
@@ -10,6 +12,7 @@ from torchmil.errors import InputError
 from torchmil.io.atomic import write_bytes
 from torchmil.io.images.masks import VALUES_FILE, encode_mask
 from torchmil.io.images.pixels import encode
+from torchmil.localization.mask_folder import is_own_export
 from torchmil.report.file_names import overlay_names
 from torchmil.report.writers import ScoreTable, as_text, text_file
 from torchmil.sources import Source
@@ -54,7 +57,10 @@ class ImageFiles:
         errors = []
         for kind, paths in self._paths.items():
             try:
-                write_bytes(paths[result.name], contents[kind]())
+                content = contents[kind]()
+                if kind == "outlines":
+                    keep_corrections(paths[result.name])
+                write_bytes(paths[result.name], content)
             except InputError as error:
                 errors.append(error)
         return errors
@@ -66,6 +72,20 @@ class ImageFiles:
                 table = ScoreTable(file, ["value", "term"], ())
                 for value, term in enumerate(terms, 1):
                     table.add([value, as_text(term)])
+
+
+def keep_corrections(path: Path) -> None:
+    """Move outlines that somebody has edited out of the way of new ones."""
+    if not path.is_file() or is_own_export(path):
+        return
+    names = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
+    backup = next(name for name in names if not name.exists())
+    path.rename(backup)
+    warnings.warn(
+        f"{path}: was edited, so it is kept as {backup.name}; "
+        "write new outlines to another folder than your corrected ones",
+        stacklevel=2,
+    )
 
 
 def _mask(result: Annotation) -> bytes:
