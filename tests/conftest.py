@@ -28,7 +28,8 @@ def cli(capsys, device):
         capsys.readouterr()
         status = 0
         try:
-            main([str(arguments[0]), "--device", str(device), *map(str, arguments[1:])])
+            placed = () if arguments[0] == "preview" else ("--device", str(device))
+            main([str(arguments[0]), *placed, *map(str, arguments[1:])])
         except SystemExit as stop:
             status = stop.code
         return Result(status, *capsys.readouterr())

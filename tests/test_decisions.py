@@ -11,6 +11,7 @@ from sklearn.model_selection import GroupKFold, cross_val_score
 
 import torchmil
 from torchmil import Annotator, Bags, InputError, Labels, LinearProbe, SetKernelGP
+from torchmil.decisions.sets import conformal_cut, conformal_record
 from torchmil.tasks.thresholds import top_terms
 
 
@@ -154,3 +155,13 @@ def test_learners_match_labels_to_bags_by_name():
     labels, packed = Labels(names[::-1], ["a", "b"], y[::-1].copy()), Bags(bags, names=names)
     learner = SetKernelGP().fit(packed, labels)
     assert learner.terms_ == ["a", "b"] and learner.score(packed, labels) == learner.score(packed, y) == 1
+
+
+def test_sets_count_patients_and_not_their_images():
+    """Nine patients, the least confident of whom has a single image. At 90%, none of them may be missed."""
+    groups = np.repeat(np.arange(9), [1] + [50] * 8)
+    confidences = torch.from_numpy(0.1 + groups[:, None] / 10)
+    record = conformal_record(confidences, torch.ones_like(confidences), groups).numpy()
+    assert conformal_cut(record, 0.9) == pytest.approx(0.1)
+    with pytest.warns(UserWarning, match="fitted on 9 images or patients, and --coverage 0.95 needs 19"):
+        assert conformal_cut(record, 0.95) == 0

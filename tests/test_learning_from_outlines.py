@@ -101,7 +101,7 @@ def claimed(annotator):
 def test_three_outlined_images_take_the_rim_off_a_new_tumour(fit, tmp_path, write):
     for seed in OUTLINED:
         write(tmp_path, seed)
-    tumour, rim = claimed(fit(tmp_path, steps=80))
+    tumour, rim = claimed(fit(tmp_path, steps=150))
     assert tumour > 0.8 and rim < 0.2
 
 
@@ -167,3 +167,12 @@ def test_annotating_again_loses_no_corrections(folder, model, tmp_path, cli):
         assert f"was edited, so it is kept as m00.geojson.{number}.bak" in cli(*command).err
     kept = [json.loads(path.read_text()) for path in sorted(tmp_path.rglob("*.bak"))]
     assert kept == [features_of(1), features_of(3)]
+
+
+def test_outlines_without_a_class_are_not_scored_as_empty(folder, model, tmp_path, cli):
+    (tmp_path / "m00.geojson").write_text(square(None, 5))
+    (tmp_path / "l.csv").write_text("image,terms\nm00,gravel\n")
+    command = "evaluate", model, folder / "images", "--labels", tmp_path / "l.csv", "--masks", tmp_path
+    assert "none of its 1 outlines has a class" in cli(*command).err
+    (tmp_path / "mask_values.csv").write_text("value,term\nunclassified,gravel\n")
+    assert cli(*command).status == 0

@@ -15,7 +15,8 @@ from torchmil import Annotation, Annotator, InputError, NCut
 from torchmil.bags.layouts import RegionMap
 from torchmil.evaluation import MaskScorer
 from torchmil.features.glass import glass
-from torchmil.io.geojson import rasterize, read_outlines
+from torchmil.io.geojson import read_shapes
+from torchmil.localization.drawn import rasterize
 from torchmil.localization.mask_model import MaskModel
 from torchmil.localization.outlines import outlines
 from torchmil.localization.refining import bare_stretches
@@ -161,8 +162,8 @@ def test_outlines_are_valid_keep_holes_and_give_the_mask_back(tmp_path):
     mask = np.where((np.hypot(y - 30, x - 30) - 18) ** 2 < 36, 1, -1)
     mask[:, 70:] = 0
     (tmp_path / "a.geojson").write_text(json.dumps(outlines(mask, ["a", "b"])))
-    (_, ring), (_, band) = shapes = read_outlines(tmp_path / "a.geojson")
-    assert [name for name, _ in shapes] == ["b", "a"] and len(ring.interiors) == 1
+    (_, band), (_, ring) = shapes = read_shapes(tmp_path / "a.geojson")
+    assert [name for name, _ in shapes] == ["a", "b"] and len(ring.interiors) == 1
     assert band.bounds == (70, 0, 80, 60) and shapely.get_num_coordinates(ring) < 120
     assert (rasterize([(2, ring), (1, band)], 60, 80) - 1 == mask).mean() > 0.99
     noise = outlines(np.random.default_rng(0).integers(-1, 2, (30, 30)), ["a", "b"])["features"]

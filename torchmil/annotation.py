@@ -1,5 +1,6 @@
 """What the Annotator says about one image, slide or patient."""
 
+import warnings
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -97,6 +98,12 @@ class Annotation:
         Only the image's own terms appear. It is computed on first use, and is None for plain bags.
         A slide of over 67 megapixels is halved until it has no more.
         """
+        if isinstance(self.layout, Tiles) and self.layout.in_microns:
+            warnings.warn(
+                f"{self.name}: has coordinates in microns, so its mask has a pixel for each micron, and does "
+                "not fit its slide; give --slide-folder or --slide-mpp",
+                stacklevel=2,
+            )
         return None if self._map is None else self._map.full_mask
 
     def term_map(self, term: str) -> np.ndarray:
@@ -129,12 +136,9 @@ class Annotation:
         return [] if self.areas is None else [term for term in self.terms if not self.areas[term]]
 
     def outlines(self) -> dict[str, Any]:
-        """The `mask` as a GeoJSON FeatureCollection that QuPath imports, in the image's own pixels."""
-        if isinstance(self.layout, Tiles) and self.layout.in_microns:
-            raise InputError(
-                f"{self.name}: has coordinates in microns, and outlines are in pixels; "
-                "give --slide-folder or --slide-mpp"
-            )
+        """The `mask` as a GeoJSON FeatureCollection, in full-resolution pixels as QuPath counts them."""
+        if isinstance(self.layout, Tiles):
+            self.layout.geometry.require_pixels(self.name, "outlines")
         return self._required_map().outlines(list(self.scores))
 
     @cached_property

@@ -18,6 +18,8 @@ MOVED = {
     "torchmil.inputs.exemplars": "torchmil.annotator.exemplars",
     "torchmil.inputs.images": "torchmil.sources.images",
     "torchmil.inputs.shards": "torchmil.sources.shards",
+    "torchmil.io.limits": "torchmil.limits",
+    "torchmil.io.slides.slide": "torchmil.slides.slide",
     "torchmil.learners.calibration": "torchmil.decisions.calibration",
     "torchmil.localization.masks": "torchmil.localization.rule_masks",
     "torchmil.localization.voting": "torchmil.localization.rule_masks",

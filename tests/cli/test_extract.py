@@ -64,9 +64,7 @@ def test_changes_are_noticed_and_configurations_never_mix(cli, many, model, tmp_
     before = contents(bags)
     assert len(before) > 4 and "0 extracted now" in cli("extract", images, "--out", bags, *options).out
     refused = cli("extract", images, "--out", bags, *OPTIONS)
-    assert (
-        refused.status == 2 and "different segmenter and features" in refused.err and contents(bags) == before
-    )
+    assert refused.status == 2 and "--features, --segmenter" in refused.err and contents(bags) == before
     assert "another segmenter" in cli("annotate", model, bags).err
 
     Image.new("RGB", (16, 12)).save(images / "000.png")

@@ -6,7 +6,7 @@ import pytest
 import timm
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torchvision import models
 
 from torchmil import InputError
@@ -196,3 +196,29 @@ def test_tiles_in_any_form_and_in_16_bits_give_the_same_vectors(tmp_path, device
     assert torch.cosine_similarity(half, exact).min() > 0.999
     assert_close(backbone.embed(images.contiguous(memory_format=torch.channels_last) / 255, False), exact)
     assert backbone.embed(tiles(80).to(device)).shape == exact.shape
+
+
+def test_gigapath_enlarges_and_crops_its_tiles_as_its_authors_do(tmp_path):
+    given = SMALL | {"img_size": 224, "patch_size": 16}
+    network = save_timm(tmp_path / "prov-gigapath", "vit_giant_patch14_dinov2", given)
+    backbone = saved_and_loaded(Backbone.fetch(str(tmp_path / "prov-gigapath")))
+    images = tiles(256)
+    assert_close(backbone.embed(images, False), network(normalised(images[..., 16:240, 16:240], *IMAGENET)))
+
+
+@pytest.mark.parametrize("fault", [None, "has no place for", "lacks"])
+def test_a_network_that_is_not_its_weights_own_is_refused(tmp_path, fault):
+    config = transformers.Dinov2Config(**TINY, image_size=32, patch_size=8)
+    transformers.Dinov2ForImageClassification(config).save_pretrained(tmp_path)
+    transformers.BitImageProcessor(crop_size={"height": 32, "width": 32}).save_pretrained(tmp_path)
+    weights = {name: value.clone() for name, value in load_file(tmp_path / "model.safetensors").items()}
+    if fault == "lacks":
+        del weights["dinov2.layernorm.weight"]
+    elif fault:
+        weights["dinov2.embeddings.register_tokens"] = torch.ones(1, 4, config.hidden_size)  # as Hibou has
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    if fault is None:
+        assert Backbone.fetch(str(tmp_path)).embed(tiles(32)).shape == (2, config.hidden_size)
+    else:
+        with pytest.raises(InputError, match=f"other features than its authors'.* {fault} the weights"):
+            Backbone.fetch(str(tmp_path))

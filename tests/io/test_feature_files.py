@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from torchmil import InputError
+from torchmil.bags.geometry import SlideGeometry
 from torchmil.io import read_bags
 from torchmil.io.bags.feature_files import FeatureFile
 from torchmil.io.bags.geometry import TileGeometry
@@ -85,7 +86,7 @@ def test_clams_patches_give_the_coordinates(tmp_path, with_h5):
         bags = read_bags(folder)[0]
         assert (bags.instances.tolist(), bags.coords.tolist()) == (X.tolist(), COORDS.tolist())
         geometry = FeatureFile(folder / bags.names[0]).geometry
-        assert geometry == TileGeometry("pixels", 1024, 256, slide_size=(2000, 2400))
+        assert geometry == TileGeometry(1024, 256, slide=SlideGeometry((2000, 2400)))
 
 
 def test_patches_that_do_not_fit_or_have_no_features_are_named(tmp_path):
@@ -107,16 +108,38 @@ def test_tridents_folder(tmp_path, suffix):
     bags = read_bags(tmp_path)[0]
     assert (bags.names, bags.coords.tolist()) == ([f"features_uni_v1/a.{suffix}"], COORDS.tolist())
     encoder = "uni_v1" if suffix == "h5" else None
-    assert FeatureFile(path).geometry == TileGeometry("pixels", 512, 256, 0.5, 0.25, (2000, 2400), encoder)
+    assert FeatureFile(path).geometry == TileGeometry(512, 256, 0.5, SlideGeometry((2000, 2400), 0.25, True))
+    assert FeatureFile(path).origin.get("encoder") == encoder
 
 
 def test_stamps_coordinates_are_microns(tmp_path):
     root = {"unit": "um", "tile_size_um": 112.0, "tile_size_px": 224, "extractor": np.bytes_("virchow2")}
     file = FeatureFile(h5(tmp_path / "a.h5", {"/": root}, feats=X.astype(np.float16), coords=COORDS / 4))
-    assert file.geometry == TileGeometry("microns", 112, 224, 0.5, encoder="virchow2")
-    assert file.geometry.pixels_per_unit() is None
-    assert (file.coords() * file.geometry.pixels_per_unit(0.25)).tolist() == COORDS.tolist()
+    assert file.geometry == TileGeometry(112, 224, 0.5, microns=1)
+    assert file.origin == {"instances": "tiles", "encoder": "virchow2", "mpp": 0.5, "size": 224}
     assert file.read().tolist() == X.tolist()
+
+
+@pytest.mark.parametrize(
+    "key, stride, microns", [("feats", 224, 256 / 224), ("feats", 256, None), ("features", 224, None)]
+)
+def test_only_stamps_first_files_count_224_for_256_microns(tmp_path, key, stride, microns):
+    file = FeatureFile(h5(tmp_path / "a.h5", **{key: X}, coords=(COORDS // 1024 + 3) * stride))
+    assert file.geometry.microns == microns
+
+
+@pytest.mark.parametrize("kind", ["h5", "npy", "pt"])
+def test_a_slide_encoders_vector_is_a_bag_of_one(tmp_path, kind):
+    path = tmp_path / f"a.{kind}"
+    if kind == "h5":
+        h5(path, {"coords": TRIDENT}, features=X[1], coords=COORDS)
+    elif kind == "npy":
+        np.save(path, X[1])
+    else:
+        torch.save(torch.from_numpy(X[1]), path)
+    h5(tmp_path / "patches/a.h5", {"coords": TRIDENT}, coords=COORDS)
+    bags = read_bags(path)[0]
+    assert (bags.instances.tolist(), bags.coords) == ([X[1].tolist()], None)
 
 
 @pytest.mark.parametrize(

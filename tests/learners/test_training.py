@@ -79,6 +79,23 @@ def test_a_checkpoint_serves_only_its_own_fit_and_replaces_no_other_file(device,
     assert torchmil.load(path).history_ == learner.history_
 
 
+@pytest.mark.parametrize("changed", ["training", "validation"])
+def test_a_checkpoint_is_not_resumed_after_two_bags_trade_places(changed, device, tmp_path):
+    rng = np.random.default_rng(0)
+    bags = {name: list(rng.normal(size=(8, 5, 3))) for name in ("training", "validation")}
+    y = np.arange(8) % 2
+
+    def fit(callback):
+        options = {"validation": (bags["validation"], y), "checkpoint": tmp_path / "c", "callback": callback}
+        return quick("AttentionMIL", device=device).fit(bags["training"], y, **options)
+
+    with pytest.raises(Killed):
+        fit(kill)
+    bags[changed][:2] = bags[changed][1::-1]
+    with pytest.warns(UserWarning, match=f"made with other {changed} bags; starting afresh"):
+        assert len(fit(lambda entry: True).history_) == 1
+
+
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [

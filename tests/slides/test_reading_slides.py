@@ -1,14 +1,16 @@
 """Opening slides, their resolution, their tissue and their stains."""
 
+import io
 import os
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import openslide
 import pytest
 import tifffile
 import torch
-from PIL import Image
+from PIL import Image, ImageCms
 
 from torchmil import InputError, Tiling
 from torchmil.io import open_slide
@@ -140,3 +142,63 @@ def test_real_slides_in_three_formats_agree():
         assert other.tiles(Tiling()).tolist() == svs.tiles(Tiling()).tolist()
     assert open_slide(data / "slides/screen_resolution.tiff").mpp is None
     assert len(open_slide(data / "slides/fluorescence.ndpi").tiles(Tiling())) > 40
+
+
+def write_ome(path, *images):
+    """Each image is its pixels, its microns per pixel, and any further metadata."""
+    with tifffile.TiffWriter(path, ome=True) as file:
+        for values, mpp, more in images:
+            metadata = {"PhysicalSizeX": mpp, "PhysicalSizeY": mpp, **more}
+            file.write(values, tile=(64, 64), photometric="rgb", metadata=metadata)
+    return path
+
+
+@pytest.mark.parametrize("second", [255 - NOISE, NOISE[:150, :210]], ids=["as large", "smaller"])
+def test_two_scenes_need_a_choice(tmp_path, second):
+    path = write_ome(tmp_path / "s.ome.tif", (NOISE, 0.5, {}), (second, 0.5, {}))
+    with pytest.raises(InputError, match=r"several images \(0 is 420x300.*--scene"):
+        open_slide(path)
+    for scene, expected in enumerate((NOISE, second)):
+        slide = open_slide(path, scene=scene)
+        assert slide.downsamples == [1] and (slide.overview(420) == expected).all()
+    with pytest.raises(InputError, match="no image 2"):
+        open_slide(path, scene=2)
+
+
+@pytest.mark.parametrize("mpp, more", [(16, {}), (0.5, {"Name": "macro image"})])
+def test_an_overview_before_the_scan_is_passed_over(tmp_path, mpp, more):
+    slide = open_slide(
+        write_ome(tmp_path / "s.ome.tif", (np.tile(NOISE, (1, 2, 1)), mpp, more), (NOISE, 0.5, {}))
+    )
+    assert (slide.size, slide.mpp) == ((420, 300), 0.5)
+
+
+@pytest.mark.parametrize("axes", ["ZYXS", "ZCYX", "CZYX"])
+def test_a_focal_plane_is_chosen(tmp_path, axes):
+    stack = np.stack([NOISE // 2, NOISE])
+    order = ["ZYXC".index(axis.replace("S", "C")) for axis in axes]
+    photometric = "rgb" if "S" in axes else "minisblack"
+    tifffile.imwrite(
+        tmp_path / "s.ome.tif", stack.transpose(order), photometric=photometric, metadata={"axes": axes}
+    )
+    with pytest.raises(InputError, match=r"2 focal planes.*--plane"):
+        open_slide(tmp_path / "s.ome.tif")
+    assert (open_slide(tmp_path / "s.ome.tif", plane=1).overview(420) == NOISE).all()
+
+
+@pytest.mark.parametrize("name", ["tiled.tif", "striped.tif", "flat.png"])
+def test_a_colour_profile_is_applied_or_named(tmp_path, pieces, name):
+    profile = imagecodecs.cms_profile("adobergb")
+    true = pieces[1][0]
+    stored = ImageCms.profileToProfile(
+        Image.fromarray(true), ImageCms.createProfile("sRGB"), io.BytesIO(profile)
+    )
+    if name == "flat.png":
+        stored.save(tmp_path / name, icc_profile=profile)
+    else:
+        tile = (64, 64) if name == "tiled.tif" else None
+        tifffile.imwrite(tmp_path / name, np.asarray(stored), tile=tile, iccprofile=profile)
+    with pytest.warns(UserWarning, match="colour profile.*--srgb"):
+        assert (open_slide(tmp_path / name).overview(128) == stored).all()
+    assert np.abs(open_slide(tmp_path / name, srgb=True).overview(128) - true.astype(int)).max() <= 2
+    assert np.abs(np.asarray(stored) - true.astype(int)).max() > 10

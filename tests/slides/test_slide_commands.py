@@ -15,6 +15,7 @@ from samples import iou
 
 import torchmil
 from torchmil import Annotator, LinearProbe, NCut, Tiling
+from torchmil.bags.geometry import SlideGeometry
 from torchmil.bags.layouts import Tiles
 from torchmil.inputs import bag_by
 from torchmil.localization.outlines import outlines
@@ -122,7 +123,7 @@ def test_a_model_of_fields_goes_across_a_slide(cli, cohort, fields, tmp_path, de
 
 def test_fields_that_disagree_blend_without_a_step():
     corners = np.array([[0, 0], [32, 0]])
-    blend = Blend(Tiles(corners, 64, (96, 64)), 64, 1)
+    blend = Blend(Tiles(corners, 64, SlideGeometry((96, 64))), 64, 1)
     for corner, value in zip(corners, (0, 1)):
         blend.add(corner, *np.full((2, 1, blend.side, blend.side), value, np.float32))
     line = blend.result().scores[0, 10]

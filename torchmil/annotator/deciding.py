@@ -46,11 +46,3 @@ def ranked(model: Model, confidences: np.ndarray, chosen: np.ndarray) -> list[li
     """Each bag's chosen terms, most confident first."""
     orders = np.argsort(-confidences, axis=1, kind="stable")
     return [[model.terms[t] for t in order[marks[order]]] for order, marks in zip(orders, chosen)]
-
-
-def check_decisions(model: Model, coverage: float | None) -> None:
-    """Refuse a ``top_k`` or a coverage that the model cannot give, before any input is read."""
-    nothing = np.zeros((0, len(model.terms)))
-    decide(model, nothing)
-    if coverage is not None:
-        sets(model, nothing, coverage)

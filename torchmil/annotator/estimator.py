@@ -1,6 +1,7 @@
 """The Annotator, which is the public face of fitting, predicting and deciding."""
 
 import html
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -22,6 +23,7 @@ from torchmil.annotator.sweeping import Sweep
 from torchmil.decisions.known_instances import KnownInstances
 from torchmil.errors import InputError, OnError, check_count, reraise
 from torchmil.extraction import Batch, Stages
+from torchmil.identity import Origin, check_bags
 from torchmil.io.atomic import PathLike
 from torchmil.localization.mask_model import MaskModel
 from torchmil.localization.region_model import RegionModel
@@ -30,7 +32,6 @@ from torchmil.runtime import Device, resolve_device
 from torchmil.runtime.progress import Progress
 from torchmil.slides.tiling import Tiling
 from torchmil.sources import Source, as_source
-from torchmil.sources.origins import Origin, common_origin
 
 # The parts of a `Model` that an Annotator keeps as fitted attributes, with an underscore at the end.
 _FITTED = [name for name in Model._fields if name not in ("seed", "top_k", "lesion")]
@@ -50,6 +51,7 @@ class Annotator(BaseEstimator):
         learner: by default ``Ensemble()``. ``fit`` works on a clone.
         tiling: a `Tiling`, to take the inputs as whole slides, with tiles as the instances. Set on a model
             that was fitted on images, it applies that model across each slide.
+        stain: whether to normalise the haematoxylin and eosin of each image, or with a tiling of each slide.
         task: "terms" gives an image any number of terms, and "classes" exactly one. "auto" takes classes
             when there are two or more terms and every labelled image has exactly one.
         top_k: if given, every image gets this many terms, whatever the thresholds. Rare terms are favoured.
@@ -71,7 +73,7 @@ class Annotator(BaseEstimator):
         by_threshold_: whether you have assigned to ``thresholds_``.
         learner_: the fitted learner.
         extractor_: the module from images to bags and regions, or None after fitting on plain bags.
-        origin_: the encoder and the scale of the tiles that it was fitted on, as far as they are known.
+        origin_: how its training bags were made, as far as that is known: the encoder, the scale and so on.
         region_model_: which regions are familiar, or None if the instances are no regions.
         known_instances_: the same for tiles and plain bags.
         mask_model_: what draws the masks, or None for bags without coordinates.
@@ -99,6 +101,7 @@ class Annotator(BaseEstimator):
         learner: Any = None,
         *,
         tiling: Tiling | None = None,
+        stain: bool = False,
         task: str = "auto",
         top_k: int | None = None,
         lesion: str | None = None,
@@ -120,6 +123,7 @@ class Annotator(BaseEstimator):
         self.task = task
         self.top_k = top_k
         self.tiling = tiling
+        self.stain = stain
         self.lesion = lesion
         self.mask_steps = mask_steps
 
@@ -149,7 +153,11 @@ class Annotator(BaseEstimator):
                 learner's ``fit``. Here ``validation`` is a pair ``(images, terms)``, or a share.
         """
         source = as_source(images).tiled(self.tiling)
-        labelled = source.pair(terms, groups)
+        labelled = source.pair(terms, groups, self.task)
+        if (self.tiling or self.stain) and not source.has_pixels and source.extractor is None:
+            warnings.warn(
+                f"{source.where}: already holds bags, so tiling and stain have no effect", stacklevel=2
+            )
         task = fitting.task_for(self.task, labelled.labels)
         check_count("top_k", self.top_k, optional=True)
         lesion_column(self.lesion, task.name, labelled.labels.terms)
@@ -160,23 +168,25 @@ class Annotator(BaseEstimator):
         source = source.through(extractor, self.progress)
         mask_fit = MaskFit(source, labelled, learner, masks, mask_values, self.mask_steps, self.seed)
         patients = KnownPatients.of(labelled)
+        origin = source.common_origin(labelled.positions)
         if isinstance(training.get("validation"), tuple | list):
             held_out, truth = training["validation"]
             held_out = as_source(held_out).tiled(_slide_tiling(extractor, self.tiling))
             held_out = held_out.through(extractor, self.progress)
-            training["validation"] = fitting.gather_validation(held_out, truth, labelled.labels, patients)
+            held = held_out.pair(truth, task=self.task)
+            check_bags("the validation set", held_out.common_origin(held.positions), origin)
+            training["validation"] = fitting.gather_validation(held_out, held, labelled.labels, patients)
         positions, bags = source.gather(labelled.positions, on_error or reraise)
         _, labels, groups = labelled.only(positions)
         model = fitting.fit_model(learner, bags, labels, groups, task, self.seed, extractor, **training)
         model = model._replace(mask_model=mask_fit.fit(model, positions))
         exemplars = find_exemplars(learner, source, positions)
-        origin = common_origin({source.names[i]: source.origin(i) for i in positions})
         return self._keep(model._replace(exemplars=exemplars, origin=origin, patients=patients))
 
     @classmethod
     def from_model(cls, model: Model) -> Self:
         """A fitted Annotator from its parts."""
-        names = () if model.extractor is None else ("segmenter", "features", "size", "tiling")
+        names = () if model.extractor is None else ("segmenter", "features", "size", "tiling", "stain")
         stages = {name: getattr(model.extractor, name) for name in names}
         learner = clone(model.learner, safe=False)
         annotator = cls(
@@ -243,13 +253,14 @@ class Annotator(BaseEstimator):
         For classes, a list holds the true one with probability ``coverage``. For terms, it holds that
         share of the true ones on average. This assumes that new images are drawn like the training images.
         """
-        deciding.check_decisions(model_of(self), coverage)
-        return self.sets_from(self.predict_proba(images), coverage)
+        source, predictor = prepare(self, images)
+        predictor.check_decisions(coverage)
+        return self.sets_from(self._confidences(source, predictor, range(len(source))), coverage)
 
     def score(self, images: Any, terms: Any) -> float:
         """Accuracy for classes, and otherwise mean average precision. ``terms`` is as in `fit`."""
         source, predictor = prepare(self, images)
-        positions, labels, _ = source.pair(terms)
+        positions, labels, _ = source.pair(terms, task=self.task_)
         confidences = self._confidences(source, predictor, positions)
         return predictor.task.score(labels.matrix_for(self.terms_), confidences)
 
@@ -338,17 +349,25 @@ def prepare(annotator: Annotator, images: Any) -> tuple[Source, Predictor]:
 
 
 def _slide_tiling(extractor: Any, asked: Tiling | None) -> Tiling | None:
-    """How slides are to be read. A model of tiles keeps its own tiling, but for the slides' resolution."""
+    """How slides are to be read: as a model of tiles has it, with what ``asked`` says of the files."""
     if extractor is None or extractor.tiling is None:
         return asked
-    fitted = extractor.tiling.settings()
-    for key, value in (asked or extractor.tiling).settings().items():
-        if value != fitted[key]:
+    fitted = extractor.tiling
+    asked = asked or Tiling(**fitted.settings())
+    # Keeping more of a slide changes no tile's features.
+    kept = replace(
+        fitted,
+        keep_ink=fitted.keep_ink or asked.keep_ink,
+        min_tissue=min(fitted.min_tissue, asked.min_tissue),
+    )
+    kept = kept.for_files_of(asked)
+    for key, value in replace(asked, stain=asked.stain or fitted.stain).settings().items():
+        if value != kept.settings()[key]:
             raise InputError(
-                f"the model was fitted with {key}={fitted[key]}, so it cannot take tiles with {key}={value}; "
-                "leave that option out"
+                f"the model was fitted with {key}={kept.settings()[key]}, so it cannot take tiles with "
+                f"{key}={value}; leave that option out"
             )
-    return replace(extractor.tiling, slide_mpp=asked.slide_mpp if asked else None)
+    return kept
 
 
 def load(

@@ -23,7 +23,7 @@ from torchmil.io.tables import header_key
 from torchmil.learners.core.base import Learner
 from torchmil.learners.ensemble import Ensemble
 from torchmil.localization.region_model import fit_region_model, learner_factor
-from torchmil.sources import Source
+from torchmil.sources import Labelled, Source
 from torchmil.tasks import Task, choose_task
 
 _MOST_GRADES = 6  # more whole numbers than this look like measurements
@@ -82,10 +82,9 @@ def check_training(learner: Any, training: dict[str, Any]) -> None:
 
 
 def gather_validation(
-    source: Source, truth: Any, training: Labels, patients: KnownPatients | None
+    source: Source, labelled: Labelled, training: Labels, patients: KnownPatients | None
 ) -> tuple[Bags | DiskBags, np.ndarray]:
     """The validation inputs and their labels, as a learner takes them."""
-    labelled = source.pair(truth)
     matrix = labelled.labels.matrix_for(training.terms)
     if not (matrix == 1).any():
         raise InputError(f"validation: none of its images has any of the terms {listing(training.terms)}")

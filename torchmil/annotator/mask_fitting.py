@@ -116,6 +116,8 @@ class MaskFit:
                 drawn = self.outlined.read(position) if self.outlined else None
                 if drawn and not placed:
                     raise InputError(f"{drawn.path}: its input has no coordinates, so it cannot be outlined")
+                if drawn and isinstance(view.layout, Tiles):
+                    drawn = drawn.on(view.layout.geometry)
                 if position in wanted and placed:
                     case = make_case(
                         batch.bags[row : row + 1], view, scores[row], self.labels[position], drawn

@@ -34,7 +34,7 @@ class Model(NamedTuple):
     task: str = "terms"
     top_k: int | None = None
     by_threshold: bool = False  # whether the user has assigned thresholds
-    origin: dict[str, Any] | None = None  # the encoder and the scale of its training tiles
+    origin: dict[str, Any] | None = None  # how its training bags were made
     region_model: RegionModel | None = None
     patients: KnownPatients | None = None
     mask_model: MaskModel | None = None  # without one, masks follow the rules of format 2

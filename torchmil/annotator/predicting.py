@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +11,14 @@ import torch
 from torch import Tensor
 
 from torchmil.annotation import Annotation
-from torchmil.annotator.deciding import decide, ranked
+from torchmil.annotator.deciding import decide, ranked, sets
 from torchmil.annotator.model import Model
 from torchmil.bags import Bags, BagStore
 from torchmil.bags.layouts import RegionMap
 from torchmil.errors import InputError, listing
 from torchmil.extraction import Batch, View
+from torchmil.extraction.files import origin_of
+from torchmil.identity import Origin, check_bags
 from torchmil.learners.core.base import Learner
 from torchmil.localization.image_map import ImageMap
 from torchmil.localization.picture_map import PictureMap
@@ -23,7 +26,6 @@ from torchmil.localization.rule_masks import Localizer, Vote
 from torchmil.localization.tile_map import TileMapper
 from torchmil.runtime.arrays import to_numpy
 from torchmil.sources import Source
-from torchmil.sources.origins import origin_differences
 from torchmil.tasks import TASKS
 
 
@@ -50,20 +52,29 @@ class Predictor:
         self.task = TASKS[model.task]()
 
     def check(self, source: Source, batch: Batch) -> None:
-        """Refuse bags of another width, and warn of those from another encoder or scale."""
+        """Refuse bags of another width, and refuse or warn of those that were made in another way."""
         width = getattr(self.model.learner, "n_features_in_", batch.bags.width)
         if batch.bags.width != width:
             raise InputError(
                 f"{source.where}: {source.names[batch.positions[0]]!r} has {batch.bags.width} features per "
                 f"instance, but the model was fitted on {width}; give it inputs like its training inputs"
             )
-        for position in batch.positions if self.model.origin else ():
-            if how := origin_differences(source.origin(position), self.model.origin or {}):
-                warnings.warn(
-                    f"{source.names[position]}: extracted with {how} as the model's training files were, "
-                    "so its scores mean little",
-                    stacklevel=2,
-                )
+        if not source.has_pixels:
+            for position in batch.positions:
+                check_bags(source.names[position], source.origin(position), self._origin)
+
+    @cached_property
+    def _origin(self) -> Origin:
+        """How the model's training bags were made. Older model files say more through their extractor."""
+        extractor = self.model.extractor
+        return (self.model.origin or {}) if extractor is None else origin_of(extractor)
+
+    def check_decisions(self, coverage: float | None) -> None:
+        """Refuse a ``top_k`` or a coverage that the model cannot give, before any input is read."""
+        nothing = np.zeros((0, len(self.model.terms)))
+        decide(self.model, nothing)
+        if coverage is not None:
+            sets(self.model, nothing, coverage)
 
     def confidences(self, bags: Any) -> np.ndarray:
         """``(B, T)`` for bags in memory or on disk, without the work of scoring the instances."""

@@ -1,5 +1,6 @@
 """Apply a model that was fitted on images across a slide, field by field."""
 
+import warnings
 from contextlib import closing
 from dataclasses import replace
 
@@ -16,10 +17,11 @@ from torchmil.bags import Bags
 from torchmil.bags.layouts import Tiles
 from torchmil.errors import InputError, reraise
 from torchmil.extraction import Batch, View
-from torchmil.extraction.tile_reading import lay_tiles, read_tiles
-from torchmil.io.slides.slide import Slide
+from torchmil.extraction.tile_laying import lay_tiles
+from torchmil.extraction.tile_reading import most_tiles, read_tiles
 from torchmil.localization.slide_maps import Blend
 from torchmil.runtime.progress import Progress
+from torchmil.slides.slide import Slide
 from torchmil.slides.tiling import Tiling
 from torchmil.sources import Images, Source
 
@@ -37,9 +39,10 @@ class Sweep(Predictor):
     """
 
     def __init__(self, model: Model, tiling: Tiling) -> None:
-        if tiling.stain:
+        if tiling.stain and not getattr(model.extractor, "stain", False):
             raise InputError(
-                "this model was fitted on images without stain normalisation, so it cannot use it"
+                "this model was fitted on images without stain normalisation, so it cannot use it; "
+                "leave out --stain, or fit it with that option"
             )
         super().__init__(model)
         self.lesion = lesions.lesion_column(model.lesion, model.task, model.terms)
@@ -52,7 +55,8 @@ class Sweep(Predictor):
         predictor = Predictor(self.model)
         rows: list[list[float]] = []
         unfamiliar = 0
-        batches = read_tiles(slide, layout, tiling.size, _FIELDS_AT_ONCE, torch.device("cpu"), progress)
+        step = most_tiles(_FIELDS_AT_ONCE, tiling.size)
+        batches = read_tiles(slide, layout, tiling.size, step, torch.device("cpu"), progress)
         with closing(batches):
             for tiles in batches:
                 fields = Images(list(tiles)).through(self.model.extractor, False)
@@ -80,6 +84,15 @@ class Sweep(Predictor):
 
     def check(self, source: Source, batch: Batch) -> None:
         """The fields were checked as they were annotated."""
+
+    def check_decisions(self, coverage: float | None) -> None:
+        super().check_decisions(coverage)
+        if coverage is not None:
+            warnings.warn(
+                "--coverage holds for single fields like the training images, and not for whole slides, so "
+                "these sets promise nothing; leave it out, or fit a model on slides with --mpp",
+                stacklevel=2,
+            )
 
     def confidences(self, bags: Bags) -> np.ndarray:
         joined = []

@@ -1,11 +1,13 @@
 """Where a bag's instances lie: as regions of an image, or as tiles with coordinates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchmil.bags.geometry import SlideGeometry
 from torchmil.bags.packed import Bags
 
 
@@ -48,21 +50,37 @@ class Tiles:
 
     Attributes:
         extent: the side of a tile, in the unit of the coordinates: a slide's full-resolution pixels.
-        slide_size: the slide's width and height.
-        mpp: microns per unit.
-        slide: the path of the slide.
+        geometry: that slide's size, origin and scale.
+        slide: its path.
         tissue, ink: masks over the whole slide, of what was kept and of what was left out as pen marks.
-        in_microns: true where the unit is the micron, because the slide's pixels are not known.
+        opening: the further arguments with which `open_slide` gives the same pixels again.
     """
 
     coords: np.ndarray
     extent: float | None = None
-    slide_size: tuple[int, int] | None = None
-    mpp: float | None = None
+    geometry: SlideGeometry = SlideGeometry()  # noqa: RUF009  # it is frozen
     slide: str | None = None
     tissue: np.ndarray | None = None
     ink: np.ndarray | None = None
-    in_microns: bool = False
+    opening: dict[str, Any] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "geometry" not in state:  # older pickles hold its parts
+            size, mpp, in_microns = (state.pop(name) for name in ("slide_size", "mpp", "in_microns"))
+            state |= {"geometry": SlideGeometry(size, mpp, in_microns=in_microns), "opening": {}}
+        vars(self).update(state)
+
+    @property
+    def slide_size(self) -> tuple[int, int] | None:
+        return self.geometry.size
+
+    @property
+    def mpp(self) -> float | None:
+        return self.geometry.true_mpp
+
+    @property
+    def in_microns(self) -> bool:
+        return self.geometry.in_microns
 
     def are_places(self) -> bool:
         """Whether the coordinates can be places on a slide."""

@@ -42,7 +42,7 @@ def annotate(
     seed: Seed = 0,
 ) -> None:
     """Give new images their terms. Also runs under torchrun."""
-    from torchmil.cli.opening import open_model, open_unlabelled, placing, warn_of_no_effect
+    from torchmil.cli.opening import load_model, open_unlabelled, placing, set_up, warn_of_no_effect
     from torchmil.cli.outputs import Failures, check_outputs, check_suffix
     from torchmil.io import check_writable
     from torchmil.jobs.annotate import Outputs, write_annotations
@@ -61,7 +61,8 @@ def annotate(
     outputs = Outputs(out, instances, overlays, report, masks, outlines, areas, None if full_size else 640)
     with join_ranks(device) as ranks:
         source = open_unlabelled(inputs)
-        annotator = open_model(model, source, inputs, ranks.device, top_k, lesion)
+        annotator = load_model(model)
+        set_up(annotator, source, inputs, ranks.device, top_k, lesion)
         if not outputs.show_masks:
             warn_of_no_effect(
                 placing(source, inputs), "without a map, such as --outlines DIR or --report FILE"

@@ -8,12 +8,13 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import cache
 from typing import Annotated, NoReturn
 
 import typer
 from typer import Option
 
-from torchmil.cli import annotate, compare, demo, evaluate, extract, fit, suggest
+from torchmil.cli import annotate, compare, demo, evaluate, extract, fit, preview, suggest
 from torchmil.cli.groups import with_groups
 from torchmil.cli.printing import say
 from torchmil.errors import InputError, one_line
@@ -29,6 +30,7 @@ for command, without in (
     (fit.fit, ()),
     (annotate.annotate, ("labels", "label_column", "join_on")),
     (evaluate.evaluate, ()),
+    (preview.preview, (*_TABLES, "skip_missing", "slide_folder", "batch_size", "stain")),
     (extract.extract, (*_TABLES, "skip_missing", "slide_folder")),
     (compare.compare, ("slide_folder",)),
     (suggest.suggest, ("slide_folder",)),
@@ -59,7 +61,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *args, **kwargs: say(f"warning: {message}")
+            say_once = cache(say)
+            warnings.showwarning = lambda message, *args, **kwargs: say_once(f"warning: {message}")
             status = app(args=arguments, prog_name="torchmil", standalone_mode=False)
             sys.stdout.flush()
     except InputError as error:

@@ -57,7 +57,7 @@ def compare(
     with join_ranks(device) as ranks:
         if ranks.rank > 0:
             warnings.simplefilter("ignore")  # every rank reads the same inputs
-        source, labels = open_labelled(inputs)
+        source, labels = open_labelled(inputs, task)
         failures = Failures(quiet=ranks.rank > 0)
         stages = stage_settings(source, inputs, cut, seed)
         stages["features"] = _listed(features)

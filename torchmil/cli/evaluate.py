@@ -39,7 +39,7 @@ def evaluate(
     seed: Seed = 0,
 ) -> None:
     """Score a model on labelled images, overall and per term, with confidence intervals."""
-    from torchmil.cli.opening import groups_of, open_labelled, open_model, placing, warn_of_no_effect
+    from torchmil.cli.opening import groups_of, load_model, open_labelled, placing, set_up, warn_of_no_effect
     from torchmil.cli.outputs import Failures, check_outputs
     from torchmil.evaluation.assessment import assess
     from torchmil.report import Report
@@ -47,8 +47,9 @@ def evaluate(
     if mask_values and not masks:
         raise InputError("--masks and --mask-values go together")
     check_outputs([report], model, mask_values, *inputs.paths)
-    source, labels = open_labelled(inputs)
-    annotator = open_model(model, source, inputs, device, top_k, lesion)
+    annotator = load_model(model)
+    source, labels = open_labelled(inputs, annotator.task_)
+    set_up(annotator, source, inputs, device, top_k, lesion)
     if not (masks or report):
         warn_of_no_effect(placing(source, inputs), "without --masks DIR or --report FILE")
     page = Report(annotator)

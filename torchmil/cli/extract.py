@@ -17,7 +17,7 @@ def extract(
     out: Annotated[Path, Option(help="The folder for the bags.")],
     features: Features = None,
     kind: Annotated[
-        str, Option("--format", help="shards; or for slides, h5 (as CLAM and TRIDENT write it) or stamp.")
+        str, Option("--format", help="shards; or for slides, h5 (as TRIDENT writes it), clam or stamp.")
     ] = "shards",
     device: Device = "auto",
     seed: Seed = 0,

@@ -70,14 +70,14 @@ def fit(
             if not leader:
                 return
             say(f"warning: {learner} trains in one process; the neural learners use all {ranks.world}")
-        source, labels = open_labelled(inputs)
+        source, labels = open_labelled(inputs, task)
         stages = stage_settings(source, locate_slides(source, inputs), cut, seed, features)
         unit = source.tiled(stages["tiling"]).unit
         if leader:
             say(_summary(labels, unit))
         arguments = training.arguments(model, out)
         if training.table is not None:
-            arguments["validation"] = open_labelled(replace(inputs, labels=training.table))
+            arguments["validation"] = open_labelled(replace(inputs, labels=training.table), task)
             _check_apart((source, labels), arguments["validation"])
         failures = Failures(quiet=not leader)
         annotator = Annotator(

@@ -11,25 +11,38 @@ import numpy as np
 from torchmil.annotator import Annotator, load
 from torchmil.annotator.model import Model
 from torchmil.cli.options import CutOptions, InputOptions, given
-from torchmil.errors import InputError, check_choice, check_positive, listing
+from torchmil.errors import InputError, check_choice, listing
 from torchmil.io.labels import Labels, add_slide_columns, read_labels, read_slides
 from torchmil.runtime import Device
 from torchmil.segmentation import SEGMENTERS
 from torchmil.segmentation.ncut import default_cut
-from torchmil.slides.tiling import Tiling
+from torchmil.slides.tiling import Tiling, check_mpp
 from torchmil.sources import Source, bag_by, open_paths, skip_missing
 
 FLATTERING_FOLDS = "folds that split them flatter the model"
-_TILING = ("mpp", "tile", "overlap", "stain", "keep_ink", "slide_mpp")
+_TILING = (
+    "mpp",
+    "tile",
+    "overlap",
+    "stain",
+    "keep_ink",
+    "min_tissue",
+    "tissue",
+    "srgb",
+    "scene",
+    "plane",
+    "slide_mpp",
+)
 _TABLE = ("image_column", "encoding", "sheet")
 
 
-def open_labelled(options: InputOptions) -> tuple[Source, Labels]:
+def open_labelled(options: InputOptions, task: str) -> tuple[Source, Labels]:
     """The inputs and their labels, ready to fit or to score."""
     source = open_paths(options.images)
     if options.labels is not None:
         table = {name: getattr(options, name) for name in (*_TABLE, "slides", "join_on")}
-        return _arrange(source, read_labels(options.labels, columns=options.label_column, **table), options)
+        labels = read_labels(options.labels, columns=options.label_column, task=task, **table)
+        return _arrange(source, labels, options)
     if source.labels is None:
         raise InputError(f"{source.where}: has no labels of its own; give --labels")
     _refuse(given(options, "label_column", "join_on"), "a table as --labels")
@@ -59,13 +72,13 @@ def open_unlabelled(options: InputOptions) -> Source:
     return patients
 
 
-def open_partly_labelled(options: InputOptions) -> tuple[Source, list[int]]:
+def open_partly_labelled(options: InputOptions, task: str) -> tuple[Source, list[int]]:
     """All the inputs, and the positions of those that ``--labels`` gives a label."""
     if options.labels is None:
         if options.slides is None:
             _refuse(given(options, *_TABLE), "a table as --labels")
         return open_unlabelled(options), []
-    source, labels = open_labelled(replace(options, skip_missing=True))
+    source, labels = open_labelled(replace(options, skip_missing=True), task)
     positions, labels, _ = source.pair(labels)
     known = {
         source.names[i] for i, row in zip(positions, labels.matrix) if not (len(row) and np.isnan(row).all())
@@ -112,21 +125,21 @@ def warn_of_no_effect(flags: list[str], reason: str) -> None:
         warnings.warn(f"{flag} has no effect {reason}", stacklevel=2)
 
 
-def _asked_tiling(source: Source, options: InputOptions, fitted: Tiling | None = None) -> Tiling | None:
-    """The tiling that the options ask for, over that of a model."""
-    check_positive("--mpp", options.mpp, optional=True)
-    check_positive("--slide-mpp", options.slide_mpp, optional=True)
-    flags = given(options, *_TILING)
+def asked_tiling(source: Source, options: InputOptions, fitted: Tiling | None = None) -> Tiling | None:
+    """The tiling that the options ask for, over that of a model. ``--stain`` alone asks for none."""
+    flags = given(options, *_TILING) + ["--no-srgb"] * (options.srgb is False)
     if not source.has_pixels:
         _refuse_for_bags(source, flags)
         warn_of_no_effect(given(options, "batch_size"), "on bags, which are already extracted")
-    if not flags:
-        return fitted
     if fitted is None and options.mpp is None:
-        raise InputError(f"{flags[0]} needs --mpp, the scale to cut tiles at, such as --mpp 0.5")
-    changes = {
-        name.replace("tile", "size"): getattr(options, name) for name in _TILING if given(options, name)
-    }
+        if tiled := [each for each in flags if each != "--stain"]:
+            raise InputError(f"{tiled[0]} needs --mpp, the scale to cut tiles at, such as --mpp 0.5")
+        return None
+    changes = {name: getattr(options, name) for name in _TILING if given(options, name)}
+    if "tile" in changes:
+        changes["size"] = changes.pop("tile")
+    if options.srgb is not None:
+        changes["srgb"] = options.srgb
     return replace(fitted or Tiling(), **changes)
 
 
@@ -139,7 +152,7 @@ def stage_settings(
     source: Source, options: InputOptions, cut: CutOptions, seed: int, features: str | None = None
 ) -> dict[str, Any]:
     """The arguments that `Annotator`, `Stages` and ``compare`` share, for a new model of this source."""
-    tiling = _asked_tiling(source, options)
+    tiling = asked_tiling(source, options)
     flags = given(cut, "regions", "segmenter", "affinity", "size")
     settings = {
         "tiling": tiling,
@@ -151,7 +164,11 @@ def stage_settings(
         _refuse_for_bags(source, flags + ["--features"] * bool(features))
         return settings
     if tiling is None:
-        return settings | {"segmenter": _segmenter(cut, seed), "size": cut.size or 384}
+        return settings | {
+            "segmenter": _segmenter(cut, seed),
+            "size": cut.size or 384,
+            "stain": options.stain,
+        }
     if flags:
         raise InputError(f"with --mpp, tiles are the instances, so {flags[0]} does not apply; leave it out")
     return settings
@@ -179,30 +196,36 @@ def locate_slides(source: Source, options: InputOptions) -> InputOptions:
     """Tell feature files what the options say of their slides. Returns the options that are left."""
     if options.slide_folder is None and (options.slide_mpp is None or source.has_pixels):
         return options
-    check_positive("--slide-mpp", options.slide_mpp, optional=True)
-    source.locate(options.slide_folder, options.slide_mpp)
-    return replace(options, slide_mpp=None)
+    if options.slide_mpp is not None:
+        check_mpp("--slide-mpp", options.slide_mpp)
+    source.locate(options.slide_folder, options.slide_mpp, scene=options.scene, plane=options.plane)
+    return replace(options, slide_mpp=None, scene=None, plane=None)
 
 
-def open_model(
-    path: Path,
+def load_model(path: Path) -> Annotator:
+    """A model file as an Annotator on the CPU, even if a learner was saved on its own."""
+    model = load(path, "cpu")
+    return model if isinstance(model, Annotator) else Annotator.from_model(Model(model, model.terms_))
+
+
+def set_up(
+    model: Annotator,
     source: Source,
     options: InputOptions,
     device: Device,
     top_k: int | None = None,
     lesion: str | None = None,
-) -> Annotator:
-    """Load a fitted model, and tell it and the source what the options say of the slides."""
-    model = load(path, "cpu")
-    if not isinstance(model, Annotator):  # a learner, saved on its own
-        model = Annotator.from_model(Model(model, model.terms_))
-    tiling = _asked_tiling(source, locate_slides(source, options), model.tiling)
+) -> None:
+    """Give a fitted model its options and its device, and tell it and the source of the slides."""
+    tiling = asked_tiling(source, locate_slides(source, options), model.tiling)
+    if options.stain and tiling is None and not model.stain:
+        raise InputError("the model was fitted without --stain, so it cannot use it; leave that option out")
     model.set_params(tiling=tiling, top_k=top_k or model.top_k, batch_size=options.batch_size, progress=True)
     if lesion is not None:
         model.set_params(lesion=lesion)
         if tiling is None or not source.has_pixels or getattr(model.extractor_, "tiling", None):
             warn_of_no_effect(["--lesion"], "unless a model that was fitted on images goes across slides")
-    return model.to(device)
+    model.to(device)
 
 
 def placing(source: Source, options: InputOptions) -> list[str]:

@@ -64,7 +64,9 @@ class InputOptions:
     ] = None
     sheet: Annotated[str | None, Option(metavar="NAME", help="The sheet of an xlsx table.")] = None
     slides: Annotated[Path | None, Option(metavar="TABLE", help="A table of each patient's files.")] = None
-    join_on: Annotated[str | None, _column("Joins --slides to --labels, if they share several.")] = None
+    join_on: Annotated[
+        str | None, _column("Joins --labels to --slides. Write LEFT=RIGHT if their headers differ.")
+    ] = None
     bag_by: Annotated[
         str | None, _column("Make one bag of all files with the same value here, such as a patient's.")
     ] = None
@@ -80,10 +82,23 @@ class InputOptions:
         float | None,
         Option(min=0, max=0.9, help="How far tiles overlap. [default: 0; 0.5 for a model fitted on images]"),
     ] = None
-    stain: Annotated[bool, Option("--stain", help="Normalise each slide's haematoxylin and eosin.")] = False
+    stain: Annotated[
+        bool, Option("--stain", help="Normalise each slide's or image's haematoxylin and eosin.")
+    ] = False
     keep_ink: Annotated[
         bool, Option("--keep-ink", help="Keep what looks like pen, for a blue or green stain.")
     ] = False
+    min_tissue: Annotated[
+        float | None, Option(min=0, max=1, help="The share of a tile that must be tissue. [default: 0.25]")
+    ] = None
+    tissue: Annotated[
+        Path | None, Option(metavar="DIR", help="Your own outlines of the tissue, named like the slides.")
+    ] = None
+    srgb: Annotated[
+        bool | None, Option("--srgb/--no-srgb", help="Whether to apply the slides' colour profiles.")
+    ] = None
+    scene: Annotated[int | None, Option(min=0, help="Which image of each TIFF to read, from 0.")] = None
+    plane: Annotated[int | None, Option(min=0, help="Which focal plane of each TIFF to read, from 0.")] = None
     slide_mpp: Annotated[
         float | None,
         Option(help="The slides' own microns per pixel, if their files lack it or get it wrong."),

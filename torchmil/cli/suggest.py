@@ -19,15 +19,16 @@ def suggest(
     device: Device = "auto",
 ) -> None:
     """List the images most worth labelling next, apart from the training set and those in --labels."""
-    from torchmil.cli.opening import open_model, open_partly_labelled, placing, warn_of_no_effect
+    from torchmil.cli.opening import load_model, open_partly_labelled, placing, set_up, warn_of_no_effect
     from torchmil.cli.outputs import Failures, check_outputs, check_suffix
     from torchmil.evaluation import suggestion
     from torchmil.report.writers import ScoreTable, as_list, as_text, text_file
 
     check_suffix(out, ".csv")
     check_outputs([out], model, *inputs.paths)
-    source, labelled = open_partly_labelled(inputs)
-    annotator = open_model(model, source, inputs, device)
+    annotator = load_model(model)
+    source, labelled = open_partly_labelled(inputs, annotator.task_)
+    set_up(annotator, source, inputs, device)
     warn_of_no_effect(placing(source, inputs), "on feature files here, since suggest draws no map")
     failures = Failures()
     chosen = suggestion.suggest(annotator, source, count, labelled=labelled, on_error=failures)

@@ -1,5 +1,7 @@
 """Sets of terms that hold the true ones at a stated rate, by conformal risk control (Angelopoulos et al.)."""
 
+import math
+import warnings
 from numbers import Real
 
 import numpy as np
@@ -7,19 +9,28 @@ import torch
 from torch import Tensor
 
 from torchmil.errors import InputError
+from torchmil.runtime import upload
 
 
-def conformal_record(held_out: Tensor, y: Tensor) -> Tensor:
-    """``(pairs, 2)``: each true (bag, term) pair's held-out probability, and its share of its bag's terms."""
+def conformal_record(held_out: Tensor, y: Tensor, groups: np.ndarray | None = None) -> Tensor:
+    """``(pairs, 2)``: each true (bag, term) pair's held-out probability, and its share of its unit.
+
+    The unit is a bag, or with ``groups`` a patient, whose bags are too alike to count as several.
+    """
     true = y == 1
-    shares = (1 / true.sum(1, keepdim=True)).expand_as(y)
+    shares = 1 / true.sum(1, keepdim=True)
+    if groups is not None:
+        owners = np.unique(groups, return_inverse=True)[1]
+        bags_with_terms = np.bincount(owners, true.any(1).cpu().numpy())
+        shares = shares / upload(bags_with_terms[owners, None], y.device)
+    shares = shares.expand_as(y)
     return torch.stack([held_out.nan_to_num()[true], shares[true]], 1).float()
 
 
 def conformal_cut(record: np.ndarray, coverage: float) -> float:
     """The highest probability that a set may demand, while it misses at most ``1 - coverage`` of true terms.
 
-    That holds both for the mean over images and for all pairs together. The new image counts as a miss.
+    That holds both for the mean over units and for all pairs together. The new unit counts as a miss.
 
     >>> conformal_cut(np.array([[p / 10, 1] for p in range(1, 10)]), 0.8)
     0.2
@@ -27,7 +38,13 @@ def conformal_cut(record: np.ndarray, coverage: float) -> float:
     if not isinstance(coverage, Real) or not 0 < coverage < 1:
         raise InputError(f"coverage must lie between 0 and 1, such as 0.9; got {coverage!r}")
     probabilities, shares = record[record[:, 0].argsort()].T
-    bags = round(float(shares.sum()))
-    allowed = (1 - coverage) * (bags + 1) - 1 + 1e-6
-    missed = np.maximum(shares.cumsum() - shares, np.arange(len(shares)) * bags / max(len(shares), 1))
+    units = round(float(shares.sum()))
+    allowed = (1 - coverage) * (units + 1) - 1 + 1e-6
+    if allowed < 0:
+        warnings.warn(
+            f"the model was fitted on {units} images or patients, and --coverage {coverage:g} needs "
+            f"{math.ceil(coverage / (1 - coverage) - 1e-6)}, so every set holds every term; ask for less",
+            stacklevel=1,
+        )
+    missed = np.maximum(shares.cumsum() - shares, np.arange(len(shares)) * units / max(len(shares), 1))
     return float(probabilities[missed <= allowed].max(initial=0))

@@ -10,8 +10,8 @@ from PIL import Image
 from torchmil.colors import HEAT, term_color
 from torchmil.drawing.captions import Caption, shorten
 from torchmil.errors import InputError
-from torchmil.io.slides.slide import Slide
 from torchmil.localization.slide_maps import SlideMap, reopened
+from torchmil.slides.slide import Slide
 
 _MOST_PANELS = 5
 _LARGEST_SIDE = 2048  # for a picture at the slide's "own size"

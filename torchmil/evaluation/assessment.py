@@ -10,7 +10,6 @@ import numpy as np
 
 from torchmil.annotation import Annotation
 from torchmil.annotator import Annotator
-from torchmil.annotator.deciding import check_decisions
 from torchmil.annotator.estimator import prepare
 from torchmil.annotator.predicting import warn_of_unfamiliar
 from torchmil.decisions.folds import encode_groups
@@ -41,7 +40,7 @@ def assess(
     With ``coverage``, the sets that promise it are scored too.
     """
     source, predictor = prepare(annotator, images)
-    check_decisions(predictor.model, coverage)
+    predictor.check_decisions(coverage)
     labelled = source.pair(labels, groups)
     terms = annotator.terms_
     learned = set(map(term_key, terms))

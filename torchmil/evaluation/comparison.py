@@ -68,6 +68,7 @@ def compare(
     segmenter: Any = None,
     size: int = 384,
     tiling: Tiling | None = None,
+    stain: bool = False,
     batch_size: int | None = None,
     device: Device = "auto",
     seed: int = 0,
@@ -88,7 +89,7 @@ def compare(
             linear probe is always among them, as the baseline.
         folds: how many folds. With fewer groups than that, each group is a fold.
         task: "auto", "terms" or "classes", as in `Annotator`.
-        segmenter, size, tiling, batch_size, device, progress: as in `Annotator`.
+        segmenter, size, tiling, stain, batch_size, device, progress: as in `Annotator`.
         seed: for the cut, the folds, the learners given by name, and the resamples.
         distributed: share the folds among the ranks of ``torch.distributed``. All make this call, and all
             get the result.
@@ -109,7 +110,7 @@ def compare(
     if tiling is not None and not source.has_pixels:
         raise InputError(f"{source.where}: already holds bags, so a tiling does not apply")
     ranks = present_ranks(resolve_device(device)) if distributed else Ranks(resolve_device(device))
-    labelled = source.pair(terms, groups)
+    labelled = source.pair(terms, groups, task)
     models = _models(learners or _LEARNERS, seed)
     asked = [name for name, _ in models]
     if _BASELINE not in map(LEARNERS.find, asked):
@@ -118,8 +119,15 @@ def compare(
         raise InputError("cross-validation needs at least two images, in at least two groups")
     chosen = task_for(task, labelled.labels)
     stages = Stages(
-        segmenter, size=size, tiling=tiling, seed=seed, device=ranks.device, batch_size=batch_size
+        segmenter,
+        size=size,
+        tiling=tiling,
+        stain=stain,
+        seed=seed,
+        device=ranks.device,
+        batch_size=batch_size,
     )
+    source.common_origin(labelled.positions)
     results = []
     for extractor, specs in _extractions(
         source, [features] if isinstance(features, str) else features, stages

@@ -115,7 +115,8 @@ def _aligned(annotation: Annotation, mask: np.ndarray) -> tuple[Any, np.ndarray,
                 f"{annotation.name}: does not state its slide's size, so its mask must have full size; "
                 "or give --slide-folder"
             )
-        return _aligned(replace(annotation, layout=replace(found.tiles, slide_size=size)), mask)
+        tiles = replace(found.tiles, geometry=replace(found.geometry, size=size))
+        return _aligned(replace(annotation, layout=tiles), mask)
     if np.ptp(np.divide(size, found.grid.size)) > 2 / min(found.grid.size):
         raise InputError(
             f"the mask of {annotation.name} is {size[0]}x{size[1]}, which is not the shape of the slide, "

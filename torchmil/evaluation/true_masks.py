@@ -43,13 +43,11 @@ class TrueMasks:
     def read(self, annotation: Annotation) -> np.ndarray:
         """The values for one input, as a picture of its whole image or slide."""
         slide = annotation.slide_map
-        if slide is not None and slide.tiles.in_microns:
-            raise InputError(
-                f"{annotation.name}: has coordinates in microns, and masks are in pixels; "
-                "give --slide-folder or --slide-mpp"
-            )
         drawn = self._folder.read(self._files[annotation.name])
-        if isinstance(drawn, DrawnPicture):
+        if slide is not None:
+            slide.geometry.require_pixels(annotation.name, "masks")
+            drawn = drawn.on(slide.geometry)
+        if isinstance(drawn, DrawnPicture) and drawn.frame is None:
             return drawn.labels
         if unknown := self._folder.foreign.keys() - self._warned:
             self._warned |= unknown

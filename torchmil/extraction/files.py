@@ -1,4 +1,4 @@
-"""An extractor as settings and weights: saving it, restoring it, and telling two apart."""
+"""An extractor as settings and weights: saving it, restoring it, and saying what it is."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,10 +10,13 @@ from torchmil.extraction.pipeline import Extractor
 from torchmil.extraction.stages import Stages
 from torchmil.features.backbones import Backbone
 from torchmil.features.region_features import SOURCES, RegionFeatures
+from torchmil.identity import Origin
 from torchmil.io.model_files import checksum, read_file, to_json, write_file
 from torchmil.registry import Description, missing_stage
 from torchmil.segmentation import SEGMENTERS
 from torchmil.slides.tiling import Tiling
+
+_LIBRARYS_OWN = {"name", "architecture", "arguments"}  # settings whose wording varies between versions
 
 
 class StoredExtractor(NamedTuple):
@@ -37,7 +40,7 @@ def describe(extractor: Extractor) -> Description:
         "segmenter": SEGMENTERS.describe(extractor.segmenter),
         "features": features,
         "size": extractor.size,
-    }
+    } | ({"stain": True} if extractor.stain else {})
 
 
 def _describe_source(source: str | nn.Module) -> Any:
@@ -51,12 +54,25 @@ def fingerprint(extractor: Extractor) -> str:
     return checksum(describe(extractor), extractor.state_dict())
 
 
-def differences(first: Extractor, second: Extractor) -> list[str]:
-    """The settings in which two extractors differ, or "backbone weights". Empty if their bags are alike."""
-    ours = describe(first)
-    theirs = describe(second)
-    settings = [key for key in ours if to_json(ours[key]) != to_json(theirs.get(key))]
-    return settings or ["backbone weights"] * (fingerprint(first) != fingerprint(second))
+def origin_of(extractor: Extractor) -> Origin:
+    """All that decides what bags it makes."""
+    description = describe(extractor)
+    weights = {name: value for name, value in extractor.state_dict().items() if name != "stain_reference"}
+    backbones = [module.settings for module in extractor.modules() if isinstance(module, Backbone)]
+    feeding = [{key: each[key] for key in each.keys() - _LIBRARYS_OWN} for each in backbones]
+    origin = {
+        "encoder": "+".join(extractor.feature_names),
+        "weights": checksum({"feeding": feeding}, weights)[:16],
+        "fingerprint": fingerprint(extractor),
+    }
+    if extractor.tiling is not None:
+        return origin | {"instances": "tiles", "srgb": False} | description["tiling"]
+    return origin | {
+        "instances": "regions",
+        "segmenter": to_json(description["segmenter"]),
+        "working_size": extractor.size,
+        "stain": extractor.stain,
+    }
 
 
 def write_extractor(path: Path, extractor: Extractor) -> None:
@@ -78,7 +94,7 @@ def restore(
     else:
         if "own" not in description["segmenter"] or segmenter is None:
             segmenter = SEGMENTERS.build(description["segmenter"])
-        stages = Stages(segmenter, features, description["size"])
+        stages = Stages(segmenter, features, description["size"], stain=description.get("stain", False))
     extractor = stages.build()
     extractor.load_state_dict(state)
     return extractor

@@ -11,20 +11,26 @@ from torchmil.bags import Bags
 from torchmil.errors import InputError, check_count
 from torchmil.features.region_features import RegionFeatures
 from torchmil.segmentation.base import Segmenter
+from torchmil.slides.stain import REFERENCE, normalize_each
 
 
 class Extractor(nn.Module):
     """A segmenter, region features and a working size: all that decides what bag an image becomes."""
 
     tiling: Any = None  # only an extractor of slides has one
+    stain = False  # older pickles lack it
+    stain_reference: Tensor
 
-    def __init__(self, segmenter: Any, features: Any, size: int) -> None:
+    def __init__(self, segmenter: Any, features: Any, size: int, stain: bool = False) -> None:
         super().__init__()
         check_count("size", size)
         if isinstance(segmenter, type) or not callable(segmenter):
             raise InputError(f"segmenter must be a module such as NCut(), got {segmenter!r}")
         self.segmenter = copy.deepcopy(segmenter)
         self.size = size
+        self.stain = stain
+        if stain:
+            self.register_buffer("stain_reference", torch.tensor(REFERENCE, device="cpu"))
         features = copy.deepcopy(features)
         self.features = features if _makes_bags(features) else RegionFeatures(features)
         self.device = torch.device("cpu")
@@ -44,11 +50,6 @@ class Extractor(nn.Module):
         return getattr(self.features, "names", [type(self.features).__name__])
 
     @property
-    def origin(self) -> dict[str, Any]:
-        """The encoder and the scale of its tiles, if it makes tiles."""
-        return {}
-
-    @property
     def shares_networks(self) -> bool:
         """Whether the cut reads the features' own maps."""
         return getattr(self.segmenter, "reads_features", False) and type(self.features) is RegionFeatures
@@ -60,6 +61,8 @@ class Extractor(nn.Module):
     @torch.no_grad()
     def with_maps(self, images: Tensor) -> tuple[Bags, Tensor, dict[str, Tensor]]:
         """`forward`, and the networks' maps if the cut shares them. Each network runs once."""
+        if self.stain:
+            images = normalize_each(images, self.stain_reference)
         if self.shares_networks:
             cells = self.features.network_maps(images)
             regions = self.segmenter(images, *list(cells.values())[:1])

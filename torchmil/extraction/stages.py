@@ -1,5 +1,6 @@
 """Build the extractor that a user's settings ask for."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torchmil.errors import InputError
@@ -20,14 +21,16 @@ class Stages(NamedTuple):
     seed: int = 0
     device: Device = "cpu"
     batch_size: int | None = None
+    stain: bool = False
 
     def build(self) -> Extractor:
         """An extractor of regions, or with a tiling one of tiles, on its device."""
         if self.tiling is None:
             segmenter = default_cut(self.seed) if self.segmenter is None else self.segmenter
-            extractor = Extractor(segmenter, self.features, self.size)
+            extractor = Extractor(segmenter, self.features, self.size, self.stain)
         elif self.segmenter is None:
-            extractor = TileExtractor(self.tiling, self.features)
+            tiling = replace(self.tiling, stain=True) if self.stain else self.tiling
+            extractor = TileExtractor(tiling, self.features)
         else:
             raise InputError("with a tiling, the tiles are the instances, so a segmenter does not apply")
         return extractor.place(resolve_device(self.device), self.batch_size)

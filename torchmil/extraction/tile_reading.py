@@ -1,4 +1,4 @@
-"""Find a slide's tiles, and read them."""
+"""Read a slide's tiles, and estimate its stains from them."""
 
 import os
 import sys
@@ -11,38 +11,19 @@ import torch
 from torch import Tensor
 
 from torchmil.bags.layouts import Tiles
-from torchmil.errors import InputError
-from torchmil.io.slides.slide import Slide
 from torchmil.runtime import spans
 from torchmil.runtime.ahead import read_ahead
 from torchmil.runtime.progress import Progress, progress_bar
-from torchmil.slides.stain import Stains, estimate_stains
-from torchmil.slides.tiling import Tiling, tile_corners
+from torchmil.slides.slide import Slide
+from torchmil.slides.stain import Stains, estimate_stains, unmarked
+from torchmil.slides.tiling import Tiling
 
 _STAIN_TILES = 48
 
 
-def lay_tiles(slide: Slide, tiling: Tiling, *, to_edges: bool = False) -> Tiles:
-    """Where the tiles that hold tissue lie. A slide without any is an error."""
-    mpp = slide.known_mpp()
-    extent = slide.extent(tiling)
-    tissue = slide.tissue(tiling)
-    corners = tile_corners(tissue.mask, slide.size, extent, tiling, to_edges=to_edges)
-    inked = tissue.ink.sum() > tissue.mask.sum()
-    advice = "most of its colour looks like pen; if that is a blue or green stain, use --keep-ink"
-    if not len(corners):
-        cause = "tissue is told from glass by its colour"
-        if inked or tissue.mask.any():
-            cause = advice if inked else "the pieces are too small for a tile; lower --tile or --mpp"
-        raise InputError(f"{slide.path}: no tissue found ({cause})")
-    if inked:
-        warnings.warn(f"{slide.path}: {advice}", stacklevel=2)
-    if mpp > 1.5 * tiling.mpp:
-        warnings.warn(
-            f"{slide.path}: has {mpp:.3g} microns per pixel, so tiles at {tiling.mpp:g} are blurred",
-            stacklevel=2,
-        )
-    return Tiles(corners, extent, slide.size, mpp, os.path.abspath(slide.path), tissue.mask, tissue.ink)
+def most_tiles(wanted: int, size: int) -> int:
+    """The batch size, lowered for tiles of over 512 pixels so that they take no more memory."""
+    return max(1, min(wanted, wanted * 512**2 // size**2))
 
 
 def read_tiles(
@@ -76,8 +57,9 @@ def find_stains(slide: Slide, layout: Tiles, tiling: Tiling) -> Stains | None:
     tissue = slide.tissue(tiling)
     extent = slide.extent(tiling)
     chosen = layout.coords[np.unique(np.linspace(0, len(layout.coords) - 1, _STAIN_TILES).astype(int))]
-    pixels = np.stack([slide.view((x, y, extent, extent), (tiling.size,) * 2)[::4, ::4] for x, y in chosen])
-    stains = None if tissue.fluorescent else estimate_stains(pixels.reshape(-1, 3), tissue.background)
+    samples = (slide.view((x, y, extent, extent), (tiling.size,) * 2)[::4, ::4] for x, y in chosen)
+    pixels = np.concatenate([unmarked(sample) for sample in samples])
+    stains = None if tissue.fluorescent else estimate_stains(pixels, tissue.background)
     if stains is None:
         warnings.warn(
             f"{slide.path}: does not show two stains, so its colours stay as they are", stacklevel=2

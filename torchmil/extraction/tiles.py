@@ -11,13 +11,14 @@ from torchmil.bags import Bags
 from torchmil.errors import InputError
 from torchmil.extraction.batches import View
 from torchmil.extraction.pipeline import Extractor
-from torchmil.extraction.tile_reading import find_stains, lay_tiles, read_tiles
+from torchmil.extraction.tile_laying import lay_tiles
+from torchmil.extraction.tile_reading import find_stains, most_tiles, read_tiles
 from torchmil.features.backbones import Backbone
 from torchmil.features.region_features import RegionFeatures
-from torchmil.io.slides.slide import Slide
 from torchmil.runtime import shrinking, spans
 from torchmil.runtime.progress import Progress
-from torchmil.slides.stain import REFERENCE, normalize_stains
+from torchmil.slides.slide import Slide
+from torchmil.slides.stain import normalize_stains
 from torchmil.slides.tiling import Tiling
 
 
@@ -25,23 +26,16 @@ class TileExtractor(Extractor):
     """A tiling and features: all that decides what bag a slide becomes. A tile is one whole region."""
 
     tiling: Tiling
-    stain_reference: Tensor
 
     def __init__(self, tiling: Tiling, features: Any) -> None:
-        super().__init__(nn.Identity(), features, tiling.size)
+        super().__init__(nn.Identity(), features, tiling.size, tiling.stain)
         self.tiling = tiling
         self.segmenter = None
-        if tiling.stain:
-            self.register_buffer("stain_reference", torch.tensor(REFERENCE, device="cpu"))
-
-    @property
-    def origin(self) -> dict[str, Any]:
-        return {"encoder": "+".join(self.feature_names), "mpp": float(self.tiling.mpp), "size": self.size}
 
     def extract_slide(self, slide: Slide, tiling: Tiling, progress: Progress) -> tuple[Bags, View]:
-        """One bag. ``tiling`` is this extractor's own, with the resolution that the slide is said to have."""
+        """One bag. ``tiling`` is this extractor's own, with what is said of the slide's file."""
         layout = lay_tiles(slide, tiling)
-        stains = find_stains(slide, layout, tiling) if tiling.stain else None
+        stains = find_stains(slide, layout, tiling) if self.tiling.stain else None
         count = len(layout.coords)
 
         def attempt(step: int) -> Bags:
@@ -60,7 +54,10 @@ class TileExtractor(Extractor):
                 instances, [count], sources=part.sources, shared_units=part.shared_units, coords=coords
             )
 
-        bags, self.batch_size = shrinking(attempt, self.batch_size or 1)
+        step = most_tiles(self.batch_size or 1, tiling.size)
+        bags, fitting = shrinking(attempt, step)
+        if fitting < step:
+            self.batch_size = fitting
         return bags, View(layout)
 
     @torch.no_grad()

@@ -47,6 +47,7 @@ CARDS = {
     "bioptimus/h0-mini": Card("vit_base_patch14_reg4_dinov2", _GATED, _BOTH),
     "bioptimus/h-optimus-0": Card(None, _SCALED, _OPTIMUS),
     "bioptimus/h-optimus-1": Card(None, _SCALED, _OPTIMUS),
+    "prov-gigapath/prov-gigapath": Card(None, {}, {"crop": 224 / 256, "interpolation": "bicubic"}),
 }
 NO_CARD = Card(None, {}, {})
 

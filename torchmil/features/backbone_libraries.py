@@ -1,10 +1,11 @@
 """Fetch a network from timm, transformers or torchvision, and build it again from its settings.
 
-Settings identify extracted bags, and older files lack the newer ones. So "shape", "relu" and "pooling" are
-present only for the networks that need them.
+Settings identify extracted bags, and older files lack the newer ones. So "shape", "relu", "pooling" and
+"crop" are present only for the networks that need them.
 """
 
 import json
+import re
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchmil.errors import InputError, import_extra
+from torchmil.errors import InputError, import_extra, listing
 from torchmil.features.backbone_cards import CARDS, NO_CARD, folder_card, hub_card
 
 Settings = dict[str, Any]
+
+_IDLE_WEIGHTS = (
+    r"pooler\.|mask_token|num_batches_tracked|position_ids|position_index"  # no feature depends on them
+)
 
 
 def fetch_network(library: str, name: str) -> tuple[nn.Module, Settings]:
@@ -112,7 +117,10 @@ def _with_layers(timm: Any, arguments: Settings) -> Settings:
 
 def _hf(name: str) -> tuple[nn.Module, Settings]:
     transformers = import_extra("transformers", "backbones", f"the backbone hf:{name}")
-    network = transformers.AutoModel.from_pretrained(name, trust_remote_code=False, dtype=torch.float32)
+    network, loading = transformers.AutoModel.from_pretrained(
+        name, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
+    )
+    _check_weights(name, network, loading)
     network = getattr(network, "vision_model", network)  # CLIP and its kin
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
     if "max_num_patches" in processor:
@@ -137,6 +145,20 @@ def _hf(name: str) -> tuple[nn.Module, Settings]:
         ),
         **({"shape": [size, sizes["width"]]} if fixed and (sizes.get("width") or size) != size else {}),
     }
+
+
+def _check_weights(name: str, network: nn.Module, loading: dict[str, Any]) -> None:
+    """Refuse a network that is not the one that its weights were trained in. Heads may come and go."""
+    prefix = f"{network.base_model_prefix}."
+    body = {part for part, _ in network.named_children()} - {"pooler"}
+    unused = [key for key in loading["unexpected_keys"] if key.removeprefix(prefix).split(".")[0] in body]
+    for keys, fault in ((unused, "has no place for"), (loading["missing_keys"], "lacks")):
+        if keys := sorted(key for key in keys if not re.search(_IDLE_WEIGHTS, key)):
+            raise InputError(
+                f"the backbone hf:{name} would give other features than its authors': transformers' "
+                f"{type(network).__name__} {fault} the weights {listing(keys, 3)}. Build the network as its "
+                "model card says, and pass it to Annotator(features=)"
+            )
 
 
 def _inert(config: Settings) -> Settings:

@@ -104,9 +104,20 @@ class Backbone(nn.Module):
         Returns:
             ``(B, D)`` float32.
         """
-        x = self._prepare(tiles)
+        x = self._prepare(self._cropped(tiles))
         with _precision(x, (x.is_cuda or (x.is_cpu and _cpu_has_bfloat16())) if half is None else half):
             return self._pooled(x).float()
+
+    def _cropped(self, tiles: Tensor) -> Tensor:
+        """The middle of each tile, for a network whose authors enlarge their tiles and then crop them."""
+        if "crop" not in self.settings:
+            return tiles
+        side = round(self.settings["size"] / self.settings["crop"])
+        x = tiles if tiles.is_floating_point() else tiles / 255
+        if x.shape[-2:] != (side, side):
+            x = F.interpolate(x, (side, side), mode=self.settings["interpolation"], antialias=True)
+        start = (side - self.settings["size"]) // 2
+        return x[..., start : start + self.settings["size"], start : start + self.settings["size"]]
 
     def _prepare(self, images: Tensor) -> Tensor:
         """Resized and normalised, with the channels last in memory."""

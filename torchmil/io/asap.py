@@ -5,8 +5,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 from torchmil.errors import InputError, one_line
-from torchmil.io.limits import MAX_TABLE_BYTES
 from torchmil.io.tables import read_bytes
+from torchmil.limits import MAX_TABLE_BYTES
 
 
 def read_asap(path: Path) -> list[tuple[str, Any]]:

@@ -1,15 +1,13 @@
-"""Outlines from QuPath, as a mask."""
+"""Outlines from QuPath."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from torchmil.errors import InputError, one_line
-from torchmil.io.limits import MAX_TABLE_BYTES
 from torchmil.io.tables import read_bytes
+from torchmil.limits import MAX_TABLE_BYTES
 
 GEOJSON_SUFFIXES = frozenset({".geojson", ".json"})
 
@@ -32,12 +30,6 @@ def read_shapes(path: Path) -> list[tuple[str, Any]]:
     return [(name, shape) for name, shape in found if not shape.is_empty]
 
 
-def read_outlines(path: Path) -> list[tuple[str, Any]]:
-    """Of `read_shapes`, those that have a class and an area, the largest first."""
-    found = [(name, shape) for name, shape in read_shapes(path) if name and shape.area > 0]
-    return sorted(found, key=lambda pair: -pair[1].area)
-
-
 def _features(content: Any) -> Iterator[tuple[str, Any]]:
     features = content if isinstance(content, list) else content.get("features", [content])
     for feature in features:
@@ -45,29 +37,3 @@ def _features(content: Any) -> Iterator[tuple[str, Any]]:
         name = named if isinstance(named, str) else named.get("name") or ": ".join(named.get("names", ()))
         if feature["geometry"]:
             yield name, feature["geometry"]
-
-
-def rasterize(
-    shapes: list[tuple[int, Any]],
-    height: int,
-    width: int,
-    scale: tuple[float, float] = (1.0, 1.0),
-    origin: tuple[float, float] = (0.0, 0.0),
-) -> np.ndarray:
-    """``(height, width)``: the value of the last shape that holds each pixel's centre, or 0.
-
-    A pixel of the result spans ``scale`` (x, y) of the shapes' units, and its corner lies at ``origin``.
-    """
-    import shapely
-
-    mask = np.zeros((height, width), dtype=np.int64)
-    x, y = (
-        start + (np.arange(side) + 0.5) * step for side, step, start in zip((width, height), scale, origin)
-    )
-    for value, shape in shapes:
-        left, top, right, bottom = shape.bounds
-        columns = slice(*np.searchsorted(x, (left, right)))
-        rows = slice(*np.searchsorted(y, (top, bottom)))
-        shapely.prepare(shape)
-        mask[rows, columns][shapely.contains_xy(shape, x[None, columns], y[rows, None])] = value
-    return mask

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchmil.errors import InputError, one_line
 from torchmil.io.atomic import PathLike, write_bytes
-from torchmil.io.limits import MAX_HEADER_BYTES
+from torchmil.limits import MAX_HEADER_BYTES
 from torchmil.version import __version__
 
 FORMAT_VERSION = 3

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from torchmil.errors import InputError, import_extra, listing, one_line
-from torchmil.io.limits import MAX_TABLE_BYTES
+from torchmil.limits import MAX_TABLE_BYTES
 
 
 def sheet_values(content: bytes, path: Path, name: str | None) -> Iterator[list[Any]]:

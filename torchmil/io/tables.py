@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchmil.errors import InputError, one_line
-from torchmil.io.limits import MAX_TABLE_BYTES, MAX_TABLE_CELLS, MAX_TABLE_COLUMNS
 from torchmil.io.sheets import sheet_values
 from torchmil.io.text import decode_text
+from torchmil.limits import MAX_TABLE_BYTES, MAX_TABLE_CELLS, MAX_TABLE_COLUMNS
 
 LIST_MARK = "\x1f"  # follows each item of a JSON list, so that the items may hold any punctuation
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from torchmil.annotation import Annotation
 from torchmil.annotator import Annotator
-from torchmil.annotator.deciding import check_decisions
 from torchmil.annotator.estimator import prepare
 from torchmil.annotator.predicting import warn_of_unfamiliar
 from torchmil.errors import InputError, OnError, listing
@@ -62,7 +61,7 @@ def write_annotations(
     error only after everything else is saved.
     """
     source, predictor = prepare(annotator, images)
-    check_decisions(predictor.model, coverage)
+    predictor.check_decisions(coverage)
     folders = {"overlays": outputs.overlays, "masks": outputs.masks, "outlines": outputs.outlines}
     files = ImageFiles(source.parts, folders, outputs.overlay_side)
     if outputs.areas and not source.has_places():
@@ -86,6 +85,7 @@ def write_annotations(
     errors: list[InputError] = []
     unfamiliar: list[str] = []
     not_outlined: list[str] = []
+    unscaled: list[str] = []
     sets: dict[Annotation, list[str]] = {}
     set_of = None if coverage is None else sets.pop
     mm2 = outputs.areas and not source.parts.has_regions
@@ -101,6 +101,8 @@ def write_annotations(
                 confidences = [list(result.scores.values()) for result in results]
                 sets.update(zip(results, annotator.sets_from(confidences, coverage)))
             unfamiliar += [result.name for result in results if result.unfamiliar]
+            if mm2:
+                unscaled += [result.name for result in results if result.areas_mm2 is None]
             if outputs.show_masks:
                 not_outlined += [f"{each.name} ({term})" for each in results for term in each.not_outlined]
             for write in writers:
@@ -115,6 +117,12 @@ def write_annotations(
         warnings.warn(
             f"{len(not_outlined)} terms were called although no place was outlined for them, so check these "
             f"by eye: {listing(not_outlined)}",
+            stacklevel=2,
+        )
+    if unscaled:
+        warnings.warn(
+            f"{listing(unscaled, 3)}: no mm², since the true resolution is not known, and a magnification "
+            "such as 20x is too rough; give --slide-folder or --slide-mpp",
             stacklevel=2,
         )
     if leader:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torchmil.errors import InputError, OnError
 from torchmil.jobs.h5_folder import H5Writer
+from torchmil.jobs.h5_layouts import LAYOUTS
 from torchmil.jobs.shard_folder import ShardWriter
 from torchmil.runtime.progress import progress_bar
 from torchmil.runtime.ranks import Ranks
@@ -18,8 +19,7 @@ from torchmil.runtime.ranks import Ranks
 # ``plan(run)``, which gives that file's key and whether it is up to date; ``write``; and ``finish``.
 FORMATS: dict[str, Callable[..., ShardWriter | H5Writer]] = {
     "shards": ShardWriter,
-    "h5": partial(H5Writer, layout="h5"),
-    "stamp": partial(H5Writer, layout="stamp"),
+    **{layout: partial(H5Writer, layout=layout) for layout in LAYOUTS},
 }
 
 

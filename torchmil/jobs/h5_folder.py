@@ -1,17 +1,20 @@
-"""Extracted slides as one .h5 each, laid out as CLAM and TRIDENT, or STAMP, read them."""
+"""Extracted slides as one .h5 each."""
 
+import io
+import json
+import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from torchmil.bags.layouts import Tiles
 from torchmil.errors import InputError, import_extra, listing
-from torchmil.extraction import Batch, TileExtractor, files
-from torchmil.io.atomic import PARTIAL, atomic_path
-from torchmil.io.bags.geometry import MPP_AT_1X
+from torchmil.extraction import Batch
+from torchmil.identity import differences
+from torchmil.io.atomic import PARTIAL, write_bytes
 from torchmil.io.bags.shards import is_shard_folder
+from torchmil.io.model_files import to_json
+from torchmil.jobs.h5_layouts import LAYOUTS, Extracted
 from torchmil.runtime.ranks import Ranks
 
 
@@ -22,9 +25,10 @@ class H5Writer:
         self.h5py = import_extra("h5py", "slides", "writing .h5")
         self.source = source
         self.folder = folder
+        self.layout = layout
         self.paths = [folder / f"{Path(name).stem.removesuffix('.ome')}.h5" for name in source.names]
-        self.made_by = f"{layout} {files.fingerprint(source.extractor)}"
-        self.lay_out = _write_stamp if layout == "stamp" else _write_trident
+        self.origin = source.origin(0)
+        self.made_by = f"{layout} {self.origin['fingerprint']}"
         counts = Counter(path.name.casefold() for path in self.paths)
         if clashing := [
             name for name, path in zip(source.names, self.paths) if counts[path.name.casefold()] > 1
@@ -33,13 +37,17 @@ class H5Writer:
         ranks.first(self._claim)
 
     def _claim(self) -> None:
-        makers = {path.name: self._recorded(path, "torchmil_extractor") for path in self.folder.glob("*.h5")}
-        others = [name for name, maker in makers.items() if maker not in (None, self.made_by)]
-        if others or is_shard_folder(self.folder):
-            raise InputError(
-                f"{self.folder}: holds bags of another configuration, such as "
-                f"{listing(others or ['shards'], 1)}; use the same options, or another folder"
-            )
+        advice = "use the same options, or another folder"
+        if is_shard_folder(self.folder):
+            raise InputError(f"{self.folder}: holds bags of another configuration, as shards; {advice}")
+        for path in sorted(self.folder.glob("*.h5")):
+            if self._recorded(path, "torchmil_extractor") not in (None, self.made_by):
+                recorded = json.loads(self._recorded(path, "torchmil_origin") or "{}")
+                how = differences(recorded, self.origin, exact=True)
+                raise InputError(
+                    f"{self.folder}: holds bags of another configuration, such as {path.name!r}, with "
+                    f"{how or 'another --format or from another program'}; {advice}"
+                )
 
     def _recorded(self, path: Path, attribute: str) -> str | None:
         """A file's attribute: "" if it lacks that, and None if it is absent or damaged."""
@@ -57,47 +65,35 @@ class H5Writer:
         return digest, self._recorded(self.paths[run[0]], "torchmil_slide") == digest
 
     def write(self, key: str, batches: list[Batch]) -> None:
+        """The file is built in memory, since HDF5 cannot recover from a full disk."""
         (batch,) = batches
+        (tiles,) = batch.layouts
+        assert isinstance(tiles, Tiles)
         path = self.paths[batch.positions[0]]
-        with atomic_path(path) as partial, self.h5py.File(partial, "w") as file:
-            file.attrs.update(torchmil_extractor=self.made_by, torchmil_slide=key)
-            self.lay_out(file, batch, self.source.extractor, path.stem)
+        content = io.BytesIO()
+        with self.h5py.File(content, "w") as file:
+            file.attrs["torchmil_extractor"] = self.made_by
+            file.attrs["torchmil_origin"] = to_json(self.origin)
+            file.attrs["torchmil_slide"] = key
+            if tiles.geometry.bounds is not None:
+                file.attrs["level0_bounds"] = tiles.geometry.bounds
+            features = batch.bags.instances.cpu().numpy()
+            LAYOUTS[self.layout](file, Extracted(path.stem, features, tiles, self.origin))
+        write_bytes(path, content.getvalue())
 
     def finish(self, written: dict[str, list[str]], unreadable: list[str]) -> None:
-        """Remove what kills left behind."""
+        """Remove what kills left behind, and let no outdated file pass for a result of this run."""
         for path in self.folder.glob(f".*.h5.*{PARTIAL}"):
             path.unlink()
-
-
-def _write_trident(file: Any, batch: Batch, extractor: TileExtractor, name: str) -> None:
-    """CLAM's attributes describe the tiles as cut from level 0, and TRIDENT's as the encoder saw them."""
-    tiles = batch.layouts[0]
-    tiling = extractor.tiling
-    assert isinstance(tiles, Tiles) and tiles.slide_size and tiles.mpp
-    features = file.create_dataset("features", data=batch.bags.instances.cpu().numpy())
-    features.attrs.update(encoder=extractor.origin["encoder"], name=name)
-    file.create_dataset("coords", data=tiles.coords).attrs.update(
-        name=name,
-        patch_size=tiling.size,
-        patch_size_level0=tiles.extent,
-        level0_magnification=MPP_AT_1X / tiles.mpp,
-        target_magnification=MPP_AT_1X / tiling.mpp,
-        overlap=round(tiling.size * (tiling.overlap or 0)),
-        level0_width=tiles.slide_size[0],
-        level0_height=tiles.slide_size[1],
-        level0_mpp=tiles.mpp,
-    )
-
-
-def _write_stamp(file: Any, batch: Batch, extractor: TileExtractor, name: str) -> None:
-    tiles = batch.layouts[0]
-    assert isinstance(tiles, Tiles) and tiles.extent and tiles.mpp
-    file["feats"] = batch.bags.instances.cpu().numpy()
-    file["coords"] = tiles.coords * np.float64(tiles.mpp)
-    file.attrs.update(
-        unit="um",
-        tile_size_um=tiles.extent * tiles.mpp,
-        tile_size_px=extractor.size,
-        extractor=extractor.origin["encoder"],
-        feat_type="tile",
-    )
+        for name, path in zip(self.source.names, self.paths):
+            if name in unreadable and path.exists():
+                stale = path.replace(path.with_name(f"{path.name}.stale"))
+                warnings.warn(
+                    f"{path}: is of {name!r} as it once was, so it is now {stale.name}", stacklevel=2
+                )
+        if others := sorted(path.name for path in set(self.folder.glob("*.h5")).difference(self.paths)):
+            warnings.warn(
+                f"{self.folder}: also holds {listing(others)}, whose slides are not among these inputs; "
+                "other commands will use those files too, so delete them if the slides were withdrawn",
+                stacklevel=2,
+            )

@@ -13,6 +13,7 @@ from typing import Any
 from torchmil.bags import Bags
 from torchmil.errors import InputError, listing
 from torchmil.extraction import Batch, Extractor, files
+from torchmil.identity import differences
 from torchmil.io.atomic import PARTIAL
 from torchmil.io.bags import shards
 from torchmil.io.bags.shards import EXTRACTOR_FILE, MANIFEST_FILE, SHARD_NAME, ShardFolder
@@ -83,10 +84,10 @@ def _claim(folder: Path, extractor: Extractor) -> str:
     """Record the configuration in a new folder, or check the one that is there. Returns its fingerprint."""
     if (folder / EXTRACTOR_FILE).exists():
         stored = files.read_extractor(folder / EXTRACTOR_FILE)
-        if differing := files.differences(extractor, stored.extractor):
+        if how := differences(files.origin_of(stored.extractor), files.origin_of(extractor), exact=True):
             raise InputError(
-                f"{folder}: holds bags of another configuration (different {' and '.join(differing)}); "
-                "use the same options, or another folder"
+                f"{folder}: holds bags of another configuration, with {how}; "
+                f"use the same options ({how.options}), or another folder"
             )
         return stored.fingerprint
     if (folder / MANIFEST_FILE).exists():

@@ -3,6 +3,7 @@
 Both draw as labels: a term's column, then none, then a class that is no term, and -1 where nothing is marked.
 """
 
+import copy
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -11,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from torchmil.bags.geometry import Bounds, SlideGeometry
 from torchmil.bags.layouts import Tiles
 from torchmil.errors import InputError
-from torchmil.io.geojson import rasterize
 
 Box = tuple[float, float, float, float]  # x, y, width and height, in the input's own pixels
 _MOST_OUTSIDE = 0.02  # of the picture's side, that a shape may reach beyond it without a word
@@ -34,6 +35,10 @@ class Drawn(ABC):
         """The labels in a box, as int16 of that shape."""
 
     @abstractmethod
+    def on(self, geometry: SlideGeometry) -> "Drawn":
+        """The marks on a slide's canvas, if they were drawn on its scanned part alone."""
+
+    @abstractmethod
     def check_fit(self, size: tuple[int, int]) -> None:
         """Refuse marks that were made on something else."""
 
@@ -43,11 +48,7 @@ class Drawn(ABC):
 
     def slide_size(self, tiles: Tiles) -> tuple[int, int]:
         """The size of the tiles' slide, which is checked against the marks, or taken from them."""
-        if tiles.in_microns:
-            raise InputError(
-                f"{self.path}: is in pixels, but its feature file has coordinates in microns; "
-                "give --slide-folder or --slide-mpp"
-            )
+        tiles.geometry.require_pixels(f"the input of {self.path}", "outlines and masks")
         width, height = tiles.slide_size or np.maximum(self._reach(), tiles.coords.max(0) + 1).astype(int)
         self.check_fit((width, height))
         return width, height
@@ -59,7 +60,12 @@ class DrawnPicture(Drawn):
     Args:
         values: ``(H, W)`` as they are stored.
         labels: for the values that have one.
+
+    Attributes:
+        frame: the part of a slide that it shows, if that is not the whole.
     """
+
+    frame: Bounds | None = None
 
     def __init__(self, path: Path, values: np.ndarray, labels: Mapping[int, int]) -> None:
         self.path = path
@@ -71,6 +77,16 @@ class DrawnPicture(Drawn):
 
     def draw(self, box: Box, shape: tuple[int, ...], size: tuple[int, int]) -> np.ndarray:
         """A pixel of the result that any mark falls in has a label, so that a thin scribble survives."""
+        if self.frame is None:
+            return self._sampled(box, shape, size)
+        x, y, width, height = self.frame
+        inner = box[0] - x, box[1] - y, box[2], box[3]
+        columns = inner[0] + (np.arange(shape[1]) + 0.5) * box[2] / shape[1]
+        rows = inner[1] + (np.arange(shape[0]) + 0.5) * box[3] / shape[0]
+        inside = np.outer((rows >= 0) & (rows < height), (columns >= 0) & (columns < width))
+        return np.where(inside, self._sampled(inner, shape, (width, height)), np.int16(-1))
+
+    def _sampled(self, box: Box, shape: tuple[int, ...], size: tuple[int, int]) -> np.ndarray:
         labels = self.labels
         for axis, (start, length) in enumerate([(box[1], box[3]), (box[0], box[2])]):
             last = labels.shape[axis] - 1
@@ -82,9 +98,29 @@ class DrawnPicture(Drawn):
             labels = np.where(middles >= 0, middles, marked)
         return labels
 
+    def on(self, geometry: SlideGeometry) -> "DrawnPicture":
+        """QuPath exports a picture of the scanned part, and ``annotate`` one of the canvas."""
+        if geometry.bounds is None or not self._has_shape_of(geometry.bounds[2:]):
+            return self
+        if geometry.size and self._has_shape_of(geometry.size) and self._reach() != geometry.bounds[2:]:
+            if self._reach() != geometry.size:
+                warnings.warn(
+                    f"{self.path}: is taken to show the slide's whole canvas; if it shows only the scanned "
+                    "part, as QuPath does, export it at full size or as GeoJSON",
+                    stacklevel=2,
+                )
+            return self
+        framed = copy.copy(self)
+        framed.frame = geometry.bounds
+        return framed
+
+    def _has_shape_of(self, size: tuple[int, int]) -> bool:
+        height, width = self.labels.shape
+        return abs(width * size[1] - height * size[0]) <= size[0] + size[1]
+
     def check_fit(self, size: tuple[int, int]) -> None:
         height, width = self.labels.shape
-        if abs(width * size[1] - height * size[0]) > size[0] + size[1]:
+        if self.frame is None and not self._has_shape_of(size):
             raise InputError(
                 f"{self.path}: is {width}x{height}, which is not the shape of its image or slide, "
                 f"{size[0]}x{size[1]}; a mask must show the whole of it. If a feature file does not "
@@ -104,10 +140,15 @@ class DrawnPicture(Drawn):
 
 
 class DrawnShapes(Drawn):
-    """Labelled Shapely geometries in the input's own pixels. Where they overlap, the smaller one counts."""
+    """Labelled Shapely geometries in the input's own pixels. Where they overlap, the smaller one counts.
 
-    def __init__(self, path: Path, shapes: Sequence[tuple[int, Any]]) -> None:
+    Args:
+        from_qupath: whether they count from the corner of a slide's scanned part, and not of its canvas.
+    """
+
+    def __init__(self, path: Path, shapes: Sequence[tuple[int, Any]], from_qupath: bool = False) -> None:
         self.path = path
+        self._from_qupath = from_qupath
         self.shapes = sorted(shapes, key=lambda pair: -pair[1].area)
         self.columns = {label for label, _ in shapes}
         self._bounds = np.array([shape.bounds for _, shape in self.shapes]).reshape(-1, 4)
@@ -123,6 +164,15 @@ class DrawnShapes(Drawn):
             shapes.append((label + 1, geometry.buffer(0.71 * max(scale)) if thin else geometry))
         return (rasterize(shapes, shape[0], shape[1], scale, (x, y)) - 1).astype(np.int16)
 
+    def on(self, geometry: SlideGeometry) -> "DrawnShapes":
+        from shapely.affinity import translate
+
+        if geometry.bounds is None or not self._from_qupath:
+            return self
+        self.check_fit(geometry.bounds[2:])
+        moved = [(label, translate(shape, *geometry.origin)) for label, shape in self.shapes]
+        return DrawnShapes(self.path, moved)
+
     def check_fit(self, size: tuple[int, int]) -> None:
         slack = _MOST_OUTSIDE * np.array(size) + 1
         low = self._bounds[:, :2]
@@ -130,7 +180,9 @@ class DrawnShapes(Drawn):
         inside = ((low < size) & (high > 0)).all(1)
         beyond = ((low < -slack) | (high > size + slack)).any(1)
         where = f"outside its image or slide of {size[0]}x{size[1]} pixels"
-        advice = "they must be drawn on that very file, in its full-resolution pixels"
+        advice = (
+            "they must be drawn on that very file, in its full-resolution pixels as QuPath or ASAP shows it"
+        )
         if self.shapes and not inside.any():
             raise InputError(f"{self.path}: all its outlines lie {where}; {advice}")
         if beyond.any():
@@ -141,3 +193,29 @@ class DrawnShapes(Drawn):
     def _reach(self) -> tuple[int, int]:
         right, bottom = np.ceil(self._bounds[:, 2:].max(0, initial=1)).astype(int)
         return right, bottom
+
+
+def rasterize(
+    shapes: list[tuple[int, Any]],
+    height: int,
+    width: int,
+    scale: tuple[float, float] = (1.0, 1.0),
+    origin: tuple[float, float] = (0.0, 0.0),
+) -> np.ndarray:
+    """``(height, width)``: the value of the last shape that holds each pixel's centre, or 0.
+
+    A pixel of the result spans ``scale`` (x, y) of the shapes' units, and its corner lies at ``origin``.
+    """
+    import shapely
+
+    mask = np.zeros((height, width), dtype=np.int64)
+    x, y = (
+        start + (np.arange(side) + 0.5) * step for side, step, start in zip((width, height), scale, origin)
+    )
+    for value, shape in shapes:
+        left, top, right, bottom = shape.bounds
+        columns = slice(*np.searchsorted(x, (left, right)))
+        rows = slice(*np.searchsorted(y, (top, bottom)))
+        shapely.prepare(shape)
+        mask[rows, columns][shapely.contains_xy(shape, x[None, columns], y[rows, None])] = value
+    return mask

@@ -2,8 +2,10 @@
 
 import json
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +18,8 @@ from torchmil.io.labels.marks import term_key
 from torchmil.localization.drawn import Drawn, DrawnPicture, DrawnShapes
 from torchmil.localization.outlines import is_untouched
 
-_SHAPE_SUFFIXES = GEOJSON_SUFFIXES | {".xml"}
-_NONE = {"none", "background", "ignore", "ignore*", "glass", "exclude", "exclusion", "negative"}
+SHAPE_SUFFIXES = GEOJSON_SUFFIXES | {".xml"}
+NO_TERM = {"none", "background", "ignore", "ignore*", "glass", "exclude", "exclusion", "negative"}
 _UNCLASSIFIED = "unclassified"
 
 
@@ -39,13 +41,15 @@ class MaskFolder:
         self.folder = folder
         self.none = len(terms)
         self.foreign: dict[str, Path] = {}
-        self._columns = dict.fromkeys(_NONE, self.none) | {term_key(term): t for t, term in enumerate(terms)}
+        self._columns = dict.fromkeys(NO_TERM, self.none) | {
+            term_key(term): t for t, term in enumerate(terms)
+        }
         if table is None and (folder / VALUES_FILE).is_file():
             table = folder / VALUES_FILE
         names = {} if table is None else read_mask_names(table)
         self._renamed = {term_key(str(value)): term for value, term in names.items()}
         self.values = {value: term for value, term in names.items() if isinstance(value, int)}
-        self.files = find_files(folder, _SHAPE_SUFFIXES)
+        self.files = find_files(folder, SHAPE_SUFFIXES)
         pictures = find_files(folder, IMAGE_SUFFIXES)
         if self.values:
             self.files += pictures
@@ -54,22 +58,7 @@ class MaskFolder:
 
     def fitting(self, names: Sequence[str]) -> list[list[Path]]:
         """For each input, its file of outlines and then its picture, as far as it has them."""
-        found: list[list[Path]] = [[] for _ in names]
-        for shapes in (True, False):
-            files = [name for name in self.files if has_shapes(Path(name)) == shapes]
-            fits = fitting_files(names, [_as_picture(name) for name in files])
-            owners: dict[int, str] = {}
-            for name, paths, matches in zip(names, found, fits):
-                if len(matches) > 1:
-                    several = listing(files[i] for i in matches)
-                    raise InputError(f"{self.folder}: {name!r} fits several files, {several}; keep one")
-                if matches and owners.setdefault(matches[0], name) != name:
-                    raise InputError(
-                        f"{self.folder}: {files[matches[0]]!r} fits {owners[matches[0]]!r} and {name!r}; "
-                        "give it the subfolder and the name of the one that it was drawn on"
-                    )
-                paths += [self.folder / files[i] for i in matches]
-        return found
+        return fitting_masks(self.folder, self.files, names)
 
     def read(self, path: Path) -> Drawn:
         if not has_shapes(path):
@@ -79,12 +68,22 @@ class MaskFolder:
                 path, values, {value: self._label(self.values[value], path) for value in shown}
             )
         shapes = []
-        for name, geometry in read_asap(path) if path.suffix.lower() == ".xml" else read_shapes(path):
+        unclassified = 0
+        for name, geometry in read_named_shapes(path):
             name = name or _UNCLASSIFIED
-            label = self._label(self._renamed.get(term_key(name), name), path)
-            if label <= self.none or name != _UNCLASSIFIED:  # such a one is mostly a frame around the others
-                shapes.append((label, geometry))
-        return DrawnShapes(path, shapes)
+            key = term_key(self._renamed.get(term_key(name), name))
+            if name == _UNCLASSIFIED and key not in self._columns:
+                unclassified += 1  # such a one is mostly a frame around the others
+            else:
+                shapes.append((self._label(self._renamed.get(term_key(name), name), path), geometry))
+        if unclassified and not shapes:
+            raise InputError(
+                f"{path}: none of its {unclassified} outlines has a class; give them one, or say what they "
+                f"stand for in --mask-values, with a row such as '{_UNCLASSIFIED},tumour'"
+            )
+        if unclassified:
+            warnings.warn(f"{path}: {unclassified} outlines have no class, and are left out", stacklevel=1)
+        return DrawnShapes(path, shapes, is_qupaths(path))
 
     def _label(self, name: str, path: Path) -> int:
         if term_key(name) not in self._columns:
@@ -92,13 +91,41 @@ class MaskFolder:
         return self._columns.get(term_key(name), self.none + 1)
 
 
+def fitting_masks(folder: Path, all_files: Sequence[str], names: Sequence[str]) -> list[list[Path]]:
+    """For each name, its file of outlines and then its picture, among a folder's files."""
+    found: list[list[Path]] = [[] for _ in names]
+    for shapes in (True, False):
+        files = [name for name in all_files if has_shapes(Path(name)) == shapes]
+        fits = fitting_files(names, [_as_picture(name) for name in files])
+        owners: dict[int, str] = {}
+        for name, paths, matches in zip(names, found, fits):
+            if len(matches) > 1:
+                several = listing(files[i] for i in matches)
+                raise InputError(f"{folder}: {name!r} fits several files, {several}; keep one")
+            if matches and owners.setdefault(matches[0], name) != name:
+                raise InputError(
+                    f"{folder}: {files[matches[0]]!r} fits {owners[matches[0]]!r} and {name!r}; "
+                    "give it the subfolder and the name of the one that it was drawn on"
+                )
+            paths += [folder / files[i] for i in matches]
+    return found
+
+
+def read_named_shapes(path: Path) -> list[tuple[str, Any]]:
+    return read_shapes(path) if is_qupaths(path) else read_asap(path)
+
+
+def is_qupaths(path: Path) -> bool:
+    return path.suffix.lower() in GEOJSON_SUFFIXES
+
+
 def has_shapes(path: Path) -> bool:
-    return path.suffix.lower() in _SHAPE_SUFFIXES
+    return path.suffix.lower() in SHAPE_SUFFIXES
 
 
 def is_own_export(path: Path) -> bool:
     """Whether ``annotate --outlines`` wrote this file, and nobody has changed it since."""
-    if path.suffix.lower() not in GEOJSON_SUFFIXES:
+    if not is_qupaths(path):
         return False
     try:
         return is_untouched(json.loads(path.read_bytes()))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from torchmil.bags.geometry import SlideGeometry
 from torchmil.colors import term_color
 
 _SEAL = "torchmil_digest"
@@ -17,15 +18,14 @@ def outlines(
     mask: np.ndarray,
     terms: Sequence[str],
     scale: tuple[float, float] = (1.0, 1.0),
-    offset: tuple[float, float] = (0.0, 0.0),
-    mpp: float | None = None,
+    geometry: SlideGeometry | None = None,
 ) -> dict[str, Any]:
     """A FeatureCollection with a valid polygon, holes included, for each connected piece of each term.
 
     Args:
         mask: ``(h, w)`` columns of ``terms``, or -1 for none.
-        scale, offset: the mask's corner (x, y) lies at ``offset + scale * (x, y)`` in full-resolution pixels.
-        mpp: microns per full-resolution pixel, for areas in square microns.
+        scale: the width and height of one of the mask's pixels, in full-resolution pixels.
+        geometry: of the slide that the mask covers. It gives QuPath's origin, and areas in square microns.
 
     >>> square = outlines(np.pad(np.zeros((20, 20), int), 2, constant_values=-1), ["tumour"])["features"][0]
     >>> round(square["properties"]["measurements"]["Area px^2"], -2)
@@ -33,14 +33,17 @@ def outlines(
     """
     import shapely
 
+    geometry = geometry or SlideGeometry()
     features = []
     for column in np.unique(mask[mask >= 0]).tolist():
         for piece in _polygons(mask == column):
-            placed = shapely.set_precision(shapely.transform(piece, lambda xy: xy * scale + offset), 0.01)
+            placed = shapely.set_precision(
+                shapely.transform(piece, lambda xy: xy * scale - geometry.origin), 0.01
+            )
             for polygon in (part for part in shapely.get_parts(placed) if part.area > 0):
-                area = {"Area px^2": round(polygon.area, 2)} | (
-                    {"Area µm^2": round(polygon.area * mpp**2, 2)} if mpp else {}
-                )
+                area = {"Area px^2": round(polygon.area, 2)}
+                if mm2 := geometry.mm2(polygon.area):
+                    area["Area µm^2"] = round(mm2 * 1e6, 2)
                 rings = [
                     shapely.get_coordinates(ring).round(2).tolist() for ring in shapely.get_rings(polygon)
                 ]

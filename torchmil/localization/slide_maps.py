@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
+from torchmil.bags.geometry import SlideGeometry
 from torchmil.bags.layouts import Tiles
 from torchmil.errors import InputError
 from torchmil.io.slides.opening import open_slide
-from torchmil.io.slides.slide import Slide
 from torchmil.localization.labelling import best_terms
 from torchmil.localization.outlines import outlines
+from torchmil.slides.slide import Slide
 
 _MOST_CELLS = 2**22
 _MOST_VALUES = 2**25  # cells x terms
@@ -72,7 +73,6 @@ class SlideMap:
         scores: ``(terms, h, w)`` in 0..1, and 0 off the tissue.
         labels: ``(h, w)``: a column of the terms, or -1 for none.
         tissue: ``(h, w)``: the tissue that lies in some tile.
-        mpp: microns per full-resolution pixel, if known.
         tiles: where the scored tiles or fields lie, and on which slide.
     """
 
@@ -80,8 +80,16 @@ class SlideMap:
     scores: np.ndarray
     labels: np.ndarray
     tissue: np.ndarray
-    mpp: float | None
     tiles: Tiles
+
+    @property
+    def geometry(self) -> SlideGeometry:
+        return self.tiles.geometry
+
+    @property
+    def mpp(self) -> float | None:
+        """Microns per full-resolution pixel, if they are truly known."""
+        return self.geometry.true_mpp
 
     @property
     def picture_shape(self) -> tuple[int, int]:
@@ -112,10 +120,10 @@ class SlideMap:
 
     @property
     def tissue_mm2(self) -> float | None:
-        return self.mpp and self.area * (self.mpp / 1000) ** 2
+        return self.geometry.mm2(self.area)
 
     def outlines(self, terms: Sequence[str]) -> dict[str, Any]:
-        return outlines(self.labels, terms, (self.grid.cell,) * 2, mpp=self.mpp)
+        return outlines(self.labels, terms, (self.grid.cell,) * 2, self.geometry)
 
     def covered_by(self, tiles: Sequence[int], values: np.ndarray) -> list[np.ndarray]:
         """Of the ``(h, w)`` values of a picture of the whole slide, those that lie in each of some tiles."""
@@ -143,7 +151,7 @@ def reopened(tiles: Tiles) -> Iterator[Slide | None]:
         yield None
         return
     try:
-        slide = open_slide(tiles.slide)
+        slide = open_slide(tiles.slide, **tiles.opening | {"srgb": bool(tiles.opening.get("srgb"))})
     except InputError as error:
         warnings.warn(f"{error}; its maps get no picture, and follow whole tiles", stacklevel=2)
         yield None
@@ -194,7 +202,7 @@ def map_tiles(tiles: Tiles, scores: np.ndarray, earned: np.ndarray, exclusive: b
     floor = np.where(tissue, rounded(tissue.astype(np.float32), tiles, grid) / 2, np.inf)
     rivals = range(len(maps)) if exclusive else np.flatnonzero(earned).tolist()
     smooth = ((column if earned[column] else -1, rounded(maps[column], tiles, grid)) for column in rivals)
-    return SlideMap(grid, maps, best_terms(smooth, floor), tissue, tiles.mpp, tiles)
+    return SlideMap(grid, maps, best_terms(smooth, floor), tissue, tiles)
 
 
 class Blend:
@@ -225,4 +233,4 @@ class Blend:
         tissue = self.grid.inside(weight > 0, self._tiles.tissue)
         labels = best_terms(enumerate(self._votes[1:]), np.where(tissue, self._votes[0], np.inf))
         scores = (self._scores * (tissue / np.maximum(weight, 1e-20))).clip(0, 1)
-        return SlideMap(self.grid, scores, labels, tissue, self._tiles.mpp, self._tiles)
+        return SlideMap(self.grid, scores, labels, tissue, self._tiles)

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from torchmil.bags.layouts import Tiles
-from torchmil.io.slides.slide import Slide
 from torchmil.localization.head.network import CELL, MULTIPLE
 from torchmil.localization.labelling import best_terms
 from torchmil.localization.mask_model import MaskModel, resized
 from torchmil.localization.slide_maps import CellGrid, SlideMap, reopened, rounded, spread_tiles, tile_extent
 from torchmil.runtime import full_precision
+from torchmil.slides.slide import Slide
 
 TILE_SIDE = 64  # pixels at which the head sees a tile
 _BLOCK = 512  # pixels along the side of what the head takes at once
@@ -43,7 +43,7 @@ class TileMapper:
                     self._join_head(scores, tissue, slide, grid, tile_extent(tiles))
         others = np.delete(scores, self.earned, 0).max(0)
         labels = best_terms(((column, scores[column]) for column in self.earned), others)
-        return SlideMap(grid, scores[:-1], labels, tissue, tiles.mpp, tiles)
+        return SlideMap(grid, scores[:-1], labels, tissue, tiles)
 
     @full_precision
     @torch.no_grad()

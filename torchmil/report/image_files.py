@@ -89,6 +89,8 @@ def keep_corrections(path: Path) -> None:
 
 
 def _mask(result: Annotation) -> bytes:
+    if result.slide_map is not None:
+        result.slide_map.geometry.require_pixels(result.name, "masks")
     if result.mask is None:
         raise InputError(f"{result.name} is a bag of features, so it has no mask")
     return encode_mask(result.mask, [term_color(column) for column in range(len(result.scores))])

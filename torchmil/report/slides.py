@@ -78,8 +78,12 @@ def describe_slide(annotation: Annotation, number: int) -> dict[str, Any]:
             for column, (share, scores) in enumerate(zip(found.shares(), annotation.region_scores.T))
         ]
     for feature in found.outlines(names)["features"]:
-        rings = [np.rint(ring).astype(int).tolist() for ring in feature["geometry"]["coordinates"]]
-        terms[names.index(feature["properties"]["classification"]["name"])]["rings"] += rings
+        rings = [
+            np.rint(ring).astype(int) + found.geometry.origin for ring in feature["geometry"]["coordinates"]
+        ]
+        terms[names.index(feature["properties"]["classification"]["name"])]["rings"] += [
+            ring.tolist() for ring in rings
+        ]
     kept = np.where(found.tissue, 0, 1)
     if tiles.ink is not None:
         kept[found.grid.from_picture(tiles.ink)] = 2

@@ -1,4 +1,4 @@
-"""Normalise haematoxylin and eosin by Macenko's method: one estimate per slide, one matrix per pixel."""
+"""Normalise haematoxylin and eosin by Macenko's method, with one estimate for each slide or image."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from torchmil.runtime import full_precision, upload
+from torchmil.slides.glass import USUAL_GLASS
+from torchmil.slides.ink import pen_marks
 
 REFERENCE = ((1.05, 0.20), (1.25, 0.80), (0.62, 0.35))
 """The optical densities of red, green and blue (rows) in strong haematoxylin and strong eosin (columns)."""
 
 _GLASS = 245.0
+_SAMPLED_SIDE = 64
 
 
 class Stains(NamedTuple):
@@ -19,6 +22,11 @@ class Stains(NamedTuple):
 
     densities: np.ndarray
     glass: np.ndarray
+
+
+def unmarked(picture: np.ndarray) -> np.ndarray:
+    """The ``(N, 3)`` pixels of ``(h, w, 3)`` that no pen has touched. A pen would pass for a stain."""
+    return picture[~pen_marks(picture)]
 
 
 def estimate_stains(pixels: np.ndarray, glass: tuple[int, int, int]) -> Stains | None:
@@ -48,3 +56,14 @@ def normalize_stains(tiles: Tensor, stains: Stains, reference: Tensor) -> Tensor
     logs = (tiles.flatten(2).clamp_min(1) / glass[:, None]).log_()
     mixed = (reference @ unmix @ logs).exp_().mul_(_GLASS)
     return mixed.round_().clamp_(0, 255).to(torch.uint8).view(tiles.shape)
+
+
+def normalize_each(images: Tensor, reference: Tensor) -> Tensor:
+    """`normalize_stains` with each image's own stains. One that does not show two stays as it is."""
+    step = max(1, min(images.shape[2:]) // _SAMPLED_SIDE)
+    samples = images[:, :, ::step, ::step].permute(0, 2, 3, 1).cpu().numpy()
+    normalised = images.clone()
+    for i, sample in enumerate(samples):
+        if (stains := estimate_stains(unmarked(sample), USUAL_GLASS)) is not None:
+            normalised[i] = normalize_stains(images[i : i + 1], stains, reference)[0]
+    return normalised

@@ -1,12 +1,24 @@
 """How a slide is cut into tiles."""
 
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
+from os import PathLike
 from typing import Any
 
 import numpy as np
 
 from torchmil.errors import InputError, check_count, check_positive
+
+_LARGEST_TILE = 8192
+_MPP_RANGE = (0.01, 100.0)
+
+
+def check_mpp(name: str, mpp: float) -> None:
+    """Require microns per pixel at which a slide can be seen."""
+    check_positive(name, mpp)
+    least, most = _MPP_RANGE
+    if not least <= mpp <= most:
+        raise InputError(f"{name} must be {least:g} to {most:g} microns per pixel, such as 0.5; got {mpp:g}")
 
 
 @dataclass(frozen=True)
@@ -21,8 +33,13 @@ class Tiling:
         min_tissue: the share of a tile that must be tissue.
         stain: whether to normalise each slide's haematoxylin and eosin.
         keep_ink: whether to keep what has the colour of a pen, as a blue or green stain needs.
-        slide_mpp: the resolution of the files themselves, if they lack it or get it wrong. It describes
-            files and not a model, so it is not saved.
+        srgb: whether to convert a slide's colours by its ICC profile. By default they stay as they are
+            stored, and a profile that would change them gets a warning.
+        slide_mpp: the resolution of the files themselves, if they lack it or get it wrong.
+        scene, plane: which image and which focal plane of a TIFF to read, counted from 0.
+        tissue: a folder of outlines, named like the slides, that say where the tissue is.
+
+    The last four describe files and not a model, so they are not saved.
 
     >>> Tiling(mpp=0.5, size=224).extent(slide_mpp=0.25)
     448
@@ -35,23 +52,48 @@ class Tiling:
     min_tissue: float = 0.25
     stain: bool = False
     keep_ink: bool = False
+    srgb: bool | None = None
     slide_mpp: float | None = None
+    scene: int | None = None
+    plane: int | None = None
+    tissue: str | PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        check_positive("mpp", self.mpp)
+        check_mpp("mpp (--mpp)", self.mpp)
         check_count("the tile size", self.size, 16)
-        check_positive("slide_mpp", self.slide_mpp, optional=True)
+        if self.size > _LARGEST_TILE:
+            raise InputError(
+                f"the tile size (--tile) can be at most {_LARGEST_TILE} pixels, got {self.size}; "
+                "raise --mpp for tiles that show more"
+            )
+        if self.slide_mpp is not None:
+            check_mpp("slide_mpp (--slide-mpp)", self.slide_mpp)
+        check_count("scene", self.scene, 0, optional=True)
+        check_count("plane", self.plane, 0, optional=True)
         for name, value, most in (("overlap", self.overlap or 0, 0.9), ("min_tissue", self.min_tissue, 1)):
             if not isinstance(value, Real) or not 0 <= float(value) <= most:
                 raise InputError(f"{name} must be a share from 0 to {most}, got {value!r}")
 
     def settings(self) -> dict[str, Any]:
-        """What a model file keeps."""
-        return {name: value for name, value in asdict(self).items() if name != "slide_mpp"} | {
+        """What a model file keeps. They identify extracted bags, so "srgb" is there only if it is set."""
+        return {
             "mpp": float(self.mpp),
             "size": int(self.size),
             "overlap": float(self.overlap or 0),
-        }
+            "min_tissue": self.min_tissue,
+            "stain": self.stain,
+            "keep_ink": self.keep_ink,
+        } | ({"srgb": True} if self.srgb else {})
+
+    def for_files_of(self, other: "Tiling") -> "Tiling":
+        """These settings, with what another tiling says of the files."""
+        about_files = {name: getattr(other, name) for name in ("slide_mpp", "scene", "plane", "tissue")}
+        return replace(self, srgb=self.srgb if other.srgb is None else other.srgb, **about_files)
+
+    @property
+    def opening(self) -> dict[str, Any]:
+        """The arguments for `open_slide` that choose the pixels."""
+        return {"scene": self.scene, "plane": self.plane, "srgb": self.srgb}
 
     def extent(self, slide_mpp: float) -> int:
         """The side of a tile in the full-resolution pixels of a slide."""

@@ -9,8 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
+from torchmil.slides.glass import Colour, estimate_glass, smooth
+from torchmil.slides.ink import darkly_stained, pen_marks
+
 _LEAST_COLOUR = 7  # of 255, between the strongest and the weakest channel
 _SMALLEST_PIECE = 24  # pixels: a tenth of a tile
+_FAT_CELL = 120.0  # microns across a large one
 
 
 class Tissue(NamedTuple):
@@ -21,37 +25,49 @@ class Tissue(NamedTuple):
         ink: ``(h, w)``, true on what was left out as pen marks.
         background: the colour of the glass.
         fluorescent: whether the tissue is bright on black.
+        colourless: ``(h, w)``, true on what was left out although it has the texture of tissue.
     """
 
     mask: np.ndarray
     ink: np.ndarray
-    background: tuple[int, int, int]
+    background: Colour
     fluorescent: bool = False
+    colourless: np.ndarray | None = None
 
 
-def find_tissue(overview: np.ndarray, *, keep_ink: bool = False) -> Tissue:
+def find_tissue(overview: np.ndarray, *, keep_ink: bool = False, mpp: float | None = None) -> Tissue:
     """Tissue in ``(h, w, 3)`` uint8 is what has colour, is darker than the glass, and is not ink.
 
     Scanner borders, shadows and the edges of a coverslip are grey or black, so they have no colour.
+    Given the overview's microns per pixel, fat counts too.
 
     >>> overview = np.full((40, 40, 3), 240, np.uint8)
     >>> overview[10:30, 10:30] = 235, 215, 228
     >>> int(find_tissue(overview).mask.sum())
     400
     """
-    red, green, blue = planes = [overview[..., c].astype(np.int16) for c in range(3)]
+    planes = [overview[..., c].astype(np.int16) for c in range(3)]
     lightest, darkest = _extremes(planes)
-    if (darkest < 25).mean() > 0.6 and (lightest < 40).mean() > 0.2 and (darkest > 110).mean() < 0.02:
-        return Tissue(_glowing(lightest), np.zeros(red.shape, bool), (0, 0, 0), True)
-    glass = _glass(overview, lightest, darkest)
-    high, low = _extremes([(plane * np.float32(255 / g)).astype(np.int16) for plane, g in zip(planes, glass)])
+    ink = np.zeros(lightest.shape, bool)
+    if _is_fluorescent(lightest, darkest):
+        return Tissue(_glowing(lightest), ink, (0, 0, 0), True)
+    glass = estimate_glass(overview, lightest, darkest)
+    balanced = [(plane * np.float32(255 / g)).astype(np.int16) for plane, g in zip(planes, glass)]
+    high, low = _extremes(balanced)
     coloured = (high - low >= _LEAST_COLOUR) & (lightest - darkest >= _LEAST_COLOUR - 2) & (low < 246)
-    coloured &= high - low >= (255 - low) // 10  # a dark grey is never quite neutral
-    ink = np.zeros(red.shape, bool)
+    coloured &= (high - low >= (255 - low) // 10) | darkly_stained(
+        *planes
+    )  # a dark grey is never quite neutral
+    plain = smooth(overview)
+    coloured &= ~(plain & _is_tinted_like(glass, planes))
     if not keep_ink:
-        ink = _grow(_shrink(_ink(red, green, blue, lightest, darkest), 3), 7)  # wider, for its blurred rim
-    mask = _close(coloured & ~ink, 3) & ~ink
-    return Tissue(_without_specks(mask), ink & coloured, glass)
+        ink = pen_marks(overview)
+    mask = _close(coloured & ~ink, 3)
+    if mpp is not None:
+        mask |= _fat(balanced[0], balanced[1], max(3, round(_FAT_CELL / mpp)))
+    mask = _without_specks(mask & ~ink)
+    colourless = _open(_close(~plain & (low < 246), 3) & ~mask & ~ink, 9)
+    return Tissue(mask, ink & coloured, glass, colourless=colourless)
 
 
 def _extremes(planes: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -59,30 +75,41 @@ def _extremes(planes: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return np.maximum(np.maximum(first, second), third), np.minimum(np.minimum(first, second), third)
 
 
-def _glass(overview: np.ndarray, lightest: np.ndarray, darkest: np.ndarray) -> tuple[int, int, int]:
-    """The usual colour of the bright, nearly grey pixels. Pure white is often only what was not scanned."""
-    bright = (darkest > 170) & (lightest - darkest < 15)
-    for candidates, least in ((bright & (darkest < 253), 0.05), (bright, 0.005)):
-        if candidates.mean() > least:
-            colours = overview[candidates]
-            colours = colours[:: 1 + len(colours) // 100_000]
-            red, green, blue = np.median(colours[colours[:, 1] >= np.median(colours[:, 1])], 0)
-            return int(red), int(green), int(blue)
-    return 245, 245, 245
+def _is_fluorescent(lightest: np.ndarray, darkest: np.ndarray) -> bool:
+    """Mostly black, and with next to nothing as pale as glass among the rest."""
+    mostly_black = (darkest < 25).mean() > 0.6 and (lightest < 40).mean() > 0.2
+    pale = (darkest > 110).mean()
+    return bool(mostly_black and pale < min(0.02, 0.3 * (lightest >= 40).mean()))
 
 
-def _ink(
-    red: np.ndarray, green: np.ndarray, blue: np.ndarray, lightest: np.ndarray, darkest: np.ndarray
-) -> np.ndarray:
-    """Haematoxylin, eosin and DAB all pass about as much red as green, or more. Most pens do not."""
-    blue_or_green = (green - red > 12 + red // 8) | ((green - red > 10) & (green - blue > 10))
-    deep_blue = (blue - np.maximum(red, green) > 55) & (red < green + 10) & (red < 100)
-    black = (lightest < 70) & (lightest - darkest < 25)
-    vivid_red = (red - blue > 100) & (green < 90) & (blue < green + 25)
-    if vivid_red.any():  # so is blood, but blood has texture
-        vivid_red &= ndimage.maximum_filter(green, 3) - ndimage.minimum_filter(green, 3) < 14
-        vivid_red = _grow(vivid_red, 3)
-    return np.asarray(blue_or_green | deep_blue | black | vivid_red)
+def _is_tinted_like(glass: Colour, planes: list[np.ndarray]) -> np.ndarray:
+    """Where a pixel has up to twice the glass's own tint, and no other. Mounting medium yellows unevenly."""
+    tint = np.array([glass[0] - glass[1], glass[2] - glass[1]], np.float32)
+    if np.abs(tint).max() < _LEAST_COLOUR:
+        return np.zeros(planes[0].shape, bool)
+    redder = planes[0] - planes[1]
+    bluer = planes[2] - planes[1]
+    amount = ((redder * tint[0] + bluer * tint[1]) / (tint @ tint)).clip(0, 2)
+    off = np.maximum(np.abs(redder - amount * tint[0]), np.abs(bluer - amount * tint[1]))
+    return np.asarray((off < 4) & (planes[1] > glass[1] - 40))
+
+
+def _fat(red: np.ndarray, green: np.ndarray, cell: int) -> np.ndarray:
+    """Wide stretches that consist of empty cells between faint pink walls.
+
+    Args:
+        red, green: with the glass at 255.
+        cell: the pixels across a large cell. Walls that are torn by up to half of that are mended.
+    """
+    darker = ndimage.maximum_filter(green, 5) - green
+    walls = (red - green >= 3) & (green <= 251) & ((darker >= 4) | (green < 235))
+    mended = _close(np.pad(walls, cell), cell // 2)
+    holes, _ = ndimage.label(~mended)
+    net = mended | (np.bincount(holes.ravel()) <= (3 * cell) ** 2)[holes] & (holes != holes[0, 0])
+    net = net[cell:-cell, cell:-cell]
+    mostly_empty = _local_share(net & ~walls, 2 * cell) > 0.5
+    walled = _local_share(walls, 2 * cell) > 0.03  # scattered dust is not
+    return net & _grow(_open(mostly_empty & walled, cell), 3 * cell)
 
 
 def _glowing(lightest: np.ndarray) -> np.ndarray:
@@ -90,16 +117,24 @@ def _glowing(lightest: np.ndarray) -> np.ndarray:
     return _without_specks(_close(lightest > np.percentile(lightest[::2, ::2], 10) + 20, 7))
 
 
+def _local_share(mask: np.ndarray, side: int) -> np.ndarray:
+    return np.asarray(ndimage.uniform_filter(mask, side, np.float32))
+
+
 def _grow(mask: np.ndarray, side: int) -> np.ndarray:
-    return np.asarray(ndimage.maximum_filter(mask, side))
+    return np.asarray(ndimage.maximum_filter(mask, side | 1))
 
 
 def _shrink(mask: np.ndarray, side: int) -> np.ndarray:
-    return np.asarray(ndimage.minimum_filter(mask, side))
+    return np.asarray(ndimage.minimum_filter(mask, side | 1))
 
 
 def _close(mask: np.ndarray, side: int) -> np.ndarray:
     return _shrink(_grow(mask, side), side)
+
+
+def _open(mask: np.ndarray, side: int) -> np.ndarray:
+    return _grow(_shrink(mask, side), side)
 
 
 def _without_specks(mask: np.ndarray) -> np.ndarray:

@@ -8,6 +8,8 @@ from typing import Any, Self
 from torchmil.bags import Bags
 from torchmil.errors import InputError, OnError
 from torchmil.extraction import Batch, Stages
+from torchmil.extraction.files import origin_of
+from torchmil.identity import Origin, common_origin
 from torchmil.io.bags.on_disk import Gathered
 from torchmil.io.labels import Labels
 from torchmil.released import InputsMethods
@@ -15,7 +17,6 @@ from torchmil.runtime import MIB
 from torchmil.runtime.progress import Progress, progress_bar
 from torchmil.slides.tiling import Tiling
 from torchmil.sources.labelled import Labelled, pair
-from torchmil.sources.origins import Origin
 
 IN_MEMORY = 256 * MIB  # training bags that are already in files stay there if they take more
 
@@ -53,20 +54,24 @@ class Source(InputsMethods):
     extractor: Any = None
     progress: Progress = False
     watch: Callable[[Batch], None] | None = None
+    _origin: Origin | None = None
 
     def __len__(self) -> int:
         return len(self.names)
 
-    def pair(self, terms: Any, groups: Any = None) -> Labelled:
-        """Join the inputs to their labels: by name where both sides have names, and else by position."""
-        return pair(self.names, self.named, self.where, terms, groups)
+    def pair(self, terms: Any, groups: Any = None, task: str = "auto") -> Labelled:
+        """Join the inputs to their labels: by name where both sides have names, and else by position.
+
+        If ``terms`` is the path of a table, it is read for that ``task``.
+        """
+        return pair(self.names, self.named, self.where, terms, groups, task)
 
     def tiled(self, tiling: Tiling | None) -> "Source":
         """With a tiling, pictures are slides. Bags stay what they are."""
         return self
 
-    def locate(self, folder: Path | None, slide_mpp: float | None = None) -> None:
-        """Tell feature files where their slides are, and the resolution of those."""
+    def locate(self, folder: Path | None, slide_mpp: float | None = None, **opening: Any) -> None:
+        """Tell feature files where their slides are, their resolution, and `open_slide`'s other arguments."""
         flag = "--slide-mpp" if folder is None else "--slide-folder"
         raise InputError(f"{self.where}: {flag} does not apply, since these are not feature files; omit it")
 
@@ -85,6 +90,7 @@ class Source(InputsMethods):
         ready.progress = progress
         if extractor is not None:
             ready.extractor = extractor
+            ready._origin = None  # noqa: SLF001
         return ready
 
     @property
@@ -104,8 +110,14 @@ class Source(InputsMethods):
         return self.has_pixels
 
     def origin(self, position: int) -> Origin:
-        """The encoder and the scale of an input's tiles, as far as they are known."""
-        return {} if self.extractor is None else self.extractor.origin
+        """How an input's bag is made, or was made, as far as that is known."""
+        if self._origin is None:
+            self._origin = {} if self.extractor is None else origin_of(self.extractor)
+        return self._origin
+
+    def common_origin(self, positions: Sequence[int]) -> Origin:
+        """That of most of some inputs. A warning names the others."""
+        return common_origin({self.names[i]: self.origin(i) for i in positions})
 
     def read(self, positions: Sequence[int], on_error: OnError) -> Iterator[Batch]:
         """The inputs at some rising positions, in bounded batches. Those that fail go to ``on_error``."""

@@ -6,24 +6,27 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from torchmil.bags.geometry import SlideGeometry
 from torchmil.bags.layouts import Tiles, tiles_of
 from torchmil.errors import InputError, OnError, listing, reporting, reraise
 from torchmil.extraction import Batch, View
+from torchmil.identity import Origin
 from torchmil.io.bags.feature_files import FeatureFile
 from torchmil.io.bags.on_disk import Gathered, open_feature_files
 from torchmil.io.folders import IMAGE_SUFFIXES, find_files, fitting_files
 from torchmil.io.slides.opening import open_slide
 from torchmil.sources import base
-from torchmil.sources.origins import Origin
 
 
 class FeatureFiles(base.Source):
     """Files as CLAM, TRIDENT and STAMP write them, or plain matrices."""
 
     most_per_block = 1
+    _opening: dict[str, Any] = {}  # noqa: RUF012  # older pickles lack it
 
     def __init__(self, paths: list[Path], names: list[str], where: object) -> None:
         self.files = paths
@@ -31,9 +34,10 @@ class FeatureFiles(base.Source):
         self.where = where
         self.locate(None)
 
-    def locate(self, folder: Path | None, slide_mpp: float | None = None) -> None:
+    def locate(self, folder: Path | None, slide_mpp: float | None = None, **opening: Any) -> None:
         self._slides = _find_slides(self.names, folder) if folder else [None] * len(self)
         self._slide_mpp = slide_mpp
+        self._opening = opening
 
     def has_places(self) -> bool:
         for path in self.files:
@@ -44,10 +48,9 @@ class FeatureFiles(base.Source):
 
     def origin(self, position: int) -> Origin:
         try:
-            geometry = FeatureFile(self.files[position]).geometry
+            return FeatureFile(self.files[position]).origin
         except InputError:
             return {}  # reading it will give the cause
-        return {key: value for key in ("encoder", "mpp", "size") if (value := getattr(geometry, key))}
 
     def read(self, positions: Sequence[int], on_error: OnError) -> Iterator[Batch]:
         for position in positions:
@@ -65,27 +68,29 @@ class FeatureFiles(base.Source):
 
     def _place(self, position: int, coords: np.ndarray) -> Tiles:
         """A file's tiles in full-resolution pixels; in microns if nothing gives the slide's scale."""
-        geometry = FeatureFile(self.files[position]).geometry
+        file = self.files[position]
+        stated = FeatureFile(file).geometry
+        geometry = stated.slide.told(self._slide_mpp, file)
         slide = self._slides[position]
-        size = geometry.slide_size
-        mpp = self._slide_mpp
+        opening: dict[str, Any] = self._opening | {"srgb": bool(self.origin(position).get("srgb"))}
         if slide is not None:
-            with open_slide(slide, mpp) as opened:
-                size = opened.size
-                mpp = opened.known_mpp() if geometry.unit == "microns" else opened.mpp
-        factor = geometry.pixels_per_unit(mpp)
-        if factor is None:
-            return Tiles(coords, geometry.extent, mpp=1.0, in_microns=True)
+            with open_slide(slide, self._slide_mpp, **opening) as opened:
+                if stated.microns and geometry.true_mpp is None:
+                    opened.known_mpp()
+                geometry = geometry.completed_by(opened.geometry)
+        factor = 1.0
+        if stated.microns:
+            factor = stated.microns / (geometry.mpp or 1.0)
+            geometry = geometry if geometry.mpp else SlideGeometry(mpp=1.0, in_microns=True)
         coords = coords if factor == 1 else coords * factor
-        if slide is not None and size is not None:
-            stated = geometry.slide_size or size
-            if (coords.max(0) >= size).any() or not np.allclose(stated, size, rtol=0.01):
-                raise InputError(
-                    f"{self.files[position]}: its tiles do not fit {slide}, of {size[0]}x{size[1]} pixels"
-                )
-        extent = geometry.extent and geometry.extent * factor
-        path = None if slide is None else os.path.abspath(slide)
-        return Tiles(coords, extent, size, mpp or geometry.slide_mpp, path)
+        extent = stated.extent and stated.extent * factor
+        if slide is None:
+            return Tiles(coords, extent, geometry)
+        size = geometry.size
+        assert size is not None
+        if (coords.max(0) >= size).any() or not np.allclose(stated.slide.size or size, size, rtol=0.01):
+            raise InputError(f"{file}: its tiles do not fit {slide}, of {size[0]}x{size[1]} pixels")
+        return Tiles(coords, extent, geometry, os.path.abspath(slide), opening=opening)
 
 
 def _find_slides(names: Sequence[str], folder: Path) -> list[Path | None]:

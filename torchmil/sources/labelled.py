@@ -30,9 +30,9 @@ class Labelled(NamedTuple):
         return self.select(np.searchsorted(self.positions, positions))
 
 
-def pair(names: list[str], named: bool, where: object, terms: Any, groups: Any) -> Labelled:
+def pair(names: list[str], named: bool, where: object, terms: Any, groups: Any, task: str) -> Labelled:
     """As `Source.pair`, for the inputs of those names."""
-    labels = _as_labels(terms)
+    labels = _as_labels(terms, task)
     table = labels.path or "the labels"
     groups = group_names(groups, len(labels), table)
     if named and labels.named and labels.images != names:
@@ -43,9 +43,9 @@ def pair(names: list[str], named: bool, where: object, terms: Any, groups: Any) 
     return Labelled(list(range(len(names))), labels, groups)
 
 
-def _as_labels(terms: Any) -> Labels:
+def _as_labels(terms: Any, task: str) -> Labels:
     if isinstance(terms, str | os.PathLike):
-        return read_labels(terms)
+        return read_labels(terms, task=task)
     if isinstance(terms, Mapping):
         return Labels.from_terms(terms.values(), list(map(str, terms)))
     return terms if isinstance(terms, Labels) else Labels.from_terms(terms)

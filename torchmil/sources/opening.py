@@ -3,7 +3,8 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import takewhile
+from dataclasses import replace
+from itertools import compress, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -120,7 +121,10 @@ def _open_bag_file(path: Path) -> Source:
 
 
 def skip_missing(images: Any, labels: Labels) -> Labels:
-    """The labels without the rows that fit none of ``images``. A warning counts those."""
+    """The labels without the rows that fit none of ``images``, and without the terms that only those list.
+
+    A warning counts the rows.
+    """
     source = as_source(images)
     table = labels.path or "the labels"
     fits = fitting_files(labels.images, source.names) if source.named else [[0]] * len(labels)
@@ -136,4 +140,8 @@ def skip_missing(images: Any, labels: Labels) -> Labels:
             f"{listing(missing)}",
             stacklevel=2,
         )
-    return labels.select([row for row, files in enumerate(fits) if files])
+    kept = labels.select([row for row, files in enumerate(fits) if files])
+    if labels.unmentioned != 0:  # each term has a column, whose zeros say something too
+        return kept
+    in_use = (kept.matrix == 1).any(0) | ~(labels.matrix == 1).any(0)
+    return replace(kept, terms=list(compress(kept.terms, in_use)), matrix=kept.matrix[:, in_use])

@@ -11,6 +11,7 @@ import numpy as np
 from torchmil.bags import Bags
 from torchmil.errors import InputError, OnError, listing
 from torchmil.extraction import Batch, Part, Stages, View
+from torchmil.identity import Origin
 from torchmil.io.bags.on_disk import Gathered
 from torchmil.io.folders import match_names
 from torchmil.io.labels import Labels
@@ -19,7 +20,6 @@ from torchmil.runtime.progress import Progress
 from torchmil.slides.tiling import Tiling
 from torchmil.sources.base import Source
 from torchmil.sources.opening import as_source
-from torchmil.sources.origins import Origin, common_origin
 from torchmil.sources.patient_ids import check_ids
 
 
@@ -50,8 +50,8 @@ class Patients(Source):
     def tiled(self, tiling: Tiling | None) -> "Patients":
         return Patients(self.parts.tiled(tiling), self.names, self.members)
 
-    def locate(self, folder: Path | None, slide_mpp: float | None = None) -> None:
-        self.parts.locate(folder, slide_mpp)
+    def locate(self, folder: Path | None, slide_mpp: float | None = None, **opening: Any) -> None:
+        self.parts.locate(folder, slide_mpp, **opening)
 
     def through(self, extractor: Any, progress: Progress) -> "Patients":
         return Patients(self.parts.through(extractor, progress), self.names, self.members)
@@ -66,7 +66,7 @@ class Patients(Source):
         return self.parts.has_places()
 
     def origin(self, position: int) -> Origin:
-        return common_origin({self.parts.names[i]: self.parts.origin(i) for i in self.members[position]})
+        return self.parts.common_origin(self.members[position])
 
     def read(self, positions: Sequence[int], on_error: OnError) -> Iterator[Batch]:
         for span in spans(len(positions), self.most_per_block):

@@ -1,15 +1,20 @@
 """Bags that ``torchmil extract`` made earlier."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from torchmil.bags.layouts import Layout, Tiles
 from torchmil.errors import InputError, OnError
 from torchmil.extraction import Batch, Extractor, Stages, View
-from torchmil.extraction.files import differences, fingerprint, read_extractor
+from torchmil.extraction.files import fingerprint, origin_of, read_extractor
+from torchmil.identity import differences
 from torchmil.io.bags.on_disk import Gathered, open_shards
 from torchmil.io.bags.shards import EXTRACTOR_FILE, ShardFolder
+from torchmil.io.slides.opening import open_slide
 from torchmil.runtime.progress import Progress
 from torchmil.sources import base
 
@@ -43,21 +48,21 @@ class Shards(base.Source):
             features=stored.features if stages.features == "classic" else stages.features,
             size=stored.size,
             tiling=stored.tiling and (stages.tiling or stored.tiling),
+            stain=stages.stain or stored.stain,
         ).build()
-        if differences(asked, stored):
-            raise InputError(f"{self.where}: extracted with another segmenter or other features")
+        if how := differences(origin_of(stored), origin_of(asked), exact=True):
+            raise InputError(f"{self.where}: extracted with {how} as you ask for; leave out {how.options}")
         return asked
 
     def through(self, extractor: Any, progress: Progress) -> Self:
         # Another release may describe the same extractor in other words, and so with another fingerprint.
         unlike = extractor is not None and fingerprint(extractor) != self.folder.fingerprint
-        if unlike and (differing := differences(extractor, self.extractor)):
-            on_colour = getattr(extractor.segmenter, "affinity", None) == "colour"
+        if unlike and (how := differences(origin_of(self.extractor), origin_of(extractor), exact=True)):
+            on_colour = "segmenter" in how.keys and getattr(extractor.segmenter, "affinity", None) == "colour"
+            options = "--affinity colour" if on_colour else how.options
             raise InputError(
-                f"{self.where}: extracted with another segmenter, features or scale than the model's "
-                f"(different {' and '.join(differing)}); "
-                "give the pictures themselves, or extract them with the options that the model was fitted "
-                f"with{', such as --affinity colour' if on_colour else ''}"
+                f"{self.where}: extracted with {how} as the model's training inputs were; give the pictures "
+                f"themselves, or extract them as those were ({options})"
             )
         return super().through(extractor, progress)
 
@@ -66,7 +71,11 @@ class Shards(base.Source):
         remaining = iter(extracted)
         for file, rows in self.folder.rows(extracted).items():
             bags, layouts = self.folder.read(file)
-            yield Batch([next(remaining) for _ in rows], bags[rows], [View(layouts[row]) for row in rows])
+            yield Batch(
+                [next(remaining) for _ in rows],
+                bags[rows],
+                [View(_with_bounds(layouts[row])) for row in rows],
+            )
 
     def gather(self, positions: Sequence[int], on_error: OnError) -> Gathered:
         return open_shards(self.folder, self._extracted(positions, on_error), base.IN_MEMORY, self.progress)
@@ -79,3 +88,11 @@ class Shards(base.Source):
                 message = f"{self.where}: {self.names[position]!r} could not be read for extraction"
                 on_error(position, InputError(message))
         return sorted(position for position in positions if position < count)
+
+
+def _with_bounds(layout: Layout | None) -> Layout | None:
+    """A shard of format 2 lacks QuPath's origin, so that is read from its slide, if it is still there."""
+    if isinstance(layout, Tiles) and layout.slide and not layout.opening:
+        with suppress(InputError), open_slide(layout.slide, srgb=False) as slide:
+            return replace(layout, geometry=replace(layout.geometry, bounds=slide.geometry.bounds))
+    return layout

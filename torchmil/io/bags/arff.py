@@ -9,9 +9,9 @@ import numpy as np
 
 from torchmil.errors import InputError
 from torchmil.io.bags.tables import Labelled, class_targets, pack, parse_numbers
-from torchmil.io.limits import MAX_BAG_TEXT_BYTES
 from torchmil.io.tables import read_bytes
 from torchmil.io.text import decode_text
+from torchmil.limits import MAX_BAG_TEXT_BYTES
 
 _QUOTED = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
 _FIELD = re.compile(rf"""\s*+({_QUOTED}|[^,\t'"]*+)(\s*+,| *+\t(?=\s*+\S)|\s*+$)""")

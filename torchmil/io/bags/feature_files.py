@@ -15,18 +15,26 @@ from torch import Tensor
 
 from torchmil.errors import InputError, import_extra, one_line
 from torchmil.io.atomic import PathLike
-from torchmil.io.bags.geometry import TileGeometry, read_geometry
+from torchmil.io.bags.geometry import TileGeometry, read_geometry, read_origin
 from torchmil.io.bags.torch_files import load_arrays
 from torchmil.io.folders import FEATURE_KEYS, coordinate_files
-from torchmil.io.limits import MAX_BAG_VALUES
+from torchmil.limits import MAX_BAG_VALUES
 
 
 class _Content(NamedTuple):
-    """An open file, whose values are not yet read."""
+    """An open file, whose values are not yet read. One vector for the ``whole_slide`` has no place."""
 
     features: Any
     coords: Any
     attributes: dict[str, Any]
+    whole_slide: bool = False
+
+
+def _content(features: Any, coords: Any, attributes: dict[str, Any]) -> _Content:
+    """A slide encoder's ``(D,)`` is a bag of one. Coordinates beside it are its tiles', and not its own."""
+    if len(getattr(features, "shape", None) or ()) == 1 and len(features):
+        return _Content(features[:][None], None, attributes, whole_slide=True)
+    return _Content(features, coords, attributes)
 
 
 class FeatureFile:
@@ -61,20 +69,27 @@ class FeatureFile:
             return values
 
     def coords(self) -> Tensor | None:
-        """``(N, 2)`` corners (x, y) in ``geometry.unit``, as int64 or float64; None if there are none."""
+        """``(N, 2)`` corners (x, y) in the file's own unit, as int64 or float64; None if there are none."""
         return self._placement()[0]
 
     @cached_property
     def geometry(self) -> TileGeometry:
-        """The tiles' size and scale, the slide's size and the encoder, as far as they are recorded."""
-        return read_geometry(self._placement()[1])
+        """The size and the scale of the tiles and of their slide, as far as they are recorded."""
+        coords, attributes = self._placement()
+        return read_geometry(attributes, None if coords is None else coords.numpy())
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """How the features were made, as far as that is recorded."""
+        return read_origin(self._placement()[1], self.geometry)
 
     def _placement(self) -> tuple[Tensor | None, dict[str, Any]]:
         """The coordinates and the attributes. CLAM keeps some or all of them in a file beside this one."""
         with _open(self.path) as content:
             coords = _coords(content.coords)
             attributes = content.attributes
-        if coords is not None and read_geometry(attributes).extent:
+            whole_slide = content.whole_slide
+        if whole_slide or (coords is not None and read_geometry(attributes).extent):
             return coords, attributes
         for path in coordinate_files(self.path):
             try:
@@ -98,10 +113,10 @@ class FeatureFile:
 def _open(path: Path) -> Iterator[_Content]:
     try:
         if path.suffix.lower() == ".npy":
-            yield _Content(np.load(path, mmap_mode="r", allow_pickle=False), None, {})
+            yield _content(np.load(path, mmap_mode="r", allow_pickle=False), None, {})
         elif path.suffix.lower() == ".pt":
             content = load_arrays(path)
-            yield _named(content) if isinstance(content, dict) else _Content(content, None, {})
+            yield _named(content) if isinstance(content, dict) else _content(content, None, {})
         else:
             with import_extra("h5py", "formats", "reading .h5").File(path, "r") as file:
                 yield _named(file)
@@ -120,7 +135,7 @@ def _named(content: Any) -> _Content:
     coords = content.get("coords")
     if features is None and coords is None:
         raise InputError(f"has no 'features' or 'feats'; found {', '.join(map(str, content)) or 'nothing'}")
-    attributes = {}
+    attributes = {"dataset": "feats"} if "feats" in content else {}
     for holder in (content, features, coords):
         stored = getattr(holder, "attrs", {})
         for key in stored:
@@ -128,7 +143,7 @@ def _named(content: Any) -> _Content:
                 attributes[key] = stored[key]
             except (OSError, TypeError):  # of a type that h5py cannot read
                 continue
-    return _Content(features, coords, attributes)
+    return _content(features, coords, attributes)
 
 
 def _shape(content: _Content) -> tuple[int, int]:

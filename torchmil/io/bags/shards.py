@@ -11,12 +11,13 @@ import numpy as np
 import torch
 
 from torchmil.bags import Bags
+from torchmil.bags.geometry import SlideGeometry
 from torchmil.bags.layouts import Layout, RegionMap, Tiles, tiles_of
 from torchmil.errors import InputError, one_line
 from torchmil.io.atomic import write_bytes
-from torchmil.io.limits import MAX_HEADER_BYTES
 from torchmil.io.model_files import FORMAT_VERSION, check_version, read_file, to_json, write_file
 from torchmil.io.tables import read_bytes
+from torchmil.limits import MAX_HEADER_BYTES
 
 EXTRACTOR_FILE = "extractor.safetensors"
 MANIFEST_FILE = "manifest.json"
@@ -39,6 +40,7 @@ def write_shard(path: Path, bags: Bags, layouts: Sequence[Layout | None], finger
     }
     if slides := [layout for layout in layouts if isinstance(layout, Tiles) and layout.slide]:
         record["slides"] = [[each.extent, each.slide_size, each.mpp, each.slide] for each in slides]
+        record["openings"] = [[each.geometry.bounds, each.opening] for each in slides]
         for i, each in enumerate(slides):
             assert each.tissue is not None and each.ink is not None
             tensors[f"tissue.{i}"] = torch.from_numpy(np.packbits([each.tissue, each.ink], axis=0)[0])
@@ -68,7 +70,9 @@ def read_shard(path: Path, fingerprint: str) -> tuple[Bags, Sequence[Layout | No
     for i, (extent, size, mpp, slide) in enumerate(record.get("slides", ())):
         tissue, ink = np.unpackbits(tensors[f"tissue.{i}"].numpy()[None], axis=0, count=2).astype(bool)
         coords = bags.split(tensors["coords"])[i].numpy()
-        layouts[i] = Tiles(coords, extent, (size[0], size[1]), mpp, slide, tissue, ink)
+        bounds, opening = record["openings"][i] if "openings" in record else (None, {})
+        geometry = SlideGeometry((size[0], size[1]), mpp, bounds=bounds and tuple(bounds))
+        layouts[i] = Tiles(coords, extent, geometry, slide, tissue, ink, opening)
     return bags, maps or layouts
 
 

@@ -10,9 +10,9 @@ import torch
 
 from torchmil.bags import Bags
 from torchmil.errors import InputError, one_line
-from torchmil.io.limits import MAX_BAG_TEXT_BYTES, MAX_BAG_VALUES
 from torchmil.io.tables import clean, delimited_rows, header_key, read_bytes
 from torchmil.io.text import decode_text
+from torchmil.limits import MAX_BAG_TEXT_BYTES, MAX_BAG_VALUES
 
 Labelled = tuple[Bags, np.ndarray | None, list[str]]
 

@@ -7,7 +7,7 @@ from PIL import Image
 
 from torchmil.errors import InputError
 from torchmil.functional.checks import check_unit_range
-from torchmil.io.limits import MAX_PIXELS
+from torchmil.limits import check_pixel_count
 
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -18,15 +18,6 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-
-
-def check_pixel_count(height: int, width: int) -> None:
-    """Refuse an image by its header."""
-    if height * width > MAX_PIXELS:
-        raise InputError(
-            f"{width}x{height} pixels is over the limit of {MAX_PIXELS // 10**6} megapixels; "
-            "for a slide, give --mpp to work tile by tile"
-        )
 
 
 def upright(picture: Image.Image, orientation: object) -> Image.Image:

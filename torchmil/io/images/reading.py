@@ -23,9 +23,10 @@ from torch import Tensor
 from torchmil.errors import InputError, check_count, import_extra, one_line
 from torchmil.io.atomic import PathLike
 from torchmil.io.folders import SLIDE_SUFFIXES
-from torchmil.io.images.pixels import apply_depth, check_pixel_count, dimness, from_array, to_8_bits, upright
+from torchmil.io.images.pixels import apply_depth, dimness, from_array, to_8_bits, upright
 from torchmil.io.images.png import without_large_metadata
 from torchmil.io.images.tiff import WHOLE_SLIDE, read_tiff
+from torchmil.limits import check_pixel_count
 
 # Opened by class, since Image.open applies Pillow's own, lower, global limit on pixels.
 _DECODERS: dict[bytes, Any] = {
@@ -68,6 +69,14 @@ def read_image(path: PathLike, size: int | None = None, *, bits: int | None = No
     check_count("size", size, optional=True)
     check_count("bits", bits, optional=True)
     return _to_tensor(_decode(path, size, draft=False, bits=bits)[0])
+
+
+def colour_profile(path: Path) -> bytes | None:
+    """The ICC profile of a JPEG, PNG or WebP file, if it has one that Pillow reads."""
+    for decoder in _DECODERS.values():
+        with suppress(SyntaxError, OSError, ValueError), decoder(path) as picture:
+            return picture.info.get("icc_profile")
+    return None
 
 
 def load_image(image: Any, size: int | None) -> tuple[Tensor, tuple[int, int]]:

@@ -15,8 +15,8 @@ from torchmil.io.images.channels import (
     compose,
     significant_bits,
 )
-from torchmil.io.images.pixels import apply_depth, check_pixel_count, from_array, to_8_bits, upright
-from torchmil.io.limits import MAX_PIXELS
+from torchmil.io.images.pixels import apply_depth, from_array, to_8_bits, upright
+from torchmil.limits import MAX_PIXELS, check_pixel_count
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
 _JPEG = (6, 7, 33003, 33005, 34712)  # these codecs hand back RGB

@@ -35,11 +35,12 @@ def is_patient_header(cell: str) -> bool:
 
 @dataclass
 class Table:
-    """Rows of the same length under a header."""
+    """Rows of the same length under a header. With ``of_classes``, a cell names one term at most."""
 
     path: Path
     header: list[str]
     body: list[Row]
+    of_classes: bool = False
 
     @cached_property
     def keys(self) -> list[str]:
@@ -93,16 +94,39 @@ def _find_header(rows: list[Row], named: Sequence[str]) -> int | None:
     both = [i for i in with_image if i in with_terms]
     if likely := with_named or both or with_image or with_terms:
         return max(likely, key=lambda i: (widths[i], -i))
-    if data < 30:
-        return above[-1] if above else None
+    if data < 30:  # rows that name no file may lie in between, while a title is narrower
+        wide = [i for i in above if len(rows[i].cells) >= widths[data] and widths[i] >= widths[data] - 1]
+        familiar = [i for i in above if any(map(_is_familiar, rows[i].cells))]
+        return next(iter(familiar or wide or above[::-1]), None)
     at = max(above, key=lambda i: (len(rows[i].cells), -i), default=0)
     # With no familiar name in it, a first row is data if its last cell comes again below, or if it is
     # numbered like the next.
     first, below = rows[at].cells, [row.cells for row in rows[at + 1 :]]
     recurs = any(cells[-1] == first[-1] != "" and cells != first for cells in below)
-    shapes = {re.sub(r"\d", "0", cells[0]) for cells in (first, *below[:1])}
-    numbered = len(shapes) == 1 and "0" in shapes.pop() and first != ["0", "1"]
-    return None if recurs or (numbered and len(first) == 2) else at
+    return None if recurs or (_is_numbered_like(first, below[:1]) and len(first) == 2) else at
+
+
+def _is_numbered_like(cells: list[str], below: list[list[str]]) -> bool:
+    """Whether rows start alike but for their digits. pandas heads unnamed columns with 0, 1, 2 and so on."""
+    shapes = {re.sub(r"\d+", "0", row[0]) for row in (cells, *below)}
+    return len(shapes) == 1 and "0" in shapes.pop() and cells != [str(i) for i in range(len(cells))]
+
+
+def _check_is_header(table: Table, line: int, named: Sequence[str]) -> None:
+    """A row of data that is taken for the header would be lost."""
+    header = table.header
+    if any(map(is_image_header, header)) or all(map(_is_familiar, header)):
+        return
+    advice = "add a header, a first line that names the columns, such as image,terms"
+    if _is_numbered_like(header, [table.body[0].cells]):
+        raise InputError(f"{table.path}: has no header, since line {line} reads like the next; {advice}")
+    recurs = any(
+        name in cells and len(set(cells) - {""}) > 1 for name, cells in zip(header, table.columns) if name
+    )
+    evident = named or any(map(_is_familiar, header)) or any(map(_is_file_name, table.body[0].cells))
+    if recurs or not (evident or any(map(only_marks, table.columns))):
+        confirm = "" if named else ", or else confirm it with --label-column"
+        table.warn(f"line {line} is read as the header: {listing(header)}; if it is data, {advice}{confirm}")
 
 
 def split_header(rows: list[Row], path: Path, named: Sequence[str] = ()) -> Table:
@@ -114,6 +138,7 @@ def split_header(rows: list[Row], path: Path, named: Sequence[str] = ()) -> Tabl
     }
     rows = [row for row in rows if row.line not in comments] or rows
     at = _find_header(rows, named)
+    headless = at is None
     if at is None:
         at = next((i for i, row in enumerate(rows) if any(map(_is_file_name, row.cells))), 0) - 1
         header = ["image", "terms"]
@@ -127,6 +152,11 @@ def split_header(rows: list[Row], path: Path, named: Sequence[str] = ()) -> Tabl
     while len(header) > 1 and not header[-1]:
         header.pop()
     for line, cells in table.body:
+        if headless and any(cells[len(header) :]):
+            raise InputError(
+                f"{path}, line {line}: has {len(cells)} cells, and the table has no header; add a first line "
+                "that names the columns, or put quotes around a list of terms"
+            )
         if any(cells[len(header) :]):
             raise InputError(
                 f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}; "
@@ -143,16 +173,8 @@ def split_header(rows: list[Row], path: Path, named: Sequence[str] = ()) -> Tabl
         table.warn(
             f"left out as comments: {listing(doubtful)}; if that is an image's name, write ./ before it"
         )
-    if not (
-        named
-        or any(map(_is_familiar, header))
-        or any(map(_is_file_name, table.body[0].cells))
-        or any(map(only_marks, table.columns))
-    ):
-        table.warn(
-            f"line {top} is read as the header: {listing(header)}; if it is an image and its terms, "
-            "put the line image,terms above it, or else confirm it with --label-column"
-        )
+    if not headless:
+        _check_is_header(table, top, named)
     return table
 
 
@@ -171,7 +193,13 @@ def find_image_column(table: Table, name: str | None, taken: Sequence[int] = ())
 def find_slide_column(table: Table, name: str | None) -> int:
     """The same for a table of patients and their files. No file may belong to two patients."""
     patients = [i for i, cell in enumerate(table.header) if is_patient_header(cell)]
-    image = find_image_column(table, name, patients if len(patients) < len(table.header) else ())
+    only_patients = len(patients) == len(table.header)
+    image = find_image_column(table, name, () if only_patients else patients)
+    if only_patients and name is None:
+        table.warn(
+            f"has no column of files, so {table.header[image]!r} is taken for their names; add a column such "
+            "as FILENAME, or confirm this with --image-column"
+        )
     for i in patients:
         check_one_owner(table, image, i)
     return image

@@ -1,6 +1,7 @@
 """Join a table of patients to the table of their slides."""
 
 import re
+import shlex
 from collections import defaultdict
 
 from torchmil.errors import InputError, listing
@@ -27,12 +28,12 @@ def join_tables(
     if lost and len(pairs) > 1:
         raise InputError(
             f"{patients.path} and {slides.path} share the columns {shared}, which do not all agree for "
-            f"{listing(lost, 3)}; name the one to join on with --join-on"
+            f"{listing(lost, 3)}; {_advice(patients, slides)}"
         )
     if not any(fits):
         raise InputError(
             f"{slides.path}: no value of {shared}, such as {slides.columns[theirs[0]][0]!r}, is in "
-            f"{patients.path}, which has {patients.columns[mine[0]][0]!r}; write them alike in both"
+            f"{patients.path}, which has {patients.columns[mine[0]][0]!r}; {_advice(patients, slides)}"
         )
     if lost:
         slides.warn(f"left out {len(lost)} whose {shared} is not in {patients.path}: {listing(lost)}")
@@ -61,12 +62,25 @@ def _identity(row: Row, columns: list[int]) -> tuple[str, ...]:
 
 def _shared_columns(patients: Table, slides: Table, on: str | None) -> list[tuple[int, int]]:
     if on is not None:
-        return [(patients.find([on], "--join-on")[0], slides.find([on], "--join-on")[0])]
+        left, _, right = (on, "", on) if on in patients.header else map(str.strip, on.partition("="))
+        return [(patients.find([left], "--join-on")[0], slides.find([right or left], "--join-on")[0])]
     places = {key: j for j, key in enumerate(slides.keys) if not re.fullmatch(INDEX_HEADER, key)}
     pairs = [(i, places[key]) for i, key in enumerate(patients.keys) if key in places]
     if not pairs:
         raise InputError(
             f"{patients.path} ({listing(patients.header)}) and {slides.path} ({listing(slides.header)}) "
-            "share no column; give the patient's column the same header in both"
+            f"share no column; {_advice(patients, slides)}"
         )
     return pairs
+
+
+def _advice(patients: Table, slides: Table) -> str:
+    """Name the two columns that have the most values in common."""
+    mine, theirs = (
+        [set(map(term_key, cells)) - {""} for cells in each.columns] for each in (patients, slides)
+    )
+    count, i, j = max((len(a & b), i, j) for i, a in enumerate(mine) for j, b in enumerate(theirs))
+    if count == 0:
+        return "no column holds the same ids in both, so write them alike"
+    example = shlex.quote(f"{patients.header[i]}={slides.header[j]}")
+    return f"name the columns to join on with --join-on LEFT=RIGHT, such as --join-on {example}"

@@ -7,8 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from torchmil.errors import InputError
-from torchmil.io.limits import MAX_TABLE_CELLS
 from torchmil.io.tables import LIST_MARK, clean
+from torchmil.limits import MAX_TABLE_CELLS
 
 # Spreadsheets save their two truth values in the user's language.
 _TRUTHS = (

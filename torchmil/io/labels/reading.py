@@ -26,6 +26,7 @@ def read_labels(
     sheet: str | None = None,
     slides: PathLike | None = None,
     join_on: str | None = None,
+    task: str = "auto",
 ) -> Labels:
     """Read a CSV, TSV, xlsx, JSON or JSON Lines table, or a folder with one subfolder per class.
 
@@ -40,7 +41,8 @@ def read_labels(
         encoding: that of the text files, if it is neither Unicode nor Windows-1252.
         sheet: the name of a sheet of ``path``.
         slides: a table of each patient's files, which is joined to ``path`` on their shared column.
-        join_on: the column to join on, if they share several.
+        join_on: the column to join on, or "LEFT=RIGHT" for its names in ``path`` and in ``slides``.
+        task: with "classes", a cell such as "Carcinoma, NOS" is one class, and no list of terms.
     """
     path = Path(path)
     named = [columns] if isinstance(columns, str) else list(map(str, () if columns is None else columns))
@@ -54,7 +56,7 @@ def read_labels(
             return labels
         return add_slide_columns(labels, read_slides(slides, image_column=image_column, encoding=encoding))
 
-    hints = [*named, *filter(None, [image_column, join_on])]
+    hints = [*named, *filter(None, [image_column, *(join_on or "").split("=")])]
     rows = read_rows(path, encoding, sheet)
     joined: list[int] = []
     if slides is None:
@@ -64,6 +66,7 @@ def read_labels(
         files = split_header(read_rows(Path(slides), encoding), Path(slides), hints)
         patients = split_header(rows, path, named or files.header)
         table, image, joined = join_tables(patients, files, join_on, image_column)
+    table.of_classes = task == "classes"
     if named:
         parts, used = read_named(table, image, table.find(named, "--label-column"))
     else:

@@ -1,29 +1,39 @@
 """Choose the reader for a slide."""
 
-import hashlib
 from contextlib import ExitStack
 from pathlib import Path
 
-from torchmil.errors import InputError, check_positive, import_extra, one_line
+from torchmil.errors import InputError, check_count, import_extra, one_line
 from torchmil.io.atomic import PathLike
-from torchmil.io.images.pixels import check_pixel_count
-from torchmil.io.limits import MAX_PIXELS
-from torchmil.io.slides.pyramids import FlatPyramid, OpenSlidePyramid, Pyramid
-from torchmil.io.slides.slide import Slide
-from torchmil.io.slides.tiff import TiffPyramid, is_plain, stated_resolution
+from torchmil.io.images.reading import colour_profile
+from torchmil.io.slides.pyramids import FlatPyramid, OpenSlidePyramid
+from torchmil.io.slides.tiff import TiffPyramid, is_plain, scenes_of
+from torchmil.limits import MAX_PIXELS, check_pixel_count
+from torchmil.slides.pyramid import Pyramid
+from torchmil.slides.scenes import choose_scene, plane_count
+from torchmil.slides.slide import Slide
+from torchmil.slides.tiling import check_mpp
 
 _TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _FLAT_MARKS = (b"\xff\xd8\xff", b"\x89PNG", b"BM", b"RIFF", b"GIF8")
 _JPEG = 7
 
 
-def open_slide(path: PathLike, mpp: float | None = None) -> Slide:
+def open_slide(
+    path: PathLike,
+    mpp: float | None = None,
+    *,
+    scene: int | None = None,
+    plane: int | None = None,
+    srgb: bool | None = None,
+) -> Slide:
     """Open a whole slide, to read parts of it at any scale.
 
     Args:
         path: an SVS, NDPI, MRXS, SCN, pyramidal TIFF or OME-TIFF file; a DICOM file or its folder; or
             an ordinary image.
         mpp: its microns per pixel, in place of what the file states.
+        scene, plane, srgb: as in `Tiling`.
 
     Returns:
         A slide with ``size`` (width, height), ``mpp`` (None if unknown), ``read(x, y, width, height,
@@ -42,10 +52,13 @@ def open_slide(path: PathLike, mpp: float | None = None) -> Slide:
     ...         slide.size, slide.tiles(Tiling(0.5, 224)).tolist(), slide.read(0, 0, 8, 4, mpp=1).shape
     ((900, 500), [[0, 0], [448, 0]], torch.Size([3, 4, 8]))
     """
-    check_positive("mpp", mpp, optional=True)
+    if mpp is not None:
+        check_mpp("mpp", mpp)
+    check_count("scene", scene, 0, optional=True)
+    check_count("plane", plane, 0, optional=True)
     path = Path(path)
     try:
-        return Slide(path, _pyramid(_dicom_file(path) if path.is_dir() else path), mpp)
+        return Slide(path, _pyramid(_dicom_file(path) if path.is_dir() else path, scene, plane), mpp, srgb)
     except InputError as error:
         raise type(error)(str(error) if str(error).startswith(str(path)) else f"{path}: {error}") from error
     except Exception as error:  # decoders raise every kind of error on damaged files
@@ -54,35 +67,42 @@ def open_slide(path: PathLike, mpp: float | None = None) -> Slide:
         raise InputError(f"{path}: damaged, or not a slide: {one_line(error)}") from error
 
 
-def _pyramid(path: Path) -> Pyramid:
+def _pyramid(path: Path, scene: int | None, plane: int | None) -> Pyramid:
     with path.open("rb") as file:
         start = file.read(4)
     if not start:
         raise InputError("the file is empty")
     # An MRXS file is itself a small JPEG, and its slide lies in the folder of the same name.
-    if path.suffix.lower() in (".mrxs", ".dcm", ".dicom", ".ndpi"):
-        return OpenSlidePyramid(path)
-    if start.startswith(_FLAT_MARKS):
-        return FlatPyramid(path)
-    return _tiff_pyramid(path) if start in _TIFF_MARKS else OpenSlidePyramid(path)
+    needs_openslide = path.suffix.lower() in (".mrxs", ".dcm", ".dicom", ".ndpi")
+    if start in _TIFF_MARKS and not needs_openslide and (pyramid := _tiff_pyramid(path, scene, plane)):
+        return pyramid
+    if scene or plane:
+        raise InputError("only one image of this format can be read; for --scene or --plane, export OME-TIFF")
+    is_flat = start.startswith(_FLAT_MARKS) and not needs_openslide
+    return FlatPyramid(path, None, colour_profile(path)) if is_flat else OpenSlidePyramid(path)
 
 
-def _tiff_pyramid(path: Path) -> Pyramid:
+def _tiff_pyramid(path: Path, number: int | None, plane: int | None) -> Pyramid | None:
+    """None for a scanner's own kind of TIFF, which is left to OpenSlide."""
     import tifffile
 
     with ExitStack() as stack:
         tiff = stack.enter_context(tifffile.TiffFile(path))
         page = tiff.pages.first
-        if not (tiff.is_ome or tiff.is_imagej):
-            if not page.is_tiled and not tiff.is_ndpi and page.imagelength * page.imagewidth <= MAX_PIXELS:
-                return FlatPyramid(path, stated_resolution(tiff))
+        described = tiff.is_ome or tiff.is_imagej
+        small = not (page.is_tiled or tiff.is_ndpi) and page.imagelength * page.imagewidth <= MAX_PIXELS
+        if not described and not small:
             vendor = import_extra("openslide", "slides", "reading slides").OpenSlide.detect_format(path)
             if vendor not in (None, "generic-tiff") and (vendor != "aperio" or page.compression != _JPEG):
-                return OpenSlidePyramid(path)
-        if not is_plain(page):
+                return None
+        scene = choose_scene(scenes_of(tiff), number)
+        is_first = scene.series is tiff.series[0] and plane_count(scene.series) == 1 and not plane
+        if is_first and ((small and not described) or not is_plain(page)):
             check_pixel_count(page.imagelength, page.imagewidth)  # or a smaller level would stand in for it
-            return FlatPyramid(path, stated_resolution(tiff))
-        pyramid = TiffPyramid(tiff)
+            return FlatPyramid(path, scene.resolution, page.iccprofile)
+        if not is_plain(scene.series.keyframe):
+            raise InputError("holds several pictures that are not plain RGB or grey; export one of them")
+        pyramid = TiffPyramid(tiff, scene, plane)
         stack.pop_all()
         return pyramid
 
@@ -113,19 +133,3 @@ def slide_files(path: Path) -> list[Path]:
     if path.suffix.lower() == ".mrxs":
         return [path, *sorted(path.with_suffix("").glob("*.dat"))]
     return _dicom_files(path.parent) if path.suffix.lower() == ".dcm" else [path]
-
-
-def slide_digest(path: Path) -> str:
-    """A hash of a slide's length and of 8 MB spread over each file, so that resuming reads little."""
-    digest, block, blocks = hashlib.sha256(), 2**16, 128
-    try:
-        for part in slide_files(path):
-            length = part.stat().st_size
-            digest.update(str(length).encode())
-            with part.open("rb") as file:
-                for start in [*range(0, length, max(block, length // blocks)), max(0, length - block)]:
-                    file.seek(start)
-                    digest.update(file.read(block))
-    except OSError:
-        return "unreadable"  # opening it will name the cause
-    return digest.hexdigest()

@@ -1,35 +1,16 @@
 """A slide's levels, read through OpenSlide or held in memory."""
 
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 from PIL import Image
 
 from torchmil.errors import InputError, import_extra
 from torchmil.io.images.reading import read_image
+from torchmil.slides.pyramid import Pyramid
 
 
-class Pyramid(Protocol):
-    """Levels from the finest to the coarsest. Several threads may read at once.
-
-    Attributes:
-        sizes: each level's width and height.
-        downsamples: each level's pixel, in full-resolution pixels.
-        resolution: the microns per pixel across and down that the file states, if it does.
-    """
-
-    sizes: list[tuple[int, int]]
-    downsamples: list[float]
-    resolution: tuple[float, float] | None
-
-    def region(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
-        """``(height, width, 3)`` uint8 of a box inside a level, in that level's pixels."""
-
-    def close(self) -> None: ...
-
-
-class OpenSlidePyramid:
+class OpenSlidePyramid(Pyramid):
     """The scanners' own formats."""
 
     def __init__(self, path: Path) -> None:
@@ -42,6 +23,11 @@ class OpenSlidePyramid:
         self.sizes, self.downsamples = list(self._slide.level_dimensions), list(self._slide.level_downsamples)
         across, down = (self._slide.properties.get(f"openslide.mpp-{axis}") for axis in "xy")
         self.resolution = (float(across), float(down or across)) if across else None
+        box = [self._slide.properties.get(f"openslide.bounds-{key}") for key in ("x", "y", "width", "height")]
+        if None not in box:
+            self.bounds = int(box[0]), int(box[1]), int(box[2]), int(box[3])
+        if self._slide.color_profile is not None:
+            self.profile = self._slide.color_profile.tobytes()
 
     def region(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
         corner = round(x * self.downsamples[level]), round(y * self.downsamples[level])
@@ -54,13 +40,14 @@ class OpenSlidePyramid:
         self._slide.close()
 
 
-class FlatPyramid:
+class FlatPyramid(Pyramid):
     """An ordinary image, decoded whole."""
 
-    def __init__(self, path: Path, resolution: tuple[float, float] | None = None) -> None:
+    def __init__(self, path: Path, resolution: tuple[float, float] | None, profile: bytes | None) -> None:
         self._pixels = read_image(path).permute(1, 2, 0).numpy()
         self.sizes, self.downsamples = [(self._pixels.shape[1], self._pixels.shape[0])], [1.0]
         self.resolution = resolution
+        self.profile = profile
 
     def region(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
         return np.ascontiguousarray(self._pixels[y : y + height, x : x + width])

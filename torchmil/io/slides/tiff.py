@@ -9,7 +9,10 @@ from xml.etree import ElementTree
 import numpy as np
 
 from torchmil.errors import InputError, import_extra
-from torchmil.io.images.pixels import check_pixel_count, to_8_bits
+from torchmil.io.images.pixels import to_8_bits
+from torchmil.limits import check_pixel_count
+from torchmil.slides.pyramid import Pyramid
+from torchmil.slides.scenes import Scene, is_level_of, plane_pages
 
 _GREY, _RGB, _YCBCR, _JPEG = 1, 2, 6, 7
 _CACHE_BYTES = 192 * 2**20
@@ -22,12 +25,16 @@ def is_plain(page: Any) -> bool:
     return bool(colours and page.tags.valueof("Orientation", 1) == 1 and page.imagedepth == 1)
 
 
-def stated_resolution(tiff: Any) -> tuple[float, float] | None:
-    """Microns per pixel across and down, from OME's, Aperio's, ImageJ's or TIFF's own fields."""
-    page = tiff.pages.first
+def scenes_of(tiff: Any) -> list[Scene]:
+    return [Scene(series, stated_resolution(tiff, number)) for number, series in enumerate(tiff.series)]
+
+
+def stated_resolution(tiff: Any, number: int) -> tuple[float, float] | None:
+    """One series' microns per pixel across and down, from OME's, Aperio's, ImageJ's or TIFF's own fields."""
+    page = tiff.series[number].keyframe
     if tiff.is_ome:
-        pixels = ElementTree.fromstring(tiff.ome_metadata).find(".//{*}Pixels")
-        if pixels is not None and pixels.get("PhysicalSizeX"):
+        images = ElementTree.fromstring(tiff.ome_metadata).findall(".//{*}Pixels")
+        if number < len(images) and (pixels := images[number]).get("PhysicalSizeX"):
             across, down = (
                 float(pixels.get(key, 0)) * _MICRONS.get(pixels.get(f"{key}Unit", "µm"), 0)
                 for key in ("PhysicalSizeX", "PhysicalSizeY")
@@ -44,25 +51,24 @@ def stated_resolution(tiff: Any) -> tuple[float, float] | None:
     return (unit / across, unit / down) if unit and across and down else None
 
 
-class TiffPyramid:
+class TiffPyramid(Pyramid):
     """Tiled or striped, with the channels interleaved, in planes, or on one page each."""
 
-    def __init__(self, tiff: Any) -> None:
+    def __init__(self, tiff: Any, scene: Scene, plane: int | None) -> None:
         import_extra("imagecodecs", "slides", "reading this slide")
-        self._tiff, self._lock, self.resolution = tiff, threading.Lock(), stated_resolution(tiff)
-        series = tiff.series[0]
+        self._tiff, self._lock = tiff, threading.Lock()
+        series, self.resolution = scene
+        self.profile = series.keyframe.iccprofile
         lengths = dict(zip(series.axes, series.shape))
-        if stacked := [f"{n} along {axis}" for axis, n in lengths.items() if axis not in "YXSC" and n > 1]:
-            raise InputError(f"holds a stack of pictures ({', '.join(stacked)}); export a single plane")
         channels = lengths.get("C", 1) * lengths.get("S", 1)
         self._alpha = channels == 4 and series.keyframe.photometric == _RGB
         if channels > 3 and not self._alpha:
             raise InputError(f"has {channels} channels; export up to three of them as red, green and blue")
-        self._levels = [[page.aspage() for page in level.pages] for level in series.levels]
+        self._levels = [plane_pages(level, plane) for level in series.levels]
         if len(self._levels[0]) * series.keyframe.samplesperpixel != channels:
             raise InputError(f"says that it has {channels} channels, but does not hold a picture of each")
-        if len(self._levels) == 1 and len(self._levels[0]) == 1:
-            self._levels += _unlisted_levels(tiff)
+        if len(series.levels) == len(series.pages) == 1 and series is tiff.series[0]:
+            self._levels += _unlisted_levels(tiff, self.resolution)
         for page in (page for pages in self._levels for page in pages):
             check_pixel_count(*_chunk_shape(page))
             ends = np.add(page.dataoffsets, page.databytecounts)
@@ -134,14 +140,14 @@ def _chunk_shape(page: Any) -> tuple[int, int]:
     return min(page.rowsperstrip, page.imagelength), page.imagewidth
 
 
-def _unlisted_levels(tiff: Any) -> list[list[Any]]:
+def _unlisted_levels(tiff: Any, resolution: tuple[float, float] | None) -> list[list[Any]]:
     """Tiled pages that show the first at a smaller size, which some writers do not mark as its levels."""
     levels = [tiff.pages.first]
-    for page in (series.keyframe for series in tiff.series[1:]):
-        last = levels[-1]
-        ratio = last.imagewidth / page.imagewidth
-        alike = page.is_tiled and is_plain(page) and page.samplesperpixel == last.samplesperpixel
-        if alike and ratio > 1.4 and abs(last.imagelength / ratio - page.imagelength) <= 2:
+    for series, stated in scenes_of(tiff)[1:]:
+        page = series.keyframe
+        alike = page.is_tiled and is_plain(page) and page.samplesperpixel == levels[0].samplesperpixel
+        another_scene = tiff.is_ome and stated == resolution
+        if alike and is_level_of(page, levels[-1]) and not another_scene:
             levels.append(page)
     return [[page] for page in levels[1:]]
 

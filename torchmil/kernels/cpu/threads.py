@@ -5,6 +5,7 @@ Numba's own thread pools are not used: they are unsafe after ``fork``, or when t
 
 import ctypes
 import os
+import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -58,6 +59,14 @@ def in_parallel(loop: Any, count: int, elements: int, *arguments: Any, scratch: 
     Each thread's last arguments are arrays of its own, zero at first, of the shapes and types in ``scratch``.
     """
     arrays = [x.detach().numpy() if isinstance(x, Tensor) else x for x in arguments]
+    try:
+        _share(loop, count, elements, arrays, scratch)
+    except (EOFError, pickle.UnpicklingError):  # a file in Numba's cache is damaged, so nothing has run
+        loop.recompile()
+        _share(loop, count, elements, arrays, scratch)
+
+
+def _share(loop: Any, count: int, elements: int, arrays: list[Any], scratch: Scratch) -> None:
     threads = min(torch.get_num_threads(), count, elements // _WORTH_A_THREAD)
 
     def fresh() -> list[np.ndarray]:

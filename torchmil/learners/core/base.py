@@ -112,7 +112,7 @@ class Learner(TermModel):
         scaled = ScaledBags(bags, fresh.centre_, fresh.factor_, self._budget(device))
         fresh.signatures_ = signatures(Bags.from_packed(scaled.means(), np.ones(len(bags), dtype=np.int64)))
         if held_out is not None:
-            fresh.conformal_ = conformal_record(chosen.link(held_out), chosen.columns(truth))
+            fresh.conformal_ = conformal_record(chosen.link(held_out), chosen.columns(truth), problem.groups)
         thresholds = chosen.thresholds(
             lambda: fresh.predict_terms(bags) if held_out is None else held_out, truth
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchmil.bags import BagStore
+from torchmil.identity import Origin
 from torchmil.learners.core.checkpoints import Checkpoint, Saved
 from torchmil.runtime.ranks import Ranks
 from torchmil.tasks import Task
@@ -53,20 +55,25 @@ class Monitor:
 
     Args:
         predict: gives the model's present probabilities for the validation bags.
-        identity: the run's digest and the training bags' mean instance, by which a checkpoint knows it.
+        origin: gives what the run is made from, by which a checkpoint knows it.
 
     Attributes:
         best: the entry with the least validation loss.
     """
 
     def __init__(
-        self, training: Training, task: Task, predict: Callable[[], Tensor], identity: tuple[str, Tensor]
+        self,
+        training: Training,
+        task: Task,
+        predict: Callable[[], Tensor],
+        origin: Callable[[], Origin],
+        device: torch.device,
     ) -> None:
         self.training = training
         self.task = task
         self.predict = predict
-        self._key, self._centre = identity
-        self.ranks = training.ranks or Ranks(self._centre.device)
+        self._origin = cache(origin)
+        self.ranks = training.ranks or Ranks(device)
         self._entries: list[dict[str, Any]] = []
 
     @property
@@ -110,7 +117,7 @@ class Monitor:
     def resume(self) -> Saved | None:
         """What `save` last kept of this run."""
         checkpoint = self.training.checkpoint
-        saved = self.ranks.first(lambda: checkpoint.find(self._key, self._centre) if checkpoint else None)
+        saved = self.ranks.first(lambda: checkpoint.find(self._origin()) if checkpoint else None)
         if saved is not None:
             self._entries = [dict(entry) for entry in saved.record["history"]]
         return saved
@@ -121,7 +128,7 @@ class Monitor:
         if checkpoint is not None and self.ranks.rank == 0 and (final or checkpoint.due):
             record, tensors = state()
             record = record | {"history": list(self.history)}
-            checkpoint.keep(self._key, Saved(record, tensors | {"centre": self._centre}))
+            checkpoint.keep(self._origin(), Saved(record, tensors))
 
 
 def _is_true(answer: Any) -> bool:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from torchmil.bags import Bags, BagStore
 from torchmil.errors import InputError
-from torchmil.io.model_files import checksum
+from torchmil.identity import Origin
+from torchmil.learners.core.checkpoints import run_origin
 from torchmil.learners.core.monitor import Monitor, Training
 from torchmil.learners.core.relevance import source_weights
 from torchmil.learners.core.scaling import ScaledBags, fit_scaling
@@ -160,7 +161,6 @@ class TermModel(EstimatorModule):
     def _monitor(self, data: ScaledBags, y: Tensor, prepare: Callable[[], None] = lambda: None) -> Monitor:
         """The `Monitor` for a `_fit` that iterates. ``prepare`` is called before each validation."""
         training = self._training
-        key = ""
         validation = training.validation and surveyed(training.validation[0])
 
         def predict() -> Tensor:
@@ -170,10 +170,7 @@ class TermModel(EstimatorModule):
             self.train()
             return found
 
-        if training.checkpoint is not None:
-            labels = {"y": y.nan_to_num(-1), "sizes": torch.from_numpy(data.sizes)}
-            if training.validation is not None:
-                labels["validation"] = torch.from_numpy(np.nan_to_num(training.validation[1], nan=-1).copy())
+        def origin() -> Origin:
             settings = [
                 type(self).__name__,
                 self.settings(),
@@ -181,8 +178,9 @@ class TermModel(EstimatorModule):
                 training.patience,
                 data.device.type,
             ]
-            key = checksum({"settings": repr(settings)}, labels)[:16]
-        return Monitor(training, self.task, predict, (key, self.centre_))
+            return run_origin(repr(settings), data, y, training.validation)
+
+        return Monitor(training, self.task, predict, origin, data.device)
 
     def cross_predict_terms(
         self,

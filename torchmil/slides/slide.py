@@ -1,7 +1,8 @@
 """An open slide: any box at any scale, its tissue, and its tiles."""
 
 import math
-import warnings
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -10,14 +11,17 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from torchmil.bags.geometry import SlideGeometry
 from torchmil.errors import InputError, check_count, check_positive, one_line
-from torchmil.io.images.pixels import check_pixel_count
-from torchmil.io.slides.pyramids import Pyramid
+from torchmil.limits import check_pixel_count
+from torchmil.slides.profiles import colour_conversion
+from torchmil.slides.pyramid import Pyramid
 from torchmil.slides.tiling import Tiling, tile_corners
 from torchmil.slides.tissue import Tissue, find_tissue
 
 _PLAUSIBLE_MPP = (0.02, 20.0)  # a screen's or a printer's dots per inch come out far above this
 _LARGEST_READ = 2048
+_MOST_ENLARGED = 16
 _LARGEST_OVERVIEW = 4096
 
 
@@ -28,19 +32,32 @@ class Slide:
         path: the file.
         size: the width and height at full resolution.
         mpp: microns per full-resolution pixel, or None if the file states none that is plausible.
+        geometry: those two, and the scanned part, where QuPath has its origin.
         downsamples: the pixel of each of the file's levels, in full-resolution pixels.
+        mend_tissue: if set, it takes the mask of the tissue that was found, and gives the one to use.
     """
 
-    def __init__(self, path: Path, pyramid: Pyramid, mpp: float | None = None) -> None:
-        self.path, self._pyramid, self.size = path, pyramid, pyramid.sizes[0]
+    def __init__(
+        self, path: Path, pyramid: Pyramid, mpp: float | None = None, srgb: bool | None = None
+    ) -> None:
+        self.path = path
+        self.size = pyramid.sizes[0]
         self.downsamples = pyramid.downsamples
         stated, self._doubt = _judge(pyramid.resolution)
-        if mpp is not None and stated is not None and abs(mpp / stated - 1) > 0.05:
-            warnings.warn(
-                f"{path}: states {stated:.4g} microns per pixel; using {mpp:g} as told", stacklevel=3
-            )
-        self.mpp = stated if mpp is None else float(mpp)
+        bounds = None if pyramid.bounds == (0, 0, *self.size) else pyramid.bounds
+        self.geometry = SlideGeometry(self.size, stated, bounds=bounds).told(mpp, path)
+        self.mend_tissue: Callable[[np.ndarray], np.ndarray] | None = None
+        self._pyramid = pyramid
+        self._convert = colour_conversion(pyramid.profile, srgb)
         self._tissue: dict[tuple[int, bool], Tissue] = {}
+
+    @property
+    def mpp(self) -> float | None:
+        return self.geometry.mpp
+
+    @mpp.setter
+    def mpp(self, value: float | None) -> None:
+        self.geometry = replace(self.geometry, mpp=value)
 
     def known_mpp(self) -> float:
         """`mpp`, or an error that says how to supply it."""
@@ -74,8 +91,7 @@ class Slide:
         It comes from the coarsest level that has the detail.
         """
         (x, y, across, down), (width, height) = box, size
-        scale = min(across / width, down / height)
-        level = max((i for i, step in enumerate(self.downsamples) if step <= 1.02 * scale), default=0)
+        level = self.level_for(min(across / width, down / height))
         step = self.downsamples[level]
         if down / step > _LARGEST_READ and height > 1 and (down >= across or width == 1):
             half = height // 2
@@ -88,6 +104,10 @@ class Slide:
             left = self.view((x, y, cut, down), (half, height))
             return np.hstack([left, self.view((x + cut, y, across - cut, down), (width - half, height))])
         return self._resample(level, (x / step, y / step, across / step, down / step), size)
+
+    def level_for(self, scale: float) -> int:
+        """The coarsest level that has the detail for pixels of ``scale`` full-resolution ones."""
+        return max((i for i, step in enumerate(self.downsamples) if step <= 1.02 * scale), default=0)
 
     def _resample(self, level: int, box: tuple[float, ...], size: tuple[int, int]) -> np.ndarray:
         x, y, across, down = box
@@ -117,6 +137,8 @@ class Slide:
             raise
         except Exception as error:  # decoders raise every kind of error on damaged files
             raise InputError(f"{self.path}: damaged slide: {one_line(error)}") from error
+        if self._convert is not None:
+            pixels = self._convert(pixels)
         if pixels.shape[:2] == (height, width):
             return pixels
         around = (top - y, y + height - bottom), (left - x, x + width - right), (0, 0)
@@ -129,14 +151,37 @@ class Slide:
 
     def tissue(self, tiling: Tiling) -> Tissue:
         """The tissue and the pen marks, as masks over the whole slide."""
+        if tiling.tissue is not None:
+            raise InputError(
+                "Tiling(tissue=) applies in an Annotator; a single slide's tissue is found by colour"
+            )
         side = min(_LARGEST_OVERVIEW, math.ceil(16 * max(self.size) / self.extent(tiling)))
-        if (key := (side, tiling.keep_ink)) not in self._tissue:
-            self._tissue = {key: find_tissue(self.overview(side), keep_ink=tiling.keep_ink)}
+        key = side, tiling.keep_ink
+        if key not in self._tissue:
+            overview = self.overview(side)
+            mpp = (tiling.slide_mpp or self.known_mpp()) * max(self.size) / max(overview.shape[:2])
+            found = find_tissue(overview, keep_ink=tiling.keep_ink, mpp=mpp)
+            if self.mend_tissue is not None:
+                mask = self.mend_tissue(found.mask)
+                found = Tissue(mask, np.zeros_like(mask), found.background, found.fluorescent)
+            self._tissue = {key: found}
         return self._tissue[key]
 
     def extent(self, tiling: Tiling) -> int:
-        """The side of a tile, in full-resolution pixels."""
-        return tiling.extent(tiling.slide_mpp or self.known_mpp())
+        """The side of a tile, in full-resolution pixels. A scale that is far from the slide's is an error."""
+        mpp = tiling.slide_mpp or self.known_mpp()
+        extent = tiling.extent(mpp)
+        if mpp > _MOST_ENLARGED * tiling.mpp:
+            raise InputError(
+                f"{self.path}: has {mpp:.3g} microns per pixel, so tiles at {tiling.mpp:g} would show "
+                "only blur; raise --mpp, or correct --slide-mpp"
+            )
+        if extent > _MOST_ENLARGED * max(self.size):
+            raise InputError(
+                f"{self.path}: is {mpp * max(self.size):.0f} microns across, and a tile would be "
+                f"{mpp * extent:.0f}; lower --mpp or --tile, or correct --slide-mpp"
+            )
+        return extent
 
     def tiles(self, tiling: Tiling) -> np.ndarray:
         """``(N, 2)`` corners (x, y), in full-resolution pixels, of the tiles that hold tissue."""

@@ -1,0 +1,40 @@
+"""``torchmil preview``."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from torchmil.cli.options import InputOptions
+from torchmil.cli.printing import say
+from torchmil.errors import InputError
+
+
+def preview(
+    inputs: InputOptions,
+    out: Annotated[Path, Option(help="A folder for a picture of each slide, and its tissue's outlines.")],
+) -> None:
+    """Show which tissue of each slide will be used, before a long extraction."""
+    from torchmil.cli.opening import asked_tiling, open_unlabelled
+    from torchmil.cli.outputs import Failures
+    from torchmil.io import check_writable
+    from torchmil.jobs.preview import write_previews
+    from torchmil.report.writers import ScoreTable, as_text
+    from torchmil.sources.slides import Slides
+
+    check_writable(out, folder=True)
+    source = open_unlabelled(inputs)
+    tiling = asked_tiling(source, inputs)
+    if tiling is None:
+        raise InputError("preview needs slides and --mpp, the scale to cut tiles at, such as --mpp 0.5")
+    if any(path.resolve() in (out.resolve(), *out.resolve().parents) for path in inputs.images):
+        raise InputError(
+            f"{out}: lies among the slides, where its pictures would pass for some; choose another"
+        )
+    failures = Failures()
+    table = ScoreTable(sys.stdout, ["image", "tiles", "tissue_mm2", "left_out"], [])
+    for each in write_previews(Slides(source, tiling), out, failures):
+        table.add([as_text(each.name), each.tiles, f"{each.mm2:.4g}", f"{each.dropped_share:.2f}"])
+    say(f"Wrote {out}: green is kept, and orange is left out. Edit the outlines there for --tissue")
+    failures.finish()
