@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 
 from bench import datasets
+from bench.accuracy import DINO
 from bench.datasets import Extractions
 from bench.masks import RESNET, mask_path
 from bench.tables import heading, row
@@ -20,7 +21,14 @@ from torchmil.io.images.masks import read_mask, read_mask_values
 from torchmil.localization.mask_model import MaskModel, resized
 from torchmil.localization.mask_training import fit_mask_model
 
-_RUNS = [("skin", "classic"), ("lung_he", "classic"), ("msrc", "classic"), ("glands", RESNET)]
+_RUNS = [
+    ("skin", "classic"),
+    ("lung_he", "classic"),
+    ("msrc", "classic"),
+    ("glands", RESNET),
+    ("lung_he", DINO),
+    ("msrc", DINO),
+]
 _NAME_PARTS = {"skin": 3, "glands": 2, "lung_he": 1, "msrc": None}  # that name an image's field
 
 # What to put in the place of which name, to do without something.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchmil.bags.layouts import RegionMap, enlarge
 from torchmil.extraction import View
-from torchmil.features.glass import glass
+from torchmil.features.glass import white_and_stained
 from torchmil.kernels.color import rgb_to_luv
 from torchmil.localization.head.network import CELL
 from torchmil.localization.labelling import best_terms
@@ -102,13 +102,15 @@ class ImageMap(PictureMap):
             if model.network is not None:
                 maps = model.maps(self._cells, (rows, columns))
                 scores = model.join(scores, model.logits(pixels, maps))
-            if model.projection is not None:
-                scores = resized(smooth_by_features(F.avg_pool2d(scores, _FINER), maps), *grid)
             small = resized(pixels, *grid)[None]
+            white, stained = white_and_stained(small)
+            # To a backbone, one tissue looks much like the next, so smoothing would blur their border.
+            if model.projection is not None and not stained:
+                scores = resized(smooth_by_features(F.avg_pool2d(scores, _FINER), maps), *grid)
             colour = rgb_to_luv(small)[0].flatten(1).T.contiguous()
             scores = _without_halo(scores.cpu(), colour)
             if model.settings.glass_is_none:
-                scores = _without_bare_glass(scores, glass(small)[0])
+                scores = _without_bare_glass(scores, (white & stained)[0])
         self._scores = self._among_earned(scores.cpu(), colour)
         return self._scores
 

@@ -90,7 +90,9 @@ def _split_cells(table: Table, used: list[int], named: bool) -> dict[str, list[s
         whole = [cell for cell in cut if numbers or not set(terms_in[cell]) <= cells.keys()]
         return terms_in | {cell: [cell] for cell in whole}
     if numbers or key not in _PLURAL_HEADERS:
-        advice = "write a decimal point" if numbers else "keep its commas with --task classes, or a ; at its end"
+        advice = (
+            "write a decimal point" if numbers else "keep its commas with --task classes, or a ; at its end"
+        )
         table.warn(
             f"{cut[0]!r} in {header!r} is read as the terms {listing(terms_in[cut[0]])}; "
             f"if it is one, {advice}"
