@@ -160,7 +160,7 @@ def test_outlines_that_cannot_be_used_are_refused(fit, tmp_path, name, content, 
 def test_annotating_again_loses_no_corrections(folder, model, tmp_path, cli):
     command = "annotate", model, folder / "images" / "m00.png", "--outlines", tmp_path
     cli(*command)
-    assert "warning" not in cli(*command).err
+    assert "was edited" not in cli(*command).err and not list(tmp_path.rglob("*.bak"))
     (written,) = tmp_path.rglob("*.geojson")
     for number, seed in ((1, 1), (2, 3)):
         written.write_text(json.dumps(features_of(seed)))

@@ -30,7 +30,8 @@ def cohort(tmp_path, monkeypatch):
 
 def patients_of(cohort):
     patients = {"slides": cohort / "slides.csv", "bag_by": "patient"}
-    return open_labelled(InputOptions([cohort / "slides"], cohort / "patients.csv", ["status"], **patients))
+    options = InputOptions([cohort / "slides"], cohort / "patients.csv", ["status"], **patients)
+    return open_labelled(options, "auto")
 
 
 def test_a_patients_bag_holds_the_instances_of_all_their_slides(cohort):

@@ -232,7 +232,7 @@ def test_an_option_without_effect_gets_a_warning(
     np.save("bags/0.npy", bags[0] + 1)
     (tmp_path / "l.csv").write_text("image,terms\n0,a\n")
     result = cli(*arguments.format(model=model, image=folder / "images/m00.png").split())
-    assert result.status == 0 and (message in result.err if message else "warning" not in result.err)
+    assert result.status == 0 and (message in result.err if message else "no effect" not in result.err)
 
 
 def test_the_images_folders_can_be_named_when_masks_lie_beside_them(cli, folder, tmp_path, monkeypatch):

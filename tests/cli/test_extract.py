@@ -87,7 +87,7 @@ def test_an_image_that_failed_extraction_is_left_out_of_fitting(cli, folder, tmp
     options = ("--labels", folder / "labels.csv", "--learner", "citation-knn", "--out", tmp_path / "m")
     fitted = cli("fit", bags, *options)
     assert fitted.status == 2 and "'m03.png' could not be read" in fitted.err and "from 29 bags" in fitted.out
-    with pytest.raises(torchmil.InputError, match="other features"):
+    with pytest.raises(torchmil.InputError, match="the encoder 'dwt', not 'lbp'"):
         torchmil.Annotator(features="lbp").fit(bags, folder / "labels.csv")
 
 

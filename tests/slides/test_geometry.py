@@ -25,6 +25,7 @@ GLASS, PINK, PURPLE = (243, 241, 243), (225, 150, 195), (110, 60, 150)
 SIZE = (512, 384)  # microns
 LESION = (128, 64, 320, 256)
 TILE = 32  # microns
+SCALES = (0.4, 0.5, 0.8, 1.0)
 BOTH = ("--features", "color_moments", "--learner", "linear-probe", "--mask-steps", 0)
 
 
@@ -34,6 +35,14 @@ def section(mpp, lesion=LESION):
     for (left, top, right, bottom), colour in (((32, 32, 480, 352), PINK), (lesion, PURPLE)):
         pixels[round(top / mpp) : round(bottom / mpp), round(left / mpp) : round(right / mpp)] = colour
     return (pixels + np.random.default_rng(0).integers(-2, 3, pixels.shape)).astype(np.uint8)
+
+
+def fields_of(mpp, tile):
+    """Some random fields of a section that was scanned at that scale."""
+    size = np.multiply(SIZE, tile) // TILE
+    pixels = np.asarray(Image.fromarray(section(mpp)).resize(size.tolist(), Image.Resampling.BILINEAR))
+    corners = np.random.default_rng(0).integers(0, size - tile, (40, 2))
+    return [pixels[y : y + tile, x : x + tile] for x, y in corners]
 
 
 def write_plain(path, pixels, mpp):
@@ -59,12 +68,9 @@ def models(training, device):
         tiling = Tiling(TILE / tile, tile)
         options = {"features": "color_moments", "learner": LinearProbe(), "mask_steps": 0, "device": device}
         if swept:
-            pixels = section(TILE / tile)
-            corners = np.random.default_rng(0).integers(0, np.subtract(pixels.shape[:2], tile), (120, 2))
-            fields = [pixels[y : y + tile, x : x + tile] for y, x in corners]
+            fields = [field for mpp in SCALES for field in fields_of(mpp, tile)]
             terms = [["lesion"] * bool((field[..., 0] < 150).mean() > 0.5) for field in fields]
             model = Annotator(NCut(2), task="terms", **options).fit(fields, terms)
-            model.region_model_ = None  # the noise of these sections differs with their scale
             return model.set_params(tiling=tiling)
         model = Annotator(tiling=tiling, **options).fit(training, training.parent / "labels.csv")
         model.known_instances_ = None  # these sections are all alike, so any border would be unfamiliar
@@ -103,7 +109,7 @@ THEIRS = ["trident", "their clam", "stamp 2"]
 @settings(max_examples=4, phases=[Phase.generate])
 @given(
     corner=st.tuples(st.integers(1, 900), st.integers(1, 700)),
-    mpp=st.sampled_from([0.4, 0.5, 0.8, 1.0]),
+    mpp=st.sampled_from(SCALES),
     tile=st.sampled_from([16, 32]),
 )
 def test_a_lesion_comes_back_at_its_place(models, kind, corner, mpp, tile):

@@ -94,9 +94,8 @@ def fat(side, cell):
 def test_fat_is_tissue(tmp_path, tiling):
     tiles = kept(scanned(tmp_path / "s.tif", on_glass(fat(768, 80), side=1280)), tiling)
     starts = range(256, 1024, tiling.size)
-    assert (
-        set(product(starts[1:-1], repeat=2)) <= tiles <= set(product(starts, repeat=2))
-    )  # the rim is cut open
+    inside_the_rim = set(product(starts[1:-1], repeat=2))
+    assert inside_the_rim <= tiles <= set(product(starts, repeat=2))
 
 
 def test_very_pale_tissue_without_any_glass_is_kept(tmp_path):

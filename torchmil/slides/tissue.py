@@ -55,9 +55,8 @@ def find_tissue(overview: np.ndarray, *, keep_ink: bool = False, mpp: float | No
     balanced = [(plane * np.float32(255 / g)).astype(np.int16) for plane, g in zip(planes, glass)]
     high, low = _extremes(balanced)
     coloured = (high - low >= _LEAST_COLOUR) & (lightest - darkest >= _LEAST_COLOUR - 2) & (low < 246)
-    coloured &= (high - low >= (255 - low) // 10) | darkly_stained(
-        *planes
-    )  # a dark grey is never quite neutral
+    more_than_grey = high - low >= (255 - low) // 10  # a dark grey is never quite neutral
+    coloured &= more_than_grey | darkly_stained(*planes)
     plain = smooth(overview)
     coloured &= ~(plain & _is_tinted_like(glass, planes))
     if not keep_ink:
@@ -103,13 +102,16 @@ def _fat(red: np.ndarray, green: np.ndarray, cell: int) -> np.ndarray:
     """
     darker = ndimage.maximum_filter(green, 5) - green
     walls = (red - green >= 3) & (green <= 251) & ((darker >= 4) | (green < 235))
-    mended = _close(np.pad(walls, cell), cell // 2)
-    holes, _ = ndimage.label(~mended)
-    net = mended | (np.bincount(holes.ravel()) <= (3 * cell) ** 2)[holes] & (holes != holes[0, 0])
-    net = net[cell:-cell, cell:-cell]
+    thick = _grow(np.pad(walls, cell), cell // 2)
+    holes, _ = ndimage.label(~thick)
+    is_cell = np.bincount(holes.ravel()) <= (3 * cell) ** 2
+    is_cell[holes[0, 0]] = False  # the outside
+    net = _shrink(thick | is_cell[holes], cell // 2)[cell:-cell, cell:-cell]
     mostly_empty = _local_share(net & ~walls, 2 * cell) > 0.5
     walled = _local_share(walls, 2 * cell) > 0.03  # scattered dust is not
-    return net & _grow(_open(mostly_empty & walled, cell), 3 * cell)
+    fat = net & _grow(_open(mostly_empty & walled, cell), 3 * cell)
+    with_cut_cells = _close(np.pad(fat, 2 * cell), 3 * cell // 2)  # those at the rim lie open
+    return with_cut_cells[2 * cell : -2 * cell, 2 * cell : -2 * cell]
 
 
 def _glowing(lightest: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchmil.bags.geometry import MPP_AT_1X, SlideGeometry
+from torchmil.bags.geometry import MPP_AT_1X, Bounds, SlideGeometry
 
 _FIRST_STAMP = 256.0, 224  # STAMP 1's tiles, in microns and in the pixels that its coordinates count
 
@@ -42,48 +42,57 @@ def _numbers(attributes: Mapping[str, Any], *keys: str) -> list[float]:
     return found
 
 
+def _number(attributes: Mapping[str, Any], *keys: str) -> float | None:
+    return next(iter(_numbers(attributes, *keys)), None)
+
+
 def _text(attributes: Mapping[str, Any], *keys: str) -> str | None:
-    found = next(
-        (each for key in keys if isinstance(each := attributes.get(key), str | bytes) and each), None
-    )
-    return found.decode(errors="replace") if isinstance(found, bytes) else found and str(found)
+    for value in map(attributes.get, keys):
+        if isinstance(value, str | bytes) and value:
+            return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return None
 
 
 def read_geometry(attributes: Mapping[str, Any], coords: np.ndarray | None = None) -> TileGeometry:
     """From the attributes of a file's root, features and coordinates, taken together."""
-
-    def number(*keys: str) -> float | None:
-        return next(iter(_numbers(attributes, *keys)), None)
-
-    size = number("tile_size_px", "patch_size")
-    pixels = round(size) if size else None
+    stated_size = _number(attributes, "tile_size_px", "patch_size")
+    size = round(stated_size) if stated_size else None
     bounds: Any = tuple(map(int, attributes.get("level0_bounds", ()))) or None
     unit = _text(attributes, "unit")
-    if unit in ("um", "µm", "μm") or (unit is None and number("tile_size_um")):
-        side = number("tile_size_um", "tile_size")  # the second is its name before STAMP 2.1
-        return TileGeometry(side, pixels, side and size and side / size, SlideGeometry(bounds=bounds), 1.0)
-    if attributes.get("dataset") == "feats" and size is None and _is_first_stamp(number("tile_size"), coords):
-        side, pixels = _FIRST_STAMP
-        return TileGeometry(pixels, pixels, side / pixels, microns=side / pixels)
+    if unit in ("um", "µm", "μm") or (unit is None and _number(attributes, "tile_size_um")):
+        side = _number(attributes, "tile_size_um", "tile_size")  # the second is its name before STAMP 2.1
+        mpp = side / size if side and size else None
+        return TileGeometry(side, size, mpp, SlideGeometry(bounds=bounds), microns=1.0)
+    may_be_stamp = attributes.get("dataset") == "feats" and size is None
+    if may_be_stamp and _is_first_stamp(_number(attributes, "tile_size"), coords):
+        side, size = _FIRST_STAMP
+        return TileGeometry(size, size, side / size, microns=side / size)
+    return _in_pixels(attributes, size, bounds)
 
-    # CLAM describes the level that it cut from.
-    downsample = number("downsample") or (None if number("patch_level") else 1.0)
-    full = number("level0_magnification")
-    target = number("target_magnification")
+
+def _in_pixels(attributes: Mapping[str, Any], size: int | None, bounds: Bounds | None) -> TileGeometry:
+    """CLAM describes the level that it cut from, and TRIDENT the magnifications."""
+    downsample = _number(attributes, "downsample") or (None if _number(attributes, "patch_level") else 1.0)
+    full = _number(attributes, "level0_magnification")
+    target = _number(attributes, "target_magnification")
     if full and target:
         downsample = full / target
-    extent = number("patch_size_level0") or (size * downsample if size and downsample else None)
+    extent = _number(attributes, "patch_size_level0") or (size * downsample if size and downsample else None)
+    true_mpp = _number(attributes, "level0_mpp")
+    slide_mpp = true_mpp or (MPP_AT_1X / full if full else None)
+    mpp = MPP_AT_1X / target if target else None
+    if slide_mpp and extent and size:
+        mpp = slide_mpp * extent / size
+    slide = SlideGeometry(_slide_size(attributes, downsample), slide_mpp, slide_mpp != true_mpp, bounds)
+    return TileGeometry(extent, size, mpp, slide)
+
+
+def _slide_size(attributes: Mapping[str, Any], downsample: float | None) -> tuple[int, int] | None:
     sides = _numbers(attributes, "level0_width", "level0_height")
     if not sides and downsample:
         factors = (_numbers(attributes, "downsample") or [downsample]) * 2
         sides = [side * factor for side, factor in zip(_numbers(attributes, "level_dim"), factors)]
-    true_mpp = number("level0_mpp")
-    slide_mpp = true_mpp or (MPP_AT_1X / full if full else None)
-    mpp = slide_mpp * extent / size if slide_mpp and extent and size else target and MPP_AT_1X / target
-    slide_size = (round(sides[0]), round(sides[1])) if len(sides) == 2 else None
-    return TileGeometry(
-        extent, pixels, mpp, SlideGeometry(slide_size, slide_mpp, slide_mpp != true_mpp, bounds)
-    )
+    return (round(sides[0]), round(sides[1])) if len(sides) == 2 else None
 
 
 def _is_first_stamp(tile_size: float | None, coords: np.ndarray | None) -> bool:
