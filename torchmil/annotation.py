@@ -39,6 +39,9 @@ class Annotation:
         unfamiliar: whether the input is blank, or unlike anything in training. Its mask is then empty.
         located: what draws its masks, if the model has more to go on than ``region_scores``.
         parts: for a patient, an annotation for each file. Each has the patient's terms, and its own maps.
+        answer: for an outcome, the number, grade or risk, and then its interval, probabilities or survival.
+            Its one term is then the outcome's name. Regions that score above 0.5 raise the answer and make
+            up the mask, and those below lower it.
     """
 
     name: str
@@ -54,6 +57,7 @@ class Annotation:
     unfamiliar: bool = field(default=False, repr=False, kw_only=True)
     located: PictureMap | TileMapper | None = field(default=None, repr=False, kw_only=True)
     parts: tuple["Annotation", ...] = field(default=(), repr=False, kw_only=True)
+    answer: dict[str, Any] | None = field(default=None, repr=False, kw_only=True)
 
     @cached_property
     def _map(self) -> PictureMap | SlideMap | None:
@@ -133,7 +137,9 @@ class Annotation:
     @cached_property
     def not_outlined(self) -> list[str]:
         """The terms that were given, but that no place in the mask has. Trust these calls less."""
-        return [] if self.areas is None else [term for term in self.terms if not self.areas[term]]
+        return (
+            [] if self.answer or self.areas is None else [term for term in self.terms if not self.areas[term]]
+        )
 
     def outlines(self) -> dict[str, Any]:
         """The `mask` as a GeoJSON FeatureCollection, in full-resolution pixels as QuPath counts them."""
@@ -171,7 +177,7 @@ def overlay(annotation: Annotation, *, side: int | None = 640) -> Image.Image:
     """The image with its `mask` drawn as outlines with a light fill, and a legend.
 
     A dot marks the region that did most to earn each term. The legend gives each term's confidence, and
-    its share of the image.
+    its share of the image. An outcome gets its `heat_map` instead.
 
     Args:
         annotation: of an image; or of a slide, which gets its heat maps beside the outlines.
@@ -179,11 +185,15 @@ def overlay(annotation: Annotation, *, side: int | None = 640) -> Image.Image:
     """
     if annotation.slide_map is not None:
         return slide_overlay(annotation.slide_map, _caption(annotation), side)
+    if annotation.answer:
+        return heat_map(annotation, annotation.terms[0], side=side)
     return image_overlay(annotation.localizer, _caption(annotation), side)
 
 
 def heat_map(annotation: Annotation, term: str, *, side: int | None = 640) -> Image.Image:
     """The image coloured by one term's `term_map`, dark at 0 and bright at 1, with a colour bar.
+
+    For an outcome, red raises the answer and blue lowers it.
 
     Args:
         annotation: of an image or a slide.
@@ -193,8 +203,10 @@ def heat_map(annotation: Annotation, term: str, *, side: int | None = 640) -> Im
     caption = _caption(annotation)
     if annotation.slide_map is not None:
         return slide_panels(annotation.slide_map, caption, [term], side)
-    return image_heat_map(annotation.localizer, caption.column(term), side)
+    return image_heat_map(annotation.localizer, caption, term, side)
 
 
 def _caption(annotation: Annotation) -> Caption:
-    return Caption(annotation.name, annotation.terms, annotation.scores, annotation.unfamiliar)
+    return Caption(
+        annotation.name, annotation.terms, annotation.scores, annotation.unfamiliar, annotation.answer
+    )

@@ -5,7 +5,7 @@ from sklearn import metrics
 from torchmil import InputError
 from torchmil.evaluation import bootstrap, score_classes, score_terms, summarize
 from torchmil.evaluation.bootstrap import Bootstrap
-from torchmil.measures.weighted import Outcomes, class_measures, term_measures, top_k_measures
+from torchmil.measures.weighted import Answers, class_measures, term_measures, top_k_measures
 
 
 def by_scikit_learn(truth, confidence):
@@ -38,8 +38,8 @@ def test_weights_give_the_scores_of_the_resamples_with_ties_unknowns_and_rare_te
     confidence = rng.random((40, 5)).round(1)
     truth = np.where(rng.random((40, 5)) < 0.2, np.nan, rng.random((40, 5)) < confidence)
     truth[:, 3], truth[:, 4] = np.arange(40) == 7, 0
-    outcomes, (weights, draws) = Outcomes(truth, confidence, confidence > 0.6), resamples(40, 12)
-    found = term_measures(outcomes, weights)
+    answers, (weights, draws) = Answers(truth, confidence, confidence > 0.6), resamples(40, 12)
+    found = term_measures(answers, weights)
     assert len({7 in rows for rows in draws}) == 2
     for r, rows in enumerate(draws):
         expected = by_scikit_learn(truth[rows], confidence[rows])
@@ -55,7 +55,7 @@ def test_class_and_top_k_measures_equal_scikit_learns_on_the_resamples():
     truth, top = np.eye(4)[true], (-confidence).argsort().argsort() < 2
     weights, draws = resamples(30, 10)
     found = class_measures(truth, confidence, weights) | top_k_measures(
-        Outcomes(truth, confidence, top), weights
+        Answers(truth, confidence, top), weights
     )
     for r, rows in enumerate(draws):
         pair = true[rows], confidence[rows].argmax(1)

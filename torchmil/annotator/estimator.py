@@ -1,9 +1,10 @@
 """The Annotator, which is the public face of fitting, predicting and deciding."""
 
 import html
+import os
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,18 +14,22 @@ from sklearn.exceptions import NotFittedError
 
 from torchmil.annotation import Annotation
 from torchmil.annotator import deciding, fitting
+from torchmil.annotator.covariates import Covariate, by_position, labels_with_covariates, with_covariates
 from torchmil.annotator.exemplars import Exemplar, find_exemplars
 from torchmil.annotator.known_patients import KnownPatients
 from torchmil.annotator.lesions import lesion_column
 from torchmil.annotator.mask_fitting import MaskFit
 from torchmil.annotator.model import Model, read_model, write_model
 from torchmil.annotator.predicting import Predictor
-from torchmil.annotator.sweeping import Sweep
+from torchmil.annotator.preparing import prepare_for, slide_tiling
 from torchmil.decisions.known_instances import KnownInstances
 from torchmil.errors import InputError, OnError, check_count, reraise
 from torchmil.extraction import Batch, Stages
 from torchmil.identity import Origin, check_bags
 from torchmil.io.atomic import PathLike
+from torchmil.io.labels import read_labels
+from torchmil.learners.core.base import Learner
+from torchmil.learners.core.reading import Reading
 from torchmil.localization.mask_model import MaskModel
 from torchmil.localization.region_model import RegionModel
 from torchmil.released import RENAMED_ATTRIBUTES
@@ -32,9 +37,11 @@ from torchmil.runtime import Device, resolve_device
 from torchmil.runtime.progress import Progress
 from torchmil.slides.tiling import Tiling
 from torchmil.sources import Source, as_source
+from torchmil.sources.labelled import Labelled, as_labels
 
-# The parts of a `Model` that an Annotator keeps as fitted attributes, with an underscore at the end.
-_FITTED = [name for name in Model._fields if name not in ("seed", "top_k", "lesion")]
+_SETTINGS = ("seed", "top_k", "lesion", "sensitivity")
+# The other parts of a `Model`, which an Annotator keeps as fitted attributes, with an underscore at the end.
+_FITTED = [name for name in Model._fields if name not in _SETTINGS]
 
 
 class Annotator(BaseEstimator):
@@ -53,7 +60,9 @@ class Annotator(BaseEstimator):
             that was fitted on images, it applies that model across each slide.
         stain: whether to normalise the haematoxylin and eosin of each image, or with a tiling of each slide.
         task: "terms" gives an image any number of terms, and "classes" exactly one. "auto" takes classes
-            when there are two or more terms and every labelled image has exactly one.
+            when there are two or more terms and every labelled image has exactly one. The outcomes are
+            "regression" for numbers, "ordinal" for grades, and "survival" for pairs of a time and an event.
+        sensitivity: if given, each term's or class's threshold is the one that finds this share of its cases.
         top_k: if given, every image gets this many terms, whatever the thresholds. Rare terms are favoured.
         lesion: a class that a slide gets if one solid patch of it has that class, whatever the majority says.
             It applies when a model that was fitted on images goes across slides.
@@ -66,8 +75,9 @@ class Annotator(BaseEstimator):
         progress: whether to show progress bars; by default, only if stderr is a terminal.
 
     Attributes:
-        terms_: the terms, in column order.
-        task_: "terms" or "classes".
+        terms_: the terms, in column order. An outcome has one, which is its name.
+        task_: the task that was fitted.
+        covariates_: the named columns that it needs for each input, if there are any.
         thresholds_: the confidence that each term needs. Assign to it to trade precision for recall.
             Classes go by the highest confidence instead, until you assign to it.
         by_threshold_: whether you have assigned to ``thresholds_``.
@@ -87,6 +97,8 @@ class Annotator(BaseEstimator):
     exemplars_: list[Exemplar]
     # Pickles of earlier releases lack some of these.
     task_ = "terms"
+    covariates_: Sequence[Covariate] = ()
+    read_with_: dict[str, Any] | None = None
     by_threshold_ = False
     origin_: Origin | None = None
     region_model_: RegionModel | None = None
@@ -104,6 +116,7 @@ class Annotator(BaseEstimator):
         stain: bool = False,
         task: str = "auto",
         top_k: int | None = None,
+        sensitivity: float | None = None,
         lesion: str | None = None,
         mask_steps: int | None = None,
         size: int = 384,
@@ -122,6 +135,7 @@ class Annotator(BaseEstimator):
         self.progress = progress
         self.task = task
         self.top_k = top_k
+        self.sensitivity = sensitivity
         self.tiling = tiling
         self.stain = stain
         self.lesion = lesion
@@ -136,11 +150,14 @@ class Annotator(BaseEstimator):
         masks: PathLike | None = None,
         mask_values: PathLike | None = None,
         on_error: OnError | None = None,
+        covariates: Any = None,
+        grades: Sequence[Any] | None = None,
         **training: Any,
     ) -> Self:
         """Learn from one list of terms per image, or from `Labels`, a table's path or a dict by image name.
 
         Those three are matched to files by name. Images in memory have no names, and go by position.
+        For an outcome, ``terms`` has each image's number, grade, or time and event, with NaN for unknown.
 
         Args:
             groups: one name per entry of ``terms``, such as a patient; inner folds never split a group.
@@ -149,11 +166,16 @@ class Annotator(BaseEstimator):
             mask_values: a table of ``value,term`` for the values of PNG masks, or for outlines' classes.
             on_error: called with the position and the error of each unreadable image, which is then
                 left out. Without it, the error is raised.
+            covariates: what is known beside the image, such as age and stage: the headers of some of the
+                table's columns; or, with a row per entry of ``terms``, a matrix or a dict of columns.
+                Predictions then take the matrix or the dict too, or a table that lists the images.
+            grades: those of an ordinal outcome from the lowest to the highest, if that is not evident.
             training: ``validation``, ``patience``, ``callback``, ``checkpoint`` and ``distributed``, for the
                 learner's ``fit``. Here ``validation`` is a pair ``(images, terms)``, or a share.
         """
         source = as_source(images).tiled(self.tiling)
-        labelled = source.pair(terms, groups, self.task)
+        labels, columns = with_covariates(as_labels(terms, self.task, grades), covariates)
+        labelled = source.pair(labels, groups)
         if (self.tiling or self.stain) and not source.has_pixels and source.extractor is None:
             warnings.warn(
                 f"{source.where}: already holds bags, so tiling and stain have no effect", stacklevel=2
@@ -162,6 +184,7 @@ class Annotator(BaseEstimator):
         check_count("top_k", self.top_k, optional=True)
         lesion_column(self.lesion, task.name, labelled.labels.terms)
         learner = fitting.new_learner(self.learner, self.seed, resolve_device(self.device))
+        fitting.check_able(learner, task, labels)
         fitting.check_training(learner, training)
         stages = Stages(**{name: getattr(self, name) for name in Stages._fields})
         extractor = source.new_extractor(stages)
@@ -171,9 +194,9 @@ class Annotator(BaseEstimator):
         origin = source.common_origin(labelled.positions)
         if isinstance(training.get("validation"), tuple | list):
             held_out, truth = training["validation"]
-            held_out = as_source(held_out).tiled(_slide_tiling(extractor, self.tiling))
+            held_out = as_source(held_out).tiled(slide_tiling(extractor, self.tiling))
             held_out = held_out.through(extractor, self.progress)
-            held = held_out.pair(truth, task=self.task)
+            held = held_out.pair(as_labels(truth, labels.task or self.task, labels.grades or None))
             check_bags("the validation set", held_out.common_origin(held.positions), origin)
             training["validation"] = fitting.gather_validation(held_out, held, labelled.labels, patients)
         positions, bags = source.gather(labelled.positions, on_error or reraise)
@@ -181,7 +204,9 @@ class Annotator(BaseEstimator):
         model = fitting.fit_model(learner, bags, labels, groups, task, self.seed, extractor, **training)
         model = model._replace(mask_model=mask_fit.fit(model, positions))
         exemplars = find_exemplars(learner, source, positions)
-        return self._keep(model._replace(exemplars=exemplars, origin=origin, patients=patients))
+        return self._keep(
+            model._replace(exemplars=exemplars, origin=origin, patients=patients, covariates=columns)
+        )
 
     @classmethod
     def from_model(cls, model: Model) -> Self:
@@ -189,14 +214,8 @@ class Annotator(BaseEstimator):
         names = () if model.extractor is None else ("segmenter", "features", "size", "tiling", "stain")
         stages = {name: getattr(model.extractor, name) for name in names}
         learner = clone(model.learner, safe=False)
-        annotator = cls(
-            **stages,
-            learner=learner,
-            seed=model.seed,
-            task=model.task,
-            top_k=model.top_k,
-            lesion=model.lesion,
-        )
+        settings = {name: getattr(model, name) for name in _SETTINGS}
+        annotator = cls(**stages, **settings, learner=learner, task=model.task)
         return cls._keep(annotator, model)
 
     def _keep(self, model: Model) -> Self:
@@ -215,6 +234,9 @@ class Annotator(BaseEstimator):
 
     @thresholds_.setter
     def thresholds_(self, values: Any) -> None:
+        if model_of(self).kind.is_outcome:
+            raise InputError(f"thresholds are for terms and classes, and not for {self.task_}")
+        self.sensitivity = None
         count = len(self.thresholds_)
         given = np.asarray(values, dtype=np.float32)
         if given.shape not in ((), (count,)) or not ((given >= 0) & (given <= 1)).all():
@@ -231,52 +253,86 @@ class Annotator(BaseEstimator):
         """`predict_sets`, for ``(images, terms)`` confidences that you already have."""
         return deciding.sets(model_of(self), confidences, coverage)
 
-    def predict_proba(self, images: Any) -> np.ndarray:
-        """``(images, terms)`` confidences."""
-        source, predictor = prepare(self, images)
+    def predict_values(self, images: Any, *, covariates: Any = None) -> np.ndarray:
+        """`predict_proba` for terms and classes. For an outcome, ``(images, 1)`` numbers or scores."""
+        source, predictor = prepare(self, images, covariates)
         return self._confidences(source, predictor, range(len(source)))
 
     def _confidences(self, source: Source, predictor: Predictor, positions: Sequence[int]) -> np.ndarray:
         parts = [np.zeros((0, len(self.terms_)), dtype=np.float32)]
         for batch in source.stream(positions, reraise, "annotating"):
             predictor.check(source, batch)
-            parts.append(predictor.confidences(batch.bags))
+            parts.append(predictor.confidences(batch.bags, batch.positions))
         return np.concatenate(parts)
 
-    def predict(self, images: Any) -> np.ndarray:
-        """``(images, terms)`` of 0 and 1, as `decide` chooses."""
-        return self.decide(self.predict_proba(images)).astype(np.int64)
+    def _read(self, images: Any, covariates: Any, reading: Callable[[np.ndarray], Any]) -> np.ndarray:
+        """What the learner makes of the values. It is tried first, so that an error comes at once."""
+        reading(np.zeros((0, 1), dtype=np.float32))
+        return reading(self.predict_values(images, covariates=covariates))
 
-    def predict_sets(self, images: Any, coverage: float = 0.9) -> list[list[str]]:
+    def predict_proba(self, images: Any, *, covariates: Any = None) -> np.ndarray:
+        """``(images, terms)`` confidences, or for an ordinal outcome ``(images, grades)``."""
+        if model_of(self).kind.is_outcome:
+            return self._read(images, covariates, self.learner_.reading.probabilities)
+        return self.predict_values(images, covariates=covariates)
+
+    def predict(self, images: Any, *, covariates: Any = None) -> np.ndarray:
+        """``(images, terms)`` of 0 and 1, as `decide` chooses; or each image's number, grade or risk."""
+        if model_of(self).kind.is_outcome:
+            return self._read(images, covariates, self.learner_.reading.answers)
+        return self.decide(self.predict_values(images, covariates=covariates)).astype(np.int64)
+
+    def predict_interval(self, images: Any, coverage: float = 0.9, *, covariates: Any = None) -> np.ndarray:
+        """``(images, 2)``: the lowest and the highest number or grade, with the truth between that often."""
+        return self._read(images, covariates, partial(_reading(self).intervals, coverage=coverage))
+
+    def predict_survival(self, images: Any, times: Any, *, covariates: Any = None) -> np.ndarray:
+        """``(images, len(times))``: the probability that there has been no event by each time."""
+        return self._read(images, covariates, partial(_reading(self).survival, times=times))
+
+    def predict_sets(self, images: Any, coverage: float = 0.9, *, covariates: Any = None) -> list[list[str]]:
         """One list of terms per image, most confident first, by conformal prediction.
 
         For classes, a list holds the true one with probability ``coverage``. For terms, it holds that
         share of the true ones on average. This assumes that new images are drawn like the training images.
         """
-        source, predictor = prepare(self, images)
-        predictor.check_decisions(coverage)
+        self.sets_from(np.zeros((0, len(model_of(self).terms))), coverage)
+        source, predictor = prepare(self, images, covariates)
+        predictor.ask_for(coverage)
         return self.sets_from(self._confidences(source, predictor, range(len(source))), coverage)
 
-    def score(self, images: Any, terms: Any) -> float:
-        """Accuracy for classes, and otherwise mean average precision. ``terms`` is as in `fit`."""
-        source, predictor = prepare(self, images)
-        positions, labels, _ = source.pair(terms, task=self.task_)
-        confidences = self._confidences(source, predictor, positions)
-        return predictor.task.score(labels.matrix_for(self.terms_), confidences)
+    def score(self, images: Any, terms: Any, *, covariates: Any = None) -> float:
+        """As a learner's ``score``, such as the accuracy or the C-index. The arguments are as in `fit`."""
+        source, predictor, labelled = prepare_labelled(self, images, terms, None, covariates)
+        confidences = self._confidences(source, predictor, labelled.positions)
+        task = predictor.task
+        found = self.learner_.reading.chosen(confidences) if task.is_outcome else confidences
+        return task.score(task.truth(labelled.labels, self.terms_), found)
 
-    def annotate(self, images: Any, *, on_error: OnError | None = None) -> list[Annotation]:
+    def annotate(
+        self, images: Any, *, on_error: OnError | None = None, covariates: Any = None
+    ) -> list[Annotation]:
         """One `Annotation` per image. ``on_error`` is as in `fit`."""
-        return list(self.iter_annotate(images, on_error=on_error))
+        return list(self.iter_annotate(images, on_error=on_error, covariates=covariates))
 
-    def iter_annotate(self, images: Any, *, on_error: OnError | None = None) -> Iterator[Annotation]:
+    def iter_annotate(
+        self, images: Any, *, on_error: OnError | None = None, covariates: Any = None
+    ) -> Iterator[Annotation]:
         """The same as `annotate`, one at a time and in flat memory."""
-        return (result for _, result in self.enumerate_annotations(images, on_error=on_error))
+        numbered = self.enumerate_annotations(images, on_error=on_error, covariates=covariates)
+        return (result for _, result in numbered)
 
     def enumerate_annotations(
-        self, images: Any, positions: Sequence[int] | None = None, *, on_error: OnError | None = None
+        self,
+        images: Any,
+        positions: Sequence[int] | None = None,
+        *,
+        on_error: OnError | None = None,
+        covariates: Any = None,
     ) -> Iterator[tuple[int, Annotation]]:
         """As `iter_annotate`, with each image's position, and for only the rising ``positions`` if given."""
-        source, predictor = prepare(self, images)
+        source, predictor = prepare(self, images, covariates)
+        predictor.ask_for(None)
         positions = range(len(source)) if positions is None else positions
         return predictor.annotate(source, source.stream(positions, on_error or reraise, "annotating"))
 
@@ -316,9 +372,11 @@ class Annotator(BaseEstimator):
         if self.extractor_ is not None:
             cut = self.extractor_.segmenter or self.tiling
             rows = {"regions": repr(cut), "features": ", ".join(self.extractor_.feature_names), **rows}
-        rows["terms (threshold)"] = ", ".join(
-            f"{t} ({cut:.2f})" for t, cut in zip(self.terms_, self.thresholds_)
-        )
+        if model_of(self).kind.is_outcome:
+            rows[self.task_] = self.terms_[0]
+        else:
+            cuts = zip(self.terms_, self.thresholds_)
+            rows["terms (threshold)"] = ", ".join(f"{term} ({cut:.2f})" for term, cut in cuts)
         cell = '<tr><th style="text-align:left">{}</th><td style="text-align:left">{}</td></tr>'
         body = "".join(cell.format(name, html.escape(text)) for name, text in rows.items())
         table = (
@@ -332,42 +390,34 @@ def model_of(annotator: Annotator) -> Model:
     if not hasattr(annotator, "learner_"):
         raise NotFittedError("this Annotator is not fitted yet: call fit first")
     parts = {name: getattr(annotator, f"{name}_") for name in _FITTED}
-    return Model(**parts, seed=annotator.seed, top_k=annotator.top_k, lesion=annotator.lesion)
+    return Model(**parts, **{name: getattr(annotator, name) for name in _SETTINGS})
 
 
-def prepare(annotator: Annotator, images: Any) -> tuple[Source, Predictor]:
-    """The images as a source that is ready to be read, and the predictor for its bags."""
+def prepare(annotator: Annotator, images: Any, covariates: Any = None) -> tuple[Source, Predictor]:
+    """`prepare_for` the Annotator's model."""
+    return prepare_for(model_of(annotator), images, covariates, annotator.tiling, annotator.progress)
+
+
+def prepare_labelled(
+    annotator: Annotator, images: Any, terms: Any, groups: Any = None, covariates: Any = None
+) -> tuple[Source, Predictor, Labelled]:
+    """As `prepare`, for the images that have labels. Named covariates are by default the labels' columns."""
     model = model_of(annotator)
-    lesion_column(model.lesion, model.task, model.terms)
-    tiling = _slide_tiling(model.extractor, annotator.tiling)
-    source = as_source(images).tiled(tiling)
-    fitted_on_images = model.extractor is not None and model.extractor.tiling is None
-    if fitted_on_images and tiling is not None and source.has_pixels:
-        sweep = Sweep(model, tiling)
-        return source.through(sweep, annotator.progress), sweep
-    return source.through(model.extractor, annotator.progress), Predictor(model)
-
-
-def _slide_tiling(extractor: Any, asked: Tiling | None) -> Tiling | None:
-    """How slides are to be read: as a model of tiles has it, with what ``asked`` says of the files."""
-    if extractor is None or extractor.tiling is None:
-        return asked
-    fitted = extractor.tiling
-    asked = asked or Tiling(**fitted.settings())
-    # Keeping more of a slide changes no tile's features.
-    kept = replace(
-        fitted,
-        keep_ink=fitted.keep_ink or asked.keep_ink,
-        min_tissue=min(fitted.min_tissue, asked.min_tissue),
+    if isinstance(terms, str | os.PathLike):
+        terms = read_labels(terms, **model.reading_of_tables)
+    labels = as_labels(terms, model.task, model.reading_of_tables.get("grades"))
+    source = as_source(images)
+    labelled = source.pair(
+        labels_with_covariates(labels, covariates, model.covariates, model.covariate_width), groups
     )
-    kept = kept.for_files_of(asked)
-    for key, value in replace(asked, stain=asked.stain or fitted.stain).settings().items():
-        if value != kept.settings()[key]:
-            raise InputError(
-                f"the model was fitted with {key}={kept.settings()[key]}, so it cannot take tiles with "
-                f"{key}={value}; leave that option out"
-            )
-    return kept
+    return (*prepare(annotator, source, by_position(labelled, len(source))), labelled)
+
+
+def _reading(annotator: Annotator) -> Reading:
+    learner = model_of(annotator).learner
+    if not isinstance(learner, Learner):
+        raise InputError(f"{type(learner).__name__} is no torchmil learner, so it has no outcome")
+    return learner.reading
 
 
 def load(

@@ -3,6 +3,7 @@
 import inspect
 import re
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from torchmil.learners.core.base import Learner
 from torchmil.learners.ensemble import Ensemble
 from torchmil.localization.region_model import fit_region_model, learner_factor
 from torchmil.sources import Labelled, Source
-from torchmil.tasks import Task, choose_task
+from torchmil.tasks import Outcome, Task, task_of_labels
 
 _MOST_GRADES = 6  # more whole numbers than this look like measurements
 
@@ -33,9 +34,12 @@ def task_for(name: str, labels: Labels) -> Task:
     """The task of that name, checked against the labels."""
     if not labels.terms:
         raise InputError("no image has any term, so there is nothing to learn")
-    if name == "auto":
+    if name == "auto" and labels.task is None:
         _check_for_measurements(labels)
-    return choose_task(name, labels.matrix, labels.images)
+    task = task_of_labels(name, labels)
+    if isinstance(task, Outcome):
+        task.check_learnable(task.truth(labels, labels.terms))
+    return task
 
 
 def _check_for_measurements(labels: Labels) -> None:
@@ -50,8 +54,8 @@ def _check_for_measurements(labels: Labels) -> None:
             continue
         message = (
             f"{labels.path}: the column {header!r} holds {len(numbers)} different numbers, such as "
-            f"{listing(numbers, 3)}, and each becomes a class of its own; put measurements into a few ranges "
-            "first, or confirm with --task classes or --task terms"
+            f"{listing(numbers, 3)}, and each becomes a class of its own; give --task regression for "
+            "measurements or --task ordinal for grades, or confirm with --task classes or --task terms"
         )
         if np.median((labels.matrix_for(numbers) == 1).sum(0)) <= 1 and len(numbers) > _MOST_GRADES:
             raise InputError(message)  # nothing can be learned from one example of each
@@ -66,6 +70,15 @@ def new_learner(learner: Any, seed: int, device: torch.device) -> Any:
     if isinstance(fresh, Learner):
         fresh.device = fresh.device or str(device)
     return fresh
+
+
+def check_able(learner: Any, task: Task, labels: Labels) -> None:
+    """Refuse a task or covariates that the learner cannot take, before the long work."""
+    if isinstance(learner, Learner):
+        learner.check_task(task)
+    elif task.is_outcome or labels.covariates is not None:
+        what = task.name if task.is_outcome else "covariates"
+        raise InputError(f"{type(learner).__name__} is no torchmil learner, so it cannot take {what}")
 
 
 def check_training(learner: Any, training: dict[str, Any]) -> None:
@@ -83,10 +96,10 @@ def check_training(learner: Any, training: dict[str, Any]) -> None:
 
 def gather_validation(
     source: Source, labelled: Labelled, training: Labels, patients: KnownPatients | None
-) -> tuple[Bags | DiskBags, np.ndarray]:
+) -> tuple[Bags | DiskBags, np.ndarray | Labels]:
     """The validation inputs and their labels, as a learner takes them."""
-    matrix = labelled.labels.matrix_for(training.terms)
-    if not (matrix == 1).any():
+    matrix = _by_position(labelled.labels) if training.task else labelled.labels.matrix_for(training.terms)
+    if isinstance(matrix, np.ndarray) and not (matrix == 1).any():
         raise InputError(f"validation: none of its images has any of the terms {listing(training.terms)}")
     if patients is not None:
         shared, whose = patients.among(labelled)
@@ -97,6 +110,11 @@ def gather_validation(
                 stacklevel=2,
             )
     return source.gather(labelled.positions, reraise).bags, matrix
+
+
+def _by_position(labels: Labels) -> Labels:
+    """Labels that are already in the order of their bags, so that nothing matches them by name again."""
+    return replace(labels, images=list(map(str, range(len(labels)))), path=None)
 
 
 def fit_model(
@@ -110,15 +128,20 @@ def fit_model(
     **training: Any,
 ) -> Model:
     """Fit the learner, and learn which bags are familiar. The masks are left to `MaskFit`."""
+    check_able(learner, task, labels)
     numbers = encode_groups(groups, len(labels))
-    options = training if numbers is None else training | {"groups": numbers}
+    given: dict[str, Any] = {"groups": numbers, "covariates": labels.covariates}
+    options = training | {name: value for name, value in given.items() if value is not None}
     if isinstance(learner, Learner):
         if "task" in inspect.signature(learner.fit).parameters:
             options["task"] = task.name
-        learner.fit(bags, labels.matrix, terms=labels.terms, **options)
+        learner.fit(
+            bags, _by_position(labels) if labels.task else labels.matrix, terms=labels.terms, **options
+        )
     else:
         learner.fit(bags.read_bags(slice(None)), labels.matrix, **options)
-    regions = fit_region_model(learner, bags, labels.matrix, numbers, seed)
+    marks = np.zeros_like(labels.matrix) if task.is_outcome else labels.matrix
+    regions = fit_region_model(learner, bags, marks, numbers, seed)
     known = None
     if regions is None and isinstance(learner, Learner):
         known = fit_known_instances(
@@ -126,10 +149,11 @@ def fit_model(
         )
     return Model(
         learner,
-        labels.terms,
+        task.names(labels.terms),
         extractor,
         seed=seed,
         task=task.name,
         region_model=regions,
         known_instances=known,
+        read_with=labels.read_with or None,
     )

@@ -48,6 +48,9 @@ class MaskFit:
             raise InputError("--masks and --mask-values go together")
         if masks is not None and not isinstance(learner, Learner):
             raise InputError(f"masks are learned with torchmil's learners, not with {type(learner).__name__}")
+        outcome = labelled.labels.task
+        if outcome and (masks is not None or steps):
+            raise InputError(f"--masks and --mask-steps teach where terms are, and do not apply to {outcome}")
         self.source = source
         self.steps = steps
         self.rng = np.random.default_rng(seed)
@@ -56,7 +59,8 @@ class MaskFit:
         self.outlined = None
         if masks is not None:
             self.outlined = Outlined(masks, table, source.parts, self.labels, labelled.labels.terms)
-        self.order = self._choose() if isinstance(learner, Learner) and source.has_places() else {}
+        has_masks = isinstance(learner, Learner) and source.has_places() and not outcome
+        self.order = self._choose() if has_masks else {}
         self.kept: list[Batch] = []
         source.parts.watch = self._keep
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchmil.annotator.covariates import Covariate
 from torchmil.annotator.exemplars import Exemplar
 from torchmil.annotator.known_patients import KnownPatients
 from torchmil.decisions.known_instances import KnownInstances
@@ -19,8 +20,10 @@ from torchmil.learners.core.files import restore_learner
 from torchmil.localization.mask_model import MaskModel, MaskSettings
 from torchmil.localization.region_model import RegionModel
 from torchmil.runtime import is_out_of_memory
+from torchmil.tasks import TASKS, Task
 
-_SETTINGS = ("seed", "task", "top_k", "by_threshold", "origin", "lesion")  # format 1 has only the first
+# Format 1 has only the first.
+_SETTINGS = ("seed", "task", "top_k", "by_threshold", "origin", "lesion", "sensitivity", "read_with")
 
 
 class Model(NamedTuple):
@@ -40,6 +43,27 @@ class Model(NamedTuple):
     mask_model: MaskModel | None = None  # without one, masks follow the rules of format 2
     known_instances: KnownInstances | None = None  # for bags whose instances are no regions
     lesion: str | None = None
+    sensitivity: float | None = None
+    covariates: Sequence[Covariate] = ()  # if they came as named columns
+    read_with: dict[str, Any] | None = None  # as in `Labels`
+
+    @property
+    def kind(self) -> Task:
+        """The task. That of an outcome is the learner's own, which knows the grades."""
+        task = TASKS[self.task]()
+        return self.learner.task if task.is_outcome else task
+
+    @property
+    def reading_of_tables(self) -> dict[str, Any]:
+        """The arguments with which `read_labels` reads a table as it read the training table."""
+        task = self.kind
+        grades = {"grades": task.classes.tolist()} if task.is_outcome and task.classes is not None else {}
+        return {"task": self.task, **(self.read_with or {}), **grades}
+
+    @property
+    def covariate_width(self) -> int:
+        """How many numbers its covariates make."""
+        return getattr(self.learner, "n_covariates", 0)
 
     @property
     def modules(self) -> dict[str, torch.nn.Module]:
@@ -68,6 +92,7 @@ def write_model(path: PathLike, model: Model) -> None:
         "extractor": model.extractor and files.describe(model.extractor),
         "exemplars": [exemplar._replace(picture=None)._asdict() for exemplar in model.exemplars],
         "masks": model.mask_model and asdict(model.mask_model.settings),
+        "covariates": [list(each) for each in model.covariates],
         "patient_columns": model.patients and model.patients.columns,
     }
     write_file(path, "annotator", record, tensors)
@@ -111,6 +136,7 @@ def _model(record: Record, tensors: dict[str, Tensor], segmenter: Any, features:
         **{name: record[name] for name in _SETTINGS if name in record},
         region_model=RegionModel(state) if (state := _within(tensors, "regions.")) else None,
         patients=patients,
+        covariates=[Covariate(*saved) for saved in record.get("covariates", ())],
         mask_model=mask_model,
         known_instances=KnownInstances(state) if (state := _within(tensors, "known.")) else None,
     )

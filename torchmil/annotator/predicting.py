@@ -1,7 +1,7 @@
 """From a source's bags to confidences and annotations. Every command predicts through this."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchmil.annotation import Annotation
-from torchmil.annotator.deciding import decide, ranked, sets
+from torchmil.annotator.deciding import answer_columns, decide, ranked, sets, verdicts
 from torchmil.annotator.model import Model
 from torchmil.bags import Bags, BagStore
 from torchmil.bags.layouts import RegionMap
@@ -20,13 +20,15 @@ from torchmil.extraction import Batch, View
 from torchmil.extraction.files import origin_of
 from torchmil.identity import Origin, check_bags
 from torchmil.learners.core.base import Learner
+from torchmil.learners.core.reading import as_times
 from torchmil.localization.image_map import ImageMap
 from torchmil.localization.picture_map import PictureMap
 from torchmil.localization.rule_masks import Localizer, Vote
+from torchmil.localization.signed_map import SignedMap
 from torchmil.localization.tile_map import TileMapper
 from torchmil.runtime.arrays import to_numpy
 from torchmil.sources import Source
-from torchmil.tasks import TASKS
+from torchmil.tasks import Survival
 
 
 class Scores(NamedTuple):
@@ -45,11 +47,20 @@ class Scores(NamedTuple):
 
 
 class Predictor:
-    """Runs a model's learner, and its model of regions, on bags."""
+    """Runs a model's learner, and its model of regions, on bags.
 
-    def __init__(self, model: Model) -> None:
+    For an outcome, the confidences are the one column of the learner's ``predict_values``.
+
+    Args:
+        covariates: a row for each position of the source, if the model needs any.
+    """
+
+    def __init__(self, model: Model, covariates: np.ndarray | None = None) -> None:
         self.model = model
-        self.task = TASKS[model.task]()
+        self.task = model.kind
+        self.covariates = covariates
+        self._coverage: float | None = None
+        self._times: Sequence[float] = ()
 
     def check(self, source: Source, batch: Batch) -> None:
         """Refuse bags of another width, and refuse or warn of those that were made in another way."""
@@ -69,24 +80,44 @@ class Predictor:
         extractor = self.model.extractor
         return (self.model.origin or {}) if extractor is None else origin_of(extractor)
 
-    def check_decisions(self, coverage: float | None) -> None:
-        """Refuse a ``top_k`` or a coverage that the model cannot give, before any input is read."""
+    def ask_for(self, coverage: float | None, times: Sequence[float] = ()) -> None:
+        """Refuse decisions that the model cannot give, before any input is read.
+
+        An outcome's answers will then have intervals of that coverage, or the survival at those times.
+        """
+        if times and self.model.task != Survival.name:
+            raise InputError(f"--times is for survival, and this model's task is {self.model.task}")
+        self._coverage = coverage
+        self._times = as_times(times).tolist()
         nothing = np.zeros((0, len(self.model.terms)))
-        decide(self.model, nothing)
-        if coverage is not None:
+        verdicts(self.model, nothing, coverage)
+        if coverage is not None and not self.task.is_outcome:
             sets(self.model, nothing, coverage)
 
-    def confidences(self, bags: Any) -> np.ndarray:
+    def answer_columns(self, confidences: np.ndarray) -> dict[str, list[Any]]:
+        """The headings of an outcome's answers, each with an entry per bag. Terms and classes have none."""
+        return (
+            answer_columns(self.model, confidences, self._coverage, self._times)
+            if self.task.is_outcome
+            else {}
+        )
+
+    def _given(self, positions: Any) -> dict[str, np.ndarray]:
+        """The learner's further arguments for those inputs."""
+        return {} if self.covariates is None else {"covariates": self.covariates[positions]}
+
+    def confidences(self, bags: Any, positions: Any) -> np.ndarray:
         """``(B, T)`` for bags in memory or on disk, without the work of scoring the instances."""
         learner = self.model.learner
         given = bags if isinstance(learner, Learner) else bags.read_bags(slice(None))
-        return self._link(learner.predict_proba(given), self._unfamiliar(bags))
+        predict = learner.predict_values if self.task.is_outcome else learner.predict_proba
+        return self._link(predict(given, **self._given(positions)), self._unfamiliar(bags))
 
     def scores(self, batch: Batch) -> Scores:
         bags = batch.bags
         learner = self.model.learner
         if isinstance(learner, Learner):
-            probabilities, instances = learner.predict_with_instances(bags)
+            probabilities, instances = learner.predict_with_instances(bags, **self._given(batch.positions))
         else:
             probabilities = learner.predict_proba(bags)
             instances = np.concatenate([to_numpy(part) for part in learner.instance_scores(bags)])
@@ -94,7 +125,8 @@ class Predictor:
         masks = self.model.mask_model
         prior = None if masks is None else masks.prior(batch.by_file, regions)
         if regions is not None:
-            instances = regions.refine(bags, instances, prior)
+            neutral = 0.5 if self.task.is_outcome else 0.0  # which an unfamiliar region gets
+            instances = neutral + regions.refine(bags, torch.as_tensor(instances) - neutral, prior)
         elif prior is not None:
             instances = (instances.to(prior.device) * prior[:, :-1]).sqrt()
         unfamiliar = self._unfamiliar(bags)
@@ -124,6 +156,7 @@ class Predictor:
             found = self.scores(batch)
             seen = self.seen_in_training(batch)
             terms = ranked(self.model, found.confidences, decide(self.model, found.confidences))
+            answers = self.answer_columns(found.confidences)
             coords = None if batch.bags.coords is None else to_numpy(batch.bags.coords)
             edges = [0, *batch.bags.host_sizes.cumsum()]
             for i, position in enumerate(batch.positions):
@@ -137,6 +170,7 @@ class Predictor:
                     seen_in_training=bool(seen[i]),
                     exclusive=self.task.exclusive,
                     unfamiliar=bool(found.unfamiliar[i]),
+                    answer={name: column[i] for name, column in answers.items()} or None,
                 )
                 prior = None if found.prior is None else found.prior[rows]
                 yield position, self._with_view(answer, batch.views[i], prior)
@@ -167,6 +201,8 @@ class Predictor:
         """What will make the input's map, when someone asks for it."""
         earned = [] if answer.unfamiliar else sorted(map(self.model.terms.index, answer.terms))
         masks = self.model.mask_model
+        if self.task.is_outcome and isinstance(view.layout, RegionMap):
+            return SignedMap(view.layout, answer.region_scores, earned, view.picture, view.original)
         if masks is None or prior is None:
             return self._by_rules(answer, view, earned)
         if isinstance(view.layout, RegionMap):

@@ -1,8 +1,10 @@
 """Apply a model that was fitted on images across a slide, field by field."""
 
 import warnings
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,6 +45,11 @@ class Sweep(Predictor):
             raise InputError(
                 "this model was fitted on images without stain normalisation, so it cannot use it; "
                 "leave out --stain, or fit it with that option"
+            )
+        if model.covariate_width:
+            raise InputError(
+                "this model was fitted on images with covariates, so it cannot go across slides; "
+                "fit one on the slides with --mpp"
             )
         super().__init__(model)
         self.lesion = lesions.lesion_column(model.lesion, model.task, model.terms)
@@ -85,16 +92,22 @@ class Sweep(Predictor):
     def check(self, source: Source, batch: Batch) -> None:
         """The fields were checked as they were annotated."""
 
-    def check_decisions(self, coverage: float | None) -> None:
-        super().check_decisions(coverage)
-        if coverage is not None:
+    def ask_for(self, coverage: float | None, times: Sequence[float] = ()) -> None:
+        super().ask_for(coverage, times)
+        if self.task.is_outcome:
+            warnings.warn(
+                "a slide gets the mean of its fields, and the intervals or curves hold only for single "
+                "fields like the training images; for ones that hold, fit a model on slides with --mpp",
+                stacklevel=2,
+            )
+        elif coverage is not None:
             warnings.warn(
                 "--coverage holds for single fields like the training images, and not for whole slides, so "
                 "these sets promise nothing; leave it out, or fit a model on slides with --mpp",
                 stacklevel=2,
             )
 
-    def confidences(self, bags: Bags) -> np.ndarray:
+    def confidences(self, bags: Bags, positions: Any) -> np.ndarray:
         joined = []
         for bag in bags:
             slides = bag[:, len(self.model.terms) : -1].double().numpy()
@@ -107,7 +120,7 @@ class Sweep(Predictor):
     def scores(self, batch: Batch) -> Scores:
         by_field = batch.bags.instances[:, : len(self.model.terms)].numpy()
         unfamiliar = np.array([bool(bag[:, -1].all()) for bag in batch.bags])
-        return Scores(self.confidences(batch.bags), by_field, unfamiliar)
+        return Scores(self.confidences(batch.bags, batch.positions), by_field, unfamiliar)
 
     def looks(self, bags: Bags) -> Tensor:
         return torch.stack([bag.mean(0) for bag in bags])

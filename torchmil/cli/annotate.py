@@ -13,11 +13,12 @@ from torchmil.cli.options import (
     ModelFile,
     ReportFile,
     Seed,
+    Sensitivity,
     TopK,
     file_option,
 )
 from torchmil.cli.printing import say
-from torchmil.errors import reraise
+from torchmil.errors import InputError, reraise
 
 
 def annotate(
@@ -38,12 +39,20 @@ def annotate(
     top_k: TopK = None,
     lesion: Lesion = None,
     coverage: Coverage = None,
+    sensitivity: Sensitivity = None,
+    times: Annotated[
+        str | None,
+        Option(
+            metavar="T,T", help="For survival: when to give the chance of no event. [default: by the data]"
+        ),
+    ] = None,
     device: Device = "auto",
     seed: Seed = 0,
 ) -> None:
-    """Give new images their terms. Also runs under torchrun."""
-    from torchmil.cli.opening import load_model, open_unlabelled, placing, set_up, warn_of_no_effect
+    """Give new images their terms, or their number, grade or risk. Also runs under torchrun."""
+    from torchmil.cli.opening import load_model, placing, set_up, warn_of_no_effect
     from torchmil.cli.outputs import Failures, check_outputs, check_suffix
+    from torchmil.cli.tables import covariate_names, open_with_covariates
     from torchmil.io import check_writable
     from torchmil.jobs.annotate import Outputs, write_annotations
     from torchmil.runtime.ranks import join_ranks
@@ -60,17 +69,28 @@ def annotate(
         warn_of_no_effect(["--seed"], "here, since a fitted model keeps the one that fit was given")
     outputs = Outputs(out, instances, overlays, report, masks, outlines, areas, None if full_size else 640)
     with join_ranks(device) as ranks:
-        source = open_unlabelled(inputs)
         annotator = load_model(model)
-        set_up(annotator, source, inputs, ranks.device, top_k, lesion)
+        source, covariates = open_with_covariates(inputs, covariate_names(annotator, inputs))
+        set_up(annotator, source, inputs, ranks.device, top_k, lesion, sensitivity)
         if not outputs.show_masks:
             warn_of_no_effect(
                 placing(source, inputs), "without a map, such as --outlines DIR or --report FILE"
             )
         failures = Failures(quiet=ranks.rank > 0)
         on_error = failures if len(source) > 1 else reraise
-        done = write_annotations(annotator, source, outputs, ranks, on_error, coverage)
+        done = write_annotations(
+            annotator, source, outputs, ranks, on_error, coverage, _times(times), covariates
+        )
     written = [str(path) for path in vars(outputs).values() if isinstance(path, Path)]
     if ranks.rank == 0 and written:
         say(f"Annotated {done} of {len(source)}; wrote {', '.join(written)}")
     failures.finish()
+
+
+def _times(text: str | None) -> list[float]:
+    try:
+        return [] if text is None else [float(part) for part in text.split(",")]
+    except ValueError as error:
+        raise InputError(
+            f"--times must be numbers with commas between, as in 365,1825; got {text!r}"
+        ) from error

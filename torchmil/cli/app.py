@@ -22,13 +22,24 @@ from torchmil.version import __version__
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
-_TABLES = ("labels", "label_column", "join_on", "image_column", "encoding", "sheet", "slides", "bag_by")
+_ANSWERS = ("label_column", "time_column", "event_column", "censored_column", "grades")
+_TABLES = (
+    *_ANSWERS,
+    "labels",
+    "covariate",
+    "join_on",
+    "image_column",
+    "encoding",
+    "sheet",
+    "slides",
+    "bag_by",
+)
 
 # Each command, and the input options that mean nothing to it.
 for command, without in (
     (demo.demo, ()),
     (fit.fit, ()),
-    (annotate.annotate, ("labels", "label_column", "join_on")),
+    (annotate.annotate, _ANSWERS),
     (evaluate.evaluate, ()),
     (preview.preview, (*_TABLES, "skip_missing", "slide_folder", "batch_size", "stain")),
     (extract.extract, (*_TABLES, "skip_missing", "slide_folder")),

@@ -8,23 +8,28 @@ from typer import Option
 
 from torchmil.cli.options import (
     FEATURES,
+    By,
+    Curves,
     CutOptions,
     Device,
     Groups,
     InputOptions,
     Json,
     Seed,
+    Sensitivity,
     TaskName,
     file_option,
 )
-from torchmil.cli.printing import print_comparison, print_json
+from torchmil.cli.printing import print_json
+from torchmil.cli.scores import print_comparison
+from torchmil.errors import InputError
 
 
 def compare(
     inputs: InputOptions,
     cut: CutOptions,
     features: Annotated[
-        list[str] | None, Option(help=f"{FEATURES} Repeat it, or use commas. [default: dwt,classic]")
+        list[str] | None, Option(help=f"{FEATURES} Repeat it, or use commas. [default: classic]")
     ] = None,
     learner: Annotated[
         list[str] | None,
@@ -32,10 +37,17 @@ def compare(
             "--learner",
             "--learners",
             help="Repeat it, or use commas; linear-probe is always added. "
-            "[default: citation-knn,gpmil,ebmil,ensemble]",
+            "[default: citation-knn,gpmil,ebmil,ensemble; for an outcome, ensemble]",
         ),
     ] = None,
-    folds: Annotated[int, Option(min=2, help="How many folds.")] = 5,
+    folds: Annotated[int | None, Option(min=2, help="How many folds. [default: 5]")] = None,
+    splits: Annotated[
+        Path | None,
+        Option(help="Given folds: a table with the columns train and test or val, or a folder of them."),
+    ] = None,
+    by: By = None,
+    sensitivity: Sensitivity = None,
+    kaplan_meier: Curves = None,
     groups: Groups = None,
     task: TaskName = "auto",
     out: Annotated[
@@ -46,18 +58,22 @@ def compare(
     seed: Seed = 0,
 ) -> None:
     """Cross-validate features x learners on your data. Also runs under torchrun."""
-    from torchmil.cli.opening import FLATTERING_FOLDS, groups_of, open_labelled, stage_settings
-    from torchmil.cli.outputs import Failures, check_outputs, check_suffix
+    from torchmil.cli.opening import stage_settings
+    from torchmil.cli.outputs import Failures, check_curves, check_outputs, check_suffix, write_curves
+    from torchmil.cli.tables import FLATTERING_FOLDS, groups_of, open_labelled
     from torchmil.evaluation import comparison
     from torchmil.report import write_folds
     from torchmil.runtime.ranks import join_ranks
 
     check_suffix(out, ".csv")
-    check_outputs([out], *inputs.paths)
+    check_outputs([out, kaplan_meier], splits, *inputs.paths)
+    if folds and splits:
+        raise InputError("--splits gives the folds, so --folds does not apply; leave it out")
     with join_ranks(device) as ranks:
         if ranks.rank > 0:
             warnings.simplefilter("ignore")  # every rank reads the same inputs
         source, labels = open_labelled(inputs, task)
+        check_curves(kaplan_meier, labels.task or task)
         failures = Failures(quiet=ranks.rank > 0)
         stages = stage_settings(source, inputs, cut, seed)
         stages["features"] = _listed(features)
@@ -67,7 +83,11 @@ def compare(
             **stages,
             learners=_listed(learner),
             groups=groups_of(labels, groups, FLATTERING_FOLDS),
-            folds=folds,
+            folds=folds or 5,
+            splits=splits,
+            by=by,
+            sensitivity=sensitivity,
+            covariates=inputs.covariate,
             task=task,
             device=ranks.device,
             on_error=failures,
@@ -79,6 +99,7 @@ def compare(
     (print_json if as_json else print_comparison)(rows)
     if out is not None:
         write_folds(rows, out)
+    write_curves(kaplan_meier, rows[0])
     failures.finish()
 
 

@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from torchmil.cli.options import Device, Seed
-from torchmil.cli.printing import plain, print_scores
+from torchmil.cli.printing import plain
+from torchmil.cli.scores import print_scores
 from torchmil.errors import reraise
 
 

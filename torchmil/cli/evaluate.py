@@ -6,7 +6,9 @@ from typing import Annotated
 from typer import Option
 
 from torchmil.cli.options import (
+    By,
     Coverage,
+    Curves,
     Device,
     Groups,
     InputOptions,
@@ -16,9 +18,11 @@ from torchmil.cli.options import (
     ModelFile,
     ReportFile,
     Seed,
+    Sensitivity,
     TopK,
 )
-from torchmil.cli.printing import print_json, print_scores
+from torchmil.cli.printing import print_json
+from torchmil.cli.scores import print_scores
 from torchmil.errors import InputError
 
 
@@ -33,23 +37,30 @@ def evaluate(
     top_k: TopK = None,
     lesion: Lesion = None,
     coverage: Coverage = None,
+    sensitivity: Sensitivity = None,
+    by: By = None,
+    kaplan_meier: Curves = None,
     as_json: Json = False,
     report: ReportFile = None,
     device: Device = "auto",
     seed: Seed = 0,
 ) -> None:
     """Score a model on labelled images, overall and per term, with confidence intervals."""
-    from torchmil.cli.opening import groups_of, load_model, open_labelled, placing, set_up, warn_of_no_effect
-    from torchmil.cli.outputs import Failures, check_outputs
+    from torchmil.annotator.estimator import model_of
+    from torchmil.cli.opening import load_model, placing, set_up, warn_of_no_effect
+    from torchmil.cli.outputs import Failures, check_curves, check_outputs, write_curves
+    from torchmil.cli.tables import covariate_names, groups_of, open_labelled
     from torchmil.evaluation.assessment import assess
     from torchmil.report import Report
 
     if mask_values and not masks:
         raise InputError("--masks and --mask-values go together")
-    check_outputs([report], model, mask_values, *inputs.paths)
+    check_outputs([report, kaplan_meier], model, mask_values, *inputs.paths)
     annotator = load_model(model)
-    source, labels = open_labelled(inputs, annotator.task_)
-    set_up(annotator, source, inputs, device, top_k, lesion)
+    check_curves(kaplan_meier, annotator.task_)
+    covariate_names(annotator, inputs)
+    source, labels = open_labelled(inputs, annotator.task_, model_of(annotator).reading_of_tables)
+    set_up(annotator, source, inputs, device, top_k, lesion, sensitivity)
     if not (masks or report):
         warn_of_no_effect(placing(source, inputs), "without --masks DIR or --report FILE")
     page = Report(annotator)
@@ -64,8 +75,10 @@ def evaluate(
         groups=groups_of(labels, groups, "intervals that take them as independent are too narrow"),
         coverage=coverage,
         seed=seed,
+        by=by,
     )
     (print_json if as_json else print_scores)(scores)
     if report:
         page.write(report, scores)
+    write_curves(kaplan_meier, scores)
     failures.finish()

@@ -23,8 +23,9 @@ def extract(
     seed: Seed = 0,
 ) -> None:
     """Cut and describe images once, for the other commands to reuse. Resumes, and runs under torchrun."""
-    from torchmil.cli.opening import open_unlabelled, stage_settings, warn_of_no_effect
+    from torchmil.cli.opening import stage_settings, warn_of_no_effect
     from torchmil.cli.outputs import Failures
+    from torchmil.cli.tables import open_unlabelled
     from torchmil.extraction import Stages
     from torchmil.io import check_writable
     from torchmil.jobs.extract import FORMATS, extract_to_folder

@@ -54,8 +54,9 @@ def fit(
 ) -> None:
     """Learn from images and their terms. Under torchrun, the ranks train a neural learner together."""
     from torchmil.annotator import Annotator
-    from torchmil.cli.opening import FLATTERING_FOLDS, groups_of, locate_slides, open_labelled, stage_settings
+    from torchmil.cli.opening import locate_slides, stage_settings
     from torchmil.cli.outputs import Failures, check_outputs
+    from torchmil.cli.tables import FLATTERING_FOLDS, groups_of, open_labelled
     from torchmil.runtime.ranks import join_ranks
     from torchmil.tasks import TASKS
 
@@ -77,7 +78,8 @@ def fit(
             say(_summary(labels, unit))
         arguments = training.arguments(model, out)
         if training.table is not None:
-            arguments["validation"] = open_labelled(replace(inputs, labels=training.table), task)
+            same = {"grades": labels.grades or None}
+            arguments["validation"] = open_labelled(replace(inputs, labels=training.table), task, same)
             _check_apart((source, labels), arguments["validation"])
         failures = Failures(quiet=not leader)
         annotator = Annotator(
@@ -87,6 +89,7 @@ def fit(
             source,
             labels,
             groups=groups_of(labels, groups, FLATTERING_FOLDS),
+            covariates=inputs.covariate,
             masks=masks,
             mask_values=mask_values,
             on_error=failures,
@@ -96,9 +99,8 @@ def fit(
         return
     annotator.save(out)
     conclude(annotator.learner_, arguments)
-    print(
-        plain(f"Learned {listing(labels.terms, 30)} from {len(labels) - failures.count} {unit}s; wrote {out}")
-    )
+    used = len(labels) - failures.count
+    print(plain(f"Learned {listing(annotator.terms_, 30)} from {used} {unit}s; wrote {out}"))
     print(f"Task: {TASKS[annotator.task_].description}")
     failures.finish()
 
@@ -111,13 +113,25 @@ def _check_apart(training: tuple["Source", "Labels"], validation: tuple["Source"
         raise InputError(f"{validation[1].path}: shares {listing(shared, 3)} with the training labels")
 
 
+def _counts(table: "Labels") -> list[str]:
+    """How many have each term or grade, or the range of the numbers and the count of the events."""
+    if table.task is None:
+        return [f"{term!r} {count}" for term, count in zip(table.terms, (table.matrix == 1).sum(0))]
+    known = table.matrix[(table.matrix == table.matrix).all(1)]
+    if table.grades or not len(known):
+        return [" < ".join(f"{grade!r} {(known == i).sum()}" for i, grade in enumerate(table.grades))]
+    extent = f"{known[:, 0].min():g} to {known[:, 0].max():g}"
+    return [extent, *(f"with {int(events.sum())} events" for events in known.T[1:])]
+
+
 def _summary(table: "Labels", unit: str) -> str:
     """Which columns were read, and how many images have each term."""
     source = f" from the column{'s' * (len(table.label_columns) > 1)} {listing(table.label_columns)}"
-    counts = [f"{term!r} {count}" for term, count in zip(table.terms, (table.matrix == 1).sum(0))]
+    counts = _counts(table)
     if len(counts) > 50:
         counts[50:] = [f"and {len(counts) - 50} more terms"]
-    unknown = int((table.matrix != table.matrix).all(1).sum()) if table.terms else 0
+    gaps = table.matrix != table.matrix
+    unknown = int(gaps.any(1).sum() if table.task else gaps.all(1).sum()) if table.terms else 0
     return (
         f"Read the labels of {len(table)} {unit}s{source if table.label_columns else ''}: "
         f"{', '.join(counts) or 'no terms'}{f'; unknown for {unknown}' if unknown else ''}"

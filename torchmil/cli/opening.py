@@ -1,25 +1,20 @@
 """From a command's options to its source, its labels, and its stages or its model."""
 
-import shlex
 import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from torchmil.annotator import Annotator, load
 from torchmil.annotator.model import Model
 from torchmil.cli.options import CutOptions, InputOptions, given
-from torchmil.errors import InputError, check_choice, listing
-from torchmil.io.labels import Labels, add_slide_columns, read_labels, read_slides
+from torchmil.errors import InputError, check_choice
 from torchmil.runtime import Device
 from torchmil.segmentation import SEGMENTERS
 from torchmil.segmentation.ncut import default_cut
 from torchmil.slides.tiling import Tiling, check_mpp
-from torchmil.sources import Source, bag_by, open_paths, skip_missing
+from torchmil.sources import Source
 
-FLATTERING_FOLDS = "folds that split them flatter the model"
 _TILING = (
     "mpp",
     "tile",
@@ -33,90 +28,6 @@ _TILING = (
     "plane",
     "slide_mpp",
 )
-_TABLE = ("image_column", "encoding", "sheet")
-
-
-def open_labelled(options: InputOptions, task: str) -> tuple[Source, Labels]:
-    """The inputs and their labels, ready to fit or to score."""
-    source = open_paths(options.images)
-    if options.labels is not None:
-        table = {name: getattr(options, name) for name in (*_TABLE, "slides", "join_on")}
-        labels = read_labels(options.labels, columns=options.label_column, task=task, **table)
-        return _arrange(source, labels, options)
-    if source.labels is None:
-        raise InputError(f"{source.where}: has no labels of its own; give --labels")
-    _refuse(given(options, "label_column", "join_on"), "a table as --labels")
-    if options.slides is None:
-        _refuse(given(options, *_TABLE), "a table as --labels")
-        return _arrange(source, source.labels, options)
-    return _arrange(source, add_slide_columns(source.labels, _read_slides(options.slides, options)), options)
-
-
-def open_unlabelled(options: InputOptions) -> Source:
-    """The inputs to annotate: each file, or with ``--slides`` and ``--bag-by`` each patient."""
-    source = open_paths(options.images)
-    _refuse(given(options, "label_column", "join_on"), "a table as --labels")
-    if options.slides is None:
-        _refuse(given(options, "bag_by", *_TABLE, "skip_missing"), "--slides TABLE")
-        return source
-    if options.bag_by is None:
-        raise InputError("--slides needs --bag-by COLUMN, to say which files make one bag")
-    patients, _ = _arrange(source, _read_slides(options.slides, options), options)
-    listed = {name for patient in range(len(patients)) for name in patients.part_names(patient)}
-    if unlisted := [name for name in source.names if name not in listed]:
-        warnings.warn(
-            f"{options.slides}: has no row for {len(unlisted)} of the inputs, which are left out: "
-            f"{listing(unlisted)}",
-            stacklevel=2,
-        )
-    return patients
-
-
-def open_partly_labelled(options: InputOptions, task: str) -> tuple[Source, list[int]]:
-    """All the inputs, and the positions of those that ``--labels`` gives a label."""
-    if options.labels is None:
-        if options.slides is None:
-            _refuse(given(options, *_TABLE), "a table as --labels")
-        return open_unlabelled(options), []
-    source, labels = open_labelled(replace(options, skip_missing=True), task)
-    positions, labels, _ = source.pair(labels)
-    known = {
-        source.names[i] for i, row in zip(positions, labels.matrix) if not (len(row) and np.isnan(row).all())
-    }
-    if options.bag_by:  # the patients that the labels lack are wanted too
-        table: dict[str, Any] = {"slides": options.labels} if options.slides is None else {"sheet": None}
-        source = open_unlabelled(
-            replace(options, label_column=None, join_on=None, skip_missing=True, **table)
-        )
-    return source, [i for i, name in enumerate(source.names) if name in known]
-
-
-def _refuse(flags: list[str], needed: str) -> None:
-    if flags:
-        raise InputError(f"{flags[0]} needs {needed}")
-
-
-def _read_slides(path: Path, options: InputOptions) -> Labels:
-    return read_slides(path, **{name: getattr(options, name) for name in _TABLE})
-
-
-def _arrange(source: Source, labels: Labels, options: InputOptions) -> tuple[Source, Labels]:
-    if options.skip_missing:
-        labels = skip_missing(source, labels)
-    return (source, labels) if options.bag_by is None else bag_by(source, labels, options.bag_by)
-
-
-def groups_of(labels: Labels, column: str | None, harm: str) -> list[str] | None:
-    """The column's values. Without a column, a warning names one that looks like a patient's."""
-    if column is not None:
-        return labels.column(column)
-    if found := labels.patient_columns():
-        warnings.warn(
-            f"{labels.path or 'the labels'}: several images share a value of {found[0]!r}, and {harm}; "
-            f"keep them together with --groups {shlex.quote(found[0])}",
-            stacklevel=2,
-        )
-    return None
 
 
 def warn_of_no_effect(flags: list[str], reason: str) -> None:
@@ -215,12 +126,15 @@ def set_up(
     device: Device,
     top_k: int | None = None,
     lesion: str | None = None,
+    sensitivity: float | None = None,
 ) -> None:
     """Give a fitted model its options and its device, and tell it and the source of the slides."""
     tiling = asked_tiling(source, locate_slides(source, options), model.tiling)
     if options.stain and tiling is None and not model.stain:
         raise InputError("the model was fitted without --stain, so it cannot use it; leave that option out")
     model.set_params(tiling=tiling, top_k=top_k or model.top_k, batch_size=options.batch_size, progress=True)
+    if sensitivity is not None:
+        model.set_params(sensitivity=sensitivity)
     if lesion is not None:
         model.set_params(lesion=lesion)
         if tiling is None or not source.has_pixels or getattr(model.extractor_, "tiling", None):

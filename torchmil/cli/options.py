@@ -53,10 +53,26 @@ class InputOptions:
     ]
     labels: Annotated[
         Path | None,
-        Option(help="A table of images and terms, or a folder of class folders. A bag file has its own."),
+        Option(help="A table of images and their terms or covariates, or a folder of class folders."),
     ] = None
     label_column: Annotated[
         list[str] | None, _column("The column to learn; repeat it for several. A blank or NA is unknown.")
+    ] = None
+    time_column: Annotated[
+        str | None, _column("For survival: the time to the event or to the last visit.")
+    ] = None
+    event_column: Annotated[
+        str | None, _column("For survival: 1 or Dead if the event came, else 0 or Alive.")
+    ] = None
+    censored_column: Annotated[
+        str | None, _column("In place of --event-column: 1 if the event did not come.")
+    ] = None
+    grades: Annotated[
+        str | None,
+        Option(metavar="A,B,C", help="For --task ordinal: the grades, lowest first, if not evident."),
+    ] = None
+    covariate: Annotated[
+        list[str] | None, _column("A column such as age or stage to learn from too; repeat it for several.")
     ] = None
     image_column: Annotated[str | None, _column("The column that names the files.")] = None
     encoding: Annotated[
@@ -138,7 +154,11 @@ ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A file that fit wrot
 Features = Annotated[str | None, Option(help=f"{FEATURES} [default: classic]")]
 Groups = Annotated[str | None, _column("A column, such as the patient, that no fold or resample may split.")]
 TaskName = Annotated[
-    str, Option(help="terms (any number per image), classes (exactly one), or auto to go by the table.")
+    str,
+    Option(
+        help="terms (any number per image), classes (exactly one), regression (a number), ordinal (a grade), "
+        "survival, or auto to go by the table."
+    ),
 ]
 TopK = Annotated[
     int | None, Option(min=1, metavar="K", help="Give each image its K best terms, whatever the thresholds.")
@@ -155,7 +175,21 @@ MaskValues = Annotated[
 ]
 Coverage = Annotated[
     float | None,
-    Option(metavar="P", help="Also give each image a set that holds this share of the truth, such as 0.9."),
+    Option(
+        metavar="P",
+        help="Also give each image a set that holds this share of the truth, such as 0.9. "
+        "For numbers and grades, the coverage of the intervals, which is 0.9 by default.",
+    ),
+]
+Sensitivity = Annotated[
+    float | None,
+    Option(
+        metavar="P", help="Set each term's threshold so that it finds this share of its cases, such as 0.95."
+    ),
+]
+By = Annotated[str | None, _column("Also score each value of this column on its own, such as each hospital.")]
+Curves = Annotated[
+    Path | None, file_option("For survival: draw the risk groups' curves as a .png, .pdf or .svg file.")
 ]
 ReportFile = Annotated[Path | None, file_option("Write a self-contained HTML report to this file.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, not a table.")]

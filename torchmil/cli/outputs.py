@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import typer
 
 from torchmil.cli.printing import say
 from torchmil.errors import InputError
-from torchmil.io.atomic import check_writable
+from torchmil.io.atomic import atomic_path, check_writable
 
 
 class Failures:
@@ -44,3 +45,19 @@ def check_suffix(out: Path | None, *suffixes: str) -> None:
     """A name without a suffix passes, as that of a pipe must."""
     if out is not None and out.suffix.lower() not in (*suffixes, ""):
         raise InputError(f"{out}: --out must end in {' or '.join(suffixes)}")
+
+
+def check_curves(path: Path | None, task: str) -> None:
+    """Refuse a ``--kaplan-meier`` that could not be drawn."""
+    if path is not None and task != "survival":
+        raise InputError("--kaplan-meier is for survival; leave it out")
+    if path is not None and path.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise InputError(f"{path}: --kaplan-meier must end in .png, .pdf or .svg")
+
+
+def write_curves(path: Path | None, scores: dict[str, Any]) -> None:
+    from torchmil.report import kaplan_meier
+
+    if path is not None:
+        with atomic_path(path) as partial:
+            kaplan_meier(scores).savefig(partial, format=path.suffix[1:].lower(), dpi=200)

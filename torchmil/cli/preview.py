@@ -16,8 +16,9 @@ def preview(
     out: Annotated[Path, Option(help="A folder for a picture of each slide, and its tissue's outlines.")],
 ) -> None:
     """Show which tissue of each slide will be used, before a long extraction."""
-    from torchmil.cli.opening import asked_tiling, open_unlabelled
+    from torchmil.cli.opening import asked_tiling
     from torchmil.cli.outputs import Failures
+    from torchmil.cli.tables import open_unlabelled
     from torchmil.io import check_writable
     from torchmil.jobs.preview import write_previews
     from torchmil.report.writers import ScoreTable, as_text

@@ -19,19 +19,22 @@ def suggest(
     device: Device = "auto",
 ) -> None:
     """List the images most worth labelling next, apart from the training set and those in --labels."""
-    from torchmil.cli.opening import load_model, open_partly_labelled, placing, set_up, warn_of_no_effect
+    from torchmil.cli.opening import load_model, placing, set_up, warn_of_no_effect
     from torchmil.cli.outputs import Failures, check_outputs, check_suffix
+    from torchmil.cli.tables import open_partly_labelled
     from torchmil.evaluation import suggestion
     from torchmil.report.writers import ScoreTable, as_list, as_text, text_file
 
     check_suffix(out, ".csv")
     check_outputs([out], model, *inputs.paths)
     annotator = load_model(model)
-    source, labelled = open_partly_labelled(inputs, annotator.task_)
+    source, labelled, covariates = open_partly_labelled(inputs, annotator)
     set_up(annotator, source, inputs, device)
     warn_of_no_effect(placing(source, inputs), "on feature files here, since suggest draws no map")
     failures = Failures()
-    chosen = suggestion.suggest(annotator, source, count, labelled=labelled, on_error=failures)
+    chosen = suggestion.suggest(
+        annotator, source, count, labelled=labelled, on_error=failures, covariates=covariates
+    )
     with nullcontext(sys.stdout) if out is None else text_file(out) as file:
         rows = ScoreTable(file, ["image", "uncertainty", "predicted"], [])
         for each in chosen:

@@ -57,12 +57,7 @@ class Calibrator(nn.Module):
         known = ~(y.isnan() | scores.isnan().any(0))
         scores = torch.where(scores.isnan(), scores.nanmean((1, 2), keepdim=True).nan_to_num(), scores)
         self._prepare(scores, y)
-        # Platt's softened targets keep the slope finite when the scores separate the labels.
-        positives = (y == 1).sum()
-        negatives = (y == 0).sum()
-        targets = torch.where(y == 1, (positives + 1) / (positives + 2), 1 / (negatives + 2)).where(
-            known, torch.nan
-        )
+        targets = task.softened(y).where(known, torch.nan)
         optimizer = torch.optim.Adam(self.parameters(), lr=0.1, betas=(0.8, 0.95), fused=True)
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = 0.2 * (1 - step / steps)
@@ -72,6 +67,17 @@ class Calibrator(nn.Module):
             optimizer.step()
         self.zero_grad()
         return task.activate(self(scores))
+
+
+class Averager(Calibrator):
+    """A `Calibrator` of one outcome, whose members' weights are held together by a weak prior."""
+
+    def __init__(self, members: int, device: torch.device) -> None:
+        super().__init__(members, 1, device, per_term=False)
+
+    def _prior(self) -> Tensor:
+        uneven = (self.log_weights - self.log_weights.mean()).square().sum()
+        return 0.3 * uneven + super()._prior() / len(self.log_weights)
 
 
 class Stacker(Calibrator):

@@ -26,7 +26,7 @@ def assign_folds(y: np.ndarray, groups: np.ndarray | None, folds: int, seed: int
     """
     groups = np.arange(len(y)) if groups is None else groups
     # Both the presence and the absence of a term can be what is rare.
-    marks = np.concatenate([y == 1, y == 0], axis=1).astype(np.float64)
+    marks = np.concatenate([y > 0, y <= 0], axis=1).astype(np.float64)
     shares = np.zeros((groups.max() + 1, marks.shape[1]))
     np.add.at(shares, groups, marks / np.maximum(marks.sum(0), 1))
     order = np.random.default_rng(seed).permutation(len(shares))

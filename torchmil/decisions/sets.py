@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmil.errors import InputError
+from torchmil.errors import InputError, listing
 from torchmil.runtime import upload
 
 
@@ -43,8 +43,30 @@ def conformal_cut(record: np.ndarray, coverage: float) -> float:
     if allowed < 0:
         warnings.warn(
             f"the model was fitted on {units} images or patients, and --coverage {coverage:g} needs "
-            f"{math.ceil(coverage / (1 - coverage) - 1e-6)}, so every set holds every term; ask for less",
+            f"{math.ceil(coverage / (1 - coverage) - 1e-6)}, so every set or interval holds "
+            "everything; ask for less",
             stacklevel=1,
         )
     missed = np.maximum(shares.cumsum() - shares, np.arange(len(shares)) * units / max(len(shares), 1))
     return float(probabilities[missed <= allowed].max(initial=0))
+
+
+def sensitive_thresholds(positives: dict[str, np.ndarray], sensitivity: float) -> np.ndarray:
+    """For each term, the highest threshold that a new positive reaches with that probability.
+
+    ``positives`` has the held-out confidences of each term's positive training bags.
+
+    >>> sensitive_thresholds({"tumour": np.arange(1, 20) / 20}, 0.75).tolist()
+    [0.25]
+    """
+    if isinstance(sensitivity, bool) or not isinstance(sensitivity, Real) or not 0 < sensitivity < 1:
+        raise InputError(f"sensitivity must lie between 0 and 1, such as 0.95; got {sensitivity!r}")
+    ranks = {term: int((1 - sensitivity) * (len(found) + 1) + 1e-6) for term, found in positives.items()}
+    if few := [term for term, rank in ranks.items() if rank < 1]:
+        warnings.warn(
+            f"a sensitivity of {sensitivity:g} needs {math.ceil(sensitivity / (1 - sensitivity) - 1e-6)} "
+            f"positives in training, and {listing(few)} had fewer, so expect less there",
+            stacklevel=1,
+        )
+    rising = {term: np.append(np.sort(found), 1.0) for term, found in positives.items()}
+    return np.array([rising[term][max(rank, 1) - 1] for term, rank in ranks.items()], dtype=np.float32)

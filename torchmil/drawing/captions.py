@@ -1,20 +1,49 @@
 """The words that go with a picture."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from torchmil.colors import HEAT, SIGNED, Color
 
 
 class Caption(NamedTuple):
-    """An input's name, its terms, every term's confidence, and whether it is unlike the training inputs."""
+    """An input's name, its terms, every term's confidence, and whether it is unlike the training inputs.
+
+    ``answer`` is that of an outcome, as in an `Annotation`.
+    """
 
     name: str
     terms: list[str]
     scores: dict[str, float]
     unfamiliar: bool
+    answer: dict[str, Any] | None = None
+
+    @property
+    def ramp(self) -> tuple[Color, ...]:
+        """The colours of its heat maps."""
+        return SIGNED if self.answer else HEAT
 
     def column(self, term: str) -> int:
         if term not in self.scores:
             raise KeyError(f"{term!r} is not one of the model's terms")
         return list(self.scores).index(term)
+
+
+def answer_text(answer: dict[str, Any]) -> str:
+    """An outcome in a few words.
+
+    >>> answer_text({"purity": 0.7123, "low": 0.5, "high": 0.9})
+    'purity 0.712 (0.5 to 0.9)'
+    """
+    shown = {key: _short(value) for key, value in answer.items()}
+    name = next(iter(shown))
+    note = shown.get("risk_group") or f"{shown['low']} to {shown['high']}"
+    return f"{shorten(name)} {shown[name]} ({note})"
+
+
+def _short(value: Any) -> str:
+    if not isinstance(value, float):
+        return shorten(str(value))
+    return f"{value:.3g}" if abs(value) < 1000 else f"{value:.0f}"
 
 
 def shorten(text: str) -> str:

@@ -9,8 +9,8 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 
 from torchmil.bags.layouts import enlarge
-from torchmil.colors import HEAT, Color, term_color
-from torchmil.drawing.captions import Caption, shorten
+from torchmil.colors import Color, term_color
+from torchmil.drawing.captions import Caption, answer_text, shorten
 from torchmil.localization.picture_map import PictureMap
 
 _MOST_LABELS = 8
@@ -59,19 +59,23 @@ def image_overlay(found: PictureMap, caption: Caption, side: int | None) -> Imag
     return picture
 
 
-def image_heat_map(found: PictureMap, column: int, side: int | None) -> Image.Image:
+def image_heat_map(found: PictureMap, caption: Caption, term: str, side: int | None) -> Image.Image:
     """The image coloured by one term's scores, with a colour bar."""
+    column = caption.column(term)
     picture = found.canvas(side)[0]
     scores = Image.fromarray(np.rint(found.term_map(column, *found.picture_shape) * 255).astype(np.uint8))
-    heat = _heat(np.asarray(scores.resize(picture.size, Image.Resampling.BILINEAR)))
+    heat = _heat(np.asarray(scores.resize(picture.size, Image.Resampling.BILINEAR)), caption.ramp)
     picture = Image.blend(picture.convert("L").convert("RGB"), heat, _HEAT_OPACITY)
-    _colour_bar(picture)
+    _colour_bar(picture, caption.ramp, ("\u2212", "+") if caption.answer else ("0", "1"))
+    if caption.answer:
+        doubt = ["unlike the training images"] * caption.unfamiliar
+        _legend(picture, [(text, None) for text in (answer_text(caption.answer), *doubt)])
     return picture
 
 
-def _heat(levels: np.ndarray) -> Image.Image:
-    stops = np.linspace(0, 255, len(HEAT))
-    table = np.stack([np.interp(range(256), stops, channel) for channel in zip(*HEAT)], 1)
+def _heat(levels: np.ndarray, ramp: tuple[Color, ...]) -> Image.Image:
+    stops = np.linspace(0, 255, len(ramp))
+    table = np.stack([np.interp(range(256), stops, channel) for channel in zip(*ramp)], 1)
     return Image.fromarray(table.astype(np.uint8).take(levels, 0))
 
 
@@ -104,14 +108,14 @@ def _legend(picture: Image.Image, rows: list[tuple[str, Color | None]]) -> None:
         draw.text((left + 1.3 * size * bool(colour), middle), text, "black", font, "lm")
 
 
-def _colour_bar(picture: Image.Image) -> None:
+def _colour_bar(picture: Image.Image, ramp: tuple[Color, ...], ends: tuple[str, str]) -> None:
     """Draw the colour bar in the bottom right corner, blended with grey as the heat map is."""
     draw, font, size = _pen(picture)
     left = picture.width - 9 * size
     top = picture.height - round(1.6 * size)
     draw.rectangle((left, top, *picture.size), _PAPER)
-    bar = _heat(np.linspace(0, 255, 6 * size).astype(np.uint8)[None].repeat(size, 0))
+    bar = _heat(np.linspace(0, 255, 6 * size).astype(np.uint8)[None].repeat(size, 0), ramp)
     bar = Image.blend(Image.new("RGB", bar.size, "grey"), bar, _HEAT_OPACITY)
     picture.paste(bar, (left + round(1.5 * size), top + round(0.3 * size)))
-    for text, offset in (("0", 0.75), ("1", 8.25)):
+    for text, offset in zip(ends, (0.75, 8.25)):
         draw.text((left + offset * size, top + 0.8 * size), text, "black", font, "mm")

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from torchmil.colors import HEAT, term_color
-from torchmil.drawing.captions import Caption, shorten
+from torchmil.colors import term_color
+from torchmil.drawing.captions import Caption, answer_text, shorten
 from torchmil.errors import InputError
 from torchmil.localization.slide_maps import SlideMap, reopened
 from torchmil.slides.slide import Slide
@@ -70,11 +70,14 @@ def _heat(axes: Any, found: SlideMap, caption: Caption, term: str, picture: Imag
     from matplotlib.colors import LinearSegmentedColormap
 
     column = caption.column(term)
-    colours = LinearSegmentedColormap.from_list("heat", np.array(HEAT) / 255)
+    colours = LinearSegmentedColormap.from_list("heat", np.array(caption.ramp) / 255)
     tissue = found.grid.to_picture(found.tissue, picture.height, picture.width)
     scores = np.ma.masked_array(found.term_map(column, picture.height, picture.width), ~tissue)
     axes.imshow(scores, colours, vmin=0, vmax=1, alpha=0.65, interpolation="nearest")
-    axes.figure.colorbar(ScalarMappable(cmap=colours), cax=axes.inset_axes((1.02, 0, 0.03, 1)))
+    bar = axes.figure.colorbar(ScalarMappable(cmap=colours), cax=axes.inset_axes((1.02, 0, 0.03, 1)))
+    if caption.answer:
+        bar.set_ticks([0, 1], labels=["lowers", "raises"])
+        return answer_text(caption.answer)
     share = found.shares()[column]
     if term in caption.terms and not share:
         return f"{shorten(term)} {caption.scores[term]:.2f}: called, but not outlined"
@@ -92,7 +95,9 @@ def _outlines(axes: Any, found: SlideMap, caption: Caption, picture: Image.Image
         colour = np.array(term_color(column)) / 255
         around = np.arange(-1, picture.width + 1), np.arange(-1, picture.height + 1)
         axes.contour(*around, np.pad(labels == column, 1), [0.5], colors=[colour], linewidths=2)
-        keys[Line2D([], [], color=colour, linewidth=3)] = f" {shorten(names[column])}"
+        keys[Line2D([], [], color=colour, linewidth=3)] = (
+            f" {'raises ' * bool(caption.answer)}{shorten(names[column])}"
+        )
     if keys:
         for text in axes.legend(list(keys)[:8], list(keys.values())[:8], loc="upper right").get_texts():
             text.set_parse_math(False)

@@ -10,16 +10,19 @@ import numpy as np
 
 from torchmil.annotation import Annotation
 from torchmil.annotator import Annotator
-from torchmil.annotator.estimator import prepare
+from torchmil.annotator.deciding import verdicts
+from torchmil.annotator.estimator import prepare_labelled
 from torchmil.annotator.predicting import warn_of_unfamiliar
 from torchmil.decisions.folds import encode_groups
 from torchmil.errors import InputError, OnError, listing, reraise
 from torchmil.evaluation.masks import MaskScorer
-from torchmil.evaluation.summary import scored_truth, summarize
+from torchmil.evaluation.subgroups import subgroup_by_image
+from torchmil.evaluation.summary import summarize
 from torchmil.evaluation.true_masks import TrueMasks
 from torchmil.io.labels import Labels
 from torchmil.io.labels.marks import term_key
 from torchmil.sources import Labelled
+from torchmil.tasks.outcome import COVERAGE
 
 
 def assess(
@@ -33,22 +36,22 @@ def assess(
     groups: Any = None,
     coverage: float | None = None,
     seed: int = 0,
+    by: str | None = None,
 ) -> dict[str, Any]:
     """What `summarize` gives, and `MaskScorer` too if ``masks`` has a folder and its table of values.
 
     ``observe`` sees each annotation with its true labels. ``groups`` has one name per row of ``labels``.
-    With ``coverage``, the sets that promise it are scored too.
+    With ``coverage``, the sets that promise it are scored too. ``by`` is a column of the labels.
     """
-    source, predictor = prepare(annotator, images)
-    predictor.check_decisions(coverage)
-    labelled = source.pair(labels, groups)
+    source, predictor, labelled = prepare_labelled(annotator, images, labels, groups)
+    predictor.ask_for(coverage)
+    task = predictor.task
     terms = annotator.terms_
-    learned = set(map(term_key, terms))
-    unknown = [term for term in labels.terms if term_key(term) not in learned]
-    if unknown and len(unknown) == len(labels.terms):
-        where = labels.path or source.where
-        raise InputError(f"{where}: has the terms {listing(unknown)}; the model knows {listing(terms)}")
-    truth = dict(zip(labelled.positions, scored_truth(predictor.task, labelled.labels.matrix_for(terms))))
+    unknown = [] if task.is_outcome else _not_in_model(labels, terms, source.where)
+    truth = dict(zip(labelled.positions, task.truth(labelled.labels, terms)))
+    subgroup_of = subgroup_by_image(by, labels)
+    if masks and task.is_outcome:
+        raise InputError(f"--masks scores where terms are, and does not apply to {task.name}; leave it out")
     if masks:
         if not source.has_places():
             raise InputError(f"{source.where}: bags without coordinates have no masks; leave out --masks")
@@ -71,19 +74,23 @@ def assess(
     warn_of_unfamiliar(unfamiliar, len(confidences))
     confidence = np.array(list(confidences.values()), dtype=np.float32)
     scores = summarize(
-        [truth[position] for position in confidences],
+        read.labels if task.is_outcome else [truth[position] for position in confidences],
         confidence,
         terms,
-        annotator.decide(confidence),
-        task=annotator.task_,
+        verdicts(predictor.model, confidence, coverage),
+        task=task,
         top_k=annotator.top_k,
-        sets=None if coverage is None else annotator.sets_from(confidence, coverage),
+        sets=None if coverage is None or task.is_outcome else annotator.sets_from(confidence, coverage),
         groups=encode_groups(read.groups, len(confidence)),
         seed=seed,
+        by=subgroup_of and [subgroup_of[image] for image in read.labels.images],
     )
+    if annotator.sensitivity is not None:
+        for term, threshold in zip(terms, annotator.thresholds_.tolist()):
+            scores["per_term"][term]["threshold"] = threshold
     scores |= {"not_in_model": unknown, **_count_leaks(annotator, read, np.array(seen))}
-    if coverage is not None:
-        scores["coverage_asked"] = coverage
+    if "coverage" in scores:
+        scores["coverage_asked"] = coverage or COVERAGE
     if masks:
         overlaps = scorer.overlaps()
         purities = scorer.result()
@@ -93,6 +100,16 @@ def assess(
             scores["per_term"][term]["top_region_purity"] = purity
         scores |= overlaps | purities
     return scores
+
+
+def _not_in_model(labels: Labels, terms: list[str], inputs: object) -> list[str]:
+    """The labels' terms that the model does not know. That must not be all of them."""
+    learned = set(map(term_key, terms))
+    unknown = [term for term in labels.terms if term_key(term) not in learned]
+    if unknown and len(unknown) == len(labels.terms):
+        where = labels.path or inputs
+        raise InputError(f"{where}: has the terms {listing(unknown)}; the model knows {listing(terms)}")
+    return unknown
 
 
 def _count_leaks(annotator: Annotator, scored: Labelled, seen: np.ndarray) -> dict[str, int]:

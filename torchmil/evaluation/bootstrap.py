@@ -1,7 +1,8 @@
 """Confidence intervals, from resamples of the images or of their groups."""
 
+import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,35 @@ from torchmil.measures.weighted import Measures
 LEVEL = 0.95
 RESAMPLES = 1000
 _WEIGHTS_AT_ONCE = 1 << 22
+FEWEST_UNITS = 10
+# The measures that can leave 0..1.
+_RANGES = dict.fromkeys(("mean_set_size", "mae", "rmse", "interval_width"), (0.0, np.inf))
+_RANGES |= {"spearman": (-1, 1), "weighted_kappa": (-1, 1), "r2": (-np.inf, 1)}
+
+
+class Draws(NamedTuple):
+    """A measure of the images, and of each resample."""
+
+    estimate: float
+    values: np.ndarray
+
+    def minus(self, other: "Draws") -> "Draws":
+        """The paired difference from another that has the same resamples."""
+        return Draws(self.estimate - other.estimate, self.values - other.values)
+
+    def interval(self, least: float = -np.inf, most: float = np.inf) -> list[float] | None:
+        """The percentile interval, moved by the resamples' bias if that is over a quarter of their deviation.
+
+        A resample loses some of the rare terms and repeats images, which shifts MAP and the calibration error
+        so far that the plain percentiles can miss the estimate itself.
+        """
+        values = self.values[~np.isnan(self.values)]
+        if np.isnan(self.estimate) or len(values) < 2:
+            return None
+        bias = values.mean() - self.estimate
+        ends = np.quantile(values, [(1 - LEVEL) / 2, (1 + LEVEL) / 2])
+        low, high = ends - bias if abs(bias) > values.std() / 4 else ends
+        return [float(np.clip(low, least, self.estimate)), float(np.clip(high, self.estimate, most))]
 
 
 class Bootstrap:
@@ -46,32 +76,27 @@ class Bootstrap:
             counts = np.stack([np.bincount(draw, minlength=self.units) for draw in draws], 1)
             yield counts[self.unit_of].astype(np.float64)
 
-    def intervals(self, measure: Callable[[np.ndarray], Measures]) -> dict[str, list[float] | None]:
-        """``[low, high]`` for each measure, or None where there is nothing to resample."""
+    def draw(self, measure: Callable[[np.ndarray], Measures]) -> dict[str, Draws]:
+        """Each measure, on the images and on their resamples. There are none of a single unit."""
         estimates = measure(np.ones((len(self.unit_of), 1)))
-        if self.units < 2:
-            return dict.fromkeys(estimates)
-        blocks = [measure(weights) for weights in self.weights()]
+        blocks = [measure(weights) for weights in self.weights()] if self.units > 1 else []
         return {
-            name: _interval(
-                estimate[0],
-                np.concatenate([block[name] for block in blocks]),
-                np.inf if name == "mean_set_size" else 1,
-            )
+            name: Draws(estimate[0], np.concatenate([[], *(block[name] for block in blocks)]))
             for name, estimate in estimates.items()
         }
 
+    def intervals(self, measure: Callable[[np.ndarray], Measures]) -> dict[str, list[float] | None]:
+        return intervals_of(self.draw(measure))
 
-def _interval(estimate: float, values: np.ndarray, most: float) -> list[float] | None:
-    """The percentile interval, moved by the resamples' bias if that is over a quarter of their deviation.
+    def warn_if_few(self) -> None:
+        if 1 < self.units < FEWEST_UNITS:
+            warnings.warn(
+                f"the intervals come from only {self.units} {self.by}, so they mean little and are often far "
+                f"too narrow; they need {FEWEST_UNITS} or more",
+                stacklevel=2,
+            )
 
-    A resample loses some of the rare terms and repeats images, which shifts MAP and the calibration error
-    so far that the plain percentiles can miss the estimate itself.
-    """
-    values = values[~np.isnan(values)]
-    if np.isnan(estimate) or len(values) < 2:
-        return None
-    bias = values.mean() - estimate
-    ends = np.quantile(values, [(1 - LEVEL) / 2, (1 + LEVEL) / 2])
-    low, high = ends - bias if abs(bias) > values.std() / 4 else ends
-    return [float(np.clip(low, 0, estimate)), float(np.clip(high, estimate, most))]
+
+def intervals_of(draws: dict[str, Draws]) -> dict[str, list[float] | None]:
+    """``[low, high]`` for each measure, or None where there is nothing to resample."""
+    return {name: each.interval(*_RANGES.get(name, (0, 1))) for name, each in draws.items()}

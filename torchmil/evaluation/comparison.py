@@ -3,29 +3,42 @@
 import warnings
 from collections import ChainMap
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import groupby, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchmil.annotator.covariates import with_covariates
 from torchmil.annotator.fitting import task_for
-from torchmil.errors import InputError, MissingExtraError, OnError, check_count, reraise
-from torchmil.evaluation.trials import Fold, Trial
+from torchmil.errors import InputError, OnError, check_count, reraise
+from torchmil.evaluation.clinic import Clinic, blank_bags
+from torchmil.evaluation.extractions import Specs, plan_extractions
+from torchmil.evaluation.splits import make_splits
+from torchmil.evaluation.subgroups import subgroup_by_image
+from torchmil.evaluation.trials import Fold, Result, Trial
 from torchmil.extraction import Stages
-from torchmil.features.region_features import SOURCES, RegionFeatures, expand
 from torchmil.learners import LEARNERS, learner_named
+from torchmil.measures.scores import as_scores
+from torchmil.measures.weighted import Answers
 from torchmil.runtime import Device, resolve_device
 from torchmil.runtime.progress import Progress, progress_bar
 from torchmil.runtime.ranks import Ranks, present_ranks
 from torchmil.slides.tiling import Tiling
-from torchmil.sources import Source, as_source
+from torchmil.sources import as_source
+from torchmil.sources.labelled import as_labels
 
-_FEATURES = ("dwt", "classic")
 _LEARNERS = ("citation-knn", "gpmil", "ebmil", "ensemble")
+_OUTCOME_LEARNERS = ("ensemble",)
 _BASELINE = "linear-probe"
 
-_Specs = dict[str, list[str] | None]  # the feature sources of each spec, or None for all
+
+class _Entry(NamedTuple):
+    """What one row fits. ``inputs`` is "slides", "both", or "clinic" for the covariates alone."""
+
+    features: str
+    name: str
+    learner: Any
+    inputs: str
 
 
 class Comparison(list[dict[str, Any]]):
@@ -35,10 +48,12 @@ class Comparison(list[dict[str, Any]]):
         images: the names of the images that were used.
         terms: the names of the columns.
         truth: ``(images, terms)`` of 1, 0 and NaN.
-        folds: ``(images,)``, the fold, from 0, in which each image was held out.
+        folds: ``(images,)``, the fold, from 0, in which each image was first held out; -1 if it never was.
         groups: each image's group, or None.
         confidences: for each row, the ``(images, terms)`` out-of-fold confidences; None if it has an "error".
-        predicted: the same for the boolean decisions.
+        predicted: the same for the boolean decisions, or for an outcome's grades, intervals or risk groups.
+        grades: those of an ordinal outcome, which the matrices give by their positions.
+        tests, answers: each fold's held-out images by number, and for each row the answers in each fold.
 
     Example::
 
@@ -54,6 +69,9 @@ class Comparison(list[dict[str, Any]]):
     groups: list[str] | None
     confidences: list[np.ndarray | None]
     predicted: list[np.ndarray | None]
+    grades: list[Any]
+    tests: list[np.ndarray]
+    answers: list[list[Answers] | None]
 
 
 def compare(
@@ -75,6 +93,11 @@ def compare(
     on_error: OnError | None = None,
     progress: Progress = None,
     distributed: bool = False,
+    covariates: Any = None,
+    grades: Sequence[Any] | None = None,
+    splits: Any = None,
+    by: Any = None,
+    sensitivity: float | None = None,
 ) -> Comparison:
     """Cross-validate every pair of features and learner, on the same folds.
 
@@ -82,23 +105,28 @@ def compare(
     share one extraction.
 
     Args:
-        images, terms, groups, on_error: as in ``Annotator.fit``. No group sits on both sides of a fold.
-        features: specs, with "+" joining sources; by default "dwt" and "classic". For bags, they select
+        images, terms, groups, grades, on_error: as in ``Annotator.fit``. No fold splits a group.
+        features: specs, with "+" joining sources; by default "classic". For bags, they select
             among the bags' own sources, by default all.
-        learners: learners or their names; by default Citation-kNN, GPMIL, EBMIL and the ensemble. The
-            linear probe is always among them, as the baseline.
+        learners: learners or their names; by default Citation-kNN, GPMIL, EBMIL and the ensemble, or for
+            an outcome the ensemble alone. The linear probe is always among them, as the baseline.
         folds: how many folds. With fewer groups than that, each group is a fold.
-        task: "auto", "terms" or "classes", as in `Annotator`.
-        segmenter, size, tiling, stain, batch_size, device, progress: as in `Annotator`.
+        task, sensitivity, segmenter, size, tiling, stain, batch_size, device, progress: as in `Annotator`.
         seed: for the cut, the folds, the learners given by name, and the resamples.
         distributed: share the folds among the ranks of ``torch.distributed``. All make this call, and all
             get the result.
+        covariates: as in ``Annotator.fit``. Each pair then has a row whose "inputs" are the "slides" alone
+            and one for "both", and one more row is for the "clinic" alone.
+        splits: given folds: a table or a folder of them, or pairs of the names to train on and to score.
+        by: a column of the labels, or a name for each of their rows, such as the hospital. It adds "by".
 
     Returns:
-        One row per pair, best MAP first. It has "features", "learner", "task", "fit_seconds", "left_out"
+        One row per pair, the best first. It has "features", "learner", "task", "fit_seconds", "left_out"
         (the terms that some fold could not score), and each measure's mean and "_std" over the folds.
-        Classes add what `score_classes` gives for all the out-of-fold predictions together. "intervals" and
-        "bootstrap" are as in `summarize`. A learner that refuses the data has its message under "error".
+        "difference" and "difference_intervals" set it against the best row, on the same resamples.
+        Confusion matrices, sensitivities and risk groups are those of all the out-of-fold predictions
+        together. "intervals" and "bootstrap" are as in `summarize`. A learner that refuses the data has its
+        message under "error".
 
     Example::
 
@@ -110,14 +138,17 @@ def compare(
     if tiling is not None and not source.has_pixels:
         raise InputError(f"{source.where}: already holds bags, so a tiling does not apply")
     ranks = present_ranks(resolve_device(device)) if distributed else Ranks(resolve_device(device))
-    labelled = source.pair(terms, groups, task)
-    models = _models(learners or _LEARNERS, seed)
-    asked = [name for name, _ in models]
-    if _BASELINE not in map(LEARNERS.find, asked):
-        models += _models([_BASELINE], seed)
+    labels, _ = with_covariates(as_labels(terms, task, grades), covariates)
+    subgroup_of = subgroup_by_image(by, labels)
+    labelled = source.pair(labels, groups)
     if len(labelled.positions) < 2 or (labelled.groups is not None and len(set(labelled.groups)) < 2):
         raise InputError("cross-validation needs at least two images, in at least two groups")
     chosen = task_for(task, labelled.labels)
+    models = _models(learners or (_OUTCOME_LEARNERS if chosen.is_outcome else _LEARNERS), seed)
+    asked = [name for name, _ in models]
+    if _BASELINE not in map(LEARNERS.find, asked):
+        models += _models([_BASELINE], seed)
+    make_splits(source, labelled, chosen, folds, splits, seed)  # so that a fault shows before the long work
     stages = Stages(
         segmenter,
         size=size,
@@ -128,49 +159,93 @@ def compare(
         batch_size=batch_size,
     )
     source.common_origin(labelled.positions)
+    kinds = ("slides",) if labels.covariates is None else ("slides", "both")
     results = []
-    for extractor, specs in _extractions(
+    for extractor, specs in plan_extractions(
         source, [features] if isinstance(features, str) else features, stages
     ):
         positions, bags = source.through(extractor, progress).gather(labelled.positions, on_error or reraise)
         labelled = labelled.only(positions)
         on_error = reraise  # all rows must have the same inputs
-        trial = Trial(labelled, chosen, folds, seed, ranks.device)
-        done = _run_folds(trial, bags, specs, [model for _, model in models], ranks, progress)
-        for spec, (i, (name, _)) in product(specs, enumerate(models)):
-            row, outcomes = trial.join([done[spec, i, fold] for fold in range(len(trial.tests))])
-            results.append(({"features": spec, "learner": name, **row}, outcomes))
-    if all("error" in row for row, _ in results if row["learner"] in asked):
-        raise InputError(results[0][0]["error"])
-    results.sort(key=lambda result: -(result[0][chosen.compared[0]] or 0))
-    rows = Comparison(row for row, _ in results)
-    rows.images = [source.names[i] for i in labelled.positions]
-    rows.terms = list(labelled.labels.terms)
-    rows.truth = labelled.labels.matrix
-    rows.folds = trial.fold_of
-    rows.groups = None if labelled.groups is None else labelled.groups.tolist()
-    rows.confidences = [None if outcomes is None else outcomes.confidence for _, outcomes in results]
-    rows.predicted = [None if outcomes is None else outcomes.predicted for _, outcomes in results]
-    return rows
+        with warnings.catch_warnings(action="ignore"):  # they were given above
+            parts = make_splits(source, labelled, chosen, folds, splits, seed)
+        subgroups = (
+            None if subgroup_of is None else np.array([subgroup_of[i] for i in labelled.labels.images])
+        )
+        trial = Trial(labelled, chosen, parts, seed, ranks.device, subgroups, sensitivity)
+        entries = [
+            _Entry(spec, name, model, kind) for spec, (name, model), kind in product(specs, models, kinds)
+        ]
+        results += _run(trial, bags, specs, entries, ranks, progress)
+    if all("error" in result.row for result in results if result.row["learner"] in asked):
+        raise InputError(results[0].row["error"])
+    if labels.covariates is not None:
+        clinic = _Entry("none", "linear", Clinic(seed=seed), "clinic")
+        results += _run(trial, blank_bags(len(positions)), {"none": None}, [clinic], ranks, False)
+    trial.bootstrap.warn_if_few()
+    return _comparison(results, trial, [source.names[i] for i in labelled.positions])
 
 
-def _run_folds(
-    trial: Trial, bags: Any, specs: _Specs, learners: list[Any], ranks: Ranks, progress: Progress
-) -> ChainMap[tuple[str, int, int], Fold | str]:
-    """Every fold of every spec and learner. The ranks take them in turn."""
-    mine = list(product(specs, range(len(learners)), range(len(trial.tests))))[ranks.rank :: ranks.world]
+def _run(
+    trial: Trial, bags: Any, specs: Specs, entries: list[_Entry], ranks: Ranks, progress: Progress
+) -> list[Result]:
+    """Every fold of every entry. The ranks take them in turn."""
+    folds = range(len(trial.splits))
+    mine = list(product(range(len(entries)), folds))[ranks.rank :: ranks.world]
 
-    def run() -> dict[tuple[str, int, int], Fold | str]:
+    def run() -> dict[tuple[int, int], Fold | str]:
         done = {}
         with progress_bar(len(mine), "comparing", progress if ranks.rank == 0 else False, "fold") as bar:
-            for spec, jobs in groupby(mine, key=lambda job: job[0]):
+            for spec, jobs in groupby(mine, key=lambda job: entries[job[0]].features):
                 selected = bags if specs[spec] is None else bags.select(specs[spec])
-                for _, learner, fold in jobs:
-                    done[spec, learner, fold] = trial.run(learners[learner], selected, fold)
+                for i, fold in jobs:
+                    done[i, fold] = trial.run(
+                        entries[i].learner, selected, fold, entries[i].inputs != "slides"
+                    )
                     bar.update()
         return done
 
-    return ChainMap(*ranks.everyone(run))
+    done = ChainMap(*ranks.everyone(run))
+    results = []
+    for i, entry in enumerate(entries):
+        result = trial.join([done[i, fold] for fold in folds])
+        names = {"features": entry.features, "learner": entry.name, "inputs": entry.inputs}
+        results.append(result._replace(row=names | result.row))
+    return results
+
+
+def _comparison(results: list[Result], trial: Trial, images: list[str]) -> Comparison:
+    """The rows, best first, each with its paired difference from the best."""
+    ranking = trial.task.compared[0]
+    results.sort(key=lambda each: np.inf if each.row[ranking] is None else -each.row[ranking])
+    best = next(result.draws for result in results if result.draws)
+    for row, _, draws in results:
+        gaps = {name: each.minus(best[name]) for name, each in (draws or {}).items()}
+        row["difference"] = as_scores({name: np.array([each.estimate]) for name, each in gaps.items()})
+        row["difference_intervals"] = {name: each.interval() for name, each in gaps.items()}
+    labels, groups = trial.labelled.labels, trial.labelled.groups
+    rows = Comparison(result.row for result in results)
+    rows.images = images
+    rows.terms = list(labels.terms)
+    rows.grades = labels.grades
+    rows.truth = labels.matrix
+    rows.groups = None if groups is None else groups.tolist()
+    rows.tests = [split.test for split in trial.splits]
+    rows.answers = [result.folds for result in results]
+    rows.folds = np.full(len(images), -1)
+    for fold, test in reversed(list(enumerate(rows.tests))):
+        rows.folds[test] = fold
+    pooled = [None if folds is None else trial.pooled(folds) for folds in rows.answers]
+    rows.confidences = [each and _for_all(each.confidence, rows.folds >= 0) for each in pooled]
+    rows.predicted = [each and _for_all(each.predicted, rows.folds >= 0) for each in pooled]
+    return rows
+
+
+def _for_all(values: np.ndarray, scored: np.ndarray) -> Any:
+    """A row for each image, with NaN or zero for those that were never held out."""
+    filled = np.full((len(scored), values.shape[1]), np.nan if values.dtype.kind == "f" else 0, values.dtype)
+    filled[scored] = values
+    return filled
 
 
 def _models(learners: Sequence[Any], seed: int) -> list[tuple[str, Any]]:
@@ -180,42 +255,3 @@ def _models(learners: Sequence[Any], seed: int) -> list[tuple[str, Any]]:
         else (repr(model), model)
         for model in ([learners] if isinstance(learners, str) else learners)
     ]
-
-
-def _extractions(source: Source, features: Sequence[str] | None, stages: Stages) -> list[tuple[Any, _Specs]]:
-    """The extractors that the specs need, each with the specs that it serves. Bags need none."""
-    if not source.has_pixels:
-        for spec in features or ():
-            with suppress(MissingExtraError):  # the bags can be compared without their backbone's library
-                _warn_of_another_cut(source, spec)
-        return [(None, {spec: expand(spec) for spec in features or ()} or {"all": None})]
-    features = features or _FEATURES
-    parts = {part: RegionFeatures(part) for part in {part for spec in features for part in expand(spec)}}
-    # A cut on features reads the first network's map, so it differs between specs.
-    reads_features = stages.segmenter is None or getattr(stages.segmenter, "reads_features", False)
-    by_cut: dict[str | None, list[str]] = {}
-    for spec in dict.fromkeys(features):
-        network = _first_network(expand(spec)) if reads_features and stages.tiling is None else None
-        by_cut.setdefault(network, []).append(spec)
-    extractions = []
-    for specs in by_cut.values():
-        wanted = dict.fromkeys(part for spec in specs for part in expand(spec))
-        extractor = stages._replace(features=[parts[part].sources[0] for part in wanted]).build()
-        name_of = dict(zip(wanted, extractor.feature_names))
-        extractions.append((extractor, {spec: [name_of[part] for part in expand(spec)] for spec in specs}))
-    return extractions  # type: ignore[return-value]
-
-
-def _first_network(sources: Sequence[str]) -> str | None:
-    return next((name for name in sources if name not in SOURCES), None)
-
-
-def _warn_of_another_cut(source: Source, spec: str) -> None:
-    stored = source.extractor
-    network = _first_network(stored.feature_names) if stored is not None and stored.shares_networks else None
-    if network not in (None, _first_network(expand(spec))):
-        warnings.warn(
-            f"{source.where}: was cut on the map of {network}, so the rows of --features {spec} are not what "
-            "fit gives on the images; to compare those, give the images themselves",
-            stacklevel=4,
-        )

@@ -1,14 +1,18 @@
 """The unlabelled images that are most worth labelling next."""
 
 from collections.abc import Collection
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from torchmil.annotator import Annotator
+from torchmil.annotator.deciding import decide
 from torchmil.annotator.estimator import prepare
+from torchmil.annotator.predicting import Predictor
 from torchmil.decisions.suggestion import most_useful
+from torchmil.drawing.captions import answer_text
 from torchmil.errors import InputError, OnError, check_count, reraise
 from torchmil.learners.core.base import Learner
 
@@ -36,17 +40,19 @@ def suggest(
     *,
     labelled: Collection[int] = (),
     on_error: OnError | None = None,
+    covariates: Any = None,
 ) -> list[Suggestion]:
     """Choose images that the model is unsure of, and that differ from each other. The best comes first.
 
-    Images that the model was fitted on are recognised by their content, and are never chosen.
+    Images that the model was fitted on are recognised by their content, and are never chosen. For an
+    outcome all images count as equally doubtful, so the choice goes by their looks alone.
 
     Args:
         annotator: a fitted model.
         images: as in ``Annotator.annotate``. They are streamed, and one vector of each is kept.
         count: how many to choose, at most.
         labelled: the positions of other images that need no label.
-        on_error: as in ``Annotator.fit``.
+        on_error, covariates: as in ``Annotator.annotate``.
 
     Example::
 
@@ -54,7 +60,7 @@ def suggest(
             print(suggestion.name, suggestion.uncertainty)
     """
     check_count("count", count)
-    source, predictor = prepare(annotator, images)
+    source, predictor = prepare(annotator, images, covariates)
     if not isinstance(annotator.learner_, Learner):
         kind = type(annotator.learner_).__name__
         raise InputError(f"suggestions need one of torchmil's learners, not a {kind}")
@@ -62,7 +68,7 @@ def suggest(
     for batch in source.stream(range(len(source)), on_error or reraise, "scoring"):
         predictor.check(source, batch)
         positions += batch.positions
-        parts.append(predictor.confidences(batch.bags))
+        parts.append(predictor.confidences(batch.bags, batch.positions))
         looks.append(predictor.looks(batch.bags))
         seen += predictor.seen_in_training(batch).tolist()
     done = np.logical_or(seen, np.isin(positions, list(labelled)))
@@ -73,11 +79,14 @@ def suggest(
     doubt = predictor.task.uncertainty(torch.from_numpy(confidences))
     rows = most_useful(doubt, vectors[free], count, vectors[np.flatnonzero(done)])
     return [
-        Suggestion(
-            positions[free[row]],
-            source.names[positions[free[row]]],
-            float(doubt[row]),
-            [term for term, given in zip(annotator.terms_, marks) if given],
-        )
-        for row, marks in zip(rows, annotator.decide(confidences[rows]))
+        Suggestion(positions[free[row]], source.names[positions[free[row]]], float(doubt[row]), terms)
+        for row, terms in zip(rows, _as_words(predictor, confidences[rows]))
     ]
+
+
+def _as_words(predictor: Predictor, confidences: np.ndarray) -> list[list[str]]:
+    """Each image's terms, or its outcome as one phrase."""
+    if columns := predictor.answer_columns(confidences):
+        return [[answer_text(dict(zip(columns, row)))] for row in zip(*columns.values())]
+    model = predictor.model
+    return [list(compress(model.terms, marks)) for marks in decide(model, confidences)]

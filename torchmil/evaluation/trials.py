@@ -2,22 +2,23 @@
 
 import time
 import warnings
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from torchmil.annotator.deciding import decide
+from torchmil.annotator.deciding import verdicts
 from torchmil.annotator.fitting import fit_model, new_learner
 from torchmil.annotator.predicting import Predictor
 from torchmil.bags import Bags
 from torchmil.bags.disk import DiskBags
-from torchmil.decisions.folds import assign_folds, encode_groups
 from torchmil.errors import InputError
-from torchmil.evaluation.bootstrap import Bootstrap
-from torchmil.evaluation.summary import scored_truth
+from torchmil.evaluation.bootstrap import Bootstrap, Draws, intervals_of
+from torchmil.evaluation.splits import Split
+from torchmil.evaluation.summary import further_scores
 from torchmil.measures.scores import as_scores
-from torchmil.measures.weighted import Measures, Outcomes, mean_where
+from torchmil.measures.weighted import Answers, Measures, mean_where
 from torchmil.sources import Labelled
 from torchmil.tasks import Task
 
@@ -25,76 +26,107 @@ from torchmil.tasks import Task
 class Fold(NamedTuple):
     """The answers for one fold's held-out bags, and how long its fit took."""
 
-    confidence: np.ndarray
-    predicted: np.ndarray
+    answers: Answers
     seconds: float
 
 
+class Result(NamedTuple):
+    """One row of a comparison, its answers in each fold, and the resamples of its measures."""
+
+    row: dict[str, Any]
+    folds: list[Answers] | None = None
+    draws: dict[str, Draws] | None = None
+
+
+@dataclass
 class Trial:
-    """What all rows of a comparison share, so that they meet the same folds and the same resamples."""
+    """What all rows of a comparison share, so that they meet the same folds and the same resamples.
 
-    def __init__(self, labelled: Labelled, task: Task, folds: int, seed: int, device: torch.device) -> None:
-        self.labelled = labelled
-        self.task = task
-        self.seed = seed
-        self.device = device
-        self.groups = encode_groups(labelled.groups, len(labelled.positions))
-        self.fold_of = assign_folds(labelled.labels.matrix, self.groups, folds, seed)
-        self.tests = [self.fold_of == fold for fold in np.unique(self.fold_of)]
+    Attributes:
+        by: each labelled input's subgroup, if there are any.
+    """
 
-    def run(self, learner: Any, bags: Bags | DiskBags, fold: int) -> Fold | str:
+    labelled: Labelled
+    task: Task
+    splits: list[Split]
+    seed: int
+    device: torch.device
+    by: np.ndarray | None = None
+    sensitivity: float | None = None
+
+    def __post_init__(self) -> None:
+        labels = self.labelled.labels
+        self.truth = self.task.truth(labels, labels.terms).astype(np.float64)
+        # Given folds may hold out an input several times, or never. Pooled scores take its first time.
+        self.scored, self._first = np.unique(np.concatenate([s.test for s in self.splits]), return_index=True)
+        groups = self.labelled.groups
+        self.bootstrap = Bootstrap(
+            len(self.scored), None if groups is None else groups[self.scored], seed=self.seed
+        )
+
+    def run(self, learner: Any, bags: Bags | DiskBags, fold: int, with_covariates: bool) -> Fold | str:
         """One fold's predictions, or the learner's reason for refusing it."""
-        test = self.tests[fold]
-        _, labels, groups = self.labelled.select(np.flatnonzero(~test))
+        _, train, test = self.splits[fold]
+        _, labels, groups = self.labelled.select(train)
+        covariates = self.labelled.labels.covariates if with_covariates else None
+        labels = labels if with_covariates else replace(labels, covariates=None)
         learner = new_learner(learner, self.seed, self.device)
         start = time.perf_counter()
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".* so nothing to learn")  # see "left_out"
-                model = fit_model(learner, bags[~test], labels, groups, self.task, self.seed)
+                model = fit_model(learner, bags[train], labels, groups, self.task, self.seed)
+            seconds = time.perf_counter() - start
+            model = model._replace(sensitivity=self.sensitivity)
+            confidence = Predictor(model, covariates).confidences(bags[test], test)
+            decided = verdicts(model, confidence)
         except InputError as error:
             return str(error)
-        seconds = time.perf_counter() - start
-        confidence = Predictor(model).confidences(bags[test])
-        return Fold(confidence, decide(model, confidence), seconds)
+        return Fold(Answers(self.truth[test], confidence.astype(np.float64), decided), seconds)
 
-    def join(self, folds: list[Fold | str]) -> tuple[dict[str, Any], Outcomes | None]:
-        """One row of the comparison, and its out-of-fold predictions."""
-        truth = scored_truth(self.task, self.labelled.labels.matrix)
-        outcomes = Outcomes(truth.astype(np.float64), np.zeros(truth.shape), np.zeros(truth.shape, bool))
-        seconds = []
-        for test, fold in zip(self.tests, folds):
-            if isinstance(fold, str):
-                return {**dict.fromkeys(self.task.compared), "error": fold}, None
-            outcomes.confidence[test] = fold.confidence
-            outcomes.predicted[test] = fold.predicted
-            seconds.append(fold.seconds)
-        return {**self._score(outcomes), "fit_seconds": float(np.mean(seconds))}, outcomes
+    def pooled(self, folds: list[Answers]) -> Answers:
+        """The answers for the `scored` inputs."""
+        return Answers(*map(np.concatenate, zip(*folds))).select(self._first)
 
-    def _score(self, outcomes: Outcomes) -> dict[str, Any]:
-        task = self.task
+    def join(self, folds: list[Fold | str]) -> Result:
+        """One row of the comparison."""
+        done = [fold for fold in folds if isinstance(fold, Fold)]
+        if len(done) < len(folds):
+            error = next(fold for fold in folds if isinstance(fold, str))
+            return Result({**dict.fromkeys(self.task.compared), "error": error})
+        parts = [fold.answers for fold in done]
+        answers = self.pooled(parts)
         terms = self.labelled.labels.terms
-        parts = [outcomes.select(test) for test in self.tests]
-        scores = [task.scores(part, terms) for part in parts]
-        pooled = [as_scores(task.pooled_measures(part, np.ones((len(part.truth), 1)))) for part in parts]
-        row: dict[str, Any] = {"task": task.name}
-        for name in (*task.compared, *pooled[0]):
+        scores = [self.task.scores(part, terms) for part in parts]
+        draws = self.bootstrap.draw(lambda weights: self._measure(parts, answers, weights))
+        by = None if self.by is None else self.by[self.scored]
+        row = {
+            "task": self.task.name,
+            **self._over_folds(parts, scores),
+            **further_scores(self.task, answers, terms, self.bootstrap, by),
+            "intervals": intervals_of(draws),
+            "bootstrap": self.bootstrap.describe(),
+            "folds": len(scores),
+            "left_out": sorted({term for score in scores for term in score["left_out"]}),
+            "fit_seconds": float(np.mean([fold.seconds for fold in done])),
+        }
+        return Result(row, parts, draws)
+
+    def _over_folds(self, parts: list[Answers], scores: list[dict[str, Any]]) -> dict[str, float | None]:
+        """Each measure's mean and deviation."""
+        pooled = [as_scores(self.task.pooled_measures(part, np.ones((len(part.truth), 1)))) for part in parts]
+        row = {}
+        for name in (*self.task.compared, *pooled[0]):
             values = [value for each in scores + pooled if (value := each.get(name)) is not None]
             row[name] = float(np.mean(values)) if values else None
             row[f"{name}_std"] = float(np.std(values)) if values else None
+        return row
 
-        def measure(weights: np.ndarray) -> Measures:
-            by_fold = [task.measures(part, weights[test]) for part, test in zip(parts, self.tests)]
-            stacked = {name: np.stack([fold[name] for fold in by_fold]) for name in task.compared}
-            means = {name: mean_where(values, ~np.isnan(values)) for name, values in stacked.items()}
-            return means | task.pooled_measures(outcomes, weights)
-
-        bootstrap = Bootstrap(len(self.fold_of), self.groups, seed=self.seed)
-        return {
-            **row,
-            **task.pooled_scores(outcomes, terms),
-            "intervals": bootstrap.intervals(measure),
-            "bootstrap": bootstrap.describe(),
-            "folds": len(scores),
-            "left_out": sorted({term for score in scores for term in score["left_out"]}),
-        }
+    def _measure(self, parts: list[Answers], pooled: Answers, weights: np.ndarray) -> Measures:
+        by_fold = [
+            self.task.measures(part, weights[np.searchsorted(self.scored, split.test)])
+            for part, split in zip(parts, self.splits)
+        ]
+        stacked = {name: np.stack([fold[name] for fold in by_fold]) for name in self.task.compared}
+        means = {name: mean_where(values, ~np.isnan(values)) for name, values in stacked.items()}
+        return means | self.task.pooled_measures(pooled, weights)

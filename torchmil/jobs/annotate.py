@@ -2,11 +2,13 @@
 
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from torchmil.annotation import Annotation
 from torchmil.annotator import Annotator
@@ -15,7 +17,15 @@ from torchmil.annotator.predicting import warn_of_unfamiliar
 from torchmil.errors import InputError, OnError, listing
 from torchmil.report.html_report import Report
 from torchmil.report.image_files import ImageFiles
-from torchmil.report.writers import SetOf, Writer, csv_writer, instance_writer, jsonl_writer, text_file
+from torchmil.report.writers import (
+    SetOf,
+    Writer,
+    answer_writer,
+    csv_writer,
+    instance_writer,
+    jsonl_writer,
+    text_file,
+)
 from torchmil.runtime import spans
 from torchmil.runtime.progress import progress_bar
 from torchmil.runtime.ranks import Ranks
@@ -54,14 +64,18 @@ def write_annotations(
     ranks: Ranks,
     on_error: OnError,
     coverage: float | None = None,
+    times: Sequence[float] = (),
+    covariates: Any = None,
 ) -> int:
     """Returns how many were annotated. Each rank draws its own overlays; rank 0 writes the rest.
 
-    With ``coverage``, the predictions have each image's set. An overlay that cannot be written raises its
-    error only after everything else is saved.
+    With ``coverage``, the predictions have each image's set, and with ``times`` its survival. An overlay
+    that cannot be written raises its error only after everything else is saved.
     """
-    source, predictor = prepare(annotator, images)
-    predictor.check_decisions(coverage)
+    source, predictor = prepare(annotator, images, covariates)
+    predictor.ask_for(coverage, times)
+    answer = list(predictor.answer_columns(np.zeros((0, 1))))
+    coverage = None if answer else coverage  # an outcome's intervals are among its answer
     folders = {"overlays": outputs.overlays, "masks": outputs.masks, "outlines": outputs.outlines}
     files = ImageFiles(source.parts, folders, outputs.overlay_side)
     if outputs.areas and not source.has_places():
@@ -90,7 +104,7 @@ def write_annotations(
     set_of = None if coverage is None else sets.pop
     mm2 = outputs.areas and not source.parts.has_regions
     with (
-        _writers(annotator, outputs if leader else None, set_of, mm2) as writers,
+        _writers(annotator, outputs if leader else None, set_of, mm2, answer) as writers,
         progress_bar(len(source), "annotating", annotator.progress if leader else False, source.unit) as bar,
     ):
         for results, failures, undrawn in ranks.share(blocks, work):
@@ -154,7 +168,7 @@ def _for_rank_zero(result: Annotation, outputs: Outputs) -> Annotation:
 
 @contextmanager
 def _writers(
-    annotator: Annotator, outputs: Outputs | None, set_of: SetOf | None, mm2: bool
+    annotator: Annotator, outputs: Outputs | None, set_of: SetOf | None, mm2: bool, answer: list[str]
 ) -> Iterator[list[Writer]]:
     if outputs is None:
         yield []
@@ -164,8 +178,12 @@ def _writers(
     report = Report(annotator)
     with ExitStack() as stack:
         file = sys.stdout if path is None else stack.enter_context(text_file(path))
-        writer = jsonl_writer if path and path.suffix.lower() == ".jsonl" else csv_writer
-        writers = [writer(file, terms, set_of, outputs.areas, mm2)]
+        if path and path.suffix.lower() == ".jsonl":
+            writers = [jsonl_writer(file, terms, set_of, outputs.areas, mm2)]
+        elif answer:
+            writers = [answer_writer(file, answer, terms[0], outputs.areas, mm2)]
+        else:
+            writers = [csv_writer(file, terms, set_of, outputs.areas, mm2)]
         if outputs.instances:
             writers.append(instance_writer(stack.enter_context(text_file(outputs.instances)), terms))
         yield [*writers, report.add] if outputs.report else writers

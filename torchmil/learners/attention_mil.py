@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from torchmil.bags import Bags
 from torchmil.learners.core.minibatches import Minibatches
 from torchmil.learners.core.neural import NeuralLearner
 from torchmil.nn.attention import AttentionNetwork
@@ -28,6 +30,7 @@ class AttentionMIL(NeuralLearner):
         max_instances: in training, a larger bag is a fresh sample of this many instances. None takes all.
         learning_rate, weight_decay: the settings of the AdamW optimiser.
         dropout: the fraction of hidden units that is dropped in training.
+        focus_penalty: the weight of a loss that keeps attention spread over bags of more than 64 instances.
         standardize, seed, device, memory_budget: as for every `Learner`.
 
     Attributes:
@@ -42,6 +45,14 @@ class AttentionMIL(NeuralLearner):
     >>> model.predict([np.array([[0.2], [4.9]]), np.array([[0.2], [0.1]])]).tolist()
     [1, 0]
     """
+
+    learns_outcomes = True
+
+    focus_penalty: float = 0.2
+
+    def _loss(self, bags: Bags, y: Tensor, generator: torch.Generator) -> Tensor:
+        logits, focus = self.network_.with_focus(bags, generator)
+        return self.task.loss(logits, y) + self.focus_penalty * self._columns_in_loss(y) * focus
 
     def _steps(self, batches: Minibatches) -> int:
         return max(batches.steps_per_epoch, self.epochs * math.ceil(len(batches.labelled) / self.batch_size))

@@ -27,6 +27,7 @@ class CLAM(NeuralLearner):
         max_instances: in training, a larger bag is a fresh sample of this many instances. None takes all.
         learning_rate, weight_decay: the settings of the AdamW optimiser.
         dropout: the fraction of hidden units that is dropped in training.
+        focus_penalty: the weight of a loss that keeps attention spread over bags of more than 64 instances.
         standardize, seed, device, memory_budget: as for every `Learner`.
 
     Attributes:
@@ -42,9 +43,12 @@ class CLAM(NeuralLearner):
     [1, 0]
     """
 
+    learns_outcomes = True
+
     multi_branch: bool = True
     k: int = 8
     instance_weight: float = 0.3
+    focus_penalty: float = 0.2
 
     def _network(self, state: dict[str, Tensor] | None) -> CLAMNetwork:
         if not 0 <= self.instance_weight < 1:
@@ -56,10 +60,11 @@ class CLAM(NeuralLearner):
         )
 
     def _loss(self, bags: Bags, y: Tensor, generator: torch.Generator) -> Tensor:
-        logits, instance_loss = self.network_.with_instance_loss(bags, y, generator)
-        # The loss of terms is a sum over them, and that of classes is not.
-        instance_loss = instance_loss * (1 if self.task.exclusive else y.shape[1])
-        return torch.lerp(self.task.loss(logits, y), instance_loss, self.instance_weight)
+        marks = y.sign().clamp_min(0).where(~y.isnan(), y)  # a high outcome, or an event, counts as a term
+        logits, instance_loss, focus = self.network_.losses(bags, marks, generator)
+        columns = self._columns_in_loss(y)
+        bag_loss = self.task.loss(logits, y) + self.focus_penalty * columns * focus
+        return torch.lerp(bag_loss, columns * instance_loss, self.instance_weight)
 
     def _floats_per_instance(self) -> int:
         return self.n_features_in_ + 5 * self.network_.encoder.out_features + 6 * len(self.learned_)

@@ -10,12 +10,13 @@ from sklearn.base import clone
 from torch import Tensor, nn
 
 from torchmil.bags import Bags, BagStore
-from torchmil.decisions.calibration import Calibrator, Stacker
+from torchmil.decisions.calibration import Averager, Calibrator, Stacker
 from torchmil.decisions.folds import assign_folds
 from torchmil.errors import InputError, check_count
 from torchmil.learners import LEARNERS
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.scaling import ScaledBags
+from torchmil.tasks import Task
 
 _DEFAULT_MEMBERS = (
     {"name": "set-kernel-gp"},
@@ -34,7 +35,7 @@ class Ensemble(Learner):
     Instances are scored by the members that model them, if there are any.
 
     Args:
-        members: unfitted learners. To the three defaults, a small training set adds `CitationKNN`.
+        members: unfitted learners. To the three defaults, a small set of terms or classes adds `CitationKNN`.
         folds: for the members that have no leave-one-out prediction in closed form.
         weigh_sources: whether to learn how much each feature source counts, with groups kept apart.
         standardize, seed, device, memory_budget: as for every `Learner`.
@@ -49,6 +50,8 @@ class Ensemble(Learner):
     >>> Ensemble().fit(bags, [0, 0, 0, 1, 1, 1]).predict([np.full((3, 1), 8.2)]).tolist()
     [1]
     """
+
+    learns_outcomes = True
 
     members: Sequence[Learner] | None = None
     _: KW_ONLY
@@ -73,6 +76,10 @@ class Ensemble(Learner):
         members = self.members_ if "members_" in self._modules else self._unfitted_members()
         return {**super().settings(), "members": [LEARNERS.describe(member) for member in members]}
 
+    def check_task(self, task: Task) -> None:
+        for member in self._unfitted_members():
+            member.check_task(task)
+
     def training_options(self) -> frozenset[str]:
         members = self.members if isinstance(self.members, Sequence) else ()
         if self.members is None:
@@ -86,9 +93,10 @@ class Ensemble(Learner):
             raise InputError("all bags are in one group, so none can be held out to calibrate on")
         labels = y.cpu().numpy()
         folds = assign_folds(labels, groups, self.folds, self.seed)
-        members = self._unfitted_members(len(data) <= _FEW_BAGS and data.total <= _FEW_INSTANCES)
-        scores = []
         task = self.task.for_members()
+        small = len(data) <= _FEW_BAGS and data.total <= _FEW_INSTANCES
+        members = self._unfitted_members(small and not task.is_outcome)
+        scores = []
         training = self._training
         quiet = replace(self._training, callback=None)
         for member in members:
@@ -110,7 +118,11 @@ class Ensemble(Learner):
         self.members_ = nn.ModuleList(members)
         self.kinds_ = [LEARNERS.describe(member) for member in members]
         bags_per_group = 1.0 if groups is None else len(groups) / (groups.max() + 1)
-        self.calibrator_: Calibrator = Stacker(len(members), y.shape[1], y.device, bags_per_group)
+        self.calibrator_: Calibrator = (
+            Averager(len(members), y.device)
+            if task.is_outcome
+            else Stacker(len(members), y.shape[1], y.device, bags_per_group)
+        )
         calibrated = self.calibrator_.fit(self._evidence(scores), y, self.task)
         self.weights_ = self.calibrator_.shares
         return calibrated
@@ -125,9 +137,12 @@ class Ensemble(Learner):
             member.memory_budget = self.memory_budget
         self.members_ = nn.ModuleList(members)
         shape = len(members), len(self.learned_), self.learned_.device
-        self.calibrator_ = (
-            Stacker(*shape) if "calibrator_.company" in state else Calibrator(*shape, per_term=True)
-        )
+        if self.task.is_outcome:
+            self.calibrator_ = Averager(len(members), self.learned_.device)
+        elif "calibrator_.company" in state:
+            self.calibrator_ = Stacker(*shape)
+        else:
+            self.calibrator_ = Calibrator(*shape, per_term=True)
 
     def _scaled(self, bags: BagStore) -> ScaledBags:
         return _Unscaled(bags, self.centre_, self.factor_, self._budget(self.centre_.device))
@@ -154,7 +169,8 @@ class Ensemble(Learner):
 
     def _blend(self, scores: dict[int, Tensor]) -> Tensor:
         total = torch.stack([score * self.weights_[i] for i, score in scores.items()]).sum(0)
-        return (total / torch.stack([self.weights_[i] for i in scores]).sum()).clamp_max(1)
+        mean = total / torch.stack([self.weights_[i] for i in scores]).sum()
+        return mean if self.task.is_outcome else mean.clamp_max(1)
 
     def _score_instances(self, bags: Bags) -> Tensor:
         return self._blend(

@@ -19,11 +19,19 @@ from torchmil.learners.core.minibatches import Minibatches
 from torchmil.learners.core.scaling import ScaledBags
 from torchmil.nn.gp import InstanceGP, median_distance
 from torchmil.nn.likelihood import BagELBO, SoftmaxBagLikelihood
+from torchmil.nn.outcome_likelihoods import HazardBagLikelihood, NumberBagLikelihood
 from torchmil.runtime import Draws, seeded, spans
 from torchmil.tasks import Terms
 
 _DRAWS = 32  # posterior functions that predictions average over
 _WAVES = 256  # random Fourier features behind each
+_OUTCOME_VARIANCE = 1.0
+_OUTCOME_CAUTION = 5  # an outcome is noisier than a term, so its prior counts this many times more
+_LIKELIHOODS = {
+    "regression": NumberBagLikelihood,
+    "ordinal": NumberBagLikelihood,
+    "survival": HazardBagLikelihood,
+}
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -35,13 +43,16 @@ class GPMIL(Learner):
     Predictions average over fixed functions drawn from the posterior, so they need no training bags, and
     do not depend on the call, the batch or the order of the instances.
 
+    For an outcome, the pooled value is the mean of a Gaussian likelihood, or the log hazard of a Poisson one.
+
     Args:
         inducing: the number of inducing points. They start as k-means centres of the instances.
         alpha: the sharpness of the pooling. The larger it is, the closer the pooling is to a maximum.
         size_correction: whether to pool by the mean of exp(alpha f) instead of the sum, so that a bag
             does not score higher merely for being large.
         latents: if given, the terms are correlated: each is a mixture of this many shared functions.
-        kl_weight: the weight in the ELBO of the divergence from the prior.
+        kl_weight: the weight in the ELBO of the divergence from the prior. For an outcome it counts
+            five times.
         learn_inducing: whether the inducing points move in training.
         batch_size: the number of bags per step.
         learning_rate: Adam's rate for the posterior. The kernel and the inducing points move more slowly.
@@ -64,6 +75,7 @@ class GPMIL(Learner):
     """
 
     models_instances = True
+    learns_outcomes = True
 
     inducing: int = 256
     alpha: float = 0.25
@@ -88,18 +100,19 @@ class GPMIL(Learner):
         sample = data.rows(data.sample(max(4096, self.inducing), rng))
         points = kmeans(sample, self.inducing, iterations=5, seed=self.seed, memory_budget=self._tile_budget)
         self.pooling_ = {"alpha": self.alpha, "size_correction": self.size_correction}
-        self.likelihood_ = SoftmaxBagLikelihood(self.alpha, size_correction=self.size_correction, samples=2)
+        self.likelihood_ = self._likelihood(samples=2).to(data.device)
+        task = self.task if self.task.is_outcome else Terms()  # the likelihood takes classes as terms too
         self.gp_ = gp = InstanceGP(
             points,
             y.shape[1],
             latents=self.latents,
             lengthscale=0.5 * median_distance(sample[:: 1 + len(sample) // 256], points),
-            outputscale=10.0,
+            outputscale=_OUTCOME_VARIANCE if task.is_outcome else 10.0,
             learn_inducing=self.learn_inducing,
             seed=self.seed,
         )
         gp.centred = self.centred_ = data.store.large
-        gp.mean_module.constant.copy_(Terms().starting_bias(y))  # the likelihood takes classes as terms too
+        gp.mean_module.constant.copy_(task.starting_bias(y))
         if gp.mixing is not None:
             gp.mixing.copy_(_mixing_from_labels(y, gp.mixing))
         draws = Draws(self.seed, data.device)
@@ -111,7 +124,9 @@ class GPMIL(Learner):
         batches = Minibatches(data, y, self.batch_size, rng)
         monitor = self._monitor(data, y)
         count = len(batches.labelled)
-        elbo = BagELBO(self.likelihood_, gp, count, self.kl_weight)
+        elbo = BagELBO(
+            self.likelihood_, gp, count, self.kl_weight * (_OUTCOME_CAUTION if task.is_outcome else 1)
+        )
         with seeded(self.seed):
             self.steps_ = descend(
                 lambda bags, labels: -elbo(gp(bags.instances), labels, sizes=bags.sizes),
@@ -125,6 +140,10 @@ class GPMIL(Learner):
             )
         self.history_ = monitor.history
 
+    def _likelihood(self, samples: int = 4) -> SoftmaxBagLikelihood:
+        kind = _LIKELIHOODS.get(self.task_name_, SoftmaxBagLikelihood)
+        return kind(**self.pooling_, samples=samples)  # type: ignore[arg-type]
+
     def _optimizer(self, width: int) -> torch.optim.Optimizer:
         # Adam moves every coordinate alike, and scaled columns have a deviation of 1 / sqrt(width).
         slower = {"inducing_points": 0.5 / math.sqrt(width), "covar_module": 0.3, "mixing": 0.3}
@@ -133,14 +152,14 @@ class GPMIL(Learner):
                 "params": [p],
                 "lr": self.learning_rate * next((f for key, f in slower.items() if key in name), 1),
             }
-            for name, p in self.gp_.named_parameters()
+            for name, p in (*self.gp_.named_parameters(), *self.likelihood_.named_parameters())
         ]
         return torch.optim.Adam(groups, fused=True)
 
     def _build_children(self, state: dict[str, Tensor]) -> None:
         mixing = state.get("gp_.mixing")
         points = state["gp_.variational_strategy.inducing_points"]
-        self.likelihood_ = SoftmaxBagLikelihood(**self.pooling_)  # type: ignore[arg-type]
+        self.likelihood_ = self._likelihood()
         self.gp_ = InstanceGP(
             points, len(self.learned_), latents=None if mixing is None else mixing.shape[1], lengthscale=1.0
         )
@@ -159,7 +178,7 @@ class GPMIL(Learner):
         return self.gp_.project(bags.instances, whitening), whitening
 
     def _bag_draws(self, bags: Bags, projection: Tensor, whitening: Tensor) -> Tensor:
-        """``(draws, B, T)`` probabilities. Matheron's rule turns prior functions into posterior ones."""
+        """``(draws, B, T)`` values. Matheron's rule turns prior functions into posterior ones."""
         gp = self.gp_
         at_inducing = torch.linalg.solve_triangular(
             whitening, self._prior_draws(gp.inducing_points), upper=False
@@ -171,29 +190,33 @@ class GPMIL(Learner):
             values = mean[terms].T[:, None] + self.inducing_noise_[..., None] * scale[terms].T[:, None]
             latent = (projection @ values.flatten(1)).view(*residual.shape, -1)
             latent.addcmul_(residual[..., None], gain[terms, 0]).add_(gp.mean_module.constant[terms])
-            parts.append(self.likelihood_.logits(latent.permute(1, 2, 0), bags.sizes).sigmoid())
-        return torch.cat(parts, -1)
+            parts.append(self.likelihood_.logits(latent.permute(1, 2, 0), bags.sizes))
+        pooled = torch.cat(parts, -1)
+        return pooled if self.task.is_outcome else pooled.sigmoid()
 
     def _predict(self, bags: Bags) -> Tensor:
         return self._bag_draws(bags, *self._project(bags)).mean(0)
 
     def _score_instances(self, bags: Bags) -> Tensor:
-        return self._expected_sigmoid(self._project(bags)[0])
+        return self._expected(self._project(bags)[0])
 
     def _predict_and_score(self, bags: Bags) -> tuple[Tensor, Tensor]:
         projection, whitening = self._project(bags)
-        return self._bag_draws(bags, projection, whitening).mean(0), self._expected_sigmoid(projection)
+        return self._bag_draws(bags, projection, whitening).mean(0), self._expected(projection)
 
-    def _expected_sigmoid(self, projection: Tensor) -> Tensor:
-        """E[sigmoid(f)], by MacKay's approximation."""
+    def _expected(self, projection: Tensor) -> Tensor:
+        """E[f] for an outcome, and otherwise E[sigmoid(f)], by MacKay's approximation."""
         posterior = self.gp_.posterior(projection)
+        if self.task.is_outcome:
+            return posterior.mean.T
         variance = posterior.lazy_covariance_matrix.diagonal()
         return (posterior.mean / (1 + math.pi / 8 * variance).sqrt()).sigmoid().T
 
     def predict_uncertainty(self, bags: BagsLike) -> Any:
         """Return the posterior standard deviation of each probability, in the shape of `predict_proba`.
 
-        With more than two classes, it is that of each class against the rest.
+        With more than two classes, it is that of each class against the rest. For an outcome it is
+        ``(B, 1)``, for the score before calibration. Covariates play no part in it.
 
         Args:
             bags: `Bags`, or a list of ``(instances, D)`` matrices.

@@ -1,4 +1,4 @@
-"""A logistic regression on each bag's mean."""
+"""A linear model of each bag's mean."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -10,11 +10,14 @@ from torchmil.bags import Bags
 from torchmil.decisions.folds import assign_folds
 from torchmil.errors import check_count, check_positive
 from torchmil.learners.core.base import Learner
-from torchmil.learners.core.logistic import fit_logistic
+from torchmil.learners.core.linear_models import fit_linear
 from torchmil.learners.core.scaling import ScaledBags, area_means
 from torchmil.runtime import upload
 
 _CS = (0.001, 0.01, 0.1, 1.0, 10.0)
+# For an outcome, C is the prior variance of the score, shared among the columns.
+_VARIANCES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
+_FAINT_VARIANCES = (1.0,)
 
 
 @dataclass(eq=False, repr=False)
@@ -22,6 +25,7 @@ class LinearProbe(Learner):
     """A logistic regression on the standardised mean of each bag's instances, weighted by their areas.
 
     It is the baseline that any multiple-instance learner should beat. An instance scores as a bag of one.
+    For numbers and grades it is a ridge regression, and for survival a ridge Cox model in its Poisson form.
 
     Args:
         C: the inverse weight of the L2 penalty, as in scikit-learn. By default it is cross-validated.
@@ -35,6 +39,8 @@ class LinearProbe(Learner):
     >>> LinearProbe().fit(bags, ["low", "low", "high", "high"]).predict(bags).tolist()
     ['low', 'low', 'high', 'high']
     """
+
+    learns_outcomes = True
 
     C: float | None = None
     _: KW_ONLY
@@ -56,25 +62,27 @@ class LinearProbe(Learner):
         )
         # One fit without each fold, and a last one on everything.
         used = folds != torch.arange(self.folds + 1, device=y.device)[:, None]
-        choices = _CS if self.C is None else (self.C,)
+        choices = self._choices(data.width)
         x = (means - origin) * scale
         fits = []
-        for weights, bias in fit_logistic(x, y, used, choices, self.task):
+        for weights, bias in fit_linear(x, y, used, choices, self.task):
             logits = (x @ weights + bias).take_along_dim(folds[None, :, None], 0)[0]
-            fits.append(
-                (
-                    _misranking(logits, y, folds) + 1e-3 * self.task.loss(logits, y) / y.shape[1],
-                    weights[-1],
-                    bias[-1, 0],
-                    logits,
-                )
-            )
+            fault = self.task.loss(logits, y) / y.shape[1]
+            if not self.task.is_outcome:
+                fault = _misranking(logits, y, folds) + 1e-3 * fault
+            fits.append((fault, weights[-1], bias[-1, 0], logits))
         best = int(torch.stack([fit[0] for fit in fits]).argmin())
         _, weights, bias, logits = fits[best]
         self.C_ = choices[best]
         self.weights_ = weights * scale[:, None]
         self.bias_ = bias - origin @ self.weights_
         return self.task.activate(logits)
+
+    def _choices(self, width: int) -> tuple[float, ...]:
+        if self.C is not None:
+            return (self.C,)
+        variances = _FAINT_VARIANCES if self.task.faint else _VARIANCES
+        return tuple(variance / width for variance in variances) if self.task.is_outcome else _CS
 
     def _floats_per_instance(self) -> int:
         return self.n_features_in_ + 2 * len(self.bias_)

@@ -18,6 +18,8 @@ from torchmil.learners.core.scaling import ScaledBags
 from torchmil.runtime import Draws
 
 _NOISES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+_OUTCOME_NOISES = (*_NOISES, 3.0, 10.0)
+_FAINT_NOISES = (2.0,)
 _MINIMAX_SHARES = (0.0, 0.4, 0.8)
 _LANDMARKS = 256
 _SOME = 1024  # bags on which the kernel's mixture is chosen
@@ -25,7 +27,7 @@ _SOME = 1024  # bags on which the kernel's mixture is chosen
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class SetKernelGP(Learner):
-    """GP regression on the labels with a kernel between bags, then a logistic link.
+    """GP regression on the labels with a kernel between bags, then a logistic link, or a linear one.
 
     The kernel mixes exp(-distance / its mean) for three distances: MMD^2 and AHD in equal parts, and the
     L1 distance between the columns' extremes. Where bags have areas, half of it compares the pictures as
@@ -46,6 +48,8 @@ class SetKernelGP(Learner):
     [1]
     """
 
+    learns_outcomes = True
+
     inducing: int | None = None
     weigh_sources: bool = True
     noise: float | None = None
@@ -61,9 +65,11 @@ class SetKernelGP(Learner):
         self.extremes_ = extremes[rows]
         between = torch.cat([self._fit_distances(data, chosen), self._minimax(extremes)])
         self.scales_ = between[:, rows].mean((1, 2)).clamp_min(1e-6)
-        self.mean_ = y.nanmean(0)
-        targets = (y - self.mean_).double()
-        noises = targets.new_tensor(_NOISES if self.noise is None else [self.noise])
+        task = self.task
+        self.mean_ = task.ridge_targets(y).nanmean(0)
+        targets = (task.ridge_targets(y) - self.mean_).double()
+        choices = _FAINT_NOISES if task.faint else _OUTCOME_NOISES if task.is_outcome else _NOISES
+        noises = targets.new_tensor(choices if self.noise is None else [self.noise])
         folds = None if groups is None or groups.max() == 0 else assign_folds(labels, groups, 10, self.seed)
         scene = self._fit_scenes(data, rows)
 
@@ -77,8 +83,8 @@ class SetKernelGP(Learner):
             weights, held_out = kernel_ridge(kernel, inducing, targets[kept], noises, inner)
             return weights, held_out, (held_out - targets[kept]).square().nanmean((1, 2))
 
-        shares = list(_MINIMAX_SHARES)
-        if len(rows) > _SOME:
+        shares = [_MINIMAX_SHARES[1]] if task.faint else list(_MINIMAX_SHARES)
+        if len(rows) > _SOME and len(shares) > 1:
             sample = Draws(self.seed, y.device).subset(len(rows), _SOME)
             shares = [min(shares, key=lambda share: float(fit(share, sample)[2].min()))]
         weights, held_out, errors = map(torch.cat, zip(*map(fit, shares)))
@@ -87,7 +93,7 @@ class SetKernelGP(Learner):
         self.noise_ = float(noises[best % len(noises)])
         self.weights_ = weights[best].clone()
         self.link_ = Calibrator(1, y.shape[1], y.device, per_term=False)
-        return self.link_.fit((held_out[best] + self.mean_ - 0.5).float()[None], y, self.task)
+        return self.link_.fit((held_out[best] + self.mean_ - task.middle).float()[None], y, task)
 
     def _fit_scenes(self, data: ScaledBags, rows: Tensor) -> Tensor | None:
         """Keep the inducing bags' pictures as wholes, and return every bag's cosines with them."""
@@ -115,6 +121,7 @@ class SetKernelGP(Learner):
             sample = data.rows(data.sample(64 * _LANDMARKS, np.random.default_rng(self.seed)))
             self.landmarks_ = kmeans(sample, _LANDMARKS, seed=self.seed, memory_budget=self._tile_budget)
             self.whitening_ = set_kernels.landmark_whitening(self.landmarks_)
+            self.by_cosines_ = True
             summaries = data.per_bag(self._summaries, 4 * _LANDMARKS, dim=1)
             self.summaries_ = summaries[:, chosen]
             return set_kernels.summary_distances(summaries, self.summaries_)
@@ -128,7 +135,8 @@ class SetKernelGP(Learner):
         return data.per_bag(self._distances, len(chosen), dim=1)
 
     def _summaries(self, bags: Bags) -> Tensor:
-        return set_kernels.summarize(bags, self.landmarks_, self.whitening_)
+        by_cosines = getattr(self, "by_cosines_", False)  # which older models lack
+        return set_kernels.summarize(bags, self.landmarks_, self.whitening_, by_cosines)
 
     def _distances(self, bags: Bags) -> Tensor:
         if self.summarized_:
@@ -156,7 +164,7 @@ class SetKernelGP(Learner):
         if self.minimax_:
             between = torch.cat([between, self._minimax(set_kernels.extremes(bags))])
         latent = self._kernel(between, self.minimax_, self._scene_cosines(bags)) @ self.weights_ + self.mean_
-        return self.task.activate(self.link_((latent - 0.5).float()[None]))
+        return self.task.activate(self.link_((latent - self.task.middle).float()[None]))
 
 
 def _extremes(data: ScaledBags) -> Tensor:
@@ -173,6 +181,6 @@ def _affordable(data: ScaledBags) -> int:
 
 def _inducing_bags(y: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """A random subset that favours bags with rare terms."""
-    marks = np.concatenate([y == 1, y == 0], axis=1)
+    marks = np.concatenate([y > 0, y <= 0], axis=1)
     rarity = (marks / np.maximum(marks.sum(0), 1)).max(1) + 1 / len(y)
     return np.sort(rng.choice(len(y), min(count, len(y)), replace=False, p=rarity / rarity.sum()))

@@ -47,6 +47,8 @@ class TransMIL(NeuralLearner):
     [1, 0]
     """
 
+    learns_outcomes = True
+
     heads: int = 4
     landmarks: int = 32
     positions: bool = True

@@ -7,7 +7,7 @@ import numpy as np
 
 from torchmil.errors import InputError
 from torchmil.measures import weighted
-from torchmil.measures.weighted import Measures, Outcomes
+from torchmil.measures.weighted import Answers, Measures
 
 
 def as_scores(measures: Measures) -> dict[str, float | None]:
@@ -60,17 +60,17 @@ def score_terms(
     (0.833, 0.5, 0.8)
     """
     truth, confidence = as_matrices(truth, confidence, terms)
-    outcomes = Outcomes(truth, confidence, as_decisions(predicted, confidence, thresholds))
+    answers = Answers(truth, confidence, as_decisions(predicted, confidence, thresholds))
     once = np.ones((len(truth), 1))
-    by_term = weighted.per_term_measures(outcomes, once)
+    by_term = weighted.per_term_measures(answers, once)
     per_term = {}
     for t, term in enumerate(terms):
         row = {name: values[t] for name, values in by_term.items()}
-        errors = weighted.error_measures(Outcomes(*(matrix[:, [t]] for matrix in outcomes)), once)
+        errors = weighted.error_measures(Answers(*(matrix[:, [t]] for matrix in answers)), once)
         per_term[term] = as_scores(row | errors) | {"positives": int(row["positives"][0])}
     return {
         "images": len(truth),
-        **as_scores(weighted.term_means(by_term) | weighted.error_measures(outcomes, once)),
+        **as_scores(weighted.term_means(by_term) | weighted.error_measures(answers, once)),
         "left_out": [term for term, row in per_term.items() if row["roc_auc"] is None],
         "per_term": per_term,
     }

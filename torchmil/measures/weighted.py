@@ -13,15 +13,15 @@ Measures = dict[str, np.ndarray]
 BINS = 10
 
 
-class Outcomes(NamedTuple):
+class Answers(NamedTuple):
     """``(images, terms)`` matrices: the truth as 1, 0 and NaN, the confidences, and boolean decisions."""
 
     truth: np.ndarray
     confidence: np.ndarray
     predicted: np.ndarray
 
-    def select(self, rows: np.ndarray) -> "Outcomes":
-        return Outcomes(*(matrix[rows] for matrix in self))
+    def select(self, rows: np.ndarray) -> "Answers":
+        return Answers(*(matrix[rows] for matrix in self))
 
 
 def ratio(above: np.ndarray, below: np.ndarray, otherwise: float = np.nan) -> np.ndarray:
@@ -44,7 +44,7 @@ def true_classes(truth: np.ndarray) -> np.ndarray:
     return np.where((truth == 1).sum(1) == 1, (truth == 1).argmax(1), -1)
 
 
-def _totals(rows: np.ndarray, images: np.ndarray, count: int, weights: np.ndarray) -> np.ndarray:
+def totals(rows: np.ndarray, images: np.ndarray, count: int, weights: np.ndarray) -> np.ndarray:
     """``(count, resamples)``: each of the images adds its weight to its row."""
     return sparse.csr_array((np.ones(len(rows)), (rows, images)), (count, len(weights))) @ weights
 
@@ -58,10 +58,10 @@ def _ranking(truth: np.ndarray, confidence: np.ndarray, weights: np.ndarray) -> 
     negative = np.flatnonzero(truth == 0)
     rank = -confidence
     steps, step_of = np.unique(rank[positive], return_inverse=True)
-    hits = _totals(step_of, positive, len(steps), weights)
+    hits = totals(step_of, positive, len(steps), weights)
     # Row 2i has the negatives just ahead of step i, and row 2i + 1 those that tie with it.
     place = np.searchsorted(steps, rank[negative], "left") + np.searchsorted(steps, rank[negative], "right")
-    misses = _totals(place, negative, 2 * len(steps) + 1, weights)
+    misses = totals(place, negative, 2 * len(steps) + 1, weights)
     found = hits.cumsum(0)
     false = misses.cumsum(0)[1::2]
     tied = misses[1::2]
@@ -73,17 +73,17 @@ def _ranking(truth: np.ndarray, confidence: np.ndarray, weights: np.ndarray) -> 
     )
 
 
-def _counts(outcomes: Outcomes, weights: np.ndarray) -> list[np.ndarray]:
+def _counts(answers: Answers, weights: np.ndarray) -> list[np.ndarray]:
     """``(terms, resamples)`` each: the positives, the known images that were given the term, and the hits."""
-    true = outcomes.truth == 1
-    claimed = outcomes.predicted & ~np.isnan(outcomes.truth)
+    true = answers.truth == 1
+    claimed = answers.predicted & ~np.isnan(answers.truth)
     return [marks.T.astype(np.float64) @ weights for marks in (true, claimed, true & claimed)]
 
 
-def per_term_measures(outcomes: Outcomes, weights: np.ndarray) -> Measures:
+def per_term_measures(answers: Answers, weights: np.ndarray) -> Measures:
     """``(terms, resamples)`` each. The two that rank need a positive and a negative image."""
-    ranking = np.array([_ranking(*each, weights) for each in zip(outcomes.truth.T, outcomes.confidence.T)])
-    positives, claimed, hits = _counts(outcomes, weights)
+    ranking = np.array([_ranking(*each, weights) for each in zip(answers.truth.T, answers.confidence.T)])
+    positives, claimed, hits = _counts(answers, weights)
     return {
         "positives": positives,
         "average_precision": np.where(np.isnan(ranking[:, 1]), np.nan, ranking[:, 0]),
@@ -101,9 +101,9 @@ def term_means(per_term: Measures) -> Measures:
     return {"map": mean_where(per_term["average_precision"], scored)} | means
 
 
-def error_measures(outcomes: Outcomes, weights: np.ndarray) -> Measures:
+def error_measures(answers: Answers, weights: np.ndarray) -> Measures:
     """The measures that pool all known labels."""
-    truth, confidence, predicted = outcomes
+    truth, confidence, predicted = answers
     known = ~np.isnan(truth)
     labels = known.sum(1) @ weights
     gap = np.where(known, confidence - truth, 0)
@@ -116,9 +116,9 @@ def error_measures(outcomes: Outcomes, weights: np.ndarray) -> Measures:
     }
 
 
-def term_measures(outcomes: Outcomes, weights: np.ndarray) -> Measures:
+def term_measures(answers: Answers, weights: np.ndarray) -> Measures:
     """The overall measures of `score_terms`."""
-    return term_means(per_term_measures(outcomes, weights)) | error_measures(outcomes, weights)
+    return term_means(per_term_measures(answers, weights)) | error_measures(answers, weights)
 
 
 def class_measures(truth: np.ndarray, confidence: np.ndarray, weights: np.ndarray) -> Measures:
@@ -126,16 +126,16 @@ def class_measures(truth: np.ndarray, confidence: np.ndarray, weights: np.ndarra
     true = true_classes(truth)
     having = np.flatnonzero(true >= 0)
     right = np.flatnonzero(true == confidence.argmax(1))
-    images, hits = (_totals(true[rows], rows, truth.shape[1], weights) for rows in (having, right))
+    images, hits = (totals(true[rows], rows, truth.shape[1], weights) for rows in (having, right))
     return {
         "accuracy": ratio(hits.sum(0), images.sum(0)),
         "balanced_accuracy": mean_where(ratio(hits, images), images > 0),
     }
 
 
-def top_k_measures(outcomes: Outcomes, weights: np.ndarray) -> Measures:
+def top_k_measures(answers: Answers, weights: np.ndarray) -> Measures:
     """Precision and recall averaged over the terms that have a positive, and the F1 of those two means."""
-    positives, claimed, hits = _counts(outcomes, weights)
+    positives, claimed, hits = _counts(answers, weights)
     precision, recall = (mean_where(ratio(hits, total, 0), positives > 0) for total in (claimed, positives))
     f1 = np.where(np.isnan(recall), np.nan, ratio(2 * precision * recall, precision + recall, 0))
     return {"top_k_precision": precision, "top_k_recall": recall, "top_k_f1": f1}

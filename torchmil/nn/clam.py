@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torchmil.bags import Bags
 from torchmil.errors import InputError, check_count
 from torchmil.functional.segments import bag_sum, spread
-from torchmil.nn.attention import AttentionNetwork
+from torchmil.nn.attention import AttentionNetwork, focus
 from torchmil.nn.pooling import GatedAttentionPool
 
 
@@ -59,21 +59,27 @@ class CLAMNetwork(AttentionNetwork):
             y: ``(B, terms)`` of 1, 0, or NaN for unknown, which adds nothing.
             generator: draws the dropout.
         """
+        return self.losses(bags, y, generator)[:2]
+
+    def losses(
+        self, bags: Bags, y: Tensor, generator: torch.Generator | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """What `with_instance_loss` gives, and the `focus` of the attention."""
         encoded = self._encode(bags, generator)
-        log_weights, logits = self.pool.instance_terms(encoded)
+        pooled, logits, log_attention = self._parts(encoded)
         if y.shape != (len(bags), logits.shape[1]):
             raise InputError(
                 f"y must be (bags, terms) = {(len(bags), logits.shape[1])}, got {tuple(y.shape)}"
             )
         owner, sizes = bags.bag_index, bags.sizes
-        ranks = _ranks_in_bags(log_weights.detach(), owner, sizes)
+        ranks = _ranks_in_bags(log_attention.detach(), owner, sizes)
         k, labels = (sizes // 4).clamp(1, self.k)[owner, None], y[owner]
         most = ranks < k
         least = (ranks >= sizes[owner, None] - k) & ~most & (labels == 1)
         chosen = ((most & ~labels.isnan()) | least).to(logits.dtype)
         margins = self.instance_classifier(encoded.instances) * torch.where(most & (labels == 1), 1, -1)
         losses = bag_sum(F.softplus(1 - margins) * chosen, sizes) / bag_sum(chosen, sizes).clamp_min(1)
-        return bag_sum(log_weights.clamp_min(-60).exp() * logits, sizes), losses.mean()
+        return pooled, losses.mean(), focus(log_attention, sizes)
 
 
 def _ranks_in_bags(values: Tensor, owner: Tensor, sizes: Tensor) -> Tensor:

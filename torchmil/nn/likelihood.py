@@ -8,7 +8,7 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import Likelihood
 from gpytorch.mlls import VariationalELBO
 from torch import Tensor
-from torch.distributions import Bernoulli
+from torch.distributions import Bernoulli, Distribution
 
 from torchmil.errors import InputError, check_count, check_positive
 from torchmil.functional.segments import bag_logsumexp
@@ -48,8 +48,14 @@ class SoftmaxBagLikelihood(Likelihood):
         values = self.alpha * function_samples.movedim(-1, 0)
         return (bag_logsumexp(values, sizes, mean=self.size_correction) / self.alpha).movedim(0, -2)
 
-    def forward(self, function_samples: Tensor, sizes: Tensor, **kwargs: Any) -> Bernoulli:
-        return Bernoulli(logits=self.logits(function_samples, sizes), validate_args=False)
+    def forward(self, function_samples: Tensor, sizes: Tensor, **kwargs: Any) -> Distribution:
+        return self._given(self.logits(function_samples, sizes))
+
+    def _given(self, pooled: Tensor) -> Distribution:
+        return Bernoulli(logits=pooled, validate_args=False)
+
+    def _log_likelihood(self, pooled: Tensor, y: Tensor) -> Tensor:
+        return F.logsigmoid(pooled * (2 * y - 1))
 
     @full_precision
     def _sample_logits(self, function_dist: MultivariateNormal, sizes: Tensor) -> Tensor:
@@ -63,7 +69,7 @@ class SoftmaxBagLikelihood(Likelihood):
                 f"targets must be (bags, terms) = {tuple(logits.shape[1:])}, got {tuple(observations.shape)}"
             )
         y = observations.to(logits.dtype)
-        return F.logsigmoid(logits * (2 * y.nan_to_num() - 1)) * ~y.isnan()
+        return self._log_likelihood(logits, y.nan_to_num()) * ~y.isnan()
 
     def expected_log_prob(
         self, observations: Tensor, function_dist: MultivariateNormal, sizes: Tensor
@@ -76,7 +82,7 @@ class SoftmaxBagLikelihood(Likelihood):
         log_probs = self._log_probs(observations, function_dist, sizes)
         return log_probs.logsumexp(0) - log_probs.new_tensor(len(log_probs)).log()
 
-    def marginal(self, function_dist: MultivariateNormal, sizes: Tensor) -> Bernoulli:
+    def marginal(self, function_dist: MultivariateNormal, sizes: Tensor) -> Distribution:
         """P(term | bag), ``(bags, terms)``, averaged over the posterior."""
         return Bernoulli(self._sample_logits(function_dist, sizes).sigmoid().mean(0), validate_args=False)
 

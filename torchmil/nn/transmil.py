@@ -114,11 +114,21 @@ class TransMILNetwork(nn.Module):
         An instance's evidence is the logit that its bag would get if the class token read it alone, plus
         log(n a), where a is its attention averaged over the heads and n is the size of its bag.
         """
+        pooled, logits, log_attention = self._parts(bags)
+        return pooled, logits + log_attention
+
+    def contributions(self, bags: Bags) -> tuple[Tensor, Tensor]:
+        """As `explain`, but with each instance's logit times n a, which keeps its sign."""
+        pooled, logits, log_attention = self._parts(bags)
+        return pooled, logits * log_attention.exp()
+
+    def _parts(self, bags: Bags) -> tuple[Tensor, Tensor, Tensor]:
+        """The bags' logits, the instances' logits, and log(n a)."""
         token, x = self._first_layer(bags, None)
         logits, log_weights, values = self._second_layer(bags, token, x)
         even = spread(bags.sizes, bags.sizes, len(x))[:, None] / self.heads
         alone = self._classify(spread(token, bags.sizes, len(x)), values)
-        return logits, alone + log_weights.logsumexp(1, keepdim=True) + even.log()
+        return logits, alone, log_weights.logsumexp(1, keepdim=True) + even.log()
 
 
 def _own_order(bags: Bags) -> Tensor:

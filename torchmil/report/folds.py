@@ -2,19 +2,21 @@
 
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from torchmil.evaluation.comparison import Comparison
 from torchmil.io.atomic import PathLike
-from torchmil.report.writers import ScoreTable, as_list, as_text, text_file
+from torchmil.report.writers import ScoreTable, as_cell, as_list, as_text, text_file
 
 
 def write_folds(comparison: Comparison, path: PathLike) -> None:
     """Write a CSV, atomically, with a row for each image under each pair of features and learner.
 
     The columns are ``image``, ``group``, ``fold``, ``features``, ``learner``, the lists ``true_terms``,
-    ``unknown_terms`` and ``terms`` (the predicted ones), and a column of confidences per term.
+    ``unknown_terms`` and ``terms`` (the predicted ones), and a column of confidences per term. An outcome has
+    its truth and its answers there instead. With covariates, ``inputs`` follows ``learner``.
 
     Args:
         comparison: what ``evaluation.compare`` gave. Pairs that have an "error" are left out.
@@ -24,23 +26,50 @@ def write_folds(comparison: Comparison, path: PathLike) -> None:
 
         write_folds(compare("images", "labels.csv"), "folds.csv")
     """
-    terms = comparison.terms
     groups = comparison.groups or [""] * len(comparison.images)
-    fixed = ["image", "group", "fold", "features", "learner", "true_terms", "unknown_terms", "terms"]
+    done = [(row, folds) for row, folds in zip(comparison, comparison.answers) if folds is not None]
+    keys = ["features", "learner", *["inputs"] * any(row["inputs"] != "slides" for row in comparison)]
+    task = done[0][0]["task"]
+    headings, cells = _OUTCOME_COLUMNS.get(task) or (["true_terms", "unknown_terms", "terms"], _term_cells)
+    held_out = sorted(
+        (i, fold, at) for fold, test in enumerate(comparison.tests) for at, i in enumerate(test)
+    )
     with text_file(Path(path)) as file:
-        table = ScoreTable(file, fixed, terms)
-        for row, confidences, predicted in zip(comparison, comparison.confidences, comparison.predicted):
-            if confidences is None or predicted is None:
-                continue
-            for i, (image, truth) in enumerate(zip(comparison.images, comparison.truth)):
-                names = (image, groups[i], str(comparison.folds[i]), row["features"], row["learner"])
-                lists = (
-                    list(compress(terms, marks)) for marks in (truth == 1, np.isnan(truth), predicted[i])
-                )
-                table.add(
-                    [
-                        *map(as_text, names),
-                        *map(as_list, lists),
-                        *(f"{score:.9g}" for score in confidences[i]),
-                    ]
-                )
+        table = ScoreTable(
+            file,
+            ["image", "group", "fold", *keys, *headings],
+            [] if task in _OUTCOME_COLUMNS else comparison.terms,
+        )
+        for row, folds in done:
+            for i, fold, at in held_out:
+                names = (comparison.images[i], groups[i], str(fold), *(row[key] for key in keys))
+                table.add([*map(as_text, names), *cells(comparison, *(matrix[at] for matrix in folds[fold]))])
+
+
+def _numbers(*values: float) -> list[str]:
+    return ["" if np.isnan(value) else f"{value:.9g}" for value in values]
+
+
+def _term_cells(comparison: Comparison, truth: Any, confidence: Any, predicted: Any) -> list[str]:
+    lists = (list(compress(comparison.terms, marks)) for marks in (truth == 1, np.isnan(truth), predicted))
+    return [*map(as_list, lists), *_numbers(*confidence)]
+
+
+def _number_cells(comparison: Comparison, truth: Any, confidence: Any, predicted: Any) -> list[str]:
+    return _numbers(*truth, *confidence, *predicted)
+
+
+def _grade_cells(comparison: Comparison, truth: Any, confidence: Any, predicted: Any) -> list[str]:
+    grades = ["" if np.isnan(i) else as_cell(comparison.grades[int(i)]) for i in (*truth, *predicted)]
+    return [*grades, *_numbers(*confidence)]
+
+
+def _survival_cells(comparison: Comparison, truth: Any, confidence: Any, predicted: Any) -> list[str]:
+    return [*_numbers(*truth, *confidence), "high" if predicted[0] else "low"]
+
+
+_OUTCOME_COLUMNS = {
+    "regression": (["true", "predicted", "low", "high"], _number_cells),
+    "ordinal": (["true", "predicted", "low", "high", "score"], _grade_cells),
+    "survival": (["time", "event", "risk", "risk_group"], _survival_cells),
+}

@@ -1,6 +1,7 @@
 """One self-contained HTML file of results."""
 
 import base64
+import io
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,18 @@ from PIL import Image
 
 from torchmil.annotation import Annotation
 from torchmil.annotator import Annotator
+from torchmil.annotator.deciding import verdicts
+from torchmil.annotator.estimator import model_of
 from torchmil.bags.layouts import RegionMap
-from torchmil.colors import HEAT
+from torchmil.colors import HEAT, SIGNED
+from torchmil.drawing.captions import answer_text
 from torchmil.errors import InputError
 from torchmil.evaluation.summary import summarize
 from torchmil.io.atomic import PathLike, atomic_path
 from torchmil.io.images.pixels import encode
+from torchmil.io.labels import Labels
 from torchmil.report.curves import training_curves
+from torchmil.report.outcome_plots import kaplan_meier, predicted_against_true
 from torchmil.report.plots import TermPlots
 from torchmil.report.slides import describe_slide, leaflet_files
 
@@ -57,6 +63,7 @@ class Report:
         Args:
             annotation: what the annotator said about it.
             truth: its true terms, or its ``(terms,)`` row of 1, 0 and NaN in the order of ``terms_``.
+                For an outcome, its number, its grade's position, or its time and event.
                 With it, the page has scores, plots and the worst mistakes.
         """
         terms = self.annotator.terms_
@@ -66,7 +73,13 @@ class Report:
             "scores": [float(f"{value:.5g}") for value in confidence],
             "terms": [terms.index(term) for term in annotation.terms],
         }
-        if truth is not None:
+        if annotation.answer:
+            item["answer"] = answer_text(annotation.answer)
+        if truth is not None and annotation.answer:
+            row = np.atleast_1d(np.asarray(truth, dtype=float))
+            item["answer"] += self._truth_text(row)
+            self._labelled.append((row, confidence, np.ones(1, bool)))
+        elif truth is not None:
             named = all(isinstance(term, str) for term in truth)
             row = np.isin(terms, list(truth)).astype(float) if named else np.asarray(truth, dtype=float)
             if row.shape != (len(terms),):
@@ -79,6 +92,28 @@ class Report:
         if not drawn:
             self._items.append(item | self._shown(annotation))
 
+    def _truth_text(self, row: np.ndarray) -> str:
+        grades = model_of(self.annotator).kind.classes
+        if np.isnan(row).any():
+            return ""
+        if len(row) == 2:
+            return f"; {'event' if row[1] else 'censored'} at {row[0]:g}"
+        return f"; truly {f'{row[0]:g}' if grades is None else grades[int(row[0])]}"
+
+    def _outcome_results(self, scores: dict[str, Any] | None) -> dict[str, Any]:
+        truth, values, _ = map(np.stack, zip(*self._labelled))
+        model = model_of(self.annotator)
+        task = model.kind
+        grades = [] if task.classes is None else task.classes.tolist()
+        labels = Labels([""] * len(truth), [""] * truth.shape[1], truth, task=task.name, grades=grades)
+        scores = scores or summarize(labels, values, model.terms, verdicts(model, values), task=task)
+        if "confusion_matrix" in scores:
+            return scores
+        figure = kaplan_meier(scores) if "risk_groups" in scores else predicted_against_true(truth, values)
+        picture = io.BytesIO()
+        figure.savefig(picture, format="png", dpi=110)
+        return scores | {"outcome_plot": _base64(picture.getvalue())}
+
     def _shown(self, annotation: Annotation) -> dict[str, Any]:
         if isinstance(annotation.layout, RegionMap):
             return _pictures(annotation)
@@ -88,8 +123,10 @@ class Report:
         return {**_instances(annotation), "slide": describe_slide(annotation, self._slides - 1)}
 
     def _results(self, scores: dict[str, Any] | None) -> dict[str, Any]:
-        truth, confidence, predicted = map(np.stack, zip(*self._labelled))
         model = self.annotator
+        if model_of(model).kind.is_outcome:
+            return self._outcome_results(scores)
+        truth, confidence, predicted = map(np.stack, zip(*self._labelled))
         plots = TermPlots()
         pictures = {}
         scores = scores or summarize(
@@ -119,6 +156,8 @@ class Report:
         # A model of classes goes by thresholds too, once its user has set some.
         by_threshold = self.annotator.decide(np.ones((1, len(terms)))).all()
         rule = "top-k" if top_k else "thresholds" if by_threshold else "likeliest"
+        is_outcome = model_of(self.annotator).kind.is_outcome
+        rule = "outcome" if is_outcome else rule
         exemplars = [
             exemplar._asdict() | {"picture": exemplar.picture and _base64(exemplar.picture)}
             for exemplar in self.annotator.exemplars_
@@ -143,7 +182,7 @@ class Report:
                 "terms": terms,
                 "rule": rule,
                 "thresholds": self.annotator.thresholds_.tolist(),
-                "heat": HEAT,
+                "heat": SIGNED if is_outcome else HEAT,
                 "items": self._items,
             },
         )

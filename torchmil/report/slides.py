@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from torchmil.annotation import Annotation
-from torchmil.colors import HEAT, term_color
+from torchmil.colors import HEAT, SIGNED, term_color
 from torchmil.drawing.slides import backdrop
 from torchmil.io.images.pixels import encode
 from torchmil.localization.slide_maps import reopened, tile_extent
@@ -53,7 +53,8 @@ def describe_slide(annotation: Annotation, number: int) -> dict[str, Any]:
     tiles = found.tiles
     extent = tile_extent(tiles)
     names = list(annotation.scores)
-    ramp = np.stack([np.interp(np.linspace(0, 4, 255), range(len(HEAT)), c) for c in zip(*HEAT)], 1)
+    stops = SIGNED if annotation.answer else HEAT
+    ramp = np.stack([np.interp(np.linspace(0, 4, 255), range(len(stops)), c) for c in zip(*stops)], 1)
     pictured = np.argsort([-score for score in annotation.scores.values()])[:_TERMS_WITH_TILES]
     with reopened(tiles) as slide:
         side = next((side for most, side in _SIDES if number < most), 512) if slide else 1024

@@ -93,6 +93,24 @@ def csv_writer(
     return write
 
 
+def answer_writer(file: TextIO, columns: Sequence[str], name: str, areas: bool, mm2: bool) -> Writer:
+    """One row per image of an outcome: its answer, and how much of it raises that if wanted."""
+    shares = [f"area:{name}"] * areas + [f"mm2:{name}"] * mm2
+    table = ScoreTable(file, ["image"], [*columns, *shares, "unfamiliar"])
+
+    def write(result: Annotation) -> None:
+        figures = [*([result.areas] if areas else []), *([result.areas_mm2] if mm2 else [])]
+        values = [*(result.answer or {}).values(), *(each[name] if each else "" for each in figures)]
+        table.add([as_text(result.name), *map(as_cell, values), int(result.unfamiliar)])
+
+    return write
+
+
+def as_cell(value: Any) -> str:
+    """A number to seven digits, or text that stays text."""
+    return as_text(value) if isinstance(value, str) else f"{value:.7g}"
+
+
 def jsonl_writer(
     file: TextIO, terms: Sequence[str], set_of: SetOf | None = None, areas: bool = False, mm2: bool = False
 ) -> Writer:
@@ -101,6 +119,7 @@ def jsonl_writer(
     def write(result: Annotation) -> None:
         record = {
             "image": result.name,
+            **({"answer": result.answer} if result.answer else {}),
             "terms": result.terms,
             **({"set": set_of(result)} if set_of else {}),
             "scores": {term: float(f"{score:.6g}") for term, score in result.scores.items()},

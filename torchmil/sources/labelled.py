@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from torchmil.errors import InputError
 from torchmil.io.folders import match_names
 from torchmil.io.labels import Labels, read_labels
 from torchmil.sources.patient_ids import group_names
+from torchmil.tasks import as_outcome
 
 
 class Labelled(NamedTuple):
@@ -32,7 +34,7 @@ class Labelled(NamedTuple):
 
 def pair(names: list[str], named: bool, where: object, terms: Any, groups: Any, task: str) -> Labelled:
     """As `Source.pair`, for the inputs of those names."""
-    labels = _as_labels(terms, task)
+    labels = as_labels(terms, task)
     table = labels.path or "the labels"
     groups = group_names(groups, len(labels), table)
     if named and labels.named and labels.images != names:
@@ -43,9 +45,11 @@ def pair(names: list[str], named: bool, where: object, terms: Any, groups: Any, 
     return Labelled(list(range(len(names))), labels, groups)
 
 
-def _as_labels(terms: Any, task: str) -> Labels:
+def as_labels(terms: Any, task: str, grades: Sequence[Any] | None = None) -> Labels:
+    """Whatever ``fit`` takes as ``terms``. ``grades`` give the order of an ordinal outcome."""
     if isinstance(terms, str | os.PathLike):
-        return read_labels(terms, task=task)
+        return read_labels(terms, task=task, grades=grades)
     if isinstance(terms, Mapping):
-        return Labels.from_terms(terms.values(), list(map(str, terms)))
+        return replace(as_labels(list(terms.values()), task, grades), images=list(map(str, terms)))
+    terms = as_outcome(terms, task, grades)
     return terms if isinstance(terms, Labels) else Labels.from_terms(terms)

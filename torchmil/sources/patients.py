@@ -135,16 +135,25 @@ def bag_by(images: Any, labels: Labels, column: str) -> tuple[Patients, Labels]:
     groups = [rows_of[name] for name in names]
     highest = np.stack([np.fmax.reduce(labels.matrix[rows]) for rows in groups])
     lowest = np.stack([np.fmin.reduce(labels.matrix[rows]) for rows in groups])
-    if mixed := [name for name, differs in zip(names, highest > lowest) if differs.any()]:
+    mixed = [name for name, differs in zip(names, highest > lowest) if differs.any()]
+    if mixed and labels.task:
+        raise InputError(
+            f"{table}: the files of {listing(mixed)} differ in {listing(labels.terms)}, so they cannot be "
+            "one bag; correct that, or use --groups in place of --bag-by"
+        )
+    if mixed:
         warnings.warn(
             f"{table}: the files of {listing(mixed)} differ in their terms, and each bag gets all of them; "
             "to keep the files apart, use --groups in place of --bag-by",
             stacklevel=2,
         )
-    columns = {
-        header: [values[rows[0]] for rows in groups]
-        for header, values in labels.columns.items()
-        if all(values[row] == values[rows[0]] for rows in groups for row in rows)
-    }
+    agreed = {header: _agreed(values, groups) for header, values in labels.columns.items()}
+    columns = {header: values for header, values in agreed.items() if values is not None}
     patients = Patients(source, names, [members[name] for name in names])
     return patients, replace(labels, images=names, matrix=highest, columns=columns)
+
+
+def _agreed(cells: list[str], groups: list[list[int]]) -> list[str] | None:
+    """Each group's one value, apart from blanks. None if some group has two."""
+    found = [{cells[row] for row in rows} - {""} for rows in groups]
+    return None if any(len(values) > 1 for values in found) else ["".join(values) for values in found]

@@ -1,16 +1,25 @@
 """The kinds of answer that a model can give. Each is one file, and is listed here."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from torchmil.errors import check_choice
+from torchmil.errors import InputError, check_choice
+from torchmil.io.labels import Labels
 from torchmil.tasks.base import Task
 from torchmil.tasks.classes import Binary, Classes, OneVersusRest
+from torchmil.tasks.ordinal import Ordinal
+from torchmil.tasks.outcome import Outcome, Scale
+from torchmil.tasks.regression import Regression
+from torchmil.tasks.survival import Survival
 from torchmil.tasks.terms import Terms
 
+__all__ = ["OFFERED", "OUTCOMES", "TASKS", "Ordinal", "Outcome", "Scale", "Survival", "Task", "Terms"]
+
+OUTCOMES: dict[str, type[Outcome]] = {task.name: task for task in (Regression, Ordinal, Survival)}
 # Those that a user may name. "auto" takes the last one that suits the labels.
-OFFERED: dict[str, type[Task]] = {task.name: task for task in (Terms, Classes)}
+OFFERED: dict[str, type[Task]] = {Terms.name: Terms, Classes.name: Classes, **OUTCOMES}
 # Those that a model file may name.
 TASKS = OFFERED | {task.name: task for task in (OneVersusRest, Binary)}
 
@@ -26,6 +35,24 @@ def choose_task(name: str, y: np.ndarray, images: Sequence[str] | None = None) -
         return next(task() for task in reversed(OFFERED.values()) if task().suits(y))
     task = OFFERED[name]()
     task.check(y, images)
+    return task
+
+
+def as_outcome(y: Any, task: str, grades: Sequence[Any] | None = None) -> Any:
+    """For the task of an outcome, the values that a user gave as `Labels`. Anything else stays as it is."""
+    if grades is not None and task != Ordinal.name:
+        raise InputError(f'grades are for task="ordinal", and the task is {task!r}')
+    return OUTCOMES[task].read(y, grades) if task in OUTCOMES and not isinstance(y, Labels) else y
+
+
+def task_of_labels(name: str, labels: Labels) -> Task:
+    """As `choose_task`. Labels that were read as an outcome bring their task with them."""
+    if labels.task is None and name not in OUTCOMES:
+        return choose_task(name, labels.matrix, labels.images)
+    name = labels.task if labels.task and name == "auto" else name
+    check_choice("task", name, OFFERED)
+    task = OFFERED[name](np.array(labels.grades) if labels.grades else None)
+    task.truth(labels, labels.terms)
     return task
 
 

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from torchmil.measures.weighted import Measures, Outcomes
+from torchmil.errors import InputError
+from torchmil.io.labels import Labels
+from torchmil.measures.weighted import Answers, Measures
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +24,9 @@ class Task(ABC):
         name, description: as model files and commands call the task.
         exclusive: whether the columns are rivals, so that a bag, or a place in it, has only one.
         coupled: whether the loss joins the columns, so that they cannot be fitted one by one.
+        is_outcome: whether it is an `Outcome`, whose answer is one score and no probability.
+        faint: whether a label says so little that settings are better fixed than chosen by the data.
+        middle: the value that speaks neither for nor against.
         compared: the `measures` that ``compare`` averages over its folds. The first ranks the rows.
         classes: the values of a 1-D ``y``, or None if ``y`` was a matrix.
     """
@@ -29,10 +35,38 @@ class Task(ABC):
     description: ClassVar[str]
     exclusive: ClassVar[bool] = False
     coupled: ClassVar[bool] = False
+    is_outcome: ClassVar[bool] = False
+    faint: ClassVar[bool] = False
+    middle: ClassVar[float] = 0.5
     compared: ClassVar[tuple[str, ...]]
     classes: np.ndarray | None = None
 
     # Targets
+
+    def require_own(self, labels: Labels) -> None:
+        """Refuse labels that were read for another kind of task."""
+        if labels.task != (self.name if self.is_outcome else None):
+            raise InputError(
+                f"{labels.path or 'the labels'}: were read for {labels.task or 'terms or classes'}, but the "
+                f"task is {self.name}; give read_labels that task"
+            )
+
+    def truth(self, labels: Labels, terms: Sequence[str]) -> np.ndarray:
+        """Some labels as the matrix that a model of those terms is scored against."""
+        self.require_own(labels)
+        y = labels.matrix_for(terms)
+        return np.where(np.isnan(y), self.encode(y), y)  # a bag with one class has no other
+
+    def names(self, terms: Sequence[str]) -> list[str]:
+        """What a model's columns are called, if its labels' columns have these names."""
+        return list(terms)
+
+    def strata(self, y: np.ndarray) -> np.ndarray:
+        """A matrix of which folds should share out evenly both the entries above zero and the others."""
+        return y
+
+    def check_fold(self, y: np.ndarray, name: str) -> None:  # noqa: B027
+        """Refuse a part of the labels on which a model cannot be fitted or scored."""
 
     @abstractmethod
     def suits(self, y: np.ndarray) -> bool:
@@ -64,6 +98,18 @@ class Task(ABC):
         """The mean over the bags. Unknown labels add nothing."""
 
     @abstractmethod
+    def derivatives(self, logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The first and the second derivative of each label's loss by its logit. ``y`` has no NaN."""
+
+    def ridge_targets(self, y: Tensor) -> Tensor:
+        """What a learner that knows only least squares should fit."""
+        return y
+
+    def softened(self, y: Tensor) -> Tensor:
+        """The labels that calibration fits."""
+        return y
+
+    @abstractmethod
     def activate(self, logits: Tensor) -> Tensor:
         """The values that `loss` takes ``(B, T)`` logits to stand for."""
 
@@ -89,7 +135,7 @@ class Task(ABC):
         """The standard deviations of the learner's scores, as those of `columns`."""
         return per_term
 
-    def term_columns(self, columns: np.ndarray) -> np.ndarray:
+    def term_columns(self, columns: Any) -> Any:
         """The inverse of `columns`."""
         return columns
 
@@ -135,18 +181,24 @@ class Task(ABC):
     def score(self, y: np.ndarray, probabilities: np.ndarray) -> float:
         """The one number that a model's ``score`` gives. Higher is better."""
 
+    def validation_score(self, y: np.ndarray, values: np.ndarray) -> float:
+        """The score in a history of training, from the learner's own ``y`` and values."""
+        return self.score(
+            self.columns(torch.from_numpy(y)).numpy(), self.link(torch.from_numpy(values)).numpy()
+        )
+
     @abstractmethod
-    def scores(self, outcomes: Outcomes, terms: Sequence[str]) -> dict[str, Any]:
+    def scores(self, answers: Answers, terms: Sequence[str]) -> dict[str, Any]:
         """What ``evaluate`` reports, overall and per term."""
 
     @abstractmethod
-    def measures(self, outcomes: Outcomes, weights: np.ndarray) -> Measures:
+    def measures(self, answers: Answers, weights: np.ndarray) -> Measures:
         """The overall `scores`, for each weighting of the bags."""
 
-    def pooled_scores(self, outcomes: Outcomes, terms: Sequence[str]) -> dict[str, Any]:
+    def pooled_scores(self, answers: Answers, terms: Sequence[str]) -> dict[str, Any]:
         """Further scores, which ``compare`` takes over all its folds together instead of averaging."""
         return {}
 
-    def pooled_measures(self, outcomes: Outcomes, weights: np.ndarray) -> Measures:
+    def pooled_measures(self, answers: Answers, weights: np.ndarray) -> Measures:
         """The overall `pooled_scores`, for each weighting of the bags."""
         return {}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchmil.errors import InputError
 from torchmil.measures.scores import score_classes
-from torchmil.measures.weighted import Measures, Outcomes, class_measures
+from torchmil.measures.weighted import Answers, Measures, class_measures
 from torchmil.tasks.base import Task
 from torchmil.tasks.terms import Terms
 
@@ -76,12 +76,12 @@ class OneVersusRest(Terms):
         right = y[np.arange(len(y)), probabilities.argmax(1)] == 1
         return float(right[known].mean()) if known.any() else float("nan")
 
-    def pooled_scores(self, outcomes: Outcomes, terms: Sequence[str]) -> dict[str, Any]:
+    def pooled_scores(self, answers: Answers, terms: Sequence[str]) -> dict[str, Any]:
         """These are pooled, because a fold of a few patients may lack a class."""
-        return score_classes(outcomes.truth, outcomes.confidence, terms)
+        return score_classes(answers.truth, answers.confidence, terms)
 
-    def pooled_measures(self, outcomes: Outcomes, weights: np.ndarray) -> Measures:
-        return class_measures(outcomes.truth, outcomes.confidence, weights)
+    def pooled_measures(self, answers: Answers, weights: np.ndarray) -> Measures:
+        return class_measures(answers.truth, answers.confidence, weights)
 
 
 class Classes(OneVersusRest):
@@ -94,7 +94,7 @@ class Classes(OneVersusRest):
         return -(y.nan_to_num() * logits.log_softmax(1)).sum() / len(y)
 
     def activate(self, logits: Tensor) -> Tensor:
-        return logits.softmax(1)
+        return logits.softmax(-1)
 
     def to_logits(self, values: Tensor) -> Tensor:
         return values.clamp_min(1e-7).log()
@@ -114,7 +114,7 @@ class Binary(OneVersusRest):
     def column_deviations(self, per_term: Tensor) -> Tensor:
         return per_term.repeat(1, 2)
 
-    def term_columns(self, columns: np.ndarray) -> np.ndarray:
+    def term_columns(self, columns: Any) -> Any:
         return columns[:, 1:]
 
     def link(self, per_term: Tensor) -> Tensor:

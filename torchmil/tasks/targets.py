@@ -30,7 +30,10 @@ def encode_targets(y: Any, count: int) -> tuple[np.ndarray, np.ndarray | None]:
     if len(classes) < 2:
         raise InputError(f"y needs at least two classes, but has only one class or none: {listing(classes)}")
     if classes.dtype.kind == "f" and (classes % 1).any():
-        raise InputError(f"y must hold classes, not continuous values such as {classes[classes % 1 != 0][0]}")
+        raise InputError(
+            f"y must hold classes, not continuous values such as {classes[classes % 1 != 0][0]}; "
+            'for numbers, pass task="regression"'
+        )
     columns = classes[1:] if len(classes) == 2 else classes
     return np.where(known[:, None], values[:, None] == columns, np.nan).astype(np.float32), classes
 
@@ -44,7 +47,8 @@ def indicator_matrix(values: np.ndarray) -> np.ndarray:
     found = set(np.unique(matrix[~np.isnan(matrix)]).tolist())
     if not (found <= {0, 1} or found <= {-1, 1}):
         raise InputError(
-            f"a 2-D y must hold 0/1 or -1/+1, with NaN for unknown; found {listing(sorted(found))}"
+            f"a 2-D y must hold 0/1 or -1/+1, with NaN for unknown; found {listing(sorted(found))}. "
+            'For times and events, pass task="survival"'
         )
     return np.maximum(matrix, 0)
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchmil.measures.scores import score_terms
-from torchmil.measures.weighted import Measures, Outcomes, term_measures
+from torchmil.measures.weighted import Answers, Measures, term_measures
 from torchmil.tasks.base import Task
 from torchmil.tasks.thresholds import choose_thresholds, top_terms
 
@@ -36,6 +36,16 @@ class Terms(Task):
     def loss(self, logits: Tensor, y: Tensor) -> Tensor:
         losses = F.binary_cross_entropy_with_logits(logits, y.nan_to_num(), reduction="none")
         return (losses * ~y.isnan()).sum() / len(y)
+
+    def derivatives(self, logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        p = self.activate(logits)
+        return p - y, p * (1 - p)
+
+    def softened(self, y: Tensor) -> Tensor:
+        """Platt's targets, which keep the slope finite when the scores separate the labels."""
+        positives = (y == 1).sum()
+        negatives = (y == 0).sum()
+        return torch.where(y == 1, (positives + 1) / (positives + 2), 1 / (negatives + 2))
 
     def activate(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
@@ -72,11 +82,11 @@ class Terms(Task):
 
     def score(self, y: np.ndarray, probabilities: np.ndarray) -> float:
         """The mean average precision of the terms that have a positive and a negative bag."""
-        outcomes = Outcomes(y, probabilities, probabilities >= 0.5)
-        return float(term_measures(outcomes, np.ones((len(y), 1)))["map"][0])
+        answers = Answers(y, probabilities, probabilities >= 0.5)
+        return float(term_measures(answers, np.ones((len(y), 1)))["map"][0])
 
-    def scores(self, outcomes: Outcomes, terms: Sequence[str]) -> dict[str, Any]:
-        return score_terms(outcomes.truth, outcomes.confidence, terms, predicted=outcomes.predicted)
+    def scores(self, answers: Answers, terms: Sequence[str]) -> dict[str, Any]:
+        return score_terms(answers.truth, answers.confidence, terms, predicted=answers.predicted)
 
-    def measures(self, outcomes: Outcomes, weights: np.ndarray) -> Measures:
-        return term_measures(outcomes, weights)
+    def measures(self, answers: Answers, weights: np.ndarray) -> Measures:
+        return term_measures(answers, weights)

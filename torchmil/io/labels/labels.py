@@ -27,6 +27,11 @@ class Labels:
         path: the file that they were read from, for messages.
         unmentioned: what holds for any other term: 0, or NaN for a table with explicit negatives.
         label_columns: the headers of the columns that the terms were read from.
+        task: "regression", "ordinal" or "survival" for an outcome, and otherwise None. The ``matrix`` then
+            holds the numbers, the positions among the ``grades``, or the times and the events.
+        grades: those of an ordinal outcome, lowest first.
+        read_with: the arguments of `read_labels` that named an outcome's columns. A model remembers them.
+        covariates: ``(images, C)`` numbers, once a fit has been given some.
     """
 
     images: list[str]
@@ -36,6 +41,10 @@ class Labels:
     path: Path | None = None
     unmentioned: float = 0.0
     label_columns: list[str] = field(default_factory=list)
+    task: str | None = None
+    grades: list[Any] = field(default_factory=list)
+    read_with: dict[str, Any] = field(default_factory=dict)
+    covariates: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         self.matrix = np.asarray(self.matrix, dtype=np.float32)
@@ -46,7 +55,7 @@ class Labels:
             )
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        self.__dict__.update({"label_columns": []} | state)  # which older pickles lack
+        self.__dict__.update(vars(Labels([], [], np.zeros((0, 0)))) | state)  # older pickles lack some fields
 
     @classmethod
     def from_terms(
@@ -72,7 +81,8 @@ class Labels:
         return cls([str(i) for i in range(len(rows))] if images is None else list(images), names, matrix)
 
     def __repr__(self) -> str:
-        return f"Labels({len(self)} images, {len(self.terms)} terms: {listing(self.terms, 4)})"
+        kind = self.task or f"{len(self.terms)} terms"
+        return f"Labels({len(self)} images, {kind}: {listing(self.terms, 4)})"
 
     def __len__(self) -> int:
         return len(self.images)
@@ -85,15 +95,17 @@ class Labels:
     def select(self, rows: Sequence[int] | np.ndarray) -> "Labels":
         """The labels of some of the images."""
         columns = {name: [values[i] for i in rows] for name, values in self.columns.items()}
-        return replace(
-            self, images=[self.images[i] for i in rows], matrix=self.matrix[list(rows)], columns=columns
-        )
+        images = [self.images[i] for i in rows]
+        covariates = None if self.covariates is None else self.covariates[list(rows)]
+        matrix = self.matrix[list(rows)]
+        return replace(self, images=images, matrix=matrix, columns=columns, covariates=covariates)
 
-    def column(self, name: str) -> list[str]:
-        """One of the other columns, by its header in any letter case. Every image must have a value."""
+    def column(self, name: str, *, blanks: bool = False) -> list[str]:
+        """One of the other columns, by its header in any letter case. It may have ``blanks`` only if told."""
         for header, values in self.columns.items():
             if header_key(header) == header_key(name):
-                if blank := [image for image, value in zip(self.images, values) if not value]:
+                blank = [image for image, value in zip(self.images, values) if not value]
+                if blank and not blanks:
                     raise InputError(
                         f"{self.path or 'the labels'}: the column {header!r} is blank for {listing(blank)}"
                     )

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,10 @@ from torchmil.io.labels.joining import join_tables
 from torchmil.io.labels.labels import Labels
 from torchmil.io.labels.layouts import read_named, read_unnamed
 from torchmil.io.labels.marks import Marks, check_size, term_key
-from torchmil.io.tables import read_rows
+from torchmil.io.labels.outcomes import OutcomeColumns, read_outcome
+from torchmil.io.tables import header_key, read_rows
+
+_TABLE_OPTIONS = ("image_column", "encoding", "sheet", "slides", "join_on")
 
 
 def read_labels(
@@ -27,6 +31,10 @@ def read_labels(
     slides: PathLike | None = None,
     join_on: str | None = None,
     task: str = "auto",
+    time_column: str | None = None,
+    event_column: str | None = None,
+    censored_column: str | None = None,
+    grades: Sequence[str] | None = None,
 ) -> Labels:
     """Read a CSV, TSV, xlsx, JSON or JSON Lines table, or a folder with one subfolder per class.
 
@@ -42,13 +50,20 @@ def read_labels(
         sheet: the name of a sheet of ``path``.
         slides: a table of each patient's files, which is joined to ``path`` on their shared column.
         join_on: the column to join on, or "LEFT=RIGHT" for its names in ``path`` and in ``slides``.
-        task: with "classes", a cell such as "Carcinoma, NOS" is one class, and no list of terms.
+        task: with "classes", a cell such as "Carcinoma, NOS" is one class, and no list of terms. With
+            "regression" or "ordinal", the one label column holds numbers or grades.
+        time_column, event_column: for survival, the time of follow-up, and 1 or Dead for an event.
+        censored_column: in place of ``event_column``, a column in which 1 means that there was no event.
+        grades: the grades from the lowest to the highest, if their order is not evident.
     """
     path = Path(path)
     named = [columns] if isinstance(columns, str) else list(map(str, () if columns is None else columns))
+    outcome = OutcomeColumns(task, named, time_column, event_column, censored_column, grades)
     if join_on is not None and slides is None:
         raise InputError("--join-on needs --slides TABLE")
     if path.is_dir():
+        if outcome.kind:
+            raise InputError(f"{path}: is a folder of classes, and {outcome.kind} needs a table")
         if named or sheet or join_on or (slides is None and (image_column or encoding)):
             raise InputError(f"{path}: is a folder of classes, so it has no columns, sheets or encoding")
         labels = _read_class_folders(path)
@@ -56,16 +71,11 @@ def read_labels(
             return labels
         return add_slide_columns(labels, read_slides(slides, image_column=image_column, encoding=encoding))
 
-    hints = [*named, *filter(None, [image_column, *(join_on or "").split("=")])]
-    rows = read_rows(path, encoding, sheet)
-    joined: list[int] = []
-    if slides is None:
-        table = split_header(rows, path, hints)
-        image = find_image_column(table, image_column, table.find(named, "--label-column"))
-    else:
-        files = split_header(read_rows(Path(slides), encoding), Path(slides), hints)
-        patients = split_header(rows, path, named or files.header)
-        table, image, joined = join_tables(patients, files, join_on, image_column)
+    table, image, joined = _read_table(path, outcome.headers, image_column, encoding, sheet, slides, join_on)
+    if outcome.kind:
+        labels = read_outcome(table, image, outcome)
+        used = table.find(labels.label_columns, "--label-column")
+        return replace(labels, columns=_other_columns(table, image, {image, *used}))
     table.of_classes = task == "classes"
     if named:
         parts, used = read_named(table, image, table.find(named, "--label-column"))
@@ -78,15 +88,44 @@ def read_labels(
     )
 
 
+def _read_table(
+    path: Path,
+    named: list[str],
+    image_column: str | None,
+    encoding: str | None,
+    sheet: str | None,
+    slides: PathLike | None,
+    join_on: str | None,
+) -> tuple[Table, int, list[int]]:
+    """The table, joined to that of the slides if there is one; its column of files; and those of the join."""
+    hints = [*named, *filter(None, [image_column, *(join_on or "").split("=")])]
+    rows = read_rows(path, encoding, sheet)
+    if slides is None:
+        table = split_header(rows, path, hints)
+        taken = [i for i, key in enumerate(table.keys) if key in map(header_key, named)]
+        return table, find_image_column(table, image_column, taken), []
+    files = split_header(read_rows(Path(slides), encoding), Path(slides), hints)
+    return join_tables(split_header(rows, path, named or files.header), files, join_on, image_column)
+
+
+def read_columns(path: Path, named: list[str], **options: Any) -> Labels:
+    """A table that has the ``named`` columns, as `Labels` without terms. Options are `read_labels`'."""
+    table, image, _ = _read_table(path, named, **dict.fromkeys(_TABLE_OPTIONS) | options)
+    return _without_terms(table, image)
+
+
+def _without_terms(table: Table, image: int) -> Labels:
+    images = list(dict.fromkeys(table.columns[image]))
+    return Labels(images, [], np.zeros((len(images), 0)), _other_columns(table, image, {image}), table.path)
+
+
 def read_slides(
     path: PathLike, *, image_column: str | None = None, encoding: str | None = None, sheet: str | None = None
 ) -> Labels:
     """A table of files and their patients, as `Labels` that have columns but no terms."""
     path = Path(path)
     table = split_header(read_rows(path, encoding, sheet), path, [image_column] if image_column else [])
-    image = find_slide_column(table, image_column)
-    images = list(dict.fromkeys(table.columns[image]))
-    return Labels(images, [], np.zeros((len(images), 0)), _other_columns(table, image, {image}), path)
+    return _without_terms(table, find_slide_column(table, image_column))
 
 
 def add_slide_columns(labels: Labels, slides: Labels) -> Labels:

@@ -5,42 +5,82 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from torchmil.bags import Bags, BagStore, as_bags
 from torchmil.bags.disk import DiskBags
 from torchmil.decisions.folds import assign_folds, encode_groups
 from torchmil.errors import InputError, listing
 from torchmil.io.labels import Labels
+from torchmil.learners.core.readout import as_covariates
 from torchmil.learners.core.survey import check_finite
 from torchmil.runtime.arrays import to_numpy
-from torchmil.tasks import Task, choose_task, task_of_classes
+from torchmil.tasks import (
+    OUTCOMES,
+    Outcome,
+    Scale,
+    Task,
+    as_outcome,
+    choose_task,
+    task_of_classes,
+    task_of_labels,
+)
 from torchmil.tasks.targets import encode_targets, indicator_matrix, label_rows
 
 BagsLike = Bags | BagStore | Iterable[Any]
 
 
 class Problem(NamedTuple):
-    """Bags, their ``(B, T)`` labels of 1, 0 and NaN, and their groups as numbers."""
+    """Bags, their ``(B, T)`` labels as a learner takes them, and their groups as numbers.
+
+    Attributes:
+        y: 1, 0 and NaN; or for an outcome, its scale's targets.
+        covariates: ``(B, C)``, where C may be 0.
+        outcome: an outcome's labels as they were given, and their scale.
+    """
 
     bags: BagStore
     y: np.ndarray
     groups: np.ndarray | None
     terms: list[str]
     task: Task
+    covariates: np.ndarray
+    outcome: tuple[np.ndarray, Scale] | None = None
 
 
 def as_store(bags: BagsLike) -> BagStore:
     return bags if isinstance(bags, Bags | BagStore) else as_bags(bags)
 
 
-def pose(bags: BagsLike, y: Any, groups: Any, terms: Sequence[str] | None, task: str) -> Problem:
+def pose(
+    bags: BagsLike,
+    y: Any,
+    groups: Any,
+    terms: Sequence[str] | None,
+    task: str,
+    covariates: Any,
+    grades: Sequence[Any] | None,
+) -> Problem:
     """Check the arguments of ``fit``. A term that cannot be learned gets a warning."""
     store = as_store(bags)
     if not len(store):
         raise InputError("there are no bags to fit")
+    y = as_outcome(y, task, grades)
+    rows = np.arange(len(store))
     if isinstance(y, Labels):
         rows = label_rows(y, getattr(store, "names", None), len(store))
-        groups = None if groups is None else np.asarray(encode_groups(groups, len(y)))[rows]
+    count = len(y) if isinstance(y, Labels) else len(store)
+    groups = None if groups is None else np.asarray(encode_groups(groups, count))[rows]
+    groups = encode_groups(groups, len(store))
+    known = as_covariates(covariates, count)[rows]
+    if isinstance(y, Labels) and (y.task or task in OUTCOMES):
+        outcome = task_of_labels("auto" if task == "terms" else task, y)  # "terms" is only the default
+        assert isinstance(outcome, Outcome)
+        labels = outcome.truth(y, y.terms)[rows]
+        scale = outcome.new_scale(labels)
+        names = outcome.names(terms or y.terms)
+        return Problem(store, _targets(scale, labels), groups, names, outcome, known, (labels, scale))
+    if isinstance(y, Labels):
         terms = terms or y.terms
         y = y.matrix[rows]
     matrix, classes = encode_targets(y, len(store))
@@ -56,7 +96,17 @@ def pose(bags: BagsLike, y: Any, groups: Any, terms: Sequence[str] | None, task:
     for reason, columns in chosen.obstacles(matrix).items():
         if lacking := [names[t] for t in np.flatnonzero(columns)]:
             warnings.warn(f"{reason}, so nothing to learn, for term {listing(lacking, 50)}", stacklevel=3)
-    return Problem(store, matrix, encode_groups(groups, len(store)), names, chosen)
+    return Problem(store, matrix, groups, names, chosen, known)
+
+
+def _targets(scale: Scale, labels: np.ndarray) -> np.ndarray:
+    return scale.targets(torch.from_numpy(labels).double()).float().numpy()
+
+
+def outcome_truth(task: Outcome, y: Any, store: BagStore) -> np.ndarray:
+    """The labels of some other bags, in the form of those that a model was fitted on."""
+    labels = as_outcome(y, task.name, None if task.classes is None else task.classes.tolist())
+    return task.truth(labels, labels.terms)[label_rows(labels, getattr(store, "names", None), len(store))]
 
 
 def hold_out(share: float, problem: Problem) -> tuple[Problem, tuple[BagStore, np.ndarray]]:
@@ -103,6 +153,8 @@ def pose_validation(validation: Any, problem: Problem) -> tuple[BagStore, np.nda
 
 
 def _like(y: Any, store: BagStore, problem: Problem) -> np.ndarray:
+    if isinstance(problem.task, Outcome) and problem.outcome is not None:
+        return _targets(problem.outcome[1], outcome_truth(problem.task, y, store))
     classes = problem.task.classes
     terms = problem.terms
     if isinstance(y, Labels) and classes is None:

@@ -1,33 +1,36 @@
 """The contract that every learner keeps. A learner itself only maps scaled bags to terms."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+import torch
 from sklearn.base import clone
 from torch import Tensor
 
-from torchmil.bags import Bags, BagStore
-from torchmil.bags.disk import DiskBags
-from torchmil.decisions.familiarity import is_among, signatures
+from torchmil.bags import Bags
+from torchmil.decisions.familiarity import signatures
+from torchmil.decisions.folds import assign_folds
 from torchmil.decisions.sets import conformal_record
 from torchmil.errors import InputError, check_count
 from torchmil.io.atomic import PathLike
-from torchmil.io.labels import Labels
-from torchmil.learners.core.arguments import BagsLike, as_store, hold_out, pose, pose_validation
+from torchmil.learners.core.answering import Answering
+from torchmil.learners.core.arguments import BagsLike, Problem, hold_out, pose, pose_validation
 from torchmil.learners.core.checkpoints import Checkpoint
 from torchmil.learners.core.files import write_learner
 from torchmil.learners.core.monitor import Callback, Training
+from torchmil.learners.core.readout import fuse_outcome, fuse_terms
 from torchmil.learners.core.scaling import ScaledBags
-from torchmil.learners.core.survey import check_finite, surveyed
-from torchmil.learners.core.term_model import TermModel
+from torchmil.learners.core.survey import surveyed
 from torchmil.runtime import resolve_device, upload
-from torchmil.runtime.arrays import readable, to_numpy
 from torchmil.runtime.ranks import present_ranks
-from torchmil.tasks.targets import indicator_matrix, label_rows
+from torchmil.tasks import Task
+
+_CALIBRATION_FOLDS = 3
 
 
-class Learner(TermModel):
+class Learner(Answering):
     """Learns from bags with bag-level labels.
 
     ``bags`` is a `Bags` or a list of 2-D arrays. NumPy in gives NumPy out; tensors and `Bags` give
@@ -55,6 +58,8 @@ class Learner(TermModel):
         callback: Callback | None = None,
         checkpoint: PathLike | Checkpoint | None = None,
         distributed: bool = False,
+        covariates: Any = None,
+        grades: Sequence[Any] | None = None,
     ) -> Self:
         """Fit all terms together.
 
@@ -64,6 +69,8 @@ class Learner(TermModel):
             groups: one name per row of ``y``, such as a patient. Inner folds never split a group.
             terms: names for the columns of a matrix, used in warnings and reports.
             task: for a matrix or `Labels`: "terms", "classes" for exactly one term per bag, or "auto".
+                For an outcome: "regression", where ``y`` is numbers; "ordinal", where it is grades; or
+                "survival", where it is ``(B, 2)`` of a time, and 1 for an event or 0 for none yet.
             validation: ``(bags, y)`` that are not trained on, or the share of the bags to hold out, by
                 groups. The model ends as it was at their least loss.
             patience: with ``validation``, stop after this many entries of ``history_`` without a new least
@@ -72,8 +79,10 @@ class Learner(TermModel):
             checkpoint: a file that keeps the state of training. The same call goes on from it after a kill,
                 and removes it at the end.
             distributed: share each step among the ranks of ``torch.distributed``, which all make this call.
+            covariates: ``(B, C)`` numbers such as age and stage, a row per row of ``y``. NaN is unknown.
+            grades: those of an ordinal ``y`` from the lowest to the highest, if their order is not evident.
 
-        The last five are for the learners that iterate; see docs/training.md.
+        ``validation`` and the four after it are for the learners that iterate; see docs/training.md.
         """
         check_count("seed", self.seed, 0)
         check_count("patience", patience, optional=True)
@@ -85,16 +94,14 @@ class Learner(TermModel):
         )
         if callback is not None and not callable(callback):
             raise InputError(f"callback must be a function of one entry of history_, got {callback!r}")
-        problem = pose(bags, y, groups, terms, task)
+        problem = pose(bags, y, groups, terms, task, covariates, grades)
+        self.check_task(problem.task)
         held = None
         if isinstance(validation, float):
             problem, held = hold_out(validation, problem)
         elif validation is not None:
             held = pose_validation(validation, problem)
         bags = surveyed(problem.bags)
-        matrix = problem.y
-        names = problem.terms
-        chosen = problem.task
         device = bags.device if self.device is None else resolve_device(self.device)
         training = Training(
             held,
@@ -105,24 +112,64 @@ class Learner(TermModel):
         )
         # Fitted aside, so that a failure leaves an earlier fit as it was.
         fresh = clone(self)
-        held_out = fresh.fit_terms(bags, matrix, problem.groups, chosen, training=training)
-        truth = upload(matrix, fresh.centre_.device)
-        fresh.terms_ = names
-        fresh.frequencies_of_terms_ = truth.nanmean(0).nan_to_num(1).where((truth == 1).any(0), 1)
-        scaled = ScaledBags(bags, fresh.centre_, fresh.factor_, self._budget(device))
-        fresh.signatures_ = signatures(Bags.from_packed(scaled.means(), np.ones(len(bags), dtype=np.int64)))
-        if held_out is not None:
-            fresh.conformal_ = conformal_record(chosen.link(held_out), chosen.columns(truth), problem.groups)
-        thresholds = chosen.thresholds(
-            lambda: fresh.predict_terms(bags) if held_out is None else held_out, truth
-        )
-        if thresholds is not None:
-            fresh.thresholds_ = thresholds
+        Learner._fit_problem(fresh, problem._replace(bags=bags), training)
         self._adopt(fresh)
         # A caller that made the checkpoint removes it, once it has saved the model.
         if training.checkpoint is not checkpoint and training.checkpoint is not None:
             training.checkpoint.remove()
         return self
+
+    def _fit_problem(self, problem: Problem, training: Training) -> None:
+        """Fit the bags, and then all that is learned from the held-out predictions."""
+        bags, y, groups, task = problem.bags, problem.y, problem.groups, problem.task
+        held_out = self.fit_terms(bags, y, groups, task, training=training)
+        device = self.centre_.device
+        truth = upload(y, device)
+        self.terms_ = problem.terms
+        self.frequencies_of_terms_ = truth.nanmean(0).nan_to_num(1).where((truth == 1).any(0), 1)
+        scaled = ScaledBags(bags, self.centre_, self.factor_, self._budget(device))
+        self.signatures_ = signatures(Bags.from_packed(scaled.means(), np.ones(len(bags), dtype=np.int64)))
+        if task.is_outcome or problem.covariates.shape[1]:
+            held_out = self._cross_predict(problem, training) if held_out is None else held_out
+            self._fit_readout(problem, held_out)
+        if task.is_outcome:
+            return
+        if held_out is not None:
+            confidences = self.read_out(held_out, problem.covariates if self.n_covariates else None)
+            held_out = task.term_columns(confidences) if self.n_covariates else held_out
+            self.conformal_ = conformal_record(confidences, task.columns(truth), groups)
+            self.conformal_columns_ = (task.columns(truth) == 1).nonzero()[:, 1]
+        thresholds = task.thresholds(
+            lambda: self.predict_terms(bags) if held_out is None else held_out, truth
+        )
+        if thresholds is not None:
+            self.thresholds_ = thresholds
+
+    def _cross_predict(self, problem: Problem, training: Training) -> Tensor:
+        """Held-out predictions, for a learner whose fit gives none."""
+        if problem.groups is not None and problem.groups.max() == 0:
+            raise InputError("all bags are in one group, so none can be held out to calibrate on")
+        folds = assign_folds(problem.y, problem.groups, _CALIBRATION_FOLDS, self.seed)
+        quiet = replace(training, callback=None)
+        return self.cross_predict_terms(
+            problem.bags, problem.y, problem.groups, folds, problem.task, None, quiet
+        )
+
+    def _fit_readout(self, problem: Problem, held_out: Tensor) -> None:
+        device = held_out.device
+        if not len(self.learned_):
+            raise InputError("no term can be learned, so the covariates have nothing to add to")
+        with torch.inference_mode(False), torch.device("cpu"):
+            if problem.outcome is None:
+                truth = upload(problem.y, device)[:, self.learned_]
+                fusion = fuse_terms(problem.task, held_out[:, self.learned_], truth, problem.covariates)
+            else:
+                labels, scale = problem.outcome
+                fusion, record = fuse_outcome(scale, held_out, labels, problem.covariates, problem.groups)
+                self.scale_ = scale.to(device)
+                if record is not None:
+                    self.conformal_ = record.to(device)
+        self.fusion_ = fusion.to(device)
 
     def check_training(self, **asked: bool) -> None:
         """Refuse the options of `fit` that would do nothing for this learner."""
@@ -136,92 +183,13 @@ class Learner(TermModel):
                     f"it is for {able}AttentionMIL, CLAM and TransMIL"
                 )
 
-    def _accept(self, bags: BagsLike) -> tuple[BagStore, Callable[[Tensor], Any]]:
-        """Checked bags, and the function that hands a result back in the form that they came in."""
-        self._check_fitted()
-        as_tensors = not isinstance(bags, DiskBags)
-        if not isinstance(bags, Bags | BagStore):
-            bags = list(bags)
-            as_tensors = any(isinstance(bag, Tensor) for bag in bags)
-            for i, bag in enumerate(bags):
-                if len(getattr(bag, "shape", ())) == 2 and bag.shape[1] != self.n_features_in_:
-                    raise InputError(
-                        f"bag {i} has {bag.shape[1]} columns, but {self.n_features_in_} were fitted"
-                    )
-        packed = as_store(bags)
-        if len(packed):
-            if packed.width != self.n_features_in_:
-                raise InputError(
-                    f"{packed.label(0)} has {packed.width} columns, but {self.n_features_in_} were fitted"
-                )
-            check_finite(packed)
-        if as_tensors:
-            return packed, lambda out: readable(out.to(packed.device))
-        return packed, lambda out: out.cpu().numpy()
-
-    def predict_proba(self, bags: BagsLike) -> Any:
-        """``(B, T)`` probabilities, or ``(B, classes)`` after a 1-D ``y``."""
-        packed, give = self._accept(bags)
-        return give(self.task.link(self.predict_terms(packed)))
-
-    def forward(self, bags: BagsLike) -> Any:
-        """The same as `predict_proba`."""
-        return self.predict_proba(bags)
-
-    def predict(self, bags: BagsLike) -> Any:
-        """``(B, T)`` of 0 and 1 by ``thresholds_``, or the likeliest class after a 1-D ``y``."""
-        packed, give = self._accept(bags)
-        probabilities = self.task.link(self.predict_terms(packed))
-        chosen = self.task.decide(probabilities, self.thresholds_).long()
-        if self.task.classes is None:
-            return give(chosen)
-        best = give(chosen.argmax(1))
-        if isinstance(best, Tensor) and self.classes_.dtype.kind in "biuf":
-            return give(upload(self.classes_, best.device)[best])
-        return self.classes_[to_numpy(best)]
-
-    def instance_scores(self, bags: BagsLike) -> list[Any]:
-        """For each bag, ``(instances, columns of predict_proba)`` in 0..1; higher means more likely."""
-        packed, give = self._accept(bags)
-        scores = give(self.task.columns(self.score_instances_by_term(packed)))
-        return [
-            scores[start : start + size]
-            for start, size in zip(packed.host_sizes.cumsum() - packed.host_sizes, packed.host_sizes)
-        ]
-
-    def predict_with_instances(self, bags: BagsLike) -> tuple[Any, Any]:
-        """`predict_proba` and `instance_scores` in one pass, the second as one ``(instances, T)`` matrix."""
-        packed, give = self._accept(bags)
-        per_term, scores = self.predict_terms_and_instances(packed)
-        return give(self.task.link(per_term)), give(self.task.columns(scores))
-
-    def score(self, bags: BagsLike, y: Any) -> float:
-        """Accuracy for classes; otherwise the mean average precision of the terms that ``y`` has."""
-        self._check_fitted()
-        if isinstance(y, Labels):
-            bags = as_store(bags)
-            y = y.matrix_for(self.terms_)[label_rows(y, getattr(bags, "names", None), len(bags))]
-        truth = to_numpy(y)
-        found = to_numpy(self.predict(bags) if self.task.classes is not None else self.predict_proba(bags))
-        if truth.shape != found.shape:
-            raise InputError(f"y must have the shape {found.shape}, got {truth.shape}")
-        if self.task.classes is not None:
-            return float(np.mean((found == truth)[truth == truth]))
-        return self.task.score(indicator_matrix(truth), found)
-
-    def recognizes(self, bags: Bags) -> np.ndarray:
-        """``(B,)`` booleans: whether it was fitted on each bag. Always false for format 1 files."""
-        if "signatures_" not in self._buffers:
-            return np.zeros(len(bags), dtype=bool)
-        scaled = ScaledBags(bags, self.centre_, self.factor_, self._budget(self.centre_.device))
-        return np.concatenate(
-            [is_among(signatures(chunk), self.get_buffer("signatures_")) for chunk in scaled.chunks()]
-        )
-
-    def describe(self, bags: Bags) -> Tensor:
-        """``(B, D)``: each bag's mean instance, by area, on the scale on which the learner compares bags."""
-        store = self._accept(bags)[0]
-        return ScaledBags(store, self.centre_, self.factor_, self._budget(self.centre_.device)).area_means()
+    def check_task(self, task: Task) -> None:
+        """Refuse a task that this learner cannot learn."""
+        if task.is_outcome and not self.learns_outcomes:
+            raise InputError(
+                f"{type(self).__name__} learns terms and classes, and not {task.name}; use Ensemble, "
+                "LinearProbe, SetKernelGP, GPMIL, AttentionMIL, CLAM or TransMIL"
+            )
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically, for ``torchmil.load``."""

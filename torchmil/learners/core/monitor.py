@@ -97,7 +97,9 @@ class Monitor:
             y = training.validation[1]
             measures = {
                 "validation_loss": float(log_loss(self.task, found, torch.from_numpy(y))),
-                "validation_score": self._score(y, found) if found.isfinite().all() else float("nan"),
+                "validation_score": self.task.validation_score(y, found.numpy())
+                if found.isfinite().all()
+                else float("nan"),
             }
             entry |= self.ranks.first(lambda: measures)  # all ranks must stop together
         asked = False
@@ -109,10 +111,6 @@ class Monitor:
         if training.patience is None or (best := self.best) is None:
             return asked
         return asked or sum(each["step"] > best["step"] for each in self._entries) >= training.patience
-
-    def _score(self, y: np.ndarray, probabilities: Tensor) -> float:
-        truth = self.task.columns(torch.from_numpy(y)).numpy()
-        return self.task.score(truth, self.task.link(probabilities).numpy())
 
     def resume(self) -> Saved | None:
         """What `save` last kept of this run."""

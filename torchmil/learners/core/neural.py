@@ -30,6 +30,7 @@ class NeuralLearner(Learner):
 
     The network maps `Bags`, and in training a generator for its dropout, to ``(B, T)`` logits. Its
     ``explain(bags)`` gives those logits and ``(total, T)`` evidence, above zero for a term and below against.
+    For outcomes, its ``contributions(bags)`` gives them and each instance's signed part in them.
     """
 
     models_instances = True
@@ -51,6 +52,10 @@ class NeuralLearner(Learner):
 
     def _loss(self, bags: Bags, y: Tensor, generator: torch.Generator) -> Tensor:
         return self.task.loss(self.network_(bags, generator), y)
+
+    def _columns_in_loss(self, y: Tensor) -> int:
+        """The loss of terms is a sum over them, and that of classes is not."""
+        return 1 if self.task.exclusive else y.shape[1]
 
     def _uses_coords(self) -> bool:
         return False
@@ -92,6 +97,8 @@ class NeuralLearner(Learner):
         return self._predict_and_score(bags)[1]
 
     def _predict_and_score(self, bags: Bags) -> tuple[Tensor, Tensor]:
+        if self.task.is_outcome:
+            return self.network_.contributions(_unit_columns(bags))
         logits, evidence = self.network_.explain(_unit_columns(bags))
         # Unlike a sigmoid, this keeps large values apart.
         return self.task.activate(logits), 0.5 + evidence / (2 * (2 + evidence.abs()))

@@ -50,15 +50,22 @@ def landmark_whitening(landmarks: Tensor) -> Tensor:
     return (vectors * values.clamp_min(1e-3).rsqrt()).float()
 
 
-def summarize(bags: Bags, landmarks: Tensor, whitening: Tensor) -> Tensor:
-    """``(2, B, landmarks)``: each bag's mean embedding, and the root of its share near each landmark.
+def summarize(bags: Bags, landmarks: Tensor, whitening: Tensor, by_cosines: bool) -> Tensor:
+    """``(2, B, landmarks)``: each bag's mean embedding, and how far it has something like each landmark.
 
-    The cost is linear in the instances. The root lets a rare kind of instance count.
+    The second is the best cosine of any of its instances, so a rare kind of instance counts. Without
+    ``by_cosines`` it is the root of the bag's share near the landmark. The cost is linear in the instances.
     """
     squared = centred_squared_distance(bags.instances, landmarks)
-    excess = (squared - squared.amin(1, keepdim=True)).div_(-_SOFTNESS).clamp_min_(-30)
-    shares = bag_mean(excess.softmax(1), bags.sizes)
-    return torch.stack([bag_mean(_likeness_(squared), bags.sizes) @ whitening, shares.sqrt()])
+    if by_cosines:
+        lengths = bags.instances.norm(dim=1, keepdim=True).clamp_min(1e-6)
+        reaches = landmarks.norm(dim=1).clamp_min(1e-6)
+        products = (lengths.square() + reaches.square() - squared) / 2
+        presence = bag_max(products / (lengths * reaches), bags.sizes).clamp(-1, 1)
+    else:
+        excess = (squared - squared.amin(1, keepdim=True)).div_(-_SOFTNESS).clamp_min_(-30)
+        presence = bag_mean(excess.softmax(1), bags.sizes).sqrt()
+    return torch.stack([bag_mean(_likeness_(squared), bags.sizes) @ whitening, presence])
 
 
 def summary_distances(a: Tensor, b: Tensor) -> Tensor:

@@ -97,6 +97,9 @@ class EstimatorModule(ClassifierMixin, BaseEstimator, nn.Module):
     def _build_children(self, state: dict[str, Tensor]) -> None:
         """Make the fitted submodules, shaped to take ``state``. The plain state is already in place."""
 
+    def _build_own_children(self, state: dict[str, dict[str, Tensor]]) -> None:
+        """Make the submodules that any learner may have, and take their entries out of ``state``."""
+
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
@@ -120,11 +123,16 @@ class EstimatorModule(ClassifierMixin, BaseEstimator, nn.Module):
             for name in extra["buffers"]:
                 self.register_buffer(name, torch.empty_like(state[name], device=device))
             self._upgrade()
-            if any("." in key for key in state):
+            by_child: dict[str, dict[str, Tensor]] = {}
+            for key in (key for key in state if "." in key):
+                name, _, rest = key.partition(".")
+                by_child.setdefault(name, {})[rest] = state[key]
+            self._build_own_children(by_child)
+            if by_child:
                 self._build_children(state)
-                for child in self.children():
-                    child.to(device).eval()
-                self.requires_grad_(False)
+            for child in self.children():
+                child.to(device).eval()
+            self.requires_grad_(False)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def settings(self) -> dict[str, Any]:

@@ -41,6 +41,7 @@ class TermModel(EstimatorModule):
     """
 
     models_instances = False  # if not, an instance scores as a bag of one
+    learns_outcomes = False  # if so, `_predict` and `_score_instances` give signed scores for those tasks
     weigh_sources = False  # whether to learn how much each feature source counts
     _training = Training()  # set during a fit
     _shrunk_budget = None  # set once memory has run out
@@ -82,7 +83,7 @@ class TermModel(EstimatorModule):
 
     def _source_weights(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> dict[str, float]:
         if self.weigh_sources and self.standardize:
-            return source_weights(data, y, groups, self.seed)
+            return source_weights(data, self.task.ridge_targets(y), groups, self.seed)
         return dict.fromkeys(data.sources, 1.0)
 
     def _weigh(self, bags: BagStore, weights: dict[str, float]) -> None:

@@ -72,6 +72,7 @@ async function paint(canvas, item, t) {
 function termFigure(item, t) {
   const view = item.best ? make("ol", "", ...item.best[t].map((text) => make("li", "", text))) : make("canvas", "");
   if (!item.best) paint(view, item, t);
+  if (item.answer) return make("figure", "", view, make("figcaption", "", item.answer));
   const [fill, tick] = [make("div", ""), make("i", "")];
   fill.style.width = `${100 * item.scores[t]}%`;
   tick.hidden = rule === "top-k";

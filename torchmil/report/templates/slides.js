@@ -69,7 +69,7 @@ function showSlide() {
   $("kept-key").hidden = $("layer").value !== "kept";
   const area = slide.tissueArea === null ? "" : `, ${figures(slide.tissueArea)} mm² of tissue`;
   $("slide-facts").textContent = `${slide.count.toLocaleString("en")} tiles${area}. `
-    + `Predicted: ${item.terms.map((t) => terms[t]).join(", ") || "no term"}.`;
+    + `Predicted: ${item.answer ?? (item.terms.map((t) => terms[t]).join(", ") || "no term")}.`;
   const head = make("tr", "", ...["Term", "Score", "Tissue", "mm²"].map((text) => make("th", "", text)));
   $("slide-terms").replaceChildren(head, ...every.map((t) => termRow(item, t, chosen)));
   $("top-title").textContent = `Top tiles for ${terms[chosen]}`;

@@ -1,4 +1,4 @@
-"""Many L2-penalised logistic regressions at once."""
+"""Many L2-penalised linear models at once, on any task's loss."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +10,7 @@ from torchmil.tasks import Task
 _STEPS = 25
 
 
-def fit_logistic(
+def fit_linear(
     x: Tensor, y: Tensor, used: Tensor, penalties: Sequence[float], task: Task
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """For each C in rising order, the weights ``(F, D, T)`` and the biases ``(F, 1, T)`` of F fits.
@@ -40,19 +40,17 @@ def fit_logistic(
         before = torch.zeros_like(theta)
         progress = theta.new_ones(())
         for _ in range(_STEPS):
-            p = task.activate(logits.flatten(0, 1)).view_as(logits)
-            gradient = design.T @ ((p - target) * known) + penalty * theta
-            curvature = p * (1 - p) * known
+            slopes, curvature = (each * known for each in task.derivatives(logits, target))
+            gradient = design.T @ slopes + penalty * theta
             scaled = gradient / (lengths * curvature.mean(1, keepdim=True) + penalty)
             direction = (total(scaled * (gradient - before)) / progress).clamp(0, 10) * direction - scaled
             before = gradient
             progress = total(scaled * gradient).clamp_min(1e-20)
             change = design @ direction
-            bend = (
-                p * known * (change - (p * change).sum(2, keepdim=True)).square()
-                if coupled
-                else curvature * change.square()
-            )
+            bend = curvature * change.square()
+            if coupled:
+                p = task.activate(logits)
+                bend = p * known * (change - (p * change).sum(2, keepdim=True)).square()
             step = -total(gradient * direction) / (
                 total(bend) + total(penalty * direction.square())
             ).clamp_min(1e-20)

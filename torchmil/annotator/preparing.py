@@ -1,0 +1,51 @@
+"""Get some inputs ready for a fitted model."""
+
+from dataclasses import replace
+from typing import Any
+
+from torchmil.annotator.covariates import prediction_covariates
+from torchmil.annotator.lesions import lesion_column
+from torchmil.annotator.model import Model
+from torchmil.annotator.predicting import Predictor
+from torchmil.annotator.sweeping import Sweep
+from torchmil.errors import InputError
+from torchmil.runtime.progress import Progress
+from torchmil.slides.tiling import Tiling
+from torchmil.sources import Source, as_source
+
+
+def prepare_for(
+    model: Model, images: Any, covariates: Any, asked: Tiling | None, progress: Progress
+) -> tuple[Source, Predictor]:
+    """The images as a source that is ready to be read, and the predictor for its bags."""
+    lesion_column(model.lesion, model.task, model.terms)
+    tiling = slide_tiling(model.extractor, asked)
+    source = as_source(images).tiled(tiling)
+    fitted_on_images = model.extractor is not None and model.extractor.tiling is None
+    if fitted_on_images and tiling is not None and source.has_pixels:
+        sweep = Sweep(model, tiling)
+        return source.through(sweep, progress), sweep
+    known = prediction_covariates(covariates, model.covariates, model.covariate_width, source)
+    return source.through(model.extractor, progress), Predictor(model, known)
+
+
+def slide_tiling(extractor: Any, asked: Tiling | None) -> Tiling | None:
+    """How slides are to be read: as a model of tiles has it, with what ``asked`` says of the files."""
+    if extractor is None or extractor.tiling is None:
+        return asked
+    fitted = extractor.tiling
+    asked = asked or Tiling(**fitted.settings())
+    # Keeping more of a slide changes no tile's features.
+    kept = replace(
+        fitted,
+        keep_ink=fitted.keep_ink or asked.keep_ink,
+        min_tissue=min(fitted.min_tissue, asked.min_tissue),
+    )
+    kept = kept.for_files_of(asked)
+    for key, value in replace(asked, stain=asked.stain or fitted.stain).settings().items():
+        if value != kept.settings()[key]:
+            raise InputError(
+                f"the model was fitted with {key}={kept.settings()[key]}, so it cannot take tiles with "
+                f"{key}={value}; leave that option out"
+            )
+    return kept

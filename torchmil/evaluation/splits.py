@@ -1,0 +1,103 @@
+"""The folds of a comparison: drawn at random, or given by name."""
+
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchmil.decisions.folds import assign_folds, encode_groups
+from torchmil.errors import InputError, listing
+from torchmil.io.folders import fitting_files
+from torchmil.io.labels.headers import is_patient_header
+from torchmil.io.splits import NamedSplit, read_splits
+from torchmil.sources import Labelled, Source
+from torchmil.tasks import Task
+
+
+class Split(NamedTuple):
+    """What messages call a fold, and its rising rows among the labelled inputs."""
+
+    name: str
+    train: np.ndarray
+    test: np.ndarray
+
+
+def make_splits(
+    source: Source, labelled: Labelled, task: Task, folds: int, given: Any, seed: int
+) -> list[Split]:
+    """Checked folds. ``given`` is None, or a path, or pairs of names to train on and to score."""
+    y = task.truth(labelled.labels, labelled.labels.terms)
+    if given is None:
+        fold_of = assign_folds(task.strata(y), encode_groups(labelled.groups, len(y)), folds, seed)
+        sides = [(fold_of != fold, fold_of == fold) for fold in np.unique(fold_of)]
+        splits = [Split(f"fold {i}", *map(np.flatnonzero, pair)) for i, pair in enumerate(sides)]
+    else:
+        splits = _by_name(source, labelled, _named(given))
+    for split in splits:
+        task.check_fold(y[split.test], f"the held-out part of {split.name}")
+        task.check_fold(y[split.train], f"the training part of {split.name}")
+    return splits
+
+
+def _named(given: Any) -> list[NamedSplit]:
+    if isinstance(given, str | Path):
+        return read_splits(Path(given))
+    pairs = [(list(train), list(test)) for train, test in given]
+    if not pairs or not all(isinstance(name, str) for train, test in pairs for name in train + test):
+        raise InputError("splits must be a path, or pairs of lists of names: to train on, and to score")
+    return [NamedSplit(f"split {i}", *pair) for i, pair in enumerate(pairs)]
+
+
+def _by_name(source: Source, labelled: Labelled, named: list[NamedSplit]) -> list[Split]:
+    names = list(dict.fromkeys(name for each in named for name in each.train + each.test))
+    rows_of = _rows_of(names, source, labelled)
+    splits = []
+    for each in named:
+        train, test = (np.unique([row for name in side for row in rows_of[name]]) for side in each[1:])
+        if not len(train) or not len(test):
+            raise InputError(
+                f"{each.where}: no labelled input fits {listing(each.test if len(train) else each.train, 3)}"
+                "; --splits must name the files, or the patients in a column of the labels"
+            )
+        if len(both := np.intersect1d(train, test)):
+            shared = listing((labelled.labels.images[row] for row in both), 3)
+            raise InputError(f"{each.where}: has {shared} both in training and among those to score")
+        splits.append(Split(each.where, train, test))
+    _warn_of_gaps(labelled, splits, [name for name in names if not rows_of[name]])
+    return splits
+
+
+def _rows_of(names: list[str], source: Source, labelled: Labelled) -> dict[str, list[int]]:
+    """The rows that each name stands for, as a file, an input or a patient: whichever fits the most."""
+    files = [(row, name) for row, i in enumerate(labelled.positions) for name in source.part_names(i)]
+    patients = [values for header, values in labelled.labels.columns.items() if is_patient_header(header)]
+    groups = [] if labelled.groups is None else [labelled.groups.tolist()]
+    readings = []
+    for pairs in (files, *(list(enumerate(ids)) for ids in (labelled.labels.images, *patients, *groups))):
+        fits = fitting_files(names, [name for _, name in pairs])
+        readings.append({name: [pairs[i][0] for i in found] for name, found in zip(names, fits)})
+    return max(readings, key=lambda reading: sum(map(bool, reading.values())))
+
+
+def _warn_of_gaps(labelled: Labelled, splits: list[Split], absent: list[str]) -> None:
+    if absent:
+        warnings.warn(
+            f"--splits names {len(absent)} that are not among the labelled inputs, such as "
+            f"{listing(absent, 2)}; the folds go without them",
+            stacklevel=2,
+        )
+    used = np.concatenate([rows for split in splits for rows in (split.train, split.test)])
+    if len(unused := np.setdiff1d(np.arange(len(labelled.positions)), used)):
+        names = listing((labelled.labels.images[row] for row in unused), 2)
+        warnings.warn(
+            f"--splits leaves out {len(unused)} of the labelled inputs, such as {names}", stacklevel=2
+        )
+    groups = labelled.groups
+    for split in splits if groups is not None else ():
+        assert groups is not None
+        if len(shared := np.intersect1d(groups[split.train], groups[split.test])):
+            warnings.warn(
+                f"{split.name}: has the groups {listing(shared, 3)} on both sides, which flatters the model",
+                stacklevel=2,
+            )

@@ -1,0 +1,51 @@
+"""A column of numbers, as spreadsheets of any language save it."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from torchmil.errors import InputError
+from torchmil.io.labels.marks import MISSING
+
+_GAPS = MISSING | {"", "-", ".", "unknown", "not reported", "not available", "[not reported]"}
+_SIGN = "[-+]?"
+_EXPONENT = r"([eE][-+]?\d+)?"
+# Each way of writing a number, by its decimal mark. The other mark may set the thousands apart.
+_PATTERNS = {
+    ".": rf"{_SIGN}([1-9]\d{{0,2}}(,\d{{3}})+(\.\d*)?|(\d+\.?\d*|\.\d+){_EXPONENT})",
+    ",": rf"{_SIGN}([1-9]\d{{0,2}}(\.\d{{3}})+(,\d*)?|(\d+,?\d*|,\d+){_EXPONENT})",
+}
+
+
+def is_gap(cell: str) -> bool:
+    """Whether a cell says that its value is not known."""
+    return cell.casefold() in _GAPS
+
+
+def is_number(cell: str) -> bool:
+    return any(re.fullmatch(pattern, _plain(cell)) for pattern in _PATTERNS.values())
+
+
+def _plain(cell: str) -> str:
+    return re.sub(r"(?<=\d)[ \u202f'](?=\d{3})", "", cell).replace("\u2212", "-")
+
+
+def read_numbers(cells: Sequence[str], where: str) -> list[float]:
+    """The cells' values, with NaN for a gap. ``where`` names the column in messages.
+
+    >>> read_numbers(["0,5", "1.200,25", "[Not Available]"], "purity")
+    [0.5, 1200.25, nan]
+    """
+    filled = [_plain(cell) for cell in cells if not is_gap(cell)]
+    if text := [cell for cell in filled if not is_number(cell)]:
+        raise InputError(f"{where} has {text[0]!r}, which is no number; correct it, or leave it blank")
+    marks = [mark for mark, form in _PATTERNS.items() if all(re.fullmatch(form, cell) for cell in filled)]
+    if not marks:
+        raise InputError(f"{where} has both decimal points and decimal commas; write all its numbers one way")
+    if len(marks) == 2 and (doubtful := [cell for cell in filled if "," in cell]):
+        raise InputError(
+            f"{where} has {doubtful[0]!r}, whose comma may mark decimals or thousands; save the column with "
+            "a decimal point, and with nothing between the thousands"
+        )
+    rewrite = str.maketrans({",": ""} if marks[0] == "." else {".": "", ",": "."})
+    return [math.nan if is_gap(cell) else float(_plain(cell).translate(rewrite)) for cell in cells]

@@ -1,0 +1,161 @@
+"""The time to an event, which for some bags had not yet come when they were last seen.
+
+Cox's partial likelihood joins all the bags, so it suits neither minibatches nor several ranks. Learners
+therefore fit its Poisson form (LeBlanc and Crowley), in which the baseline hazard is fixed beforehand and
+each bag has a loss of its own. Calibration then fits a true Cox model to their held-out scores.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchmil.errors import InputError
+from torchmil.io.labels import Labels
+from torchmil.measures.survival import concordance, risk_groups
+from torchmil.measures.weighted import Answers, Measures
+from torchmil.tasks.outcome import Outcome, Scale
+
+_LEAST_HAZARD = 1e-4  # so that a target keeps its sign before the first event
+_HIGHEST_SCORE = 15.0
+
+
+class HazardScale(Scale):
+    """A score is the logarithm of a bag's hazard, relative to that of the average training bag.
+
+    Attributes:
+        times: those of the training events, rising.
+        counts: the events at each of them.
+        usual, baseline: the cumulative hazard there, of all bags together and of one with the score 0.
+        median: the score that parts the high risks from the low ones.
+    """
+
+    times: Tensor
+    counts: Tensor
+    usual: Tensor
+    baseline: Tensor
+    median: Tensor
+
+    @classmethod
+    def of(cls, y: Tensor, levels: int) -> Self:
+        times, counts = y[y[:, 1] == 1, 0].unique(return_counts=True)
+        scale = cls({"times": times, "counts": counts.to(y.dtype)})
+        scale.settle(torch.zeros_like(y[:, :1]), y)
+        scale.register_buffer("usual", scale.baseline.clone())
+        return scale
+
+    def _log_at_risk(self, scores: Tensor, y: Tensor) -> Tensor:
+        """At each of the `times`, the log of the summed hazards of those who were still followed."""
+        followed, order = y[:, 0].sort()
+        from_each_on = scores[order, 0].flip(0).logcumsumexp(0).flip(0)
+        return from_each_on[torch.searchsorted(followed, self.times)]
+
+    def _at(self, hazard: Tensor, times: Tensor) -> Tensor:
+        return F.pad(hazard, (1, 0))[torch.searchsorted(self.times, times.contiguous(), right=True)]
+
+    def targets(self, y: Tensor) -> Tensor:
+        """Nelson and Aalen's cumulative hazard up to the bag's time, negated if it was censored."""
+        hazard = self._at(self.usual, y[:, :1].nan_to_num()).clamp_min(_LEAST_HAZARD)
+        return hazard * (2 * y[:, 1:] - 1)
+
+    def loss(self, scores: Tensor, y: Tensor) -> Tensor:
+        """Cox's partial likelihood, with Breslow's rule for ties."""
+        return self.counts @ self._log_at_risk(scores, y) - scores[:, 0] @ y[:, 1]
+
+    def settle(self, scores: Tensor, y: Tensor) -> None:
+        self.register_buffer("baseline", (self.counts / self._log_at_risk(scores, y).exp()).cumsum(0))
+        self.register_buffer("median", scores.quantile(0.5))
+
+    def survival(self, values: Tensor, times: Tensor) -> Tensor:
+        return (-self._at(self.baseline, times) * values.clamp_max(_HIGHEST_SCORE).exp()).exp()
+
+    def usual_times(self) -> list[float]:
+        """The quartiles of the events' times, rounded."""
+        quartiles = np.quantile(self.times.cpu(), (0.25, 0.5, 0.75))
+        return sorted({float(f"{time:.2g}") for time in quartiles})
+
+    def verdicts(self, values: Tensor, cut: float) -> Tensor:
+        return (values > self.median).long()
+
+
+class Survival(Outcome):
+    """Its labels are a time and 1 for an event. Its measures take 1 for a high risk as ``predicted``."""
+
+    name = "survival"
+    description = "survival, a risk and a curve each"
+    compared = ("c_index",)
+    scale = HazardScale
+    columns_of_y = ("time", "event")
+    faint = True
+
+    @classmethod
+    def read(cls, y: Any, grades: Sequence[Any] | None = None) -> Labels:
+        fields = getattr(getattr(y, "dtype", None), "names", None)
+        if fields:  # as in scikit-survival, where the event is the boolean field
+            y = np.stack([y[name] for name in sorted(fields, key=lambda name: y.dtype[name].kind == "b")], 1)
+        return super().read(y)
+
+    def names(self, terms: Sequence[str]) -> list[str]:
+        return ["risk"]
+
+    def check(self, y: np.ndarray, images: Sequence[str] | None) -> None:
+        super().check(y, images)
+        time, event = y.T
+        self.refuse_rows(time < 0, images, "has a negative time; correct it, or leave it unknown")
+        neither = ~np.isin(event, (0, 1)) & ~np.isnan(event)
+        self.refuse_rows(neither, images, "has an event that is neither 0 nor 1; the order is (time, event)")
+
+    def check_learnable(self, y: np.ndarray) -> None:
+        if not (y[:, 1] == 1).any():
+            raise InputError("there are no events, since every bag is censored; 1 must stand for an event")
+
+    def check_fold(self, y: np.ndarray, name: str) -> None:
+        if not (y[:, 1] == 1).any():
+            raise InputError(f"{name} has no events; use fewer folds, or folds that share out the events")
+
+    def obstacles(self, y: np.ndarray) -> dict[str, np.ndarray]:
+        return {"no events": np.asarray(~(y > 0).any(0))}
+
+    def loss(self, logits: Tensor, y: Tensor) -> Tensor:
+        known = y.nan_to_num()
+        return (known.abs() * logits.clamp_max(_HIGHEST_SCORE).exp() - (known > 0) * logits).sum() / len(y)
+
+    def derivatives(self, logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        expected = y.abs() * logits.clamp_max(_HIGHEST_SCORE).exp()
+        return expected - (y > 0).to(y.dtype), expected
+
+    def ridge_targets(self, y: Tensor) -> Tensor:
+        """Prentice's scores: the share of bags that outlive one, less the share that it outlives."""
+        return 2 * ((-y.abs()).exp() * (1 + (y > 0)) - 1)
+
+    def validation_score(self, y: np.ndarray, values: np.ndarray) -> float:
+        """A target rises with its bag's time, and so can stand in for it."""
+        return self.score(np.hstack([np.abs(y), y > 0]), values)
+
+    def describe(self, scale: Scale, values: Tensor, cut: float, times: Sequence[float]) -> dict[str, Any]:
+        assert isinstance(scale, HazardScale)
+        times = times or scale.usual_times()
+        groups = np.where(scale.verdicts(values, cut)[:, 0].cpu(), "high", "low").tolist()
+        curves = scale.survival(values, values.new_tensor(times)).T.tolist()
+        columns = {"risk": values[:, 0].tolist(), "risk_group": groups}
+        return columns | {f"survival:{time:g}": column for time, column in zip(times, curves)}
+
+    def default_verdicts(self, values: np.ndarray) -> np.ndarray:
+        return values > np.median(values)
+
+    def score(self, y: np.ndarray, probabilities: np.ndarray) -> float:
+        """Harrell's C-index."""
+        answers = Answers(y, probabilities, probabilities)
+        return float(self.measures(answers, np.ones((len(y), 1)))["c_index"][0])
+
+    def measures_of_known(self, answers: Answers, weights: np.ndarray) -> Measures:
+        time, event = answers.truth.T
+        return {"c_index": concordance(time, event, answers.confidence[:, 0], weights)}
+
+    def pooled_scores(self, answers: Answers, terms: Sequence[str]) -> dict[str, Any]:
+        known = answers.select(~np.isnan(answers.truth).any(1))
+        time, event = known.truth.T
+        return {"events": int(event.sum())} | risk_groups(time, event, known.predicted[:, 0] == 1)
