@@ -21,11 +21,17 @@ from bench.papers import paper1, paper2
 from bench.picture import picture
 from bench.slide_accuracy import slide_backbone, slide_fields, slides
 from bench.suggest import suggest
+from bench.tcga import neural_subtypes, numbers, subtypes, survival, survival_cost
 from bench.timing import hardware
 
 from torchmil.runtime import resolve_device
 
 PARTS = (
+    subtypes,
+    neural_subtypes,
+    survival,
+    numbers,
+    survival_cost,
     accuracy,
     masks,
     mask_backbones,

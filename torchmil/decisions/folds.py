@@ -18,6 +18,20 @@ def encode_groups(groups: Any, count: int) -> np.ndarray | None:
     return np.unique(values.astype(str), return_inverse=True)[1]
 
 
+def calibration_folds(y: np.ndarray, groups: np.ndarray | None, seed: int, folds: int = 3) -> np.ndarray:
+    """`assign_folds`, for held-out predictions that a model cannot do without."""
+    if groups is not None and groups.max() == 0:
+        raise InputError("all bags are in one group, so none can be held out to calibrate on")
+    return assign_folds(y, groups, folds, seed)
+
+
+def hidden(y: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The labels with some rows unknown. Unlike selecting the other bags, this copies no instances."""
+    rest = y.copy()
+    rest[rows] = np.nan
+    return rest
+
+
 def assign_folds(y: np.ndarray, groups: np.ndarray | None, folds: int, seed: int) -> np.ndarray:
     """A fold number per bag that keeps groups together and spreads each term, the rarest first.
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torchmil.bags import Bags, BagStore
 from torchmil.decisions.calibration import Averager, Calibrator, Stacker
-from torchmil.decisions.folds import assign_folds
+from torchmil.decisions.folds import calibration_folds
 from torchmil.errors import InputError, check_count
 from torchmil.learners import LEARNERS
 from torchmil.learners.core.base import Learner
@@ -24,6 +24,8 @@ _DEFAULT_MEMBERS = (
     {"name": "linear-probe"},
 )
 _FEW_BAGS, _FEW_INSTANCES = 256, 16384  # up to here Citation-kNN adds accuracy, and costs little
+_COHORT_BAGS, _COHORT_BAG_SIZE = 200, 32  # from here on, attention learns which instances to pass over
+_ATTENTION = {"name": "attention-mil", "settings": {"hidden": 64, "epochs": 8, "dropout": 0.5}}
 
 
 @dataclass(eq=False, repr=False)
@@ -35,7 +37,8 @@ class Ensemble(Learner):
     Instances are scored by the members that model them, if there are any.
 
     Args:
-        members: unfitted learners. To the three defaults, a small set of terms or classes adds `CitationKNN`.
+        members: unfitted learners. For terms and classes, a small training set adds `CitationKNN` to the
+            three defaults, and a cohort of slides adds a small `AttentionMIL`.
         folds: for the members that have no leave-one-out prediction in closed form.
         weigh_sources: whether to learn how much each feature source counts, with groups kept apart.
         standardize, seed, device, memory_budget: as for every `Learner`.
@@ -58,11 +61,9 @@ class Ensemble(Learner):
     folds: int = 3
     weigh_sources: bool = True
 
-    def _unfitted_members(self, small: bool = False) -> list[Any]:
+    def _unfitted_members(self, further: Sequence[Any] = ()) -> list[Any]:
         if self.members is None:
-            kinds: Sequence[Any] = (
-                (*_DEFAULT_MEMBERS, {"name": "citation-knn"}) if small else _DEFAULT_MEMBERS
-            )
+            kinds: Sequence[Any] = (*_DEFAULT_MEMBERS, *further)
             return [
                 LEARNERS.build(kind).set_params(seed=self.seed, standardize=self.standardize)
                 for kind in kinds
@@ -89,13 +90,10 @@ class Ensemble(Learner):
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor:
         check_count("folds", self.folds, 2)
-        if groups is not None and groups.max() == 0:
-            raise InputError("all bags are in one group, so none can be held out to calibrate on")
         labels = y.cpu().numpy()
-        folds = assign_folds(labels, groups, self.folds, self.seed)
+        folds = calibration_folds(labels, groups, self.seed, self.folds)
         task = self.task.for_members()
-        small = len(data) <= _FEW_BAGS and data.total <= _FEW_INSTANCES
-        members = self._unfitted_members(small and not task.is_outcome)
+        members = self._unfitted_members([] if task.is_outcome else _further_members(data))
         scores = []
         training = self._training
         quiet = replace(self._training, callback=None)
@@ -185,6 +183,13 @@ class Ensemble(Learner):
         ]
         probabilities = self._combine([answer[0] for answer in answers])
         return probabilities, self._blend({i: answers[i][1] for i in locators})
+
+
+def _further_members(data: ScaledBags) -> list[Any]:
+    """Those that pay for terms and classes only at some sizes."""
+    if len(data) >= _COHORT_BAGS and data.total > _COHORT_BAG_SIZE * len(data):
+        return [_ATTENTION]
+    return [{"name": "citation-knn"}] if len(data) <= _FEW_BAGS and data.total <= _FEW_INSTANCES else []
 
 
 class _Unscaled(ScaledBags):

@@ -25,7 +25,8 @@ from torchmil.tasks import Terms
 
 _DRAWS = 32  # posterior functions that predictions average over
 _WAVES = 256  # random Fourier features behind each
-_OUTCOME_VARIANCE = 1.0
+# The starting length scale, in median distances, and the starting variance. An outcome is smoother.
+_START, _OUTCOME_START = (0.5, 10.0), (1.5, 4.0)
 _OUTCOME_CAUTION = 5  # an outcome is noisier than a term, so its prior counts this many times more
 _LIKELIHOODS = {
     "regression": NumberBagLikelihood,
@@ -102,12 +103,13 @@ class GPMIL(Learner):
         self.pooling_ = {"alpha": self.alpha, "size_correction": self.size_correction}
         self.likelihood_ = self._likelihood(samples=2).to(data.device)
         task = self.task if self.task.is_outcome else Terms()  # the likelihood takes classes as terms too
+        reach, variance = _OUTCOME_START if task.is_outcome else _START
         self.gp_ = gp = InstanceGP(
             points,
             y.shape[1],
             latents=self.latents,
-            lengthscale=0.5 * median_distance(sample[:: 1 + len(sample) // 256], points),
-            outputscale=_OUTCOME_VARIANCE if task.is_outcome else 10.0,
+            lengthscale=reach * median_distance(sample[:: 1 + len(sample) // 256], points),
+            outputscale=variance,
             learn_inducing=self.learn_inducing,
             seed=self.seed,
         )

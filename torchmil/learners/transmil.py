@@ -54,7 +54,7 @@ class TransMIL(NeuralLearner):
     positions: bool = True
     learning_rate: float = 1e-3
 
-    def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> None:
+    def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor | None:
         check_count("max_instances", self.max_instances, optional=True)
         self.architecture_: dict[str, Any] = {
             "hidden": self.hidden,
@@ -64,7 +64,7 @@ class TransMIL(NeuralLearner):
             # A whole slide then has the cells that its samples had in training.
             "grid": self.max_instances and math.ceil(math.sqrt(self.max_instances)),
         }
-        super()._fit(data, y, groups)
+        return super()._fit(data, y, groups)
 
     def _network(self, state: dict[str, Tensor] | None) -> TransMILNetwork:
         return TransMILNetwork(

@@ -8,12 +8,11 @@ import numpy as np
 import torch
 
 from torchmil.bags import Bags, BagStore, as_bags
-from torchmil.bags.disk import DiskBags
-from torchmil.decisions.folds import assign_folds, encode_groups
+from torchmil.decisions.folds import assign_folds, encode_groups, hidden
 from torchmil.errors import InputError, listing
 from torchmil.io.labels import Labels
 from torchmil.learners.core.readout import as_covariates
-from torchmil.learners.core.survey import check_finite
+from torchmil.learners.core.survey import check_finite, surveyed
 from torchmil.runtime.arrays import to_numpy
 from torchmil.tasks import (
     OUTCOMES,
@@ -119,16 +118,13 @@ def hold_out(share: float, problem: Problem) -> tuple[Problem, tuple[BagStore, n
         raise InputError("validation needs labelled bags in at least two groups")
     folds = assign_folds(problem.y[labelled], groups, round(1 / share), 0)
     rows = labelled[folds == folds.max()]
-    y = problem.y.copy()
-    bags = problem.bags
-    y[rows] = np.nan
+    y = hidden(problem.y, rows)
     if len(lost := np.flatnonzero(problem.task.learnable(problem.y) & ~problem.task.learnable(y))):
         raise InputError(
             f"too few bags to hold some out for validation: none would be left to learn "
             f"{listing(problem.terms[t] for t in lost)} from"
         )
-    held = bags[rows] if isinstance(bags, DiskBags) else bags.read_bags(rows)
-    return problem._replace(y=y), (held, problem.y[rows])
+    return problem._replace(y=y), (surveyed(problem.bags).select(rows), problem.y[rows])
 
 
 def pose_validation(validation: Any, problem: Problem) -> tuple[BagStore, np.ndarray]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchmil.bags import Bags
 from torchmil.decisions.familiarity import signatures
-from torchmil.decisions.folds import assign_folds
+from torchmil.decisions.folds import calibration_folds
 from torchmil.decisions.sets import conformal_record
 from torchmil.errors import InputError, check_count
 from torchmil.io.atomic import PathLike
@@ -26,8 +26,6 @@ from torchmil.learners.core.survey import surveyed
 from torchmil.runtime import resolve_device, upload
 from torchmil.runtime.ranks import present_ranks
 from torchmil.tasks import Task
-
-_CALIBRATION_FOLDS = 3
 
 
 class Learner(Answering):
@@ -147,9 +145,7 @@ class Learner(Answering):
 
     def _cross_predict(self, problem: Problem, training: Training) -> Tensor:
         """Held-out predictions, for a learner whose fit gives none."""
-        if problem.groups is not None and problem.groups.max() == 0:
-            raise InputError("all bags are in one group, so none can be held out to calibrate on")
-        folds = assign_folds(problem.y, problem.groups, _CALIBRATION_FOLDS, self.seed)
+        folds = calibration_folds(problem.y, problem.groups, self.seed)
         quiet = replace(training, callback=None)
         return self.cross_predict_terms(
             problem.bags, problem.y, problem.groups, folds, problem.task, None, quiet

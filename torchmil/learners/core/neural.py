@@ -2,24 +2,28 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from sklearn.base import clone
 from torch import Tensor
 
 from torchmil.bags import Bags
+from torchmil.decisions.folds import calibration_folds, hidden
 from torchmil.errors import InputError, check_count, check_positive
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.descent import descend
 from torchmil.learners.core.minibatches import BAG_CAP, Minibatches
 from torchmil.learners.core.monitor import OPTIONS
 from torchmil.learners.core.scaling import ScaledBags
-from torchmil.runtime import seeded
+from torchmil.runtime import seeded, upload
 from torchmil.runtime.buffers import empty_matrix
 
 _FEWEST_STEPS = 200
+_PATIENCE = 8
+_MORE_STEPS = 1.5  # for all the bags, and for the last quarter of the steps at a lower rate
 
 Loss = Callable[[Bags, Tensor], Tensor]
 
@@ -67,13 +71,17 @@ class NeuralLearner(Learner):
         with seeded(self.seed):
             self.network_: Any = self._network(state).to(self.centre_.device, torch.float32)
 
-    def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> None:
+    def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor | None:
         check_count("epochs", self.epochs)
         check_count("batch_size", self.batch_size)
         check_count("max_instances", self.max_instances, optional=True)
         check_positive("learning_rate", self.learning_rate)
         if self.weight_decay < 0:
             raise InputError(f"weight_decay must be at least 0, got {self.weight_decay}")
+        held_out = None
+        enough = None
+        if self.task.is_outcome and self._training.validation is None:
+            held_out, enough = self._stop_early_in_folds(data, y, groups)
         self._build_children(None)
         self.network_.bias.copy_(self.task.starting_bias(y))
         generator = torch.Generator(data.device).manual_seed(int(self.seed))
@@ -83,12 +91,36 @@ class NeuralLearner(Learner):
         )
         unit = ScaledBags(data.store, data.centre, data.factor * math.sqrt(data.width), data.budget)
         batches = Minibatches(unit, y, self.batch_size, rng, self.max_instances, self._uses_coords())
-        steps = max(_FEWEST_STEPS, self._steps(batches))
+        steps = enough or max(_FEWEST_STEPS, self._steps(batches))
         monitor = self._monitor(data, y)
         objective = _Objective(self.network_, lambda bags, labels: self._loss(bags, labels, generator))
         loss = monitor.ranks.replicate(objective)
         descend(loss, batches, optimizer, steps, monitor, window=steps // 4, generator=generator)
         self.history_ = monitor.history
+        return held_out
+
+    def _stop_early_in_folds(
+        self, data: ScaledBags, y: Tensor, groups: np.ndarray | None
+    ) -> tuple[Tensor, int | None]:
+        """Held-out scores, and how many steps to train. A network soon learns a noisy outcome by heart."""
+        labels = y.cpu().numpy()
+        folds = calibration_folds(labels, groups, self.seed)
+        held_out = torch.full_like(y, torch.nan)
+        best_steps = []
+        for fold in np.unique(folds):
+            rows = np.flatnonzero(folds == fold)
+            held = data.store.select(rows)
+            training = replace(
+                self._training, validation=(held, labels[rows]), patience=_PATIENCE, callback=None
+            )
+            inner = clone(self)
+            inner.fit_terms(
+                data.store, hidden(labels, rows), groups, self.task, self.source_weights_, training
+            )
+            if len(inner.learned_):
+                held_out[upload(rows, y.device)] = inner.predict_terms(held)
+                best_steps.append(min(inner.history_, key=lambda entry: entry["validation_loss"])["step"])
+        return held_out, round(_MORE_STEPS * np.mean(best_steps)) if best_steps else None
 
     def _predict(self, bags: Bags) -> Tensor:
         return self.task.activate(self.network_(_unit_columns(bags)))

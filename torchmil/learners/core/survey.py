@@ -76,6 +76,10 @@ class Survey:
         assert whole.coords is not None
         return whole.coords[upload(rows + (whole.host_sizes.cumsum() - ends[bags])[owner], whole.device)]
 
+    def select(self, bags: np.ndarray) -> BagStore:
+        """Some of the bags, which stay on disk if they are there."""
+        return self.store[bags] if isinstance(self.store, DiskBags) else self.read_bags(bags)
+
     def sample_of(self, bag: int, count: int, rng: np.random.Generator) -> Bags:
         """One bag, of at most ``count`` of its instances."""
         if (size := int(self.host_sizes[bag])) <= count:

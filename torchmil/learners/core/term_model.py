@@ -11,6 +11,7 @@ from sklearn.base import clone
 from torch import Tensor
 
 from torchmil.bags import Bags, BagStore
+from torchmil.decisions.folds import hidden
 from torchmil.errors import InputError
 from torchmil.identity import Origin
 from torchmil.learners.core.checkpoints import run_origin
@@ -197,18 +198,10 @@ class TermModel(EstimatorModule):
         result = None
         bags = surveyed(bags)
         for fold in np.unique(folds):
-            # Hiding the labels, rather than selecting bags, copies no instances.
-            inner = clone(self)
-            inner.fit_terms(
-                bags,
-                np.where((folds == fold)[:, None], np.float32("nan"), y),
-                groups,
-                task,
-                weights,
-                training,
-            )
-            inner.fallback_ = torch.full_like(inner.fallback_, torch.nan)
             rows = np.flatnonzero(folds == fold)
+            inner = clone(self)
+            inner.fit_terms(bags, hidden(y, rows), groups, task, weights, training)
+            inner.fallback_ = torch.full_like(inner.fallback_, torch.nan)
             if result is None:
                 result = inner.fallback_.new_empty(y.shape)
             if bags.large:
