@@ -1,4 +1,4 @@
-"""Data with no download: mosaics of the photographs that scikit-image ships, and drawn slides."""
+"""Data with no download: mosaics of the photographs that scikit-image ships, drawn slides, and a cohort."""
 
 from functools import cache
 from os import PathLike
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-__all__ = ["TERMS", "Mosaics", "make_mosaics", "make_slides"]
+__all__ = ["TERMS", "Mosaics", "make_cohort", "make_mosaics", "make_slides"]
 
 # term -> scikit-image's name for the photograph, and the box (left, top, right, bottom) that shows the term
 _PHOTOGRAPHS = {
@@ -129,3 +129,60 @@ def make_slides(
         write_pyramid(partial, pixels, 0.5, enlarge=1 + i // 2 % 2)
         partial.replace(path)
     return paths, [["lesion"] * (i % 2) for i in range(count)]
+
+
+def make_cohort(folder: str | PathLike[str], count: int, *, seed: int = 0) -> tuple[Path, Path]:
+    """Write a composed cohort: a file of tile features for each patient, and a table of their outcomes.
+
+    A slide is a grid of 8 x 8 tiles, with a round patch of aggressive tissue. The patch's size sets the
+    columns ``share`` and ``grade``. With ``age`` and ``stage``, it also sets the hazard behind ``days``
+    and ``status``. The other columns are ``slide`` and ``site``.
+
+    Args:
+        folder: where to write ``features/`` and ``patients.csv``.
+        count: the number of patients.
+        seed: the same seed gives the same cohort. Other seeds give other patients with the same disease.
+
+    Returns:
+        The folder of features, and the table.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     make_cohort(folder, 2)[1].read_text().splitlines()[0]
+    'slide,site,age,stage,share,grade,days,status'
+    """
+    import torch
+
+    rng = np.random.default_rng(seed)
+    features = Path(folder, "features")
+    features.mkdir(parents=True, exist_ok=True)
+    grid = np.indices((8, 8)).reshape(2, -1).T
+    lines = ["slide,site,age,stage,share,grade,days,status"]
+    for number in range(count):
+        patch = np.linalg.norm(grid - rng.uniform(2, 5, 2), axis=1) < rng.uniform(0.5, 3.5)
+        tiles = rng.normal(size=(len(grid), 8)) + 2 * patch[:, None] * (np.arange(8) < 3)
+        name = f"patient{number:03}"
+        content = {"features": torch.from_numpy(tiles).float(), "coords": torch.from_numpy(224 * grid)}
+        torch.save(content, features / f"{name}.pt")
+        lines.append(",".join([name, f"site {'ABC'[number % 3]}", *_clinical_cells(patch.mean(), rng)]))
+    table = Path(folder, "patients.csv")
+    table.write_text("\n".join(lines) + "\n")
+    return features, table
+
+
+def _clinical_cells(share: float, rng: np.random.Generator) -> list[str]:
+    """From a patient's age to their status, given the share of aggressive tissue. Some stages are unknown."""
+    age = rng.integers(40, 85)
+    stage = rng.integers(3)
+    measured = share + rng.normal(0, 0.04)
+    grade = 1 + np.searchsorted((0.12, 0.33), measured)
+    event = rng.exponential(1500 / np.exp(6 * (share - 0.25) + 0.03 * (age - 62) + 0.6 * (stage - 1)))
+    last_visit = rng.uniform(300, 3000)
+    return [
+        str(age),
+        "" if rng.uniform() < 0.1 else "I" * (1 + stage),
+        f"{measured:.3f}",
+        f"G{grade}",
+        f"{min(event, last_visit):.0f}",
+        "Dead" if event <= last_visit else "Alive",
+    ]

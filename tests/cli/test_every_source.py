@@ -157,6 +157,20 @@ def test_suggest(name, patients, command):
 
 
 @pytest.mark.parametrize("name", KINDS)
+def test_survival(name, command, tmp_path):
+    kind = KINDS[name]
+    rows = "".join(f"s{i:02},{100 - 80 * (i % 2) + i},1\n" for i in range(COUNT))
+    (tmp_path / "t.csv").write_text("image,time,event\n" + rows)
+    fields = f"fields {COLOUR} --regions 2 --affinity colour"
+    inputs = fields if kind.model else f"{kind.inputs} {kind.reading} {kind.stages}"
+    command(f"fit {inputs} --labels {tmp_path}/t.csv --task survival {QUICK} --out {tmp_path}/m")
+    maps = "" if name == "plain features" else f"--outlines {tmp_path}/o --report {tmp_path}/r.html"
+    result = command(f"annotate {tmp_path}/m {kind.inputs} {kind.reading} {maps}")
+    risks = [float(row["risk"]) for row in csv.DictReader(result.out.splitlines())]
+    assert result.status == 0 and np.mean(risks[::2]) < np.mean(risks[1::2])
+
+
+@pytest.mark.parametrize("name", KINDS)
 def test_extract(name, command, monkeypatch, tmp_path):
     kind = KINDS[name]
     line = f"extract {kind.inputs} {kind.reading} {kind.stages or COLOUR} --out {tmp_path}/bags"

@@ -97,6 +97,8 @@ model = CLAM(hidden=8, dropout=0.0, batch_size=2, epochs=1).fit(bags, labels, di
 model.save(f"rank{dist.get_rank()}")
 rows = evaluation.compare("bags", labels, learners=["linear-probe"], folds=3, device="cpu", distributed=True)
 np.save(f"folds{dist.get_rank()}", rows.confidences[0])
+times = np.stack([np.arange(21) + 30 * labels.matrix[:, 0], np.arange(21) % 3 > 0], 1)
+model.fit(bags, times, task="survival", distributed=True).save(f"survival{dist.get_rank()}")
 dist.destroy_process_group()
 """
 
@@ -114,6 +116,10 @@ def test_two_ranks_fit_and_compare_as_one_process_does(torchrun, cohort):
         np.testing.assert_allclose(shared.predict_proba(bags), alone.predict_proba(bags), atol=1e-4)
         assert shared.history_[-1] == pytest.approx(alone.history_[-1], abs=1e-4)
         np.testing.assert_allclose(np.load(f"folds{rank}.npy"), rows.confidences[0], atol=1e-4)
+    times = np.stack([np.arange(21) + 30 * labels.matrix[:, 0], np.arange(21) % 3 > 0], 1)
+    risks = alone.fit(bags, times, task="survival").predict(bags)
+    for rank in range(2):
+        np.testing.assert_allclose(torchmil.load(f"survival{rank}", "cpu").predict(bags), risks, atol=1e-2)
 
 
 def test_the_fit_command_on_two_ranks_writes_one_model_that_has_learned(torchrun, cohort):

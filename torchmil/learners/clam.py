@@ -21,7 +21,8 @@ class CLAM(NeuralLearner):
         hidden: the number of units in the hidden layer. The attention has half as many.
         multi_branch: whether each term has its own attention (CLAM-MB), or all share one (CLAM-SB).
         k: how many instances at each end of the attention the instance loss takes from a bag.
-        instance_weight: the instance loss's share of the whole. The bags' loss has the rest.
+        instance_weight: the instance loss's share of the whole. The bags' loss has the rest. Survival
+            has no instance loss, since its labels are too noisy to pass on to instances.
         epochs: the number of passes over the bags. Training always takes at least 200 steps.
         batch_size: the number of bags per step. A step is split if it has over 8,192 instances.
         max_instances: in training, a larger bag is a fresh sample of this many instances. None takes all.
@@ -60,11 +61,11 @@ class CLAM(NeuralLearner):
         )
 
     def _loss(self, bags: Bags, y: Tensor, generator: torch.Generator) -> Tensor:
-        marks = y.sign().clamp_min(0).where(~y.isnan(), y)  # a high outcome, or an event, counts as a term
+        marks = y.sign().clamp_min(0).where(~y.isnan(), y)  # a number above the mean counts as a term
         logits, instance_loss, focus = self.network_.losses(bags, marks, generator)
         columns = self._columns_in_loss(y)
         bag_loss = self.task.loss(logits, y) + self.focus_penalty * columns * focus
-        return torch.lerp(bag_loss, columns * instance_loss, self.instance_weight)
+        return torch.lerp(bag_loss, columns * instance_loss, 0.0 if self.task.faint else self.instance_weight)
 
     def _floats_per_instance(self) -> int:
         return self.n_features_in_ + 5 * self.network_.encoder.out_features + 6 * len(self.learned_)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from gpytorch.likelihoods import GaussianLikelihood
 from torch import Tensor
 
 from torchmil.bags import Bags
@@ -19,7 +20,7 @@ from torchmil.learners.core.minibatches import Minibatches
 from torchmil.learners.core.scaling import ScaledBags
 from torchmil.nn.gp import InstanceGP, median_distance
 from torchmil.nn.likelihood import BagELBO, SoftmaxBagLikelihood
-from torchmil.nn.outcome_likelihoods import HazardBagLikelihood, NumberBagLikelihood
+from torchmil.nn.outcome_likelihoods import HazardLikelihood, MeanBagLikelihood
 from torchmil.runtime import Draws, seeded, spans
 from torchmil.tasks import Terms
 
@@ -28,11 +29,7 @@ _WAVES = 256  # random Fourier features behind each
 # The starting length scale, in median distances, and the starting variance. An outcome is smoother.
 _START, _OUTCOME_START = (0.5, 10.0), (1.5, 4.0)
 _OUTCOME_CAUTION = 5  # an outcome is noisier than a term, so its prior counts this many times more
-_LIKELIHOODS = {
-    "regression": NumberBagLikelihood,
-    "ordinal": NumberBagLikelihood,
-    "survival": HazardBagLikelihood,
-}
+_LIKELIHOODS = {"regression": GaussianLikelihood, "ordinal": GaussianLikelihood, "survival": HazardLikelihood}
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -44,7 +41,7 @@ class GPMIL(Learner):
     Predictions average over fixed functions drawn from the posterior, so they need no training bags, and
     do not depend on the call, the batch or the order of the instances.
 
-    For an outcome, the pooled value is the mean of a Gaussian likelihood, or the log hazard of a Poisson one.
+    For an outcome, f is pooled by its plain mean, and the likelihood is Gaussian, or for survival Poisson.
 
     Args:
         inducing: the number of inducing points. They start as k-means centres of the instances.
@@ -142,9 +139,10 @@ class GPMIL(Learner):
             )
         self.history_ = monitor.history
 
-    def _likelihood(self, samples: int = 4) -> SoftmaxBagLikelihood:
-        kind = _LIKELIHOODS.get(self.task_name_, SoftmaxBagLikelihood)
-        return kind(**self.pooling_, samples=samples)  # type: ignore[arg-type]
+    def _likelihood(self, samples: int = 4) -> SoftmaxBagLikelihood | MeanBagLikelihood:
+        if self.task.is_outcome:
+            return MeanBagLikelihood(_LIKELIHOODS[self.task_name_]())
+        return SoftmaxBagLikelihood(**self.pooling_, samples=samples)  # type: ignore[arg-type]
 
     def _optimizer(self, width: int) -> torch.optim.Optimizer:
         # Adam moves every coordinate alike, and scaled columns have a deviation of 1 / sqrt(width).

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from torchmil.errors import InputError, check_count, check_positive
 from torchmil.functional.centred import centred_squared_distance
+from torchmil.functional.segments import bag_mean
 from torchmil.kernels.tiles import squared_distance
 from torchmil.runtime import Draws, at_least_float32, full_precision, upload
 
@@ -43,6 +44,11 @@ class InducedCovariance(LinearOperator):
 
     def _diagonal(self) -> Tensor:
         return self.scale.square() @ self.projection.square().T + self.gain.square() * self.residual
+
+    def variance_of_means(self, sizes: Tensor) -> Tensor:
+        """``(terms, bags)``: that of the mean over each bag's instances."""
+        induced = self.scale.square() @ bag_mean(self.projection, sizes).square().T
+        return induced + self.gain.square() * (bag_mean(self.residual[:, None], sizes)[:, 0] / sizes)
 
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
         from linear_operator import to_linear_operator

@@ -8,7 +8,7 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import Likelihood
 from gpytorch.mlls import VariationalELBO
 from torch import Tensor
-from torch.distributions import Bernoulli, Distribution
+from torch.distributions import Bernoulli
 
 from torchmil.errors import InputError, check_count, check_positive
 from torchmil.functional.segments import bag_logsumexp
@@ -48,14 +48,8 @@ class SoftmaxBagLikelihood(Likelihood):
         values = self.alpha * function_samples.movedim(-1, 0)
         return (bag_logsumexp(values, sizes, mean=self.size_correction) / self.alpha).movedim(0, -2)
 
-    def forward(self, function_samples: Tensor, sizes: Tensor, **kwargs: Any) -> Distribution:
-        return self._given(self.logits(function_samples, sizes))
-
-    def _given(self, pooled: Tensor) -> Distribution:
-        return Bernoulli(logits=pooled, validate_args=False)
-
-    def _log_likelihood(self, pooled: Tensor, y: Tensor) -> Tensor:
-        return F.logsigmoid(pooled * (2 * y - 1))
+    def forward(self, function_samples: Tensor, sizes: Tensor, **kwargs: Any) -> Bernoulli:
+        return Bernoulli(logits=self.logits(function_samples, sizes), validate_args=False)
 
     @full_precision
     def _sample_logits(self, function_dist: MultivariateNormal, sizes: Tensor) -> Tensor:
@@ -69,7 +63,7 @@ class SoftmaxBagLikelihood(Likelihood):
                 f"targets must be (bags, terms) = {tuple(logits.shape[1:])}, got {tuple(observations.shape)}"
             )
         y = observations.to(logits.dtype)
-        return self._log_likelihood(logits, y.nan_to_num()) * ~y.isnan()
+        return F.logsigmoid(logits * (2 * y.nan_to_num() - 1)) * ~y.isnan()
 
     def expected_log_prob(
         self, observations: Tensor, function_dist: MultivariateNormal, sizes: Tensor
@@ -82,7 +76,7 @@ class SoftmaxBagLikelihood(Likelihood):
         log_probs = self._log_probs(observations, function_dist, sizes)
         return log_probs.logsumexp(0) - log_probs.new_tensor(len(log_probs)).log()
 
-    def marginal(self, function_dist: MultivariateNormal, sizes: Tensor) -> Distribution:
+    def marginal(self, function_dist: MultivariateNormal, sizes: Tensor) -> Bernoulli:
         """P(term | bag), ``(bags, terms)``, averaged over the posterior."""
         return Bernoulli(self._sample_logits(function_dist, sizes).sigmoid().mean(0), validate_args=False)
 
@@ -111,9 +105,7 @@ class BagELBO(VariationalELBO):
     -0.29
     """
 
-    def __init__(
-        self, likelihood: SoftmaxBagLikelihood, model: Any, num_bags: int, beta: float = 1.0
-    ) -> None:
+    def __init__(self, likelihood: Likelihood, model: Any, num_bags: int, beta: float = 1.0) -> None:
         super().__init__(likelihood, model, num_data=num_bags, beta=beta)
 
     @full_precision
