@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 _LEAST_SLOPE = 0.005  # per deviation of the scores, so that they keep their order
 _SLOPE_PRECISION = 0.25
+_TOLL = 0.5  # beside covariates, the slope gives up this many of its standard errors
 _WEIGHT_PRECISION = 4.0  # of the prior on the weight of a standardised covariate
 _GAP_SIZE = 0.3  # that a value is unknown counts as this much of a covariate
 
@@ -70,15 +71,21 @@ def fit_fusion(
     weights = scores.new_zeros(design.shape[1], scores.shape[1])
     bias = torch.zeros_like(usual)
 
+    toll = 0.0
+
     def slope() -> Tensor:
         return F.softplus(raw_slope) + _LEAST_SLOPE
 
-    def objective() -> Tensor:
-        prior = _SLOPE_PRECISION * slope().square() + (precision @ weights.square()).sum()
+    def objective(slope: Tensor) -> Tensor:
+        prior = _SLOPE_PRECISION * slope.square() + (precision @ weights.square()).sum()
         prior = prior + bias.square().sum() / 100
-        return loss(slope() * standardised + design @ weights + bias) + prior / 2
+        return loss(slope * standardised + design @ weights + bias) + prior / 2 + toll * slope
 
-    _minimise(objective, [raw_slope, weights, bias, *free])
+    _minimise(lambda: objective(slope()), [raw_slope, weights, bias, *free])
+    if covariates.shape[1]:
+        # Scores that say nothing would get a positive slope half of the time, and blur the covariates.
+        toll = _TOLL * float(torch.autograd.functional.hessian(objective, slope()).clamp_min(0).sqrt())
+        _minimise(lambda: objective(slope()), [raw_slope, weights, bias, *free])
     return Fusion(state | {"slope": slope(), "weights": weights, "bias": bias})
 
 

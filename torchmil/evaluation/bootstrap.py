@@ -89,9 +89,9 @@ class Bootstrap:
         return intervals_of(self.draw(measure))
 
     def warn_if_few(self) -> None:
-        if 1 < self.units < FEWEST_UNITS:
+        if self.by == "groups" and 1 < self.units < FEWEST_UNITS:
             warnings.warn(
-                f"the intervals come from only {self.units} {self.by}, so they mean little and are often far "
+                f"the intervals come from only {self.units} groups, so they mean little and are often far "
                 f"too narrow; they need {FEWEST_UNITS} or more",
                 stacklevel=2,
             )
