@@ -55,7 +55,7 @@ def _follow_up(cancer: str, kind: str) -> tuple[Bags, Labels]:
 
 def _compare(work: Extractions, cohort: tuple[Bags, Labels], **options: Any) -> Comparison:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "--splits (names|leaves)")
+        warnings.filterwarnings("ignore", "--splits (names|leaves|has)")
         return compare(*cohort, device=work.device, progress=False, **options)
 
 

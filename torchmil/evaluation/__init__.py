@@ -1,7 +1,8 @@
 """Metrics and cross-validation."""
 
-from torchmil.evaluation.comparison import Comparison, compare
+from torchmil.evaluation.comparison import compare
 from torchmil.evaluation.masks import MaskScorer
+from torchmil.evaluation.ranking import Comparison
 from torchmil.evaluation.suggestion import Suggestion, suggest
 from torchmil.evaluation.summary import summarize
 from torchmil.measures.scores import score_classes, score_terms

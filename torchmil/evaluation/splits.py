@@ -83,21 +83,20 @@ def _rows_of(names: list[str], source: Source, labelled: Labelled) -> dict[str, 
 def _warn_of_gaps(labelled: Labelled, splits: list[Split], absent: list[str]) -> None:
     if absent:
         warnings.warn(
-            f"--splits names {len(absent)} that are not among the labelled inputs, such as "
+            f"--splits names {len(absent)} that are not among the labelled inputs: "
             f"{listing(absent, 2)}; the folds go without them",
             stacklevel=2,
         )
     used = np.concatenate([rows for split in splits for rows in (split.train, split.test)])
     if len(unused := np.setdiff1d(np.arange(len(labelled.positions)), used)):
         names = listing((labelled.labels.images[row] for row in unused), 2)
+        warnings.warn(f"--splits leaves out {len(unused)} of the labelled inputs: {names}", stacklevel=2)
+    if (groups := labelled.groups) is None:
+        return
+    shared = {name for split in splits for name in np.intersect1d(groups[split.train], groups[split.test])}
+    if shared:
         warnings.warn(
-            f"--splits leaves out {len(unused)} of the labelled inputs, such as {names}", stacklevel=2
+            f"--splits has {len(shared)} groups on both sides of a fold, which flatters the model: "
+            f"{listing(sorted(shared), 3)}",
+            stacklevel=2,
         )
-    groups = labelled.groups
-    for split in splits if groups is not None else ():
-        assert groups is not None
-        if len(shared := np.intersect1d(groups[split.train], groups[split.test])):
-            warnings.warn(
-                f"{split.name}: has the groups {listing(shared, 3)} on both sides, which flatters the model",
-                stacklevel=2,
-            )

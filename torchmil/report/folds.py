@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from torchmil.evaluation.comparison import Comparison
+from torchmil.evaluation.ranking import Comparison
 from torchmil.io.atomic import PathLike
 from torchmil.report.writers import ScoreTable, as_cell, as_list, as_text, text_file
 

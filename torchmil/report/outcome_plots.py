@@ -32,7 +32,7 @@ def kaplan_meier(scores: dict[str, Any]) -> "Figure":
     for name, group in groups.items():
         _draw_curve(axes, group, name)
     p = scores["log_rank_p"]
-    axes.legend(loc="lower left", frameon=False, title=None if p is None else f"log-rank p = {p:.2g}")
+    axes.legend(loc="best", frameon=False, title=None if p is None else f"log-rank p = {p:.2g}")
     axes.set(xlabel="Time", ylabel="Share without an event", ylim=(0, 1.03))
     axes.tick_params(labelbottom=True)
     axes.spines[["top", "right"]].set_visible(False)

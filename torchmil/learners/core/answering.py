@@ -34,10 +34,12 @@ class Answering(TermModel):
     Attributes:
         fusion_: with covariates or an outcome, the linear model that gives the answer from the scores.
         scale_: for an outcome, what its scores stand for.
+        instance_spread_: for an outcome, the deviation of the training instances' scores.
     """
 
     fusion_: Fusion
     scale_: Scale
+    instance_spread_: Tensor
 
     def __sklearn_tags__(self) -> Tags:
         """Once it is fitted on numbers or on survival, scikit-learn's scorers must take it as a regressor."""
@@ -170,7 +172,7 @@ class Answering(TermModel):
         """The instances' scores as the user gets them."""
         if not self.task.is_outcome:
             return self.task.columns(per_term)
-        deviations = self.fusion_.standardised(per_term).float()
+        deviations = (per_term - self.fusion_.usual.float()) / self.instance_spread_
         return 0.5 + deviations / (2 * (1 + deviations.square()).sqrt())
 
     def instance_scores(self, bags: BagsLike) -> list[Any]:

@@ -22,10 +22,12 @@ from torchmil.learners.core.files import write_learner
 from torchmil.learners.core.monitor import Callback, Training
 from torchmil.learners.core.readout import fuse_outcome, fuse_terms
 from torchmil.learners.core.scaling import ScaledBags
-from torchmil.learners.core.survey import surveyed
+from torchmil.learners.core.survey import Survey, surveyed
 from torchmil.runtime import resolve_device, upload
 from torchmil.runtime.ranks import present_ranks
 from torchmil.tasks import Task
+
+_SAMPLED_BAGS, _SAMPLED_INSTANCES = 32, 64
 
 
 class Learner(Answering):
@@ -131,7 +133,23 @@ class Learner(Answering):
             held_out = self._cross_predict(problem, training) if held_out is None else held_out
             self._fit_readout(problem, held_out)
         if task.is_outcome:
-            return
+            self.instance_spread_ = self._instance_spread(surveyed(bags))
+        else:
+            self._fit_decisions(problem, held_out)
+
+    def _instance_spread(self, bags: Survey) -> Tensor:
+        """How far the scores of some training instances lie from the usual score."""
+        rng = np.random.default_rng(self.seed)
+        samples = [
+            bags.sample_of(bag, _SAMPLED_INSTANCES, rng) for bag in rng.permutation(len(bags))[:_SAMPLED_BAGS]
+        ]
+        scores = self.score_instances_by_term(Bags.cat(samples))
+        return (scores - self.fusion_.usual).square().mean().sqrt().clamp_min(1e-6).float()
+
+    def _fit_decisions(self, problem: Problem, held_out: Tensor | None) -> None:
+        """The thresholds of terms, and what sets and sensitivities need."""
+        bags, groups, task = problem.bags, problem.groups, problem.task
+        truth = upload(problem.y, self.centre_.device)
         if held_out is not None:
             confidences = self.read_out(held_out, problem.covariates if self.n_covariates else None)
             held_out = task.term_columns(confidences) if self.n_covariates else held_out
