@@ -3,7 +3,8 @@
     python scripts/train.py IMAGES --labels train.csv --encoder timm:resnet18.a1_in1k
     torchrun --nproc-per-node 4 scripts/train.py IMAGES --labels train.csv
 
-Run it again with the same --checkpoint to resume. It is meant to be copied and changed.
+Run it again with the same --checkpoint to resume. At the end, the default learner and the masks are fitted
+on the tuned encoder's features, and written as an ordinary model file. It is meant to be copied and changed.
 """
 
 import argparse
@@ -19,11 +20,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from torchmil import Bags, InputError, NCut, RegionFeatures, local_device
+from torchmil import Annotator, Bags, InputError, NCut, RegionFeatures, local_device
 from torchmil.evaluation import score_terms
 from torchmil.functional import kmeans
 from torchmil.io import atomic_path, check_writable, read_image, read_labels
-from torchmil.nn import BagELBO, InstanceGP, SoftmaxBagLikelihood
+from torchmil.nn import BagELBO, InstanceGP, PlainSequential, SoftmaxBagLikelihood
 
 WIDTH, INDUCING = 64, 64  # of the GP's input, and its inducing points
 
@@ -50,7 +51,7 @@ def small_encoder() -> nn.Module:
     layers: list[nn.Module] = []
     for before, after in ((3, 32), (32, 64), (64, 64)):
         layers += [nn.Conv2d(before, after, 3, stride=2, padding=1), nn.GroupNorm(8, after), nn.GELU()]
-    return nn.Sequential(*layers)
+    return PlainSequential(*layers)
 
 
 class Model(nn.Module):
@@ -102,6 +103,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         "--encoder", help="a backbone such as timm:resnet18.a1_in1k; by default a small new network"
     )
     parser.add_argument("--checkpoint", type=Path, default=Path("checkpoint.pt"))
+    parser.add_argument("--out", type=Path, help="the model file; by default named like the checkpoint")
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--batch-size", type=int, default=16, help="per process")
     parser.add_argument(
@@ -116,7 +118,9 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def train(options: argparse.Namespace, device: torch.device, rank: int, world: int) -> None:
+    out = options.out or options.checkpoint.with_name(f"{options.checkpoint.stem}.model.safetensors")
     check_writable(options.checkpoint)
+    check_writable(out)
     data = LabelledImages(options.images, options.labels, options.size)
     held_out = options.validation and LabelledImages(
         options.images, options.validation, options.size, data.terms
@@ -187,6 +191,12 @@ def train(options: argparse.Namespace, device: torch.device, rank: int, world: i
                 )
                 scores = score_terms(held_out.targets.numpy(), found.numpy(), data.terms)
                 print(f"validation MAP {scores['map']}", flush=True)
+    if rank == 0:
+        annotator = Annotator(
+            model.cut, model.features.requires_grad_(False), size=options.size, device=device
+        )
+        annotator.fit(options.images, options.labels).save(out)
+        print(f"wrote {out}")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

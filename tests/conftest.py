@@ -28,7 +28,7 @@ def cli(capsys, device):
         capsys.readouterr()
         status = 0
         try:
-            placed = () if arguments[0] == "preview" else ("--device", str(device))
+            placed = () if arguments[0] in ("preview", "export") else ("--device", str(device))
             main([str(arguments[0]), *placed, *map(str, arguments[1:])])
         except SystemExit as stop:
             status = stop.code

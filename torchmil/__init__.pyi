@@ -12,9 +12,11 @@ from .bags import collate as collate
 from .errors import InputError as InputError
 from .features.region_features import RegionFeatures as RegionFeatures
 from .io.labels import Labels as Labels
+from .jobs.export import export as export
 from .learners.attention_mil import AttentionMIL as AttentionMIL
 from .learners.citation_knn import CitationKNN as CitationKNN
 from .learners.clam import CLAM as CLAM
+from .learners.core.own_network import NetworkLearner as NetworkLearner
 from .learners.diverse_density import DiverseDensity as DiverseDensity
 from .learners.ebmil import EBMIL as EBMIL
 from .learners.ensemble import Ensemble as Ensemble

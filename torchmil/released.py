@@ -13,6 +13,7 @@ from torchmil.errors import reraise
 MOVED = {
     "torchmil.decisions.tasks": "torchmil.tasks",
     "torchmil.exemplars": "torchmil.annotator.exemplars",
+    "torchmil.functional.segments": "torchmil.bags.segments",
     "torchmil.inputs.bags": "torchmil.sources.opening",
     "torchmil.inputs.cohorts": "torchmil.sources",
     "torchmil.inputs.exemplars": "torchmil.annotator.exemplars",

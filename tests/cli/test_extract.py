@@ -170,3 +170,8 @@ def test_training_on_two_ranks_learns_and_resumes(torchrun, folder, tmp_path, de
     name = next(key for key in after["model"] if key.startswith("features"))
     change = (after["model"][name] - before["model"][name]).abs().max()
     assert (before["epoch"], after["epoch"]) == (5, 6) and 0 < change < 0.05
+    model = torchmil.load(tmp_path / "c.model.safetensors", "cpu")
+    assert torch.equal(
+        model.extractor_.features.state_dict()[name.removeprefix("features.")], after["model"][name]
+    )
+    assert model.score(folder / "images", folder / "labels.csv") > 0.7  # guessing gives about 0.4

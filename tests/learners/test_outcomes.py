@@ -164,6 +164,12 @@ def test_scikit_learns_tools_take_outcomes():
     )
 
 
+def test_named_sources_and_bags_of_very_different_sizes():
+    sizes = [2, 300] * 6
+    bags = Bags([np.full((size, 2), i) for i, size in enumerate(sizes)], sources={"a": [0], "b": [1]})
+    assert LinearProbe().fit(bags, range(12), task="regression").score(bags, range(12)) > 0.9
+
+
 def test_validation_and_unknown_labels_work_on_disk(tmp_path):
     for i, bag in enumerate(TRAIN):
         np.save(tmp_path / f"{i:03}.npy", bag)

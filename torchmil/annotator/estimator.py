@@ -152,6 +152,7 @@ class Annotator(BaseEstimator):
         on_error: OnError | None = None,
         covariates: Any = None,
         grades: Sequence[Any] | None = None,
+        sample_weight: Any = None,
         **training: Any,
     ) -> Self:
         """Learn from one list of terms per image, or from `Labels`, a table's path or a dict by image name.
@@ -170,6 +171,7 @@ class Annotator(BaseEstimator):
                 table's columns; or, with a row per entry of ``terms``, a matrix or a dict of columns.
                 Predictions then take the matrix or the dict too, or a table that lists the images.
             grades: those of an ordinal outcome from the lowest to the highest, if that is not evident.
+            sample_weight: how much each entry of ``terms`` counts, for a learner that takes weights.
             training: ``validation``, ``patience``, ``callback``, ``checkpoint`` and ``distributed``, for the
                 learner's ``fit``. Here ``validation`` is a pair ``(images, terms)``, or a share.
         """
@@ -185,6 +187,7 @@ class Annotator(BaseEstimator):
         lesion_column(self.lesion, task.name, labelled.labels.terms)
         learner = fitting.new_learner(self.learner, self.seed, resolve_device(self.device))
         fitting.check_able(learner, task, labels)
+        weight_of = fitting.weights_by_image(learner, labels, sample_weight)
         fitting.check_training(learner, training)
         stages = Stages(**{name: getattr(self, name) for name in Stages._fields})
         extractor = source.new_extractor(stages)
@@ -201,6 +204,8 @@ class Annotator(BaseEstimator):
             training["validation"] = fitting.gather_validation(held_out, held, labelled.labels, patients)
         positions, bags = source.gather(labelled.positions, on_error or reraise)
         _, labels, groups = labelled.only(positions)
+        if weight_of:
+            training["sample_weight"] = [weight_of[image] for image in labels.images]
         model = fitting.fit_model(learner, bags, labels, groups, task, self.seed, extractor, **training)
         model = model._replace(mask_model=mask_fit.fit(model, positions))
         exemplars = find_exemplars(learner, source, positions)

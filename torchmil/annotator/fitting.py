@@ -22,6 +22,7 @@ from torchmil.io.labels import Labels
 from torchmil.io.labels.headers import TERM_HEADERS
 from torchmil.io.tables import header_key
 from torchmil.learners.core.base import Learner
+from torchmil.learners.core.weighting import as_sample_weights
 from torchmil.learners.ensemble import Ensemble
 from torchmil.localization.region_model import fit_region_model, learner_factor
 from torchmil.sources import Labelled, Source
@@ -79,6 +80,15 @@ def check_able(learner: Any, task: Task, labels: Labels) -> None:
     elif task.is_outcome or labels.covariates is not None:
         what = task.name if task.is_outcome else "covariates"
         raise InputError(f"{type(learner).__name__} is no torchmil learner, so it cannot take {what}")
+
+
+def weights_by_image(learner: Any, labels: Labels, sample_weight: Any) -> dict[str, float]:
+    """Checked weights by the labels' names for their images. Empty if none were given."""
+    if sample_weight is None:
+        return {}
+    if isinstance(learner, Learner):
+        learner.check_training(sample_weight=True)
+    return dict(zip(labels.images, as_sample_weights(sample_weight, len(labels)).tolist()))
 
 
 def check_training(learner: Any, training: dict[str, Any]) -> None:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, overload
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 from torchmil.errors import InputError
-from torchmil.runtime import upload
+from torchmil.runtime import spans, upload
 from torchmil.runtime.buffers import empty_matrix
 
 Columns = range | slice | Sequence[int]
@@ -43,6 +45,8 @@ class Bags:
     """
 
     areas: Tensor | None = None
+    names: list[str] | None = None
+    shared_units: frozenset[str] = frozenset()
 
     def __init__(
         self,
@@ -96,8 +100,8 @@ class Bags:
     ) -> None:
         self.host_sizes = np.array(sizes.tolist() if isinstance(sizes, Tensor) else sizes, dtype=np.int64)
         self.names = None if names is None else [str(name) for name in names]
-        if self.names is not None and len(self.names) != len(self):
-            raise InputError(f"got {len(self.names)} names for {len(self)} bags")
+        if self.names is not None and len(self.names) != len(self.host_sizes):
+            raise InputError(f"got {len(self.names)} names for {len(self.host_sizes)} bags")
         if instances.ndim != 2 or self.host_sizes.ndim != 1 or self.host_sizes.sum() != len(instances):
             raise InputError(f"the sizes do not add up to instances of shape {tuple(instances.shape)}")
         if (self.host_sizes < 1).any():
@@ -127,9 +131,31 @@ class Bags:
         areas: Tensor | None = None,
     ) -> Bags:
         """Wrap a ``(total, D)`` matrix and the bags' sizes, without a copy."""
+        if torch.compiler.is_compiling() and isinstance(sizes, Tensor):
+            return cls.unchecked(instances, sizes, coords, areas)
         bags = cls.__new__(cls)
         cls._set(bags, _as_tensor(instances), sizes, sources, names, coords, shared_units, areas)
         return bags
+
+    @classmethod
+    def unchecked(
+        cls, instances: Tensor, sizes: Tensor, coords: Tensor | None = None, areas: Tensor | None = None
+    ) -> Bags:
+        """From tensors that fit together already. It reads no value, so it can be traced."""
+        bags = cls.__new__(cls)
+        bags.instances = instances
+        bags.sizes = sizes
+        bags.coords = coords
+        bags.areas = areas
+        return bags
+
+    @cached_property
+    def host_sizes(self) -> np.ndarray:
+        return self.sizes.cpu().numpy()
+
+    @cached_property
+    def sources(self) -> dict[str, range]:
+        return _as_sources(None, self.width)
 
     @classmethod
     def from_padded(cls, x: Tensor, mask: Tensor, **details: Any) -> Bags:
@@ -166,6 +192,20 @@ class Bags:
             name: getattr(self, name) for name in ("sources", "shared_units", "coords", "areas")
         } | changes
 
+    def singles(self) -> Bags:
+        """Each instance as a bag of one, which fills its picture."""
+        sizes = torch.ones_like(self.instances[:, 0], dtype=torch.long)
+        singles = Bags.unchecked(
+            self.instances, sizes, areas=None if self.areas is None else torch.ones_like(self.areas)
+        )
+        if not torch.compiler.is_compiling():
+            singles.host_sizes = np.ones(len(self.instances), dtype=np.int64)
+        return singles
+
+    def in_runs(self, count: int) -> list[Bags]:
+        """The bags, that many at a time. A traced graph cannot loop over them, and takes them all at once."""
+        return [self] if torch.compiler.is_compiling() else [self[span] for span in spans(len(self), count)]
+
     def regroup(self, sizes: Any, names: Sequence[str] | None = None) -> Bags:
         """The same instances, in order, as bags of other sizes: one for each patient, for example."""
         return Bags.from_packed(self.instances, sizes, names=names, **self._details())
@@ -190,6 +230,8 @@ class Bags:
 
     def with_instances(self, instances: Tensor) -> Bags:
         """The same bags with other ``(total, any width)`` rows, such as an encoder's output."""
+        if torch.compiler.is_compiling():
+            return Bags.unchecked(instances, self.sizes, self.coords, self.areas)
         if instances.ndim != 2 or len(instances) != len(self.instances):
             raise InputError(f"expected {len(self.instances)} rows, got shape {tuple(instances.shape)}")
         other = copy.copy(self)
@@ -241,7 +283,9 @@ class Bags:
     @property
     def bag_index(self) -> Tensor:
         """``(total,)``: the bag that each instance belongs to."""
-        return torch.repeat_interleave(self.sizes, output_size=len(self.instances))
+        if isinstance(count := self.sizes.shape[0], int) and count == 1 and torch.compiler.is_compiling():
+            return torch.zeros_like(self.instances[:, 0], dtype=torch.long)
+        return torch.repeat_interleave(self.sizes, output_size=self.instances.shape[0])
 
     @property
     def host_starts(self) -> np.ndarray:
@@ -261,7 +305,7 @@ class Bags:
         return self.instances.device
 
     def __len__(self) -> int:
-        return len(self.host_sizes)
+        return self.sizes.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self.split(self.instances))
@@ -295,6 +339,29 @@ class Bags:
             f"Bags({len(self)} bags, {len(self.instances)} instances x {self.width}, "
             f"sources={list(self.sources)}, device='{self.device}')"
         )
+
+
+_TENSORS = ("instances", "sizes", "coords", "areas")
+
+
+def _flatten(bags: Bags) -> tuple[list[Any], list[str]]:
+    """Bags are a pytree of their tensors. Names and sources are left out, so no graph depends on them."""
+    present = [name for name in _TENSORS if getattr(bags, name) is not None]
+    return [getattr(bags, name) for name in present], present
+
+
+def _flatten_with_keys(bags: Bags) -> tuple[list[Any], list[str]]:
+    tensors, present = _flatten(bags)
+    return list(zip(map(_pytree.GetAttrKey, present), tensors)), present
+
+
+_pytree.register_pytree_node(
+    Bags,
+    _flatten,
+    lambda tensors, present: Bags.unchecked(**dict(zip(present, tensors))),
+    serialized_type_name="torchmil.Bags",
+    flatten_with_keys_fn=_flatten_with_keys,
+)
 
 
 def packed_rows(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -16,9 +16,13 @@ class BagStore(Protocol):
     Rows are numbered through all the bags, one bag after another.
     """
 
-    host_sizes: np.ndarray
-    sources: dict[str, range]
     shared_units: frozenset[str]
+
+    @property
+    def host_sizes(self) -> np.ndarray: ...
+
+    @property
+    def sources(self) -> dict[str, range]: ...
 
     @property
     def width(self) -> int: ...

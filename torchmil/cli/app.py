@@ -14,7 +14,7 @@ from typing import Annotated, NoReturn
 import typer
 from typer import Option
 
-from torchmil.cli import annotate, compare, demo, evaluate, extract, fit, preview, suggest
+from torchmil.cli import annotate, compare, demo, evaluate, export, extract, fit, preview, suggest
 from torchmil.cli.groups import with_groups
 from torchmil.cli.printing import say
 from torchmil.errors import InputError, one_line
@@ -45,6 +45,7 @@ for command, without in (
     (extract.extract, (*_TABLES, "skip_missing", "slide_folder")),
     (compare.compare, ("slide_folder",)),
     (suggest.suggest, ("slide_folder",)),
+    (export.export, ()),
 ):
     app.command()(with_groups(command, without))
 

@@ -51,7 +51,14 @@ class Calibrator(nn.Module):
     def _prepare(self, scores: Tensor, y: Tensor) -> None:
         self.spread.copy_(scores.flatten(1).std(1).clamp_min(1e-3))
 
-    def fit(self, scores: Tensor, y: Tensor, task: Task | None = None, steps: int = 200) -> Tensor:
+    def fit(
+        self,
+        scores: Tensor,
+        y: Tensor,
+        task: Task | None = None,
+        steps: int = 200,
+        weights: Tensor | float = 1.0,
+    ) -> Tensor:
         """Fit held-out scores, in which NaN is missing. Returns their probabilities."""
         task = task or Terms()
         known = ~(y.isnan() | scores.isnan().any(0))
@@ -63,7 +70,7 @@ class Calibrator(nn.Module):
             optimizer.param_groups[0]["lr"] = 0.2 * (1 - step / steps)
             with torch.enable_grad():
                 optimizer.zero_grad()
-                (task.loss(self(scores), targets) * len(y) + self._prior()).backward()
+                (task.loss(self(scores), targets, weights) * len(y) + self._prior()).backward()
             optimizer.step()
         self.zero_grad()
         return task.activate(self(scores))

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from torchmil.bags import Bags
-from torchmil.functional.segments import bag_mean
+from torchmil.bags.segments import bag_mean
 
 
 def signatures(scaled: Bags) -> Tensor:

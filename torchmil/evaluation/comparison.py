@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchmil.annotator.covariates import with_covariates
-from torchmil.annotator.fitting import task_for
+from torchmil.annotator.fitting import check_able, task_for
 from torchmil.errors import InputError, OnError, check_count, reraise
 from torchmil.evaluation.clinic import Clinic, blank_bags
 from torchmil.evaluation.extractions import Specs, plan_extractions
@@ -111,6 +111,8 @@ def compare(
         raise InputError("cross-validation needs at least two images, in at least two groups")
     chosen = task_for(task, labelled.labels)
     models = _models(learners or (_OUTCOME_LEARNERS if chosen.is_outcome else _LEARNERS), seed)
+    if len(models) == 1:  # among several, one that refuses only loses its row
+        check_able(models[0][1], chosen, labels)
     asked = [name for name, _ in models]
     if _BASELINE not in map(LEARNERS.find, asked):
         models += _models([_BASELINE], seed)

@@ -12,6 +12,7 @@ from torchmil.features.backbones import Backbone
 from torchmil.features.region_features import SOURCES, RegionFeatures
 from torchmil.identity import Origin
 from torchmil.io.model_files import checksum, read_file, to_json, write_file
+from torchmil.nn.plain import PlainSequential
 from torchmil.registry import Description, missing_stage
 from torchmil.segmentation import SEGMENTERS
 from torchmil.slides.tiling import Tiling
@@ -46,6 +47,8 @@ def describe(extractor: Extractor) -> Description:
 def _describe_source(source: str | nn.Module) -> Any:
     if isinstance(source, str):
         return source
+    if type(source) is PlainSequential:
+        return {"layers": source.describe()}
     return {"backbone": source.settings} if type(source) is Backbone else {"own": type(source).__name__}
 
 
@@ -106,7 +109,11 @@ def _restore_features(saved: Any, given: Any) -> Any:
     if isinstance(given, RegionFeatures):
         given = given.sources
     candidates = given if isinstance(given, list | tuple) else [given]
-    own = [module for module in candidates if isinstance(module, nn.Module) and type(module) is not Backbone]
+    own = [
+        module
+        for module in candidates
+        if isinstance(module, nn.Module) and type(module) not in (Backbone, PlainSequential)
+    ]
     sources: list[str | nn.Module] = []
     for source in saved:
         if isinstance(source, str):
@@ -117,6 +124,8 @@ def _restore_features(saved: Any, given: Any) -> Any:
             sources.append(source)
         elif "backbone" in source:
             sources.append(Backbone.rebuild(source["backbone"]))
+        elif "layers" in source:
+            sources.append(PlainSequential.build(source["layers"]))
         else:
             sources.append(own.pop(0) if own else missing_stage(source))
     return sources

@@ -35,7 +35,7 @@ def average_hausdorff(
     check_positive("memory_budget", memory_budget, optional=True)
     a = as_bags(a)
     b = a if b is None else as_bags(b)
-    if not len(a) or not len(b):
+    if a.sizes.shape[0] == 0 or b.sizes.shape[0] == 0:
         double = torch.float64 in (a.instances.dtype, b.instances.dtype)
         return a.instances.new_zeros((len(a), len(b)), dtype=torch.float64 if double else torch.float32)
     if a.width != b.width:

@@ -69,7 +69,7 @@ def nearest_squared(bags: Bags, prototypes: Tensor, memory_budget: int | None = 
     if prototypes.ndim != 2 or prototypes.shape[1] != bags.width:
         raise InputError(f"prototypes must have the shape (P, {bags.width}), got {tuple(prototypes.shape)}")
     check_positive("memory_budget", memory_budget, optional=True)
-    if not len(bags) or not len(prototypes):
+    if bags.sizes.shape[0] == 0 or prototypes.shape[0] == 0:
         dtype = torch.promote_types(prototypes.dtype, bags.instances.dtype)
         return prototypes.new_empty((len(bags), len(prototypes)), dtype=dtype)
     return nearest_instances(bags, prototypes, memory_budget)

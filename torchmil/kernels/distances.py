@@ -8,8 +8,19 @@ import torch
 from torch import Tensor
 
 from torchmil.bags import Bags
+from torchmil.bags.segments import bag_max, bag_mean, bag_sum
 from torchmil.kernels.dispatch import kernel
-from torchmil.kernels.tiles import NARROW, Block, Products, lift, lift_block, minimum, plan_blocks, root
+from torchmil.kernels.tiles import (
+    NARROW,
+    Block,
+    Products,
+    lift,
+    lift_block,
+    minimum,
+    plan_blocks,
+    root,
+    squared_distance,
+)
 from torchmil.runtime import MIB, can_read, chunk_budget, spans, upload
 
 FADED = 30.0  # exp(-d^2) stops falling at this squared distance, short of the slow denormal numbers
@@ -26,6 +37,8 @@ def bag_distances(a: Bags, b: Bags, likeness: bool = False, memory_budget: int |
 
     With ``likeness``, a second layer holds the mean of exp(-d^2) over each pair of bags' instances.
     """
+    if torch.compiler.is_compiling():
+        return _untiled(a, b, likeness)
     double = torch.float64 in (a.instances.dtype, b.instances.dtype)
     result = a.instances.new_zeros(
         (1 + likeness, len(a), len(b)), dtype=torch.double if double else torch.float
@@ -59,6 +72,8 @@ def listed_distances(a: Bags, b: Bags, index: Tensor, memory_budget: int | None 
 def nearest_instances(bags: Bags, points: Tensor, memory_budget: int | None = None) -> Tensor:
     """``(B, P)``: the squared distance from each of ``points (P, D)`` to each bag's nearest instance."""
     dtype = torch.promote_types(points.dtype, bags.instances.dtype)
+    if torch.compiler.is_compiling():
+        return -bag_max(-_whole_table(bags.instances, points), bags.sizes).to(dtype)
     result = points.new_empty((len(bags), len(points)), dtype=dtype)
     centre = points.detach().mean(0).to(torch.float64 if bags.width <= NARROW else dtype)
     cells = chunk_budget(memory_budget, bags.device, cpu=6 * MIB) // (centre.element_size() * 3 // 2)
@@ -71,6 +86,23 @@ def nearest_instances(bags: Bags, points: Tensor, memory_budget: int | None = No
             nearest = reduce(torch.minimum, (minimum(tiles.product(left, right[span]), 1) for left in lefts))
             result[:, span].index_copy_(0, block.members, nearest.clamp_min(0).to(dtype))
     return result
+
+
+def _whole_table(x: Tensor, points: Tensor) -> Tensor:
+    """Squared distances for a traced graph, which can neither plan tiles nor look again at near misses."""
+    return squared_distance(x.double(), points.double()).to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _untiled(a: Bags, b: Bags, likeness: bool) -> Tensor:
+    """`bag_distances` from the whole table."""
+    squared = _whole_table(a.instances, b.instances)
+    to_b = root(-bag_max(-squared.T, b.sizes).T)
+    to_a = root(-bag_max(-squared, a.sizes).T)
+    layers = [(bag_sum(to_b, a.sizes) + bag_sum(to_a, b.sizes).T) / (a.sizes[:, None] + b.sizes)]
+    if likeness:
+        alike = bag_mean((-squared.clamp_max(FADED)).exp(), a.sizes)
+        layers.append(bag_mean(alike.T, b.sizes).T)
+    return torch.stack(layers)
 
 
 def _sweep(a: Bags, b: Bags, result: Tensor, cells: int, dtype: torch.dtype) -> Tensor:

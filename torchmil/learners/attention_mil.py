@@ -31,7 +31,7 @@ class AttentionMIL(NeuralLearner):
         learning_rate, weight_decay: the settings of the AdamW optimiser.
         dropout: the fraction of hidden units that is dropped in training.
         focus_penalty: the weight of a loss that keeps attention spread over bags of more than 64 instances.
-        standardize, seed, device, memory_budget: as for every `Learner`.
+        class_weight, standardize, seed, device, memory_budget: as for every `Learner`.
 
     Attributes:
         network_: the fitted `torchmil.nn.AttentionNetwork`.
@@ -50,9 +50,9 @@ class AttentionMIL(NeuralLearner):
 
     focus_penalty: float = 0.2
 
-    def _loss(self, bags: Bags, y: Tensor, generator: torch.Generator) -> Tensor:
+    def _loss(self, bags: Bags, y: Tensor, weights: Tensor, generator: torch.Generator) -> Tensor:
         logits, focus = self.network_.with_focus(bags, generator)
-        return self.task.loss(logits, y) + self.focus_penalty * self._columns_in_loss(y) * focus
+        return self.task.loss(logits, y, weights) + self.focus_penalty * self._columns_in_loss(y) * focus
 
     def _steps(self, batches: Minibatches) -> int:
         return max(batches.steps_per_epoch, self.epochs * math.ceil(len(batches.labelled) / self.batch_size))

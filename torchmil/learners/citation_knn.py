@@ -95,13 +95,19 @@ class CitationKNN(Learner):
         self.radii_ = radii[:, self.citers_ - 1] if self.citers_ else torch.full_like(radii[:, 0], -1)
         return best
 
+    def holds_training_features(self) -> bool:
+        return True
+
     def _candidates(self, count: int) -> list[tuple[int, int]]:
         options = _REFERENCES if self.references is None else (self.references,)
         pairs = [(r, r + 2 if self.citers is None else self.citers) for r in options]
         return list(dict.fromkeys((min(r, count), min(c, count - 1)) for r, c in pairs))
 
     def _spans(self, queries: int) -> list[slice]:
-        return spans(queries, self._budget(self.labels_.device) // (4 * self._floats_per_query()))
+        return spans(queries, self._queries_at_once())
+
+    def _queries_at_once(self) -> int:
+        return self._budget(self.labels_.device) // (4 * self._floats_per_query())
 
     def _floats_per_query(self) -> int:
         return 3 * len(self.labels_) + 4 * _NEIGHBOURS * self.labels_.shape[1]
@@ -134,7 +140,7 @@ class CitationKNN(Learner):
 
     def _search(self, queries: Bags, training: Bags) -> tuple[Tensor, Tensor]:
         """Each query's distances, and the bags that they are to: a row per query, or one row of all bags."""
-        if self.search_ is None:
+        if self.search_ is None or torch.compiler.is_compiling():
             everyone = torch.arange(len(training), device=training.device)
             return average_hausdorff(queries, training, memory_budget=self._tile_budget), everyone
         locality = Locality(self.medoids_, self.locality_, self.projection_, self.places_)
@@ -156,14 +162,15 @@ class CitationKNN(Learner):
 
     def _predict(self, bags: Bags) -> Tensor:
         training = Bags.from_packed(self.instances_, self.sizes_)
-        return torch.cat([self._vote(*self._search(bags[s], training), True) for s in self._spans(len(bags))])
+        runs = bags.in_runs(self._queries_at_once())
+        return torch.cat([self._vote(*self._search(run, training), True) for run in runs])
 
     def _score_instances(self, bags: Bags) -> Tensor:
         training = Bags.from_packed(self.instances_, self.sizes_)
         everyone = torch.arange(len(training), device=training.device)
         matches = (
-            prototype_distance(training, bags.instances[span], memory_budget=self._tile_budget).T
-            for span in self._spans(len(bags.instances))
+            prototype_distance(training, run.instances, memory_budget=self._tile_budget).T
+            for run in bags.singles().in_runs(self._queries_at_once())
         )
         return torch.cat([self._vote(found, everyone, False) for found in matches])
 
@@ -183,7 +190,7 @@ def _ballots(labels: Tensor) -> Tensor:
 def _reference_votes(near: Tensor, index: Tensor, labels: Tensor, count: int) -> Tensor:
     table = F.pad(_ballots(labels).flatten(1), (0, 0, 0, 1))  # the last row stands for "nobody"
     voters = torch.where(near.isfinite(), index, len(labels))[:, :count].contiguous()
-    return F.embedding_bag(voters, table, mode="sum").view(len(near), 2, -1)
+    return table[voters].sum(1).unflatten(1, (2, -1))
 
 
 def _citer_votes(near: Tensor, index: Tensor, labels: Tensor, count: int) -> Tensor:

@@ -29,7 +29,7 @@ class CLAM(NeuralLearner):
         learning_rate, weight_decay: the settings of the AdamW optimiser.
         dropout: the fraction of hidden units that is dropped in training.
         focus_penalty: the weight of a loss that keeps attention spread over bags of more than 64 instances.
-        standardize, seed, device, memory_budget: as for every `Learner`.
+        class_weight, standardize, seed, device, memory_budget: as for every `Learner`.
 
     Attributes:
         network_: the fitted `torchmil.nn.CLAMNetwork`.
@@ -60,11 +60,11 @@ class CLAM(NeuralLearner):
             self.n_features_in_, len(self.learned_), hidden, self.dropout, multi_branch=several, k=self.k
         )
 
-    def _loss(self, bags: Bags, y: Tensor, generator: torch.Generator) -> Tensor:
+    def _loss(self, bags: Bags, y: Tensor, weights: Tensor, generator: torch.Generator) -> Tensor:
         marks = y.sign().clamp_min(0).where(~y.isnan(), y)  # a number above the mean counts as a term
         logits, instance_loss, focus = self.network_.losses(bags, marks, generator)
         columns = self._columns_in_loss(y)
-        bag_loss = self.task.loss(logits, y) + self.focus_penalty * columns * focus
+        bag_loss = self.task.loss(logits, y, weights) + self.focus_penalty * columns * focus
         return torch.lerp(bag_loss, columns * instance_loss, 0.0 if self.task.faint else self.instance_weight)
 
     def _floats_per_instance(self) -> int:

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from torchmil.bags import Bags
+from torchmil.bags.segments import bag_sum
 from torchmil.errors import check_count, check_positive
 from torchmil.functional.prototypes import prototype_distance
-from torchmil.functional.segments import bag_sum
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.descent import descend
 from torchmil.learners.core.minibatches import Minibatches
 from torchmil.learners.core.scaling import ScaledBags
+from torchmil.learners.core.weighting import ClassWeight
 
 _CANDIDATES = 8  # tried per start
 
@@ -29,7 +30,7 @@ class DiverseDensity(Learner):
         starts: starts per term, the most promising among a sample of its positive instances.
         steps: Adam steps, each on up to 256 bags.
         learning_rate: Adam's.
-        standardize, seed, device, memory_budget: as for every `Learner`.
+        class_weight, standardize, seed, device, memory_budget: as for every `Learner`.
 
     >>> bags = [np.array([[0.0], [value]]) for value in (0.5, 1.0, 1.5, 8.0, 8.5, 9.0)]
     >>> DiverseDensity().fit(bags, [0, 0, 0, 1, 1, 1]).predict(bags).tolist()
@@ -41,6 +42,7 @@ class DiverseDensity(Learner):
     starts: int = 8
     steps: int = 100
     learning_rate: float = 0.1
+    class_weight: ClassWeight = None
 
     def training_options(self) -> frozenset[str]:
         return frozenset({"validation", "callback", "checkpoint"})
@@ -73,8 +75,8 @@ class DiverseDensity(Learner):
 
         monitor = self._monitor(data, y, keep_best_start)
         descend(
-            lambda bags, marks: _loss(bags, marks, points, scales).sum() / len(bags),
-            Minibatches(data, y, 256, rng),
+            lambda bags, marks, weights: _loss(bags, marks, points, scales, weights).sum() / len(bags),
+            Minibatches(data, y, 256, rng, weights=self._label_weights(y)),
             torch.optim.Adam(groups_, self.learning_rate, fused=True),
             self.steps,
             monitor,
@@ -95,14 +97,15 @@ def _log_absent(bags: Bags, points: Tensor, scales: Tensor) -> Tensor:
     weights = scales.flatten(0, 1).square()
     centres = points.flatten(0, 1)
     squared = x.square() @ weights.T - 2 * x @ (weights * centres).T + (weights * centres.square()).sum(1)
-    present = (-squared.clamp(1e-4, 50)).exp()
+    present = (-squared.clamp(1e-4, 50.0)).exp()
     return bag_sum(torch.log1p(-present), bags.sizes).unflatten(1, points.shape[:2])
 
 
-def _loss(bags: Bags, y: Tensor, points: Tensor, scales: Tensor) -> Tensor:
+def _loss(bags: Bags, y: Tensor, points: Tensor, scales: Tensor, weights: Tensor | float = 1.0) -> Tensor:
     """``(T, starts)`` negative log likelihood."""
     absent = _log_absent(bags, points, scales)
-    return -((y == 1)[..., None] * (-absent.expm1()).log() + (y == 0)[..., None] * absent).sum(0)
+    positive, negative = (((y == label) * weights)[..., None] for label in (1, 0))
+    return -(positive * (-absent.expm1()).log() + negative * absent).sum(0)
 
 
 def _total_loss(data: ScaledBags, y: Tensor, points: Tensor, scales: Tensor) -> Tensor:

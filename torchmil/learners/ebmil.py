@@ -13,7 +13,7 @@ from torchmil.decisions.folds import assign_folds
 from torchmil.errors import InputError, check_choice, check_count, check_positive
 from torchmil.functional.prototypes import nearest_squared
 from torchmil.learners.core.base import Learner
-from torchmil.learners.core.boosting import boost
+from torchmil.learners.core.boosting import bin_columns, boost
 from torchmil.learners.core.prototype_search import PrototypeSearch, centre_counts
 from torchmil.learners.core.rounds import follow_rounds
 from torchmil.learners.core.scaling import ScaledBags
@@ -199,6 +199,9 @@ class EBMIL(Learner):
         origins = np.where(row[:, None] < 0, -1, np.stack([bag, row - data.starts[bag]], 1))
         self.origins_ = torch.as_tensor(origins, device=data.device)
 
+    def holds_training_features(self) -> bool:
+        return True
+
     def _prototypes(self) -> list[tuple[str, slice, Tensor]]:
         return [
             (str(name), slice(start, stop), getattr(self, f"prototypes_{i}_"))
@@ -217,7 +220,8 @@ class EBMIL(Learner):
             nearest_squared(bags.with_instances(bags.instances[:, columns]), vectors, self._tile_budget).T
             for _, columns, vectors in self._prototypes()
         ]
-        bins = torch.searchsorted(self.edges_, torch.cat(squared)[self.choices_])
+        chosen = torch.cat(squared)[self.choices_]
+        bins = bin_columns(chosen, self.edges_).long()
         return self.answers_.gather(2, bins).permute(2, 0, 1)
 
     def explain(self) -> dict[str, list[Prototype]]:

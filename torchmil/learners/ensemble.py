@@ -9,13 +9,14 @@ import torch
 from sklearn.base import clone
 from torch import Tensor, nn
 
-from torchmil.bags import Bags, BagStore
+from torchmil.bags import Bags
 from torchmil.decisions.calibration import Averager, Calibrator, Stacker
 from torchmil.decisions.folds import calibration_folds
 from torchmil.errors import InputError, check_count
 from torchmil.learners import LEARNERS
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.scaling import ScaledBags
+from torchmil.learners.core.weighting import ClassWeight
 from torchmil.tasks import Task
 
 _DEFAULT_MEMBERS = (
@@ -41,6 +42,7 @@ class Ensemble(Learner):
             three defaults, and a cohort of slides adds a small `AttentionMIL`.
         folds: for the members that have no leave-one-out prediction in closed form.
         weigh_sources: whether to learn how much each feature source counts, with groups kept apart.
+        class_weight: as for every `Learner`. It weighs the calibration, and the members that take weights.
         standardize, seed, device, memory_budget: as for every `Learner`.
 
     Attributes:
@@ -55,11 +57,13 @@ class Ensemble(Learner):
     """
 
     learns_outcomes = True
+    takes_raw_features = True  # the members scale them in their own ways
 
     members: Sequence[Learner] | None = None
     _: KW_ONLY
     folds: int = 3
     weigh_sources: bool = True
+    class_weight: ClassWeight = None
 
     def _unfitted_members(self, further: Sequence[Any] = ()) -> list[Any]:
         if self.members is None:
@@ -121,7 +125,9 @@ class Ensemble(Learner):
             if task.is_outcome
             else Stacker(len(members), y.shape[1], y.device, bags_per_group)
         )
-        calibrated = self.calibrator_.fit(self._evidence(scores), y, self.task)
+        calibrated = self.calibrator_.fit(
+            self._evidence(scores), y, self.task, weights=self._label_weights(y)
+        )
         self.weights_ = self.calibrator_.shares
         return calibrated
 
@@ -142,8 +148,11 @@ class Ensemble(Learner):
         else:
             self.calibrator_ = Calibrator(*shape, per_term=True)
 
-    def _scaled(self, bags: BagStore) -> ScaledBags:
-        return _Unscaled(bags, self.centre_, self.factor_, self._budget(self.centre_.device))
+    def holds_training_features(self) -> bool:
+        return any(member.holds_training_features() for member in self._fitted_members())
+
+    def uses_coords(self) -> bool:
+        return any(member.uses_coords() for member in self._fitted_members())
 
     def _floats_per_instance(self) -> int:
         return 0
@@ -190,13 +199,3 @@ def _further_members(data: ScaledBags) -> list[Any]:
     if len(data) >= _COHORT_BAGS and data.total > _COHORT_BAG_SIZE * len(data):
         return [_ATTENTION]
     return [{"name": "citation-knn"}] if len(data) <= _FEW_BAGS and data.total <= _FEW_INSTANCES else []
-
-
-class _Unscaled(ScaledBags):
-    """Members scale the bags in their own ways, so the ensemble hands them on as they are."""
-
-    def _prepare(self, bags: Bags, columns: slice) -> Bags:
-        return bags
-
-    def means(self) -> Tensor:
-        return self.store.statistics[:, 0] if self.store.large else super().means()

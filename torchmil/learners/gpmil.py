@@ -18,6 +18,7 @@ from torchmil.learners.core.base import Learner
 from torchmil.learners.core.descent import descend
 from torchmil.learners.core.minibatches import Minibatches
 from torchmil.learners.core.scaling import ScaledBags
+from torchmil.learners.core.weighting import ClassWeight
 from torchmil.nn.gp import InstanceGP, median_distance
 from torchmil.nn.likelihood import BagELBO, SoftmaxBagLikelihood
 from torchmil.nn.outcome_likelihoods import HazardLikelihood, MeanBagLikelihood
@@ -57,7 +58,7 @@ class GPMIL(Learner):
         max_steps: the largest number of training steps.
         tolerance: training stops early once the loss falls by less than this fraction from one window
             of 25 to 100 steps to the next.
-        standardize, seed, device, memory_budget: as for every `Learner`.
+        class_weight, standardize, seed, device, memory_budget: as for every `Learner`.
 
     Attributes:
         gp_, likelihood_: the fitted `torchmil.nn.InstanceGP` and `torchmil.nn.SoftmaxBagLikelihood`.
@@ -85,6 +86,7 @@ class GPMIL(Learner):
     learning_rate: float = 0.1
     max_steps: int = 1000
     tolerance: float = 0.02
+    class_weight: ClassWeight = None
 
     def training_options(self) -> frozenset[str]:
         return frozenset({"validation", "callback", "checkpoint"})
@@ -120,7 +122,7 @@ class GPMIL(Learner):
         self.frequencies_ = draws.normal(data.width, waves)
         self.phases_ = draws.uniform(waves) * 2 * math.pi
         self.wave_noise_, self.inducing_noise_ = (_antithetic(draws, n) for n in (waves, len(points)))
-        batches = Minibatches(data, y, self.batch_size, rng)
+        batches = Minibatches(data, y, self.batch_size, rng, weights=self._label_weights(y))
         monitor = self._monitor(data, y)
         count = len(batches.labelled)
         elbo = BagELBO(
@@ -128,7 +130,9 @@ class GPMIL(Learner):
         )
         with seeded(self.seed):
             self.steps_ = descend(
-                lambda bags, labels: -elbo(gp(bags.instances), labels, sizes=bags.sizes),
+                lambda bags, labels, weights: (
+                    -elbo(gp(bags.instances), labels, sizes=bags.sizes, weights=weights)
+                ),
                 batches,
                 self._optimizer(data.width),
                 self.max_steps,
@@ -186,7 +190,12 @@ class GPMIL(Learner):
         residual = self._prior_draws(bags.instances) - projection @ at_inducing
         mean, scale, gain = gp.inducing_posterior()
         parts = []
-        for terms in spans(len(mean), self._budget(bags.device) // (24 * residual.numel())):
+        step = (
+            len(mean)
+            if torch.compiler.is_compiling()
+            else self._budget(bags.device) // (24 * residual.numel())
+        )
+        for terms in spans(len(mean), step):
             values = mean[terms].T[:, None] + self.inducing_noise_[..., None] * scale[terms].T[:, None]
             latent = (projection @ values.flatten(1)).view(*residual.shape, -1)
             latent.addcmul_(residual[..., None], gain[terms, 0]).add_(gp.mean_module.constant[terms])
@@ -206,11 +215,8 @@ class GPMIL(Learner):
 
     def _expected(self, projection: Tensor) -> Tensor:
         """E[f] for an outcome, and otherwise E[sigmoid(f)], by MacKay's approximation."""
-        posterior = self.gp_.posterior(projection)
-        if self.task.is_outcome:
-            return posterior.mean.T
-        variance = posterior.lazy_covariance_matrix.diagonal()
-        return (posterior.mean / (1 + math.pi / 8 * variance).sqrt()).sigmoid().T
+        mean, variance = self.gp_.moments(projection)
+        return mean if self.task.is_outcome else (mean / (1 + math.pi / 8 * variance).sqrt()).sigmoid()
 
     def predict_uncertainty(self, bags: BagsLike) -> Any:
         """Return the posterior standard deviation of each probability, in the shape of `predict_proba`.
@@ -223,7 +229,7 @@ class GPMIL(Learner):
         """
         packed, give = self._accept(bags)
         found = self._by_chunks(
-            lambda chunk: [self._bag_draws(chunk, *self._project(chunk)).std(0)], packed, len(packed)
+            lambda chunk: [self._bag_draws(chunk, *self._project(chunk)).std(0)], packed, False
         )[0]
         deviation = torch.zeros_like(found).index_copy_(1, self.learned_, found[:, self.learned_])
         return give(self.task.column_deviations(deviation))

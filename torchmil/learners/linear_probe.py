@@ -12,6 +12,7 @@ from torchmil.errors import check_count, check_positive
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.linear_models import fit_linear
 from torchmil.learners.core.scaling import ScaledBags, area_means
+from torchmil.learners.core.weighting import ClassWeight
 from torchmil.runtime import upload
 
 _CS = (0.001, 0.01, 0.1, 1.0, 10.0)
@@ -30,7 +31,7 @@ class LinearProbe(Learner):
     Args:
         C: the inverse weight of the L2 penalty, as in scikit-learn. By default it is cross-validated.
         folds: for that choice, and for held-out predictions. They never split a group.
-        standardize, seed, device, memory_budget: as for every `Learner`.
+        class_weight, standardize, seed, device, memory_budget: as for every `Learner`.
 
     Attributes:
         C_: the value that was used.
@@ -45,6 +46,7 @@ class LinearProbe(Learner):
     C: float | None = None
     _: KW_ONLY
     folds: int = 3
+    class_weight: ClassWeight = None
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor:
         check_positive("C", self.C, optional=True)
@@ -61,13 +63,14 @@ class LinearProbe(Learner):
             assign_folds(y.cpu().numpy(), groups if several else None, self.folds, self.seed), y.device
         )
         # One fit without each fold, and a last one on everything.
-        used = folds != torch.arange(self.folds + 1, device=y.device)[:, None]
+        counts = self._label_weights(y)
+        used = (folds != torch.arange(self.folds + 1, device=y.device)[:, None])[..., None] * counts
         choices = self._choices(data.width)
         x = (means - origin) * scale
         fits = []
         for weights, bias in fit_linear(x, y, used, choices, self.task):
             logits = (x @ weights + bias).take_along_dim(folds[None, :, None], 0)[0]
-            fault = self.task.loss(logits, y) / y.shape[1]
+            fault = self.task.loss(logits, y, counts) / y.shape[1]
             if not self.task.is_outcome:
                 fault = _misranking(logits, y, folds) + 1e-3 * fault
             fits.append((fault, weights[-1], bias[-1, 0], logits))

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torchmil.bags import Bags
+from torchmil.bags.segments import bag_mean
 from torchmil.errors import check_count
-from torchmil.functional.segments import bag_mean
 from torchmil.kernels.tiles import squared_distance
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.boosting import quantile_edges
@@ -79,6 +79,9 @@ class MIBoosting(Learner):
             x[:, :kept] for x in (self.steps_, self.columns_, self.cuts_)
         )
         self.history_ = monitor.history
+
+    def holds_training_features(self) -> bool:
+        return True
 
     def _votes(self, bags: Bags) -> Tensor:
         """``(B, T, rounds)``: what each round adds to the logits. The first has the bias too."""

@@ -72,6 +72,9 @@ class OneNormSVM(Learner):
         self.weights_ = torch.as_tensor(weights, device=data.device)
         self.bias_ = y.new_tensor([bias for _, bias in solutions])
 
+    def holds_training_features(self) -> bool:
+        return True
+
     def _map(self, bags: Bags, vectors: Tensor) -> Tensor:
         return prototype_similarity(bags, vectors, self.width_, memory_budget=self._tile_budget)
 

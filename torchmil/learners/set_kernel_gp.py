@@ -145,6 +145,8 @@ class SetKernelGP(Learner):
         return set_kernels.exact_distances(bags, inducing, self.likeness_, self._tile_budget)
 
     def _minimax(self, extremes: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # ONNX has no such distance
+            return (extremes[:, None] - self.extremes_).abs().sum(2)[None]
         return torch.cdist(extremes, self.extremes_, p=1)[None]
 
     def _kernel(self, between: Tensor, minimax: float, scene: Tensor | None) -> Tensor:
@@ -152,6 +154,9 @@ class SetKernelGP(Learner):
         kernels = (between / -self.scales_[: len(between), None, None]).exp_()
         kernel = torch.lerp(kernels[:2].mean(0), kernels[-1], minimax).double()
         return kernel if scene is None else (kernel + (1.5 * (scene - 1)).exp()) / 2
+
+    def holds_training_features(self) -> bool:
+        return True
 
     def _build_children(self, state: dict[str, Tensor]) -> None:
         self.link_ = Calibrator(1, len(self.learned_), self.learned_.device, per_term=False)

@@ -32,7 +32,7 @@ class TransMIL(NeuralLearner):
         max_instances: in training, a larger bag is a fresh sample of this many instances. None takes all.
         learning_rate, weight_decay: the settings of the AdamW optimiser.
         dropout: the fraction of hidden units that is dropped in training.
-        standardize, seed, device, memory_budget: as for every `Learner`.
+        class_weight, standardize, seed, device, memory_budget: as for every `Learner`.
 
     Attributes:
         network_: the fitted `torchmil.nn.TransMILNetwork`.
@@ -71,7 +71,7 @@ class TransMIL(NeuralLearner):
             self.n_features_in_, len(self.learned_), dropout=self.dropout, **self.architecture_
         )
 
-    def _uses_coords(self) -> bool:
+    def uses_coords(self) -> bool:
         return self.architecture_["positions"]
 
     def _floats_per_instance(self) -> int:
@@ -80,7 +80,7 @@ class TransMIL(NeuralLearner):
         return self.n_features_in_ + 24 * shape["hidden"] + attention + 4 * len(self.learned_)
 
     def _warn_without_coords(self, bags: Bags) -> None:
-        if self._uses_coords() and bags.coords is None:
+        if self.uses_coords() and bags.coords is None:
             warnings.warn(
                 "the model was fitted on bags with coordinates, but these have none, "
                 "so its answers are less accurate",

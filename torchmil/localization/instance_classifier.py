@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchmil.bags import Bags
-from torchmil.functional.segments import bag_sum
+from torchmil.bags.segments import bag_sum
 from torchmil.learners.core.scaling import area_means, area_shares
 from torchmil.localization.labelling import lifts_against_none
 

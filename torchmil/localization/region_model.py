@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from torchmil.bags import Bags, BagStore, bag_spans
+from torchmil.bags.segments import bag_max, bag_sum, spread
 from torchmil.features.glass import GLASS_WEIGHT
-from torchmil.functional.segments import bag_max, bag_sum, spread
 from torchmil.kernels.tiles import squared_distance
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.scaling import area_shares

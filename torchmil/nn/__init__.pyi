@@ -3,6 +3,7 @@ from .clam import CLAMNetwork as CLAMNetwork
 from .gp import InstanceGP as InstanceGP
 from .likelihood import BagELBO as BagELBO
 from .likelihood import SoftmaxBagLikelihood as SoftmaxBagLikelihood
+from .plain import PlainSequential as PlainSequential
 from .pooling import BagPool as BagPool
 from .pooling import GatedAttentionPool as GatedAttentionPool
 from .pooling import PrototypeMap as PrototypeMap

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchmil.bags import Bags
+from torchmil.bags.segments import bag_mean, bag_sum, spread
 from torchmil.errors import check_count
-from torchmil.functional.segments import bag_mean, bag_sum, spread
 from torchmil.nn.checks import check_bags, check_dropout
 from torchmil.nn.dropout import drop
 from torchmil.nn.pooling import GatedAttentionPool
@@ -88,4 +88,4 @@ class AttentionNetwork(nn.Module):
         """For encoded bags: their logits, the instances' logits, and log(n a)."""
         log_weights, logits = self.pool.instance_terms(bags)
         pooled = bag_sum(log_weights.clamp_min(-60).exp() * logits, bags.sizes)
-        return pooled, logits, log_weights + spread(bags.sizes, bags.sizes, len(logits)).log()[:, None]
+        return pooled, logits, log_weights + spread(bags.sizes, bags.sizes, logits.shape[0]).log()[:, None]

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchmil.bags import Bags
+from torchmil.bags.segments import bag_sum, spread
 from torchmil.errors import InputError, check_count
-from torchmil.functional.segments import bag_sum, spread
 from torchmil.nn.attention import AttentionNetwork, focus
 from torchmil.nn.pooling import GatedAttentionPool
 
@@ -67,7 +67,7 @@ class CLAMNetwork(AttentionNetwork):
         """What `with_instance_loss` gives, and the `focus` of the attention."""
         encoded = self._encode(bags, generator)
         pooled, logits, log_attention = self._parts(encoded)
-        if y.shape != (len(bags), logits.shape[1]):
+        if y.shape != (bags.sizes.shape[0], logits.shape[1]):
             raise InputError(
                 f"y must be (bags, terms) = {(len(bags), logits.shape[1])}, got {tuple(y.shape)}"
             )
@@ -86,7 +86,7 @@ def _ranks_in_bags(values: Tensor, owner: Tensor, sizes: Tensor) -> Tensor:
     """For each column of ``(total, T)`` values, each row's place in its bag, from 0 for the largest."""
     order = values.argsort(dim=0, descending=True, stable=True)
     order = order.gather(0, owner[order].argsort(dim=0, stable=True))
-    places = torch.arange(len(values), device=values.device) - spread(
-        sizes.cumsum(0) - sizes, sizes, len(values)
+    places = torch.arange(values.shape[0], device=values.device) - spread(
+        sizes.cumsum(0) - sizes, sizes, values.shape[0]
     )
     return torch.empty_like(order).scatter_(0, order, places[:, None].expand_as(order))

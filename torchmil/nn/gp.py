@@ -12,9 +12,9 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor, nn
 
+from torchmil.bags.segments import bag_mean
 from torchmil.errors import InputError, check_count, check_positive
 from torchmil.functional.centred import centred_squared_distance
-from torchmil.functional.segments import bag_mean
 from torchmil.kernels.tiles import squared_distance
 from torchmil.runtime import Draws, at_least_float32, full_precision, upload
 
@@ -173,7 +173,20 @@ class InstanceGP(ApproximateGP):
 
     def project(self, x: Tensor, whitening: Tensor) -> Tensor:
         """A = k(x, Z) L^-T, ``(n, M)``: how the whitened inducing values bear on each instance."""
-        return torch.linalg.solve_triangular(whitening, self._correlation(x).T, upper=False).T
+        eye = torch.eye(len(whitening), device=whitening.device, dtype=torch.float64)
+        inverse = torch.linalg.solve_triangular(whitening.double(), eye, upper=False)
+        # A product is several times as fast as a solve for each instance, and ONNX has it.
+        return self._correlation(x) @ inverse.T.to(whitening.dtype)
+
+    def moments(self, projection: Tensor) -> tuple[Tensor, Tensor]:
+        """The `posterior`'s mean and variance as plain tensors, each ``(n, terms)``."""
+        mean, scale, gain = self.inducing_posterior()
+        squares = projection.square()
+        residual = (1 - squares.sum(1, keepdim=True)).clamp_min(_JITTER)
+        return (
+            projection @ mean.T + self.mean_module.constant,
+            squares @ scale.square().T + residual * gain.square().T,
+        )
 
     def posterior(self, projection: Tensor) -> MultivariateNormal:
         """The posterior over the instances that `project` gave ``(n, M)`` for."""

@@ -10,8 +10,8 @@ from gpytorch.mlls import VariationalELBO
 from torch import Tensor
 from torch.distributions import Bernoulli
 
+from torchmil.bags.segments import bag_logsumexp
 from torchmil.errors import InputError, check_count, check_positive
-from torchmil.functional.segments import bag_logsumexp
 from torchmil.runtime import full_precision
 
 
@@ -85,8 +85,8 @@ class BagELBO(VariationalELBO):
     """The evidence lower bound (ELBO) per training bag, summed over the terms. Minimise its negative.
 
     Call it as ``elbo(gp(bags.instances), y, sizes=bags.sizes)``, where ``y`` is ``(B, terms)`` with 1, 0,
-    or NaN for unknown. It returns a scalar. gpytorch's own ELBO divides by the number of instances, but
-    this likelihood has one factor per bag.
+    or NaN for unknown. ``weights`` in that shape say how much each label counts. It returns a scalar.
+    gpytorch's own ELBO divides by the number of instances, but this likelihood has one factor per bag.
 
     Do not register it as a submodule: it holds the model, whose state would then be saved twice.
 
@@ -109,6 +109,14 @@ class BagELBO(VariationalELBO):
         super().__init__(likelihood, model, num_data=num_bags, beta=beta)
 
     @full_precision
-    def forward(self, approximate_dist_f: MultivariateNormal, target: Tensor, sizes: Tensor) -> Tensor:
-        fit = self.likelihood.expected_log_prob(target, approximate_dist_f, sizes).sum() / len(sizes)
+    def forward(
+        self,
+        approximate_dist_f: MultivariateNormal,
+        target: Tensor,
+        sizes: Tensor,
+        weights: Tensor | float = 1.0,
+    ) -> Tensor:
+        fit = (self.likelihood.expected_log_prob(target, approximate_dist_f, sizes) * weights).sum() / len(
+            sizes
+        )
         return fit - self.model.variational_strategy.kl_divergence().sum() * self.beta / self.num_data

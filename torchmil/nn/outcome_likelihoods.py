@@ -8,7 +8,7 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 from torch.distributions import Poisson
 
-from torchmil.functional.segments import bag_mean
+from torchmil.bags.segments import bag_mean
 
 _HIGHEST_LOG_RATE = 15.0
 

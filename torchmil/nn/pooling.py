@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from torchmil.bags import Bags
+from torchmil.bags.segments import bag_log_softmax, bag_logsumexp, bag_max, bag_mean, bag_sum
 from torchmil.errors import check_choice, check_positive
 from torchmil.functional.prototypes import prototype_similarity
-from torchmil.functional.segments import bag_log_softmax, bag_logsumexp, bag_max, bag_mean, bag_sum
 from torchmil.nn.checks import check_bags
 from torchmil.runtime import at_least_float32
 

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchmil.bags import Bags
+from torchmil.bags.segments import bag_log_softmax, bag_sum, spread
 from torchmil.errors import InputError, check_count
-from torchmil.functional.segments import bag_log_softmax, bag_sum, spread
 from torchmil.nn.checks import check_bags, check_dropout
 from torchmil.nn.dropout import drop
 from torchmil.nn.positions import PyramidPositions
@@ -79,13 +79,12 @@ class TransMILNetwork(nn.Module):
         """The ``(B, hidden)`` class tokens and the ``(total, hidden)`` instances, after they have mixed."""
         check_bags(self, bags, self.encoder.in_features)
         x = drop(F.relu(self.encoder(bags.instances)), self.dropout * self.training, generator)
-        attention = BagAttention(bags.host_sizes, self.landmarks, bags.device)
+        attention = BagAttention(bags, self.landmarks)
         order = None if all(block.exact for block in attention.blocks) else _own_order(bags)
-        tokens = torch.cat(
-            [self.token.expand(len(bags), -1), x if order is None else x.index_select(0, order)]
-        )
+        count = bags.sizes.shape[0]
+        tokens = torch.cat([self.token.expand(count, -1), x if order is None else x.index_select(0, order)])
         tokens = tokens + self.mixer(attention(self.projections(self.norms[0](tokens)), self.heads))
-        token, x = tokens.split([len(bags), len(x)])
+        token, x = tokens.split([count, x.shape[0]])
         if order is not None:
             x = x.index_select(0, order.argsort())
         if self.positions is not None and bags.coords is not None:
@@ -95,7 +94,7 @@ class TransMILNetwork(nn.Module):
     def _second_layer(self, bags: Bags, token: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Logits, ``(total, heads)`` log attention and values. Only the class token asks, so it is exact."""
         keys, values = self.keys_and_values(self.norms[1](x)).unflatten(1, (2, self.heads, -1)).unbind(1)
-        queries = spread(self.query(self.norms[1](token)), bags.sizes, len(x)).view(keys.shape)
+        queries = spread(self.query(self.norms[1](token)), bags.sizes, x.shape[0]).view(keys.shape)
         energy = at_least_float32((queries * keys).sum(2)) / keys.shape[2] ** 0.5
         log_weights = bag_log_softmax(energy, bags.sizes)
         read = bag_sum(log_weights.clamp_min(-60).exp()[..., None] * values, bags.sizes)
@@ -126,8 +125,8 @@ class TransMILNetwork(nn.Module):
         """The bags' logits, the instances' logits, and log(n a)."""
         token, x = self._first_layer(bags, None)
         logits, log_weights, values = self._second_layer(bags, token, x)
-        even = spread(bags.sizes, bags.sizes, len(x))[:, None] / self.heads
-        alone = self._classify(spread(token, bags.sizes, len(x)), values)
+        even = spread(bags.sizes, bags.sizes, x.shape[0])[:, None] / self.heads
+        alone = self._classify(spread(token, bags.sizes, x.shape[0]), values)
         return logits, alone, log_weights.logsumexp(1, keepdim=True) + even.log()
 
 
@@ -136,4 +135,5 @@ def _own_order(bags: Bags) -> Tensor:
     x = bags.instances.detach()[:, :: 1 + bags.width // 64].double()
     direction = torch.arange(1, x.shape[1] + 1, device=x.device, dtype=torch.float64).square().sin()
     order = (x * direction).sum(1).argsort()
-    return order[bags.bag_index[order].argsort(stable=True)]
+    places = torch.arange(x.shape[0], device=x.device)
+    return order[(bags.bag_index[order] * x.shape[0] + places).argsort()]  # ONNX has no stable sort

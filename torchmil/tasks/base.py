@@ -94,8 +94,8 @@ class Task(ABC):
     # Learning
 
     @abstractmethod
-    def loss(self, logits: Tensor, y: Tensor) -> Tensor:
-        """The mean over the bags. Unknown labels add nothing."""
+    def loss(self, logits: Tensor, y: Tensor, weights: Tensor | float = 1.0) -> Tensor:
+        """The mean over the bags. Unknown labels add nothing, and the others count by their ``weights``."""
 
     @abstractmethod
     def derivatives(self, logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

@@ -90,8 +90,8 @@ class Classes(OneVersusRest):
     name = "classes"
     coupled = True
 
-    def loss(self, logits: Tensor, y: Tensor) -> Tensor:
-        return -(y.nan_to_num() * logits.log_softmax(1)).sum() / len(y)
+    def loss(self, logits: Tensor, y: Tensor, weights: Tensor | float = 1.0) -> Tensor:
+        return -(y.nan_to_num() * logits.log_softmax(1) * weights).sum() / len(y)
 
     def activate(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1)

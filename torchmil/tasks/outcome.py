@@ -156,8 +156,8 @@ class Outcome(Task):
 
     # Learning
 
-    def loss(self, logits: Tensor, y: Tensor) -> Tensor:
-        return ((logits - y.nan_to_num()).square() * ~y.isnan()).sum() / (2 * len(y))
+    def loss(self, logits: Tensor, y: Tensor, weights: Tensor | float = 1.0) -> Tensor:
+        return ((logits - y.nan_to_num()).square() * ~y.isnan() * weights).sum() / (2 * len(y))
 
     def derivatives(self, logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         return logits - y, torch.ones_like(logits)

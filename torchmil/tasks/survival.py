@@ -119,9 +119,10 @@ class Survival(Outcome):
     def obstacles(self, y: np.ndarray) -> dict[str, np.ndarray]:
         return {"no events": np.asarray(~(y > 0).any(0))}
 
-    def loss(self, logits: Tensor, y: Tensor) -> Tensor:
+    def loss(self, logits: Tensor, y: Tensor, weights: Tensor | float = 1.0) -> Tensor:
         known = y.nan_to_num()
-        return (known.abs() * logits.clamp_max(_HIGHEST_SCORE).exp() - (known > 0) * logits).sum() / len(y)
+        losses = known.abs() * logits.clamp_max(_HIGHEST_SCORE).exp() - (known > 0) * logits
+        return (losses * weights).sum() / len(y)
 
     def derivatives(self, logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         expected = y.abs() * logits.clamp_max(_HIGHEST_SCORE).exp()

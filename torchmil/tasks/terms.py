@@ -33,9 +33,9 @@ class Terms(Task):
     def fallback(self, y: np.ndarray) -> np.ndarray:
         return np.any(y == 1, axis=0)
 
-    def loss(self, logits: Tensor, y: Tensor) -> Tensor:
+    def loss(self, logits: Tensor, y: Tensor, weights: Tensor | float = 1.0) -> Tensor:
         losses = F.binary_cross_entropy_with_logits(logits, y.nan_to_num(), reduction="none")
-        return (losses * ~y.isnan()).sum() / len(y)
+        return (losses * ~y.isnan() * weights).sum() / len(y)
 
     def derivatives(self, logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         p = self.activate(logits)

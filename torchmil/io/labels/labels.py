@@ -71,7 +71,7 @@ class Labels:
             if not all(isinstance(term, str) for term in row):
                 raise InputError(
                     f"the terms of image {i} must be text, got {row!r:.60}; "
-                    "for a 0/1 matrix, pass Labels(images, terms, matrix)"
+                    "for a 0/1 matrix, pass Labels(images, terms, matrix), and for an outcome name the task"
                 )
         names = sorted({str(term) for row in rows for term in row})
         column = {term: i for i, term in enumerate(names)}

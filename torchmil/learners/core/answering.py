@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.utils import RegressorTags, Tags
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchmil.bags import Bags, BagStore
 from torchmil.bags.disk import DiskBags
@@ -19,6 +19,7 @@ from torchmil.learners.core.arguments import BagsLike, as_store, outcome_truth
 from torchmil.learners.core.reading import Reading
 from torchmil.learners.core.readout import as_covariates
 from torchmil.learners.core.scaling import ScaledBags
+from torchmil.learners.core.single_bag import single_bag_module
 from torchmil.learners.core.survey import check_finite
 from torchmil.learners.core.term_model import TermModel
 from torchmil.runtime import upload
@@ -87,10 +88,14 @@ class Answering(TermModel):
     def read_out(self, per_term: Tensor, covariates: Any = None) -> Tensor:
         """`predict_values`, from the ``(B, T)`` that `predict_terms` gave."""
         known = as_covariates(covariates, len(per_term), self.n_covariates)
+        return self.fuse(per_term, upload(known, per_term.device))
+
+    def fuse(self, per_term: Tensor, covariates: Tensor) -> Tensor:
+        """`read_out`, for checked ``(B, C)`` covariates."""
         task = self.task
         if "fusion_" not in self._modules:
             return task.link(per_term)
-        logits = self.fusion_(task.to_logits(per_term[:, self.learned_]), upload(known, per_term.device))
+        logits = self.fusion_(task.to_logits(per_term[:, self.learned_]), covariates)
         if task.is_outcome:
             return self.scale_(logits).float()
         return task.link(self._all_terms(task.activate(logits)))
@@ -168,7 +173,7 @@ class Answering(TermModel):
         """
         return self._read(bags, covariates, partial(self.reading.survival, times=times))
 
-    def _shown(self, per_term: Tensor) -> Tensor:
+    def shown(self, per_term: Tensor) -> Tensor:
         """The instances' scores as the user gets them."""
         if not self.task.is_outcome:
             return self.task.columns(per_term)
@@ -181,7 +186,7 @@ class Answering(TermModel):
         For an outcome, an instance above 0.5 raises the answer, and one below lowers it.
         """
         packed, give = self._accept(bags)
-        scores = give(self._shown(self.score_instances_by_term(packed)))
+        scores = give(self.shown(self.score_instances_by_term(packed)))
         return [
             scores[start : start + size]
             for start, size in zip(packed.host_sizes.cumsum() - packed.host_sizes, packed.host_sizes)
@@ -191,7 +196,7 @@ class Answering(TermModel):
         """`predict_values` and `instance_scores` in one pass, the second as one ``(instances, T)`` matrix."""
         packed, give = self._accept(bags)
         per_term, scores = self.predict_terms_and_instances(packed)
-        return give(self.read_out(per_term, covariates)), give(self._shown(scores))
+        return give(self.read_out(per_term, covariates)), give(self.shown(scores))
 
     def score(self, bags: BagsLike, y: Any, *, covariates: Any = None) -> float:
         """Accuracy for classes, and the mean average precision of the terms that ``y`` has.
@@ -215,6 +220,22 @@ class Answering(TermModel):
         if task.classes is not None:
             return float(np.mean((found == truth)[truth == truth]))
         return task.score(indicator_matrix(truth), found)
+
+    def to_module(self, *, areas: bool = False, coords: bool = False) -> nn.Module:
+        """A plain module from one bag's ``(N, D)`` float32 features to ``(confidences, instance_scores)``.
+
+        They are one row of `predict_proba`, or for numbers and survival of `predict_values`, and
+        ``(N, columns)``. The module holds only tensors, with the scaling and the calibration folded in. It
+        passes ``torch.export`` with a free N, and ``torch.compile(fullgraph=True)``.
+
+        Args:
+            areas, coords: whether the module takes the bag's ``(N, 3)`` areas, or its ``(N, 2)`` coordinates,
+                after the features. If there are covariates, their ``(C,)`` values come last.
+        """
+        self._check_fitted()
+        if not len(self.learned_):
+            raise InputError("this model could learn no term, so there is nothing to put into a module")
+        return single_bag_module(self, areas=areas, coords=coords)
 
     def recognizes(self, bags: Bags) -> np.ndarray:
         """``(B,)`` booleans: whether it was fitted on each bag. Always false for format 1 files."""

@@ -13,6 +13,7 @@ from torchmil.errors import InputError, listing
 from torchmil.io.labels import Labels
 from torchmil.learners.core.readout import as_covariates
 from torchmil.learners.core.survey import check_finite, surveyed
+from torchmil.learners.core.weighting import ClassWeight, as_sample_weights, class_weights
 from torchmil.runtime.arrays import to_numpy
 from torchmil.tasks import (
     OUTCOMES,
@@ -36,6 +37,7 @@ class Problem(NamedTuple):
         y: 1, 0 and NaN; or for an outcome, its scale's targets.
         covariates: ``(B, C)``, where C may be 0.
         outcome: an outcome's labels as they were given, and their scale.
+        weights: how much each label counts, if not all count alike.
     """
 
     bags: BagStore
@@ -45,6 +47,7 @@ class Problem(NamedTuple):
     task: Task
     covariates: np.ndarray
     outcome: tuple[np.ndarray, Scale] | None = None
+    weights: np.ndarray | None = None
 
 
 def as_store(bags: BagsLike) -> BagStore:
@@ -96,6 +99,22 @@ def pose(
         if lacking := [names[t] for t in np.flatnonzero(columns)]:
             warnings.warn(f"{reason}, so nothing to learn, for term {listing(lacking, 50)}", stacklevel=3)
     return Problem(store, matrix, groups, names, chosen, known)
+
+
+def weighted(problem: Problem, y: Any, class_weight: ClassWeight, sample_weight: Any) -> Problem:
+    """The problem with weights. ``sample_weight`` follows the rows of ``y``, as it was given to ``fit``."""
+    if class_weight is None and sample_weight is None:
+        return problem
+    weights = np.ones_like(problem.y)
+    if sample_weight is not None:
+        count = len(problem.y)
+        rows = label_rows(y, getattr(problem.bags, "names", None), count) if isinstance(y, Labels) else None
+        by_row = as_sample_weights(sample_weight, count if rows is None else len(y))
+        weights *= (by_row if rows is None else by_row[rows])[:, None]
+        problem = problem._replace(y=hidden(problem.y, np.flatnonzero(weights[:, 0] == 0)))
+    if class_weight is not None:
+        weights *= class_weights(class_weight, problem.y, problem.terms, problem.task)
+    return problem._replace(weights=weights)
 
 
 def _targets(scale: Scale, labels: np.ndarray) -> np.ndarray:

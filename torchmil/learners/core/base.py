@@ -16,7 +16,7 @@ from torchmil.decisions.sets import conformal_record
 from torchmil.errors import InputError, check_count
 from torchmil.io.atomic import PathLike
 from torchmil.learners.core.answering import Answering
-from torchmil.learners.core.arguments import BagsLike, Problem, hold_out, pose, pose_validation
+from torchmil.learners.core.arguments import BagsLike, Problem, hold_out, pose, pose_validation, weighted
 from torchmil.learners.core.checkpoints import Checkpoint
 from torchmil.learners.core.files import write_learner
 from torchmil.learners.core.monitor import Callback, Training
@@ -43,6 +43,9 @@ class Learner(Answering):
         seed: the only source of randomness.
         device: where to compute. By default, where the training bags are.
         memory_budget: bytes of working memory per chunk. It changes results only by rounding.
+
+    Those that train on a loss also take:
+        class_weight: "balanced", or a weight for some of the classes, or for the positives of some terms.
     """
 
     def fit(
@@ -60,6 +63,7 @@ class Learner(Answering):
         distributed: bool = False,
         covariates: Any = None,
         grades: Sequence[Any] | None = None,
+        sample_weight: Any = None,
     ) -> Self:
         """Fit all terms together.
 
@@ -81,6 +85,7 @@ class Learner(Answering):
             distributed: share each step among the ranks of ``torch.distributed``, which all make this call.
             covariates: ``(B, C)`` numbers such as age and stage, a row per row of ``y``. NaN is unknown.
             grades: those of an ordinal ``y`` from the lowest to the highest, if their order is not evident.
+            sample_weight: how much each row of ``y`` counts, for the learners that have ``class_weight``.
 
         ``validation`` and the four after it are for the learners that iterate; see docs/training.md.
         """
@@ -91,11 +96,13 @@ class Learner(Answering):
             callback=callback is not None,
             checkpoint=checkpoint is not None,
             distributed=distributed,
+            sample_weight=sample_weight is not None,
         )
         if callback is not None and not callable(callback):
             raise InputError(f"callback must be a function of one entry of history_, got {callback!r}")
         problem = pose(bags, y, groups, terms, task, covariates, grades)
         self.check_task(problem.task)
+        problem = weighted(problem, y, getattr(self, "class_weight", None), sample_weight)
         held = None
         if isinstance(validation, float):
             problem, held = hold_out(validation, problem)
@@ -109,6 +116,7 @@ class Learner(Answering):
             callback,
             checkpoint if isinstance(checkpoint, Checkpoint | None) else Checkpoint(checkpoint),
             present_ranks(device) if distributed else None,
+            problem.weights,
         )
         # Fitted aside, so that a failure leaves an earlier fit as it was.
         fresh = clone(self)
@@ -140,10 +148,9 @@ class Learner(Answering):
     def _instance_spread(self, bags: Survey) -> Tensor:
         """How far the scores of some training instances lie from the usual score."""
         rng = np.random.default_rng(self.seed)
-        samples = [
-            bags.sample_of(bag, _SAMPLED_INSTANCES, rng) for bag in rng.permutation(len(bags))[:_SAMPLED_BAGS]
-        ]
-        scores = self.score_instances_by_term(Bags.cat(samples))
+        chosen = rng.permutation(len(bags))[:_SAMPLED_BAGS]
+        samples = (bags.sample_of(bag, _SAMPLED_INSTANCES, rng) for bag in chosen)
+        scores = torch.cat([self.score_instances_by_term(each) for each in samples])
         return (scores - self.fusion_.usual).square().mean().sqrt().clamp_min(1e-6).float()
 
     def _fit_decisions(self, problem: Problem, held_out: Tensor | None) -> None:
@@ -175,8 +182,11 @@ class Learner(Answering):
             raise InputError("no term can be learned, so the covariates have nothing to add to")
         with torch.inference_mode(False), torch.device("cpu"):
             if problem.outcome is None:
-                truth = upload(problem.y, device)[:, self.learned_]
-                fusion = fuse_terms(problem.task, held_out[:, self.learned_], truth, problem.covariates)
+                counts = np.ones_like(problem.y) if problem.weights is None else problem.weights
+                truth, weights = (upload(each, device)[:, self.learned_] for each in (problem.y, counts))
+                fusion = fuse_terms(
+                    problem.task, held_out[:, self.learned_], truth, weights, problem.covariates
+                )
             else:
                 labels, scale = problem.outcome
                 fusion, record = fuse_outcome(scale, held_out, labels, problem.covariates, problem.groups)
@@ -187,6 +197,11 @@ class Learner(Answering):
 
     def check_training(self, **asked: bool) -> None:
         """Refuse the options of `fit` that would do nothing for this learner."""
+        if asked.pop("sample_weight", False) and not hasattr(self, "class_weight"):
+            raise InputError(
+                f"sample_weight does not apply to {type(self).__name__}; it is for Ensemble, LinearProbe, "
+                "GPMIL, DiverseDensity, AttentionMIL, CLAM and TransMIL"
+            )
         for name, given in asked.items():
             if given and name.replace("distributed", "ranks") not in self.training_options():
                 able = {"distributed": "", "checkpoint": "Ensemble, GPMIL, DiverseDensity, "}.get(

@@ -21,6 +21,8 @@ def quantile_edges(columns: Tensor, bins: int) -> Tensor:
 
 def bin_columns(columns: Tensor, edges: Tensor) -> Tensor:
     """``(C, N)`` uint8: how many of its column's edges each value lies above."""
+    if torch.compiler.is_compiling():  # ONNX cannot view booleans as bytes
+        return (columns[..., None] > edges[..., None, :]).sum(-1)
     bins = torch.zeros_like(columns, dtype=torch.uint8)
     for edge in edges.unbind(-1):
         bins += (columns > edge[..., None]).view(torch.uint8)

@@ -16,6 +16,9 @@ from torchmil.learners.core.monitor import Monitor
 
 _SHORTEST_PERIOD = 10  # steps between two entries of the history
 
+Loss = Callable[[Bags, Tensor, Tensor], Tensor]
+"""From bags, their labels and those labels' weights to the mean loss."""
+
 
 @dataclass
 class _Progress:
@@ -80,7 +83,7 @@ class _Run:
 
 
 def descend(
-    loss: Callable[[Bags, Tensor], Tensor],
+    loss: Loss,
     batches: Minibatches,
     optimizer: torch.optim.Optimizer,
     steps: int,
@@ -110,10 +113,10 @@ def descend(
                 generator.manual_seed(int(np.random.default_rng([seed, at.step, ranks.rank]).integers(2**32)))
             if at.step == at.cooling:
                 run.cool()
-            bags, y, count, weight = next(stream)
+            bags, y, weights, count, share = next(stream)
             optimizer.zero_grad()
             with torch.enable_grad():
-                value = loss(bags, y) if ranks.world == 1 else loss(bags, y) * weight
+                value = loss(bags, y, weights) * share
                 value.backward()
             optimizer.step()
             losses.append(value.detach())

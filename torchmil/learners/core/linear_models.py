@@ -15,13 +15,13 @@ def fit_linear(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """For each C in rising order, the weights ``(F, D, T)`` and the biases ``(F, 1, T)`` of F fits.
 
-    Fit f minimises C x its loss on the rows ``used[f]`` of the centred ``x (B, D)``, plus half the squared
-    weights. It takes conjugate gradient steps along the principal axes of x, where the curvature is nearly
-    diagonal, and starts from the solution for the C before.
+    Fit f minimises C x its loss on the centred ``x (B, D)``, plus half the squared weights. Each label counts
+    as much as ``used (F, B, T)`` says. It takes conjugate gradient steps along the principal axes of x, where
+    the curvature is nearly diagonal, and starts from the solution for the C before.
     """
     left, singular, axes = torch.linalg.svd(x, full_matrices=False)
     design = torch.cat([left * singular, torch.ones_like(x[:, :1])], 1)
-    known = (used[..., None] & ~y.isnan()).float()
+    known = used * ~y.isnan()
     target = y.nan_to_num()
     rate = ((target * known).sum(1) + 0.5) / (known.sum(1) + 1)
     coupled = task.coupled

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from torchmil.bags import Bags, bag_spans, packed_rows
@@ -18,17 +19,18 @@ _STEP_INSTANCES = 8192
 
 
 class Minibatch(NamedTuple):
-    """Scaled bags and their labels.
+    """Scaled bags, their labels, and how much each label counts.
 
     Attributes:
         total: the bags in the step, on all ranks together.
-        weight: what makes the mean of the ranks' losses the loss of all those bags.
+        share: what makes the mean of the ranks' losses the loss of all those bags.
     """
 
     bags: Bags
     y: Tensor
+    weights: Tensor
     total: int
-    weight: float
+    share: float
 
 
 def labelled_bags(y: Tensor) -> np.ndarray:
@@ -42,6 +44,7 @@ class Minibatches:
     Args:
         cap: a larger bag is a fresh random sample of this many instances at every step.
         coords: whether the batches need their coordinates.
+        weights: in the shape of ``y``; by default all ones.
     """
 
     def __init__(
@@ -52,8 +55,10 @@ class Minibatches:
         rng: np.random.Generator,
         cap: int | None = BAG_CAP,
         coords: bool = False,
+        weights: Tensor | None = None,
     ) -> None:
         self.data, self.y, self.size, self.rng, self.coords = data, y, size, rng, coords
+        self.weights = torch.ones_like(y) if weights is None else weights
         self.labelled, self.kept = labelled_bags(y), data.sizes.clip(None, cap or data.total)
 
     def _steps(self, order: np.ndarray) -> Iterator[np.ndarray]:
@@ -101,4 +106,5 @@ class Minibatches:
             read, islice(self._plans(), start, stop), 2 * store.on_disk
         ):
             scaled = Bags.from_packed(self.data.scale(x, owned=True), self.kept[bags], coords=coords)
-            yield Minibatch(scaled, self.y[upload(bags, self.y.device)], count, weight)
+            rows = upload(bags, self.y.device)
+            yield Minibatch(scaled, self.y[rows], self.weights[rows], count, weight)

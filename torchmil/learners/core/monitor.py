@@ -29,6 +29,7 @@ class Training:
     callback: Callback | None = None
     checkpoint: Checkpoint | None = None
     ranks: Ranks | None = None
+    weights: np.ndarray | None = None  # of the training labels
 
     def only(self, options: Collection[str]) -> "Training":
         """A copy in which all but these options are switched off."""
@@ -36,10 +37,11 @@ class Training:
         return replace(self, **dropped)
 
     def for_terms(self, columns: np.ndarray) -> "Training":
-        """A copy with the validation labels of only some terms."""
-        if self.validation is None:
-            return self
-        return replace(self, validation=(self.validation[0], self.validation[1][:, columns]))
+        """A copy with the weights and the validation labels of only some terms."""
+        validation = self.validation and (self.validation[0], self.validation[1][:, columns])
+        return replace(
+            self, validation=validation, weights=None if self.weights is None else self.weights[:, columns]
+        )
 
 
 def log_loss(task: Task, probabilities: Tensor, y: Tensor) -> Tensor:

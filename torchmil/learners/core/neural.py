@@ -1,8 +1,8 @@
 """The training loop that the neural learners share."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,18 +14,17 @@ from torchmil.bags import Bags
 from torchmil.decisions.folds import calibration_folds, hidden
 from torchmil.errors import InputError, check_count, check_positive
 from torchmil.learners.core.base import Learner
-from torchmil.learners.core.descent import descend
+from torchmil.learners.core.descent import Loss, descend
 from torchmil.learners.core.minibatches import BAG_CAP, Minibatches
 from torchmil.learners.core.monitor import OPTIONS
 from torchmil.learners.core.scaling import ScaledBags
+from torchmil.learners.core.weighting import ClassWeight
 from torchmil.runtime import seeded, upload
 from torchmil.runtime.buffers import empty_matrix
 
 _FEWEST_STEPS = 200
 _PATIENCE = 8
 _MORE_STEPS = 1.5  # for all the bags, and for the last quarter of the steps at a lower rate
-
-Loss = Callable[[Bags, Tensor], Tensor]
 
 
 @dataclass(eq=False, repr=False, init=False, kw_only=True)
@@ -46,6 +45,7 @@ class NeuralLearner(Learner):
     learning_rate: float = 2e-3
     weight_decay: float = 0.1
     dropout: float = 0.25
+    class_weight: ClassWeight = None
 
     def training_options(self) -> frozenset[str]:
         return frozenset(OPTIONS)
@@ -54,15 +54,15 @@ class NeuralLearner(Learner):
         """A new network: from the settings, or shaped to take a saved ``state``."""
         raise NotImplementedError
 
-    def _loss(self, bags: Bags, y: Tensor, generator: torch.Generator) -> Tensor:
-        return self.task.loss(self.network_(bags, generator), y)
+    def _loss(self, bags: Bags, y: Tensor, weights: Tensor, generator: torch.Generator) -> Tensor:
+        return self.task.loss(self.network_(bags, generator), y, weights)
 
     def _columns_in_loss(self, y: Tensor) -> int:
         """The loss of terms is a sum over them, and that of classes is not."""
         return 1 if self.task.exclusive else y.shape[1]
 
-    def _uses_coords(self) -> bool:
-        return False
+    def _prepared(self, bags: Bags) -> Bags:
+        return _unit_columns(bags)
 
     def _steps(self, batches: Minibatches) -> int:
         return self.epochs * batches.steps_per_epoch
@@ -90,11 +90,13 @@ class NeuralLearner(Learner):
             self.parameters(), self.learning_rate, weight_decay=self.weight_decay, fused=True
         )
         unit = ScaledBags(data.store, data.centre, data.factor * math.sqrt(data.width), data.budget)
-        batches = Minibatches(unit, y, self.batch_size, rng, self.max_instances, self._uses_coords())
+        batches = Minibatches(
+            unit, y, self.batch_size, rng, self.max_instances, self.uses_coords(), self._label_weights(y)
+        )
         planned = max(_FEWEST_STEPS, self._steps(batches))
         steps = min(planned, enough or planned)
         monitor = self._monitor(data, y)
-        objective = _Objective(self.network_, lambda bags, labels: self._loss(bags, labels, generator))
+        objective = _Objective(self.network_, partial(self._loss, generator=generator))
         loss = monitor.ranks.replicate(objective)
         descend(loss, batches, optimizer, steps, monitor, window=steps // 4, generator=generator)
         self.history_ = monitor.history
@@ -124,15 +126,15 @@ class NeuralLearner(Learner):
         return held_out, round(_MORE_STEPS * np.mean(best_steps)) if best_steps else None
 
     def _predict(self, bags: Bags) -> Tensor:
-        return self.task.activate(self.network_(_unit_columns(bags)))
+        return self.task.activate(self.network_(self._prepared(bags)))
 
     def _score_instances(self, bags: Bags) -> Tensor:
         return self._predict_and_score(bags)[1]
 
     def _predict_and_score(self, bags: Bags) -> tuple[Tensor, Tensor]:
         if self.task.is_outcome:
-            return self.network_.contributions(_unit_columns(bags))
-        logits, evidence = self.network_.explain(_unit_columns(bags))
+            return self.network_.contributions(self._prepared(bags))
+        logits, evidence = self.network_.explain(self._prepared(bags))
         # Unlike a sigmoid, this keeps large values apart.
         return self.task.activate(logits), 0.5 + evidence / (2 * (2 + evidence.abs()))
 
@@ -145,11 +147,13 @@ class _Objective(torch.nn.Module):
         self.network = network
         self.loss = loss
 
-    def forward(self, bags: Bags, y: Tensor) -> Tensor:
-        return self.loss(bags, y)
+    def forward(self, bags: Bags, y: Tensor, weights: Tensor) -> Tensor:
+        return self.loss(bags, y, weights)
 
 
 def _unit_columns(bags: Bags) -> Bags:
     """Rescale bags from a total variance of one to one in each column, where a network starts best."""
+    if torch.compiler.is_compiling():
+        return bags.with_instances(bags.instances * math.sqrt(bags.width))
     out = empty_matrix(len(bags.instances), bags.width, bags.instances.dtype, bags.device)
     return bags.with_instances(torch.mul(bags.instances, math.sqrt(bags.width), out=out))

@@ -36,13 +36,14 @@ def as_covariates(covariates: Any, count: int, width: int | None = None) -> np.n
     return matrix
 
 
-def fuse_terms(task: Task, held_out: Tensor, y: Tensor, covariates: np.ndarray) -> Fusion:
+def fuse_terms(task: Task, held_out: Tensor, y: Tensor, weights: Tensor, covariates: np.ndarray) -> Fusion:
     """Join the held-out ``(B, T)`` probabilities of terms or classes with the covariates."""
     rows = (~y.isnan()).any(1).cpu()
     labels = y.cpu()[rows].double()
     scores = task.to_logits(held_out.cpu()[rows])
     known = torch.from_numpy(covariates)[rows]
-    return fit_fusion(scores, known, lambda logits: task.loss(logits, labels) * len(labels))
+    counts = weights.cpu()[rows]
+    return fit_fusion(scores, known, lambda logits: task.loss(logits, labels, counts) * len(labels))
 
 
 def fuse_outcome(

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torchmil.bags import Bags, BagStore, bag_spans, packed_rows
+from torchmil.bags.segments import bag_mean, bag_sum, spread
 from torchmil.bags.statistics import are_large
-from torchmil.functional.segments import bag_mean, bag_sum, spread
 from torchmil.learners.core.survey import surveyed
 from torchmil.runtime import upload
 from torchmil.runtime.ahead import read_ahead
@@ -124,15 +124,26 @@ class ScaledBags:
         return self.per_bag(area_means)
 
 
+class UnscaledBags(ScaledBags):
+    """Hands the bags on as they are, for a learner that scales them in its own way."""
+
+    def _prepare(self, bags: Bags, columns: slice) -> Bags:
+        return bags
+
+    def means(self) -> Tensor:
+        return self.store.statistics[:, 0] if self.store.large else super().means()
+
+
 def area_shares(bags: Bags) -> Tensor:
     """``(total, 1)``: each instance's share of its bag's area; without areas, an even share."""
     areas = torch.ones_like(bags.instances[:, :1]) if bags.areas is None else bags.areas.sum(1, keepdim=True)
-    return areas / spread(bag_sum(areas, bags.sizes), bags.sizes, len(areas)).clamp_min(1e-12)
+    return areas / spread(bag_sum(areas, bags.sizes), bags.sizes, areas.shape[0]).clamp_min(1e-12)
 
 
 def area_means(bags: Bags) -> Tensor:
     """``(B, D)``: the picture as a whole."""
-    if are_large(bags.host_sizes) and len(bags) <= 64:  # one product, and no copy of the instances
+    if not torch.compiler.is_compiling() and are_large(bags.host_sizes) and len(bags) <= 64:
+        # One product, and no copy of the instances.
         members = bags.bag_index == torch.arange(len(bags), device=bags.device)[:, None]
         return (members * area_shares(bags).T).to(bags.instances.dtype) @ bags.instances
     return bag_sum(bags.instances * area_shares(bags), bags.sizes)

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchmil.bags import Bags
+from torchmil.bags.segments import bag_max, bag_mean, bag_sum, spread
 from torchmil.functional.centred import centred_squared_distance
-from torchmil.functional.segments import bag_max, bag_mean, bag_sum, spread
 from torchmil.kernels.distances import FADED, bag_distances
 from torchmil.kernels.tiles import lift_block, plan_blocks, squared_distance
 from torchmil.runtime import chunk_budget
@@ -22,11 +22,15 @@ _SOFTNESS = 0.05  # of the assignment to landmarks, in squared distance
 
 
 def _likeness_(squared: Tensor) -> Tensor:
-    return squared.clamp_(0, FADED).neg_().exp_()
+    return squared.clamp_(0.0, FADED).neg_().exp_()
 
 
 def self_likeness(bags: Bags, memory_budget: int | None) -> Tensor:
     """``(B,)``: the mean of k over the pairs within each bag."""
+    if torch.compiler.is_compiling():
+        owner = bags.bag_index
+        pairs = _likeness_(squared_distance(bags.instances, bags.instances)) * (owner[:, None] == owner)
+        return bag_sum(pairs.sum(1), bags.sizes) / bags.sizes.square()
     origin = bags.instances.new_zeros(bags.width)
     totals = bags.instances.new_zeros(len(bags))
     for block in plan_blocks(bags, int((chunk_budget(memory_budget, bags.device) / 16) ** 0.5)):
@@ -61,7 +65,7 @@ def summarize(bags: Bags, landmarks: Tensor, whitening: Tensor, by_cosines: bool
         lengths = bags.instances.norm(dim=1, keepdim=True).clamp_min(1e-6)
         reaches = landmarks.norm(dim=1).clamp_min(1e-6)
         products = (lengths.square() + reaches.square() - squared) / 2
-        presence = bag_max(products / (lengths * reaches), bags.sizes).clamp(-1, 1)
+        presence = bag_max(products / (lengths * reaches), bags.sizes).clamp(-1.0, 1.0)
     else:
         excess = (squared - squared.amin(1, keepdim=True)).div_(-_SOFTNESS).clamp_min_(-30)
         presence = bag_mean(excess.softmax(1), bags.sizes).sqrt()
@@ -86,8 +90,8 @@ def band_means(bags: Bags, bands: int) -> Tensor:
             "the model was fitted on bags with areas, but these have none, so its answers are less accurate",
             stacklevel=2,
         )
-        areas = bags.instances.new_ones(len(bags.instances), bands)
-    shares = areas / spread(bag_sum(areas, bags.sizes), bags.sizes, len(areas)).clamp_min(1e-12)
+        areas = bags.instances.new_ones(bags.instances.shape[0], bands)
+    shares = areas / spread(bag_sum(areas, bags.sizes), bags.sizes, areas.shape[0]).clamp_min(1e-12)
     return torch.stack(
         [bag_sum(bags.instances * share[:, None], bags.sizes) for share in shares.unbind(1)], 1
     )

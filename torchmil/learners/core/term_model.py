@@ -17,11 +17,11 @@ from torchmil.identity import Origin
 from torchmil.learners.core.checkpoints import run_origin
 from torchmil.learners.core.monitor import Monitor, Training
 from torchmil.learners.core.relevance import source_weights
-from torchmil.learners.core.scaling import ScaledBags, fit_scaling
+from torchmil.learners.core.scaling import ScaledBags, UnscaledBags, fit_scaling
 from torchmil.learners.core.state import EstimatorModule
 from torchmil.learners.core.survey import surveyed
 from torchmil.released import task_of_format_1
-from torchmil.runtime import MIB, Device, chunk_budget, full_precision, resolve_device, shrinking, spans
+from torchmil.runtime import MIB, Device, chunk_budget, full_precision, resolve_device, shrinking, upload
 from torchmil.runtime.ahead import read_ahead
 from torchmil.tasks import TASKS, Task, Terms
 
@@ -43,6 +43,7 @@ class TermModel(EstimatorModule):
 
     models_instances = False  # if not, an instance scores as a bag of one
     learns_outcomes = False  # if so, `_predict` and `_score_instances` give signed scores for those tasks
+    takes_raw_features = False  # if so, its hooks get the bags unscaled
     weigh_sources = False  # whether to learn how much each feature source counts
     _training = Training()  # set during a fit
     _shrunk_budget = None  # set once memory has run out
@@ -71,6 +72,14 @@ class TermModel(EstimatorModule):
     def training_options(self) -> frozenset[str]:
         """Which fields of `Training` the learner acts on."""
         return frozenset()
+
+    def holds_training_features(self) -> bool:
+        """Whether predictions need features of single training bags, which an export then holds too."""
+        return False
+
+    def uses_coords(self) -> bool:
+        """Whether the fitted learner reads the bags' coordinates."""
+        return False
 
     def _upgrade(self) -> None:
         if "history_" not in vars(self) and self.training_options():
@@ -102,11 +111,8 @@ class TermModel(EstimatorModule):
 
     def _score_instances(self, bags: Bags) -> Tensor:
         """``(total, T)`` scores in 0..1 for a chunk of scaled bags."""
-        singles = Bags.from_packed(bags.instances, np.ones(len(bags.instances), dtype=np.int64))
-        if bags.areas is not None:
-            singles.areas = torch.ones_like(bags.areas)  # as if it filled the picture
         step = self._budget(bags.device) // (4 * self._floats_per_instance())
-        return torch.cat([self._predict(singles[span]) for span in spans(len(singles), step)])
+        return torch.cat([self._predict(run) for run in bags.singles().in_runs(step)])
 
     def _predict_and_score(self, bags: Bags) -> tuple[Tensor, Tensor]:
         """`_predict` and `_score_instances`, for learners to override where the two share work."""
@@ -160,6 +166,11 @@ class TermModel(EstimatorModule):
         self.requires_grad_(False).eval()
         return held_out
 
+    def _label_weights(self, y: Tensor) -> Tensor:
+        """During a fit, how much each of its labels counts."""
+        weights = self._training.weights
+        return torch.ones_like(y) if weights is None else upload(weights, y.device)
+
     def _monitor(self, data: ScaledBags, y: Tensor, prepare: Callable[[], None] = lambda: None) -> Monitor:
         """The `Monitor` for a `_fit` that iterates. ``prepare`` is called before each validation."""
         training = self._training
@@ -180,7 +191,8 @@ class TermModel(EstimatorModule):
                 training.patience,
                 data.device.type,
             ]
-            return run_origin(repr(settings), data, y, training.validation)
+            labels = y if training.weights is None else torch.cat([y, self._label_weights(y)], 1)
+            return run_origin(repr(settings), data, labels, training.validation)
 
         return Monitor(training, self.task, predict, origin, data.device)
 
@@ -246,10 +258,19 @@ class TermModel(EstimatorModule):
             )
 
     def _scaled(self, bags: BagStore) -> ScaledBags:
-        return ScaledBags(bags, self.centre_, self.factor_, self._budget(self.centre_.device))
+        kind = UnscaledBags if self.takes_raw_features else ScaledBags
+        return kind(bags, self.centre_, self.factor_, self._budget(self.centre_.device))
+
+    def _scale(self, bags: Bags) -> Bags:
+        """What `_scaled` does, all at once and in a form that can be traced."""
+        if self.takes_raw_features:
+            return bags
+        return bags.with_instances((bags.instances - self.centre_.float()) * self.factor_.float())
 
     def _all_terms(self, learned: Tensor) -> Tensor:
-        return self.fallback_.repeat(len(learned), 1).index_copy_(1, self.learned_, learned.float())
+        if len(self.learned_) == len(self.fallback_):
+            return learned.float()
+        return self.fallback_.repeat(learned.shape[0], 1).index_copy_(1, self.learned_, learned.float())
 
     @full_precision
     @torch.no_grad()
@@ -257,10 +278,18 @@ class TermModel(EstimatorModule):
         self,
         function: Callable[[Bags], Sequence[Tensor]],
         bags: BagStore,
-        *rows: int,
+        *by_instance: bool,
         only: np.ndarray | None = None,
     ) -> list[Tensor]:
-        """``(rows, all terms)`` matrices, from a function that answers for a scaled chunk's learned terms."""
+        """``(rows, all terms)`` matrices, from a function that answers for a scaled chunk's learned terms.
+
+        ``by_instance`` says of each matrix whether it has a row for each instance, or else for each bag.
+        """
+        if torch.compiler.is_compiling():
+            assert isinstance(bags, Bags)
+            return list(map(self._all_terms, function(self._scale(bags))))
+        sizes = bags.host_sizes if only is None else bags.host_sizes[only]
+        rows = [int(sizes.sum()) if each else len(sizes) for each in by_instance]
         if not len(self.learned_) or not len(bags):
             return [self.fallback_.repeat(count, 1) for count in rows]
 
@@ -278,15 +307,12 @@ class TermModel(EstimatorModule):
 
     def predict_terms(self, bags: BagStore, only: np.ndarray | None = None) -> Tensor:
         """``(B, T)`` probabilities for checked bags, or for ``only`` some, before the task's link."""
-        count = len(bags if only is None else only)
-        return self._by_chunks(lambda chunk: [self._predict(chunk)], bags, count, only=only)[0]
+        return self._by_chunks(lambda chunk: [self._predict(chunk)], bags, False, only=only)[0]
 
     def score_instances_by_term(self, bags: BagStore) -> Tensor:
         """``(total, T)`` scores for checked bags."""
-        return self._by_chunks(
-            lambda chunk: [self._score_instances(chunk)], bags, int(bags.host_sizes.sum())
-        )[0]
+        return self._by_chunks(lambda chunk: [self._score_instances(chunk)], bags, True)[0]
 
     def predict_terms_and_instances(self, bags: BagStore) -> list[Tensor]:
         """`predict_terms` and `score_instances_by_term`, in one pass."""
-        return self._by_chunks(self._predict_and_score, bags, len(bags), int(bags.host_sizes.sum()))
+        return self._by_chunks(self._predict_and_score, bags, False, True)

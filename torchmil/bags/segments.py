@@ -5,7 +5,19 @@ from torch import Tensor
 
 
 def _owners(sizes: Tensor, values: Tensor) -> Tensor:
-    return torch.repeat_interleave(sizes, output_size=len(values))
+    return torch.repeat_interleave(sizes, output_size=values.shape[0])
+
+
+def _traced_as(count: int, other: int) -> bool:
+    """Whether two sizes are always equal in the graph that is being traced.
+
+    One bag, or bags of one, then need no scatter, which ONNX runs slowly.
+    """
+    if not torch.compiler.is_compiling():
+        return False
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(count == other)
 
 
 def _per_bag(sizes: Tensor, values: Tensor) -> Tensor:
@@ -14,7 +26,11 @@ def _per_bag(sizes: Tensor, values: Tensor) -> Tensor:
 
 def bag_sum(values: Tensor, sizes: Tensor) -> Tensor:
     """``(B, ...)`` sums."""
-    return values.new_zeros(len(sizes), *values.shape[1:]).index_add(0, _owners(sizes, values), values)
+    if _traced_as(sizes.shape[0], values.shape[0]):
+        return values
+    if _traced_as(sizes.shape[0], 1):
+        return values.sum(0, keepdim=True)
+    return values.new_zeros(sizes.shape[0], *values.shape[1:]).index_add(0, _owners(sizes, values), values)
 
 
 def bag_mean(values: Tensor, sizes: Tensor) -> Tensor:
@@ -24,13 +40,21 @@ def bag_mean(values: Tensor, sizes: Tensor) -> Tensor:
 
 def bag_max(values: Tensor, sizes: Tensor) -> Tensor:
     """``(B, ...)`` maxima. ``segment_reduce`` has wrong gradients at ties; ``scatter_reduce`` is right."""
+    if _traced_as(sizes.shape[0], values.shape[0]):
+        return values
+    if _traced_as(sizes.shape[0], 1):
+        return values.amax(0, keepdim=True)
     index = _owners(sizes, values).view(-1, *[1] * (values.ndim - 1)).expand_as(values)
-    lowest = values.new_full((len(sizes), *values.shape[1:]), -torch.inf)
+    lowest = values.new_full((sizes.shape[0], *values.shape[1:]), -torch.inf)
     return lowest.scatter_reduce(0, index, values, "amax")
 
 
 def spread(per_bag: Tensor, sizes: Tensor, total: int) -> Tensor:
     """Repeat each bag's row for each of its instances."""
+    if _traced_as(sizes.shape[0], total):
+        return per_bag
+    if _traced_as(sizes.shape[0], 1):
+        return per_bag.expand(total, *per_bag.shape[1:])
     return torch.repeat_interleave(per_bag, sizes, dim=0, output_size=total)
 
 
@@ -38,10 +62,10 @@ def bag_logsumexp(values: Tensor, sizes: Tensor, *, mean: bool = False) -> Tenso
     """``(B, ...)`` log of the sum, or of the mean, of exp(values)."""
     peak = bag_max(values.detach(), sizes)
     # The floor keeps exp() clear of denormal numbers, which CPUs handle slowly.
-    shifted = (values - spread(peak, sizes, len(values))).clamp_min(-60).exp()
+    shifted = (values - spread(peak, sizes, values.shape[0])).clamp_min(-60).exp()
     return (bag_mean if mean else bag_sum)(shifted, sizes).log() + peak
 
 
 def bag_log_softmax(values: Tensor, sizes: Tensor) -> Tensor:
     """``(total, ...)`` log of each instance's softmax weight within its bag."""
-    return values - spread(bag_logsumexp(values, sizes), sizes, len(values))
+    return values - spread(bag_logsumexp(values, sizes), sizes, values.shape[0])
