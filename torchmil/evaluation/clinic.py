@@ -24,7 +24,7 @@ class Clinic(Learner):
         return self.task.activate(bags.instances.new_zeros(len(bags), len(self.learned_)))
 
     def _floats_per_instance(self) -> int:
-        return 0
+        return 1
 
 
 def blank_bags(count: int) -> Bags:
