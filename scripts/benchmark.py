@@ -3,8 +3,9 @@
 TORCHMIL_DATA=data python scripts/benchmark.py [PART...] [--device cuda]
 """
 
+from bench.fits import fits
 from bench.jobs import jobs
-from bench.kernels import kernels
+from bench.kernels import distances, kernels
 from bench.neural import epochs
 from bench.options import parser_of_parts
 from bench.release import mask_cost, release
@@ -20,6 +21,8 @@ PARTS = (
     stages,
     kernels,
     jobs,
+    distances,
+    fits,
     mask_cost,
     batches,
     compiled,

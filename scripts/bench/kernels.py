@@ -3,7 +3,9 @@
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,6 +18,7 @@ from torchmil import Annotator, Bags, NCut, RegionFeatures
 from torchmil.demo import make_mosaics
 from torchmil.functional import average_hausdorff
 from torchmil.io import read_image
+from torchmil.kernels.dispatch import REFERENCES, compiled_version
 
 
 def _both(clock: Clock, name: str, work: Callable[[], object], items: int) -> None:
@@ -23,6 +26,28 @@ def _both(clock: Clock, name: str, work: Callable[[], object], items: int) -> No
     with patch.dict(os.environ, TORCHMIL_KERNELS="reference"):
         plain = clock.median(work, 1) / items
     row(name, duration(ours), f"{1 / ours:,.0f}", duration(plain), f"{plain / ours:.1f}x")
+
+
+def distances(clock: Clock) -> None:
+    """The kernel for distances between bags against a matrix product, where the choice is close."""
+    heading("Distances, per pair of bags", "Instances", "Columns", "Kernel", "Product", "Ratio")
+    on_cpu = clock.device.type == "cpu"
+    version = compiled_version("bag_distances", "cpu" if on_cpu else "gpu")
+    for size, width in product((10, 16, 17, 32, 64, 256), (9, 128, 563)):
+        a, b = (
+            Bags(x)
+            for x in torch.randn(2, (1024 if on_cpu else 8192) // size, size, width, device=clock.device)
+        )
+        with nullcontext() if on_cpu else patch("torchmil.kernels.gpu.distances._LARGEST_WIDE_BAG", 256):
+            ours, plain = (
+                clock.median(partial(f, a, b), 0.2) for f in (version, REFERENCES["bag_distances"])
+            )
+        row(
+            size,
+            width,
+            *(f"{1e6 * each / len(a) ** 2:.3g} µs" for each in (ours, plain)),
+            f"{plain / ours:.1f}x",
+        )
 
 
 def _captured(cut: NCut, images: torch.Tensor) -> Callable[[], None]:

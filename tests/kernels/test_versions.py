@@ -1,6 +1,7 @@
 """Every compiled version against its reference. Without a GPU, Triton's run in its interpreter."""
 
 import os
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -13,7 +14,6 @@ from bench.counters import watch
 from bench.references import covering
 from samples import numpy, photos, ragged
 
-import torchmil
 from torchmil import Bags, InputError, NCut, RegionFeatures
 from torchmil.features.region_features import SOURCES
 from torchmil.functional import average_hausdorff
@@ -63,17 +63,22 @@ def test_triton_equals_the_reference(name, shape, device):
 
 
 @needs_triton
-def test_triton_compiles_for_a100_and_h100():
+def test_triton_compiles_for_an_h100_and_no_size_compiles_more():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).parents[2] / "scripts" / "compile_kernels.py"
-    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, "90"], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    sources = "".join(
-        path.read_text() for path in (Path(torchmil.__file__).parent / "kernels" / "gpu").glob("*.py")
-    )
-    built = {tuple(line.split()[:2]) for line in done.stdout.splitlines()}
-    assert len(built) >= 2 * 17 and {target for _, target in built} == {"sm_80", "sm_90"}
-    assert all(f"def {name.rpartition('.')[2]}(" in sources for name, _ in built)
+    summary, *binaries = done.stdout.splitlines()
+    probed, used = map(int, re.findall(r"\d+", summary))
+    assert 20 <= used <= probed <= 36
+    assert len(binaries) == probed
+
+
+@needs_triton
+@pytest.mark.parametrize(("size", "width", "product"), [(16, 64, False), (17, 64, True), (17, 9, False)])
+def test_a_gpu_leaves_larger_wide_bags_to_a_matrix_product(size, width, product, device):
+    bags = Bags(ragged([size], width)).to(device)
+    assert (dispatch.compiled_version("bag_distances", "gpu")(bags, bags) is NotImplemented) == product
 
 
 def test_large_bags_span_several_strips(device):

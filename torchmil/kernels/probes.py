@@ -1,4 +1,7 @@
-"""Small calls of every operation, on which a compiled version must agree with its reference."""
+"""Small calls of every operation, on which a compiled version must agree with its reference.
+
+On a GPU they use the very binaries that real jobs do, which ``scripts/compile_kernels.py`` checks.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -38,20 +41,27 @@ def calls(
         sizes = np.random.default_rng(number).integers(1, largest + 1, number)
         return Bags.from_packed(draws.normal(int(sizes.sum()), columns) / columns**0.5, sizes)
 
-    def graph() -> tuple[Tensor, Tensor]:
-        neighbours = Grid(height, width, 1).window(1, device)[0][:, 1::2].expand(2, -1, -1)
-        return neighbours, whole(2, 2, height * width)
+    def graphs() -> list[tuple[Tensor, Tensor]]:
+        """Neighbours as pixels and as superpixels have them, each with a 0 or 1 for every node."""
+        grid = Grid(height, width, 1)
+        lists = grid.window(1, device)[0][:, 1::2], grid.window(2, device)[0]
+        return [(each.expand(2, -1, -1), whole(2, 2, height * width)) for each in lists]
 
-    def strays() -> list[Arguments]:
-        neighbours, kept = graph()
+    def strays(neighbours: Tensor, kept: Tensor) -> Arguments:
         piece = torch.arange(height * width, device=device).expand(2, -1) // 3 * 3
         region = torch.where(kept > 0, whole(count, *piece.shape), -1).gather(1, piece)
-        return [(region, piece, neighbours, whole(9, *neighbours.shape).float(), count)]
+        return region, piece, neighbours, whole(9, *neighbours.shape).float(), count
 
-    def ritz() -> list[Arguments]:
-        basis = torch.eye(side, device=device).expand(2, -1, -1)
-        noise = draws.normal(2, side, side) / (8 * side)
-        return [(basis, basis * torch.linspace(-0.7, 0.7, side, device=device) + noise + noise.mT)]
+    def sparse(size: int) -> Tensor:
+        """One matrix that is diagonal but for a corner, so that few rotations settle it."""
+        matrix = torch.eye(size, device=device)[None]
+        matrix[0, 0, -1] = 0.5
+        return matrix
+
+    def ritz(noise: Tensor) -> Arguments:
+        size = noise.shape[1]
+        basis = torch.eye(size, device=device).expand_as(noise)
+        return basis, basis * torch.linspace(-0.7, 0.7, size, device=device) + noise + noise.mT
 
     def spectrum() -> list[Arguments]:
         weights = draws.uniform(2, width, width)
@@ -64,6 +74,8 @@ def calls(
         "rgb_to_luv": lambda: [(images,), (images.repeat(1, 1, 2, 2), True)],
         "color_cells": lambda: [
             (images, ColorGrid((8, 4, 2), hsv=True)),
+            (images / 255, ColorGrid((8, 4, 2), hsv=True)),
+            (images, ColorGrid((4, 4, 4))),
             (planes(3), ColorGrid((4, 4, 4), (0, -30, -30), (100, 50, 50))),
         ],
         "region_moments": lambda: [
@@ -84,12 +96,13 @@ def calls(
         "touching": lambda: [(whole(grid.nodes, 2, *grid.size).sort().values, grid)],
         "affinity": lambda: [(draws.normal(2, count, 3), draws.normal(2, count, 2), draws.uniform(2, count))],
         "inverse_iteration": spectrum,
-        "components": lambda: [graph()[::-1]],
-        "join_strays": strays,
-        "nearest_rotation": lambda: [(draws.normal(2, side, side),)],
-        "rayleigh_ritz": ritz,
+        "components": lambda: [(kept, neighbours) for neighbours, kept in graphs()],
+        "join_strays": lambda: [strays(*graph) for graph in graphs()],
+        "nearest_rotation": lambda: [(draws.normal(2, side, side),), (sparse(33),)],
+        "rayleigh_ritz": lambda: [ritz(draws.normal(2, side, side) / (8 * side)), ritz(sparse(33) / 8)],
         "bag_distances": lambda: [
-            (bags(2, width, 20), bags(count, width, 3), True),
+            (bags(2, 9, 20), bags(count, 9, 3), True),
+            (bags(2, width, 16), bags(count, width, 3), True),
             (*[bags(3, height, 4)] * 2, False),
         ],
         "listed_distances": lambda: [(bags(3, height, 4), bags(count, height, 3), whole(count, 3, 4))],

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchmil.kernels.color import KNEE, TO_UYD, WHITE_U, WHITE_V, ColorGrid
-from torchmil.kernels.gpu.launching import entries, for_each
+from torchmil.kernels.gpu.launching import entries, for_any_size, for_each
 from torchmil.runtime import constant
 
 
@@ -51,7 +51,7 @@ def _mix(row: tl.tensor, r: tl.tensor, g: tl.tensor, b: tl.tensor) -> Any:
     return tl.load(row) * r + tl.load(row + 1) * g + tl.load(row + 2) * b
 
 
-@triton.jit
+@for_any_size
 def _luv(
     total: tl.tensor,
     images: tl.tensor,
@@ -91,7 +91,7 @@ def _refine(cell: tl.tensor, value: tl.tensor, step: tl.tensor) -> Any:
     )
 
 
-@triton.jit
+@for_any_size
 def _cells(
     total: tl.tensor,
     planes: tl.tensor,

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchmil.kernels.connectivity import NO_OFFER
-from torchmil.kernels.gpu.launching import launch
+from torchmil.kernels.gpu.launching import for_any_size, launch
 
 
 def _shape(neighbours: Tensor) -> dict[str, int]:
@@ -29,7 +29,7 @@ def components(labels: Tensor, neighbours: Tensor) -> Tensor:
     return piece
 
 
-@triton.jit
+@for_any_size
 def _components(
     labels: tl.tensor,
     neighbours: tl.tensor,
@@ -74,7 +74,7 @@ def join_strays(region: Tensor, piece: Tensor, neighbours: Tensor, price: Tensor
     return joined
 
 
-@triton.jit
+@for_any_size
 def _join(
     region: tl.tensor,
     piece: tl.tensor,

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from torchmil.bags import Bags
 from torchmil.kernels.distances import FADED, WIDEST_FOR_POINTS
-from torchmil.kernels.gpu.launching import launch
+from torchmil.kernels.gpu.launching import for_any_size, launch
+from torchmil.kernels.tiles import NARROW
 
 _OTHERS = 32
 _LARGEST_BAG = 256  # a larger bag would keep one program busy, where a matrix product fills the GPU
+_LARGEST_WIDE_BAG = 16  # beyond this, the kernel issues up to 11 times the instructions of a product
 
 
 def bag_distances(a: Bags, b: Bags, likeness: bool = False, memory_budget: int | None = None) -> Tensor:
@@ -41,7 +43,8 @@ def nearest_instances(bags: Bags, points: Tensor, memory_budget: int | None = No
 def _run(a: Bags, b: Bags, index: Tensor | None, likeness: bool, nearest: bool) -> Tensor:
     columns = len(b) if index is None else index.shape[1]
     entries = max(a.instances.numel(), b.instances.numel(), 2 * len(a) * columns)
-    if max(a.host_sizes.max(), b.host_sizes.max()) > _LARGEST_BAG or entries >= 2**31:
+    largest = _LARGEST_BAG if a.width <= NARROW else _LARGEST_WIDE_BAG
+    if max(a.host_sizes.max(), b.host_sizes.max()) > largest or entries >= 2**31:
         return NotImplemented
     out, blocks = (
         a.instances.new_empty((1 + likeness, len(a), columns), dtype=torch.float32),
@@ -59,6 +62,7 @@ def _run(a: Bags, b: Bags, index: Tensor | None, likeness: bool, nearest: bool) 
         *sizes,
         FADED,
         OTHERS=_OTHERS,
+        maxnreg=128,  # left to itself, the assembler saves registers by spilling them
         **flags,
     )
     return out
@@ -78,7 +82,7 @@ def _squared(
     return tl.sum(total, 2)
 
 
-@triton.jit
+@for_any_size
 def _compare(
     x: tl.tensor,
     a_ends: tl.tensor,

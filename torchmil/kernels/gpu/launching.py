@@ -1,5 +1,7 @@
 """The one place where Triton programs start."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -7,6 +9,17 @@ import triton.language as tl
 from torch import Tensor
 
 BLOCK = 512  # entries for each program of an element-wise kernel
+
+
+def for_any_size(function: Callable[..., None]) -> Any:
+    """Make a program whose one binary serves all sizes.
+
+    Left to itself, Triton compiles again whenever a number is 1 or a multiple of 16, or a tensor starts at
+    another alignment. That takes about a second each time.
+    """
+    parameters = inspect.signature(function).parameters
+    variable = [name for name, parameter in parameters.items() if parameter.annotation is not tl.constexpr]
+    return triton.jit(function, do_not_specialize=variable)
 
 
 def launch(program: Any, programs: int, *arguments: Any, **constants: Any) -> None:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchmil.kernels.gpu.launching import entries, for_each, launch
+from torchmil.kernels.gpu.launching import entries, for_any_size, for_each, launch
 from torchmil.kernels.regions import BANDS, Partition, band_map
 
 _SIDE, _CHANNELS = 32, 4  # of a tile
@@ -51,7 +51,7 @@ def _sums(
     return parts.sum(1)
 
 
-@triton.jit
+@for_any_size
 def _tile_sums(
     ids: tl.tensor,
     cells: tl.tensor,
@@ -143,7 +143,7 @@ def _tally(cells: Tensor, regions: Partition, size: int, stride: int, distance: 
     return counts.float()
 
 
-@triton.jit
+@for_any_size
 def _count(
     total: tl.tensor,
     cells: tl.tensor,

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchmil.kernels.gpu.launching import launch
+from torchmil.kernels.gpu.launching import for_any_size, launch
 
-_LARGEST = 128
+_SIDES = (32, 64)  # each has its binary; a larger one would not fit in the registers
 _MOST_SWEEPS = 30
 
 
@@ -17,8 +17,8 @@ def _orthogonalise(matrix: Tensor) -> tuple[Tensor, Tensor]:
     pair = torch.stack(
         [matrix, torch.eye(size, device=matrix.device, dtype=matrix.dtype).expand_as(matrix)], 1
     ).contiguous()
-    side = max(4, triton.next_power_of_2(size))
-    launch(_jacobi, len(matrix), pair, size, _MOST_SWEEPS, SIDE=side, num_warps=max(1, side // 8))
+    side = min(side for side in _SIDES if side >= size)
+    launch(_jacobi, len(matrix), pair, size, _MOST_SWEEPS, SIDE=side, num_warps=side // 8)
     return pair[:, 0], pair[:, 1]
 
 
@@ -30,7 +30,7 @@ def _rotate(first: tl.tensor, second: tl.tensor, real: tl.tensor, cosine: tl.ten
     tl.store(second, sine[:, None] * a + cosine[:, None] * b, real)
 
 
-@triton.jit
+@for_any_size
 def _jacobi(pairs: tl.tensor, size: tl.tensor, sweeps: tl.tensor, SIDE: tl.constexpr) -> None:
     """Rows meet as the players of a round-robin tournament do, so each step turns disjoint pairs."""
     matrix, table, column = (
@@ -64,7 +64,7 @@ def _jacobi(pairs: tl.tensor, size: tl.tensor, sweeps: tl.tensor, SIDE: tl.const
 
 
 def nearest_rotation(matrix: Tensor) -> Tensor:
-    if matrix.shape[-1] > _LARGEST:
+    if matrix.shape[-1] > max(_SIDES):
         return NotImplemented
     # A label that no node has leaves a row of zeros, which needs some direction.
     nudge = 1e-9 * torch.eye(matrix.shape[-1], device=matrix.device, dtype=torch.float64)
@@ -73,7 +73,7 @@ def nearest_rotation(matrix: Tensor) -> Tensor:
 
 
 def rayleigh_ritz(basis: Tensor, product: Tensor) -> tuple[Tensor, Tensor]:
-    if basis.shape[1] > _LARGEST:
+    if basis.shape[1] > max(_SIDES):
         return NotImplemented
     # Shifted to be positive definite, the matrix has its eigenvalues as its singular values.
     matrix = basis.double() @ product.double().mT

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchmil.kernels.gpu.launching import entries, for_each
+from torchmil.kernels.gpu.launching import entries, for_any_size, for_each
 from torchmil.kernels.spectral import FAINTEST, FLOOR
 
 
@@ -25,7 +25,7 @@ def _squared(rows: tl.tensor, i: tl.tensor, j: tl.tensor, WIDTH: tl.constexpr) -
     return total
 
 
-@triton.jit
+@for_any_size
 def _affinity(
     total: tl.tensor,
     colour: tl.tensor,

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchmil.kernels.gpu.launching import entries, for_each, launch
+from torchmil.kernels.gpu.launching import entries, for_any_size, for_each, launch
 from torchmil.kernels.superpixels import ROUNDS, Grid, move_centres, pixels_by_cell
 
 
@@ -27,7 +27,7 @@ def slic(luv: Tensor, grid: Grid, compactness: float) -> Tensor:
     return pair[:, 0, 1:-1, :width].long() - 1
 
 
-@triton.jit
+@for_any_size
 def _choose(
     total: tl.tensor,
     pixels: tl.tensor,
@@ -69,7 +69,7 @@ def _choose(
             tl.store(parts + (cell[:, None] * 9 + k) * 6 + c, sums, real[:, None] & (c < 6))
 
 
-@triton.jit
+@for_any_size
 def _connect(
     pairs: tl.tensor, height: tl.tensor, line: tl.tensor, cell: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
@@ -106,7 +106,7 @@ def _link(lists: tl.tensor, a: tl.tensor, b: tl.tensor, columns: tl.tensor) -> N
     tl.store(lists + b * 25 + 12 - 5 * dy - dx, a, near)
 
 
-@triton.jit
+@for_any_size
 def _touching(
     total: tl.tensor,
     labels: tl.tensor,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchmil.kernels.gpu.launching import entries, for_each, launch
+from torchmil.kernels.gpu.launching import entries, for_any_size, for_each, launch
 from torchmil.kernels.texture import ARCTANGENT, PATTERN_OF_CODE, SIFT_CLIP, SIFT_EPSILON
 from torchmil.runtime import constant
 
@@ -25,11 +25,11 @@ def binary_patterns(planes: Tensor, margin: float) -> Tensor:
         planes.new_empty(planes[:, 0].shape, dtype=torch.uint8),
         constant(PATTERN_OF_CODE, planes, torch.uint8),
     )
-    for_each(_patterns, patterns.numel(), planes, table, patterns, *planes.shape[1:], margin)
+    for_each(_patterns, patterns.numel(), planes, table, patterns, *planes.shape[1:], float(margin))
     return patterns
 
 
-@triton.jit
+@for_any_size
 def _patterns(
     total: tl.tensor,
     planes: tl.tensor,
@@ -74,7 +74,7 @@ def dense_sift(planes: Tensor, white: float) -> Tensor:
         *planes.shape[1:],
         rows,
         columns,
-        white,
+        float(white),
         SIFT_EPSILON,
         BLOCK=32,
     )
@@ -107,7 +107,7 @@ def _direction(dy: tl.tensor, dx: tl.tensor, series: tl.tensor) -> Any:
     return tl.where(dy < 0, 8 - angle, angle)
 
 
-@triton.jit
+@for_any_size
 def _sift_cells(
     total: tl.tensor,
     planes: tl.tensor,
@@ -144,7 +144,7 @@ def _sift_cells(
         tl.store(cells + (image * 8 + o) * size + cell, tl.sum(vote * share, 1), real)
 
 
-@triton.jit
+@for_any_size
 def _sift_descriptors(
     total: tl.tensor,
     cells: tl.tensor,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchmil.kernels.gpu.launching import entries, for_each
+from torchmil.kernels.gpu.launching import entries, for_any_size, for_each
 from torchmil.kernels.wavelets import TIE_STEP, halved
 from torchmil.runtime import constant
 
@@ -39,7 +39,7 @@ def haar(planes: Tensor, channels: tuple[int, ...]) -> Tensor:
     return bands
 
 
-@triton.jit
+@for_any_size
 def _haar(
     total: tl.tensor,
     planes: tl.tensor,
@@ -69,7 +69,7 @@ def block_energy(bands: Tensor) -> Tensor:
     return energy
 
 
-@triton.jit
+@for_any_size
 def _energy(
     total: tl.tensor,
     bands: tl.tensor,
@@ -94,13 +94,13 @@ def edge_types(bands: Tensor, threshold: float) -> Tensor:
         types,
         bands.shape[1],
         bands[0, 0].numel(),
-        threshold,
+        float(threshold),
         TIE_STEP * threshold,
     )
     return types
 
 
-@triton.jit
+@for_any_size
 def _edges(
     total: tl.tensor,
     bands: tl.tensor,
