@@ -19,6 +19,7 @@ from bench.options import parser_of_parts
 from bench.outlined import outlined
 from bench.papers import paper1, paper2
 from bench.picture import picture
+from bench.precision import half_precision
 from bench.slide_accuracy import slide_backbone, slide_fields, slides
 from bench.suggest import suggest
 from bench.tcga import neural_subtypes, numbers, subtypes, survival, survival_cost
@@ -50,6 +51,7 @@ PARTS = (
     slides,
     slide_backbone,
     slide_fields,
+    half_precision,
 )
 
 

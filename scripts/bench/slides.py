@@ -16,6 +16,7 @@ from bench.tables import duration, heading, row
 from bench.timing import Clock
 from torchmil import Annotator, Tiling
 from torchmil.extraction import TileExtractor
+from torchmil.features.backbones import computes_in_half
 from torchmil.io import open_slide
 from torchmil.slides.composed import GLASS, compose_slide, paint_tissue, write_pyramid
 
@@ -68,10 +69,19 @@ def slides(clock: Clock, size: tuple[int, int] = (5600, 4480)) -> None:
                 extractor.extract_slide(slide, extractor.tiling, None)
 
         count = len(open_slide(path).tiles(Tiling()))
-        with torch.autocast("cuda", torch.bfloat16, enabled=clock.device.type == "cuda"):
-            alone = clock.median(lambda: network(batch), 5) / len(batch)
-        row("The network alone", "", duration(alone), "100%")
-        ours = min(clock.once(extract) for _ in range(2)) / count
+        batches, half = count // len(batch), computes_in_half(clock.device)
+
+        def run_network() -> None:
+            with torch.autocast(clock.device.type, torch.bfloat16, enabled=half):
+                for _ in range(batches):
+                    network(batch)
+
+        extract()
+        turns = [
+            (clock.once(run_network) / batches / len(batch), clock.once(extract) / count) for _ in range(3)
+        ]
+        alone, ours = np.min(turns, 0)
+        row(f"The network alone, in {'bfloat16' if half else 'float32'}", "", duration(alone), "100%")
         row("torchmil", count, duration(ours), f"{alone / ours:.0%}")
         if python := os.environ.get("LAZYSLIDE_PYTHON"):
             command = [python, "-c", _LAZYSLIDE, path, str(clock.device), str(torch.get_num_threads())]

@@ -38,7 +38,8 @@ def _in_memory(source: Any, labels: Labels) -> tuple[Bags, Labels]:
     return Bags([bag.float() for bag in stored], names=labels.images), labels
 
 
-def _subtypes(organ: str) -> tuple[Bags, Labels]:
+def subtype_cohort(organ: str) -> tuple[Bags, Labels]:
+    """The slides of "lung" or "kidney", with their subtypes."""
     labels = _labels(_ORGANS[organ], columns="subtype")
     labels.terms = [term for term, column in zip(labels.terms, labels.matrix.T) if column.any()]
     labels.matrix = labels.matrix[:, labels.matrix.any(0)]
@@ -70,7 +71,7 @@ def _figure(found: dict[str, Any], measure: str) -> str:
 def _subtype_table(work: Extractions, learners: list[str]) -> None:
     heading("Subtypes, ROC AUC", "Organ", "Learner", "Published folds", "Folds by hospital", "A fit")
     for organ in _ORGANS:
-        cohort = _subtypes(organ)
+        cohort = subtype_cohort(organ)
         splits = datasets.folder("tcga") / "splits" / f"subtype_{organ}"
         published = _compare(
             work, cohort, learners=learners, splits=splits, groups=cohort[1].column("patient")

@@ -76,7 +76,7 @@ def test_attention_is_exact_in_small_bags_and_close_in_large_ones(device):
     sizes = np.array([3, 400, 20, 290])
     parts = [np.sort(part, 0) for part in ragged(sizes + 1, 12)]  # so that runs of tokens are alike
     tokens = torch.tensor(np.concatenate([*(part[:1] for part in parts), *(part[1:] for part in parts)]))
-    found = BagAttention(sizes, 16, device)(tokens.to(device), 1).cpu()
+    found = BagAttention(Bags(ragged(sizes, 1)).to(device), 16)(tokens.to(device), 1).cpu()
     for i, (part, rest) in enumerate(zip(parts, found[4:].split(sizes.tolist()))):
         q, k, v = torch.tensor(part).chunk(3, 1)
         exact = (q @ k.T / 2).softmax(1) @ v

@@ -6,6 +6,8 @@ from dataclasses import fields, is_dataclass
 from functools import wraps
 from typing import Any
 
+from torchmil.cli.starting import import_libraries
+
 
 def with_groups(command: Callable[..., None], without: Collection[str] = ()) -> Callable[..., None]:
     """The command as Typer must see it: each dataclass among its arguments is spread into its fields.
@@ -26,6 +28,7 @@ def with_groups(command: Callable[..., None], without: Collection[str] = ()) -> 
     def run(**values: Any) -> None:
         for name, group in groups.items():
             values[name] = group(**{f.name: values.pop(f.name) for f in fields(group) if f.name in values})
+        import_libraries()
         command(**values)
 
     vars(run)["__signature__"] = inspect.Signature(offered)

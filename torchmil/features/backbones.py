@@ -105,7 +105,7 @@ class Backbone(nn.Module):
             ``(B, D)`` float32.
         """
         x = self._prepare(self._cropped(tiles))
-        with _precision(x, (x.is_cuda or (x.is_cpu and _cpu_has_bfloat16())) if half is None else half):
+        with _precision(x, computes_in_half(x.device) if half is None else half):
             return self._pooled(x).float()
 
     def _cropped(self, tiles: Tensor) -> Tensor:
@@ -183,6 +183,11 @@ class Backbone(nn.Module):
         if both:
             return torch.cat([out[:, 0].float(), out[:, -patches:].float().mean(1)], 1)
         return out[:, 0] if out.shape[1] > patches else out.float().mean(1)
+
+
+def computes_in_half(device: torch.device) -> bool:
+    """Whether tiles are encoded in 16 bits there, unless the caller says otherwise."""
+    return device.type == "cuda" or (device.type == "cpu" and _cpu_has_bfloat16())
 
 
 @cache

@@ -112,7 +112,7 @@ class GPMIL(Learner):
             learn_inducing=self.learn_inducing,
             seed=self.seed,
         )
-        gp.centred = self.centred_ = data.store.large
+        gp.centred = self.centred_ = True
         gp.mean_module.constant.copy_(task.starting_bias(y))
         if gp.mixing is not None:
             gp.mixing.copy_(_mixing_from_labels(y, gp.mixing))

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from torchmil.bags.segments import bag_mean
 from torchmil.errors import InputError, check_count, check_positive
-from torchmil.functional.centred import centred_squared_distance
 from torchmil.kernels.tiles import squared_distance
 from torchmil.runtime import Draws, at_least_float32, full_precision, upload
 
@@ -78,12 +77,24 @@ class _SharedStrategy(VariationalStrategy):
         zeros = torch.zeros_like(self._variational_distribution.variational_mean)
         return MultivariateNormal(zeros, DiagLinearOperator(torch.ones_like(zeros)))
 
+    def kl_divergence(self) -> Tensor:
+        """The closed form for two diagonal Gaussians, which is far quicker than the general one."""
+        posterior = self._variational_distribution
+        variance = posterior.variational_stddev.square()
+        return (variance + posterior.variational_mean.square() - variance.log() - 1).sum(-1) / 2
+
     @full_precision
     def __call__(self, x: Tensor, prior: bool = False, **kwargs: Any) -> MultivariateNormal:
         x = x.to(self.inducing_points.dtype)
         if prior:
             return self.model.forward(x)
         return self.model.posterior(self.model.project(x, self.model.whitening()))
+
+
+class _UnbatchedScale(ScaleKernel):
+    """Working out the shape of a batch would import sympy, which takes a tenth of a short command's time."""
+
+    batch_shape = torch.Size()
 
 
 class InstanceGP(ApproximateGP):
@@ -134,7 +145,7 @@ class InstanceGP(ApproximateGP):
         posterior = MeanFieldVariationalDistribution(len(points), torch.Size([latents or terms]))
         super().__init__(_SharedStrategy(self, points, posterior, learn_inducing_locations=learn_inducing))
         self.mean_module = ConstantMean(batch_shape=torch.Size([terms]))
-        self.covar_module = ScaleKernel(RBFKernel())
+        self.covar_module = _UnbatchedScale(RBFKernel())
         self.mixing = None
         if latents is not None:
             start = Draws(seed, points.device).normal(terms, latents)
@@ -161,9 +172,15 @@ class InstanceGP(ApproximateGP):
 
     def _correlation(self, x: Tensor) -> Tensor:
         """The kernel at unit variance between ``x`` and the inducing points, ``(n, M)``."""
-        distance = centred_squared_distance if self.centred else squared_distance
-        exponent = distance(x, self.inducing_points) * (-0.5 / self.lengthscale.square())
-        return exponent.clamp_min(-30).exp()
+        points = self.inducing_points
+        if not self.centred:
+            origin = points.detach().mean(0)
+            x, points = x - origin, points - origin
+        rate = self.lengthscale.pow(-2)
+        exponent = torch.addmm(-rate / 2 * points.square().sum(1), x, (rate * points).T)
+        exponent -= rate / 2 * torch.linalg.vector_norm(x, dim=1, keepdim=True).square()
+        exponent.detach().clamp_(-30, 0)  # against rounding and denormal numbers, so it needs no gradient
+        return exponent.exp_()
 
     def whitening(self) -> Tensor:
         """L, the Cholesky factor of the inducing points' correlation."""

@@ -3,7 +3,6 @@
 import io
 
 import numpy as np
-from sklearn.metrics import precision_recall_curve
 
 from torchmil.measures.weighted import BINS, confidence_bins
 
@@ -30,6 +29,8 @@ class TermPlots:
 
     def draw(self, truth: np.ndarray, confidence: np.ndarray, predicted: np.ndarray) -> bytes:
         """A PNG. The dot marks the decisions that were made; a bin's area grows with its images."""
+        from sklearn.metrics import precision_recall_curve
+
         precision, recall, _ = precision_recall_curve(truth, confidence)
         hits = truth @ predicted
         claimed = predicted.sum()

@@ -95,7 +95,7 @@ class EstimatorModule(ClassifierMixin, BaseEstimator, nn.Module):
         """Do nothing, because `_load_from_state_dict` has already read the extra state."""
 
     def _build_children(self, state: dict[str, Tensor]) -> None:
-        """Make the fitted submodules, shaped to take ``state``. The plain state is already in place."""
+        """Make the fitted submodules, shaped to take ``state``. All other state is already in place."""
 
     def _build_own_children(self, state: dict[str, dict[str, Tensor]]) -> None:
         """Make the submodules that any learner may have, and take their entries out of ``state``."""
@@ -121,7 +121,7 @@ class EstimatorModule(ClassifierMixin, BaseEstimator, nn.Module):
                         np.array(value, extra["arrays"][name]) if name in extra["arrays"] else value,
                     )
             for name in extra["buffers"]:
-                self.register_buffer(name, torch.empty_like(state[name], device=device))
+                self.register_buffer(name, state[name].to(device, copy=True))
             self._upgrade()
             by_child: dict[str, dict[str, Tensor]] = {}
             for key in (key for key in state if "." in key):
