@@ -24,8 +24,9 @@ class AttentionMIL(NeuralLearner):
 
     Args:
         hidden: the number of units in the hidden layer. The attention has half as many.
-        epochs: the number of passes over the bags. Training always takes at least 200 steps. Slides make
-            fewer passes, since a step holds at most 8,192 instances: ``history_`` tells how many.
+        epochs: the number of passes over the bags. Slides make fewer passes, since a step holds at most
+            8,192 instances: ``history_`` tells how many.
+        min_steps: the fewest steps that training takes, by default 200.
         batch_size: the number of bags per step.
         max_instances: in training, a larger bag is a fresh sample of this many instances. None takes all.
         learning_rate, weight_decay: the settings of the AdamW optimiser.

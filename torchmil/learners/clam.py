@@ -23,7 +23,7 @@ class CLAM(NeuralLearner):
         k: how many instances at each end of the attention the instance loss takes from a bag.
         instance_weight: the instance loss's share of the whole. The bags' loss has the rest. Survival
             has no instance loss, since its labels are too noisy to pass on to instances.
-        epochs: the number of passes over the bags. Training always takes at least 200 steps.
+        epochs, min_steps: the number of passes over the bags, and the fewest steps, by default 200.
         batch_size: the number of bags per step. A step is split if it has over 8,192 instances.
         max_instances: in training, a larger bag is a fresh sample of this many instances. None takes all.
         learning_rate, weight_decay: the settings of the AdamW optimiser.

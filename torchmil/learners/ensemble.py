@@ -15,18 +15,16 @@ from torchmil.decisions.folds import calibration_folds
 from torchmil.errors import InputError, check_count
 from torchmil.learners import LEARNERS
 from torchmil.learners.core.base import Learner
+from torchmil.learners.core.monitor import log_loss
 from torchmil.learners.core.scaling import ScaledBags
 from torchmil.learners.core.weighting import ClassWeight
-from torchmil.tasks import Task
+from torchmil.tasks import Task, Terms
 
-_DEFAULT_MEMBERS = (
-    {"name": "set-kernel-gp"},
-    {"name": "gpmil", "settings": {"inducing": 64, "alpha": 1.0, "kl_weight": 0.2, "tolerance": 0.05}},
-    {"name": "linear-probe"},
-)
+_GPMIL = {"inducing": 64, "alpha": 1.0, "kl_weight": 0.2, "tolerance": 0.05}
+_ATTENTION = {"hidden": 64, "epochs": 5, "min_steps": 50, "dropout": 0.5}
 _FEW_BAGS, _FEW_INSTANCES = 256, 16384  # up to here Citation-kNN adds accuracy, and costs little
 _COHORT_BAGS, _COHORT_BAG_SIZE = 200, 32  # from here on, attention learns which instances to pass over
-_ATTENTION = {"name": "attention-mil", "settings": {"hidden": 64, "epochs": 8, "dropout": 0.5}}
+_CLEARLY_BELOW = 0.8
 
 
 @dataclass(eq=False, repr=False)
@@ -40,7 +38,8 @@ class Ensemble(Learner):
     Args:
         members: unfitted learners. For terms and classes, a small training set adds `CitationKNN` to the
             three defaults, and a cohort of slides adds a small `AttentionMIL`.
-        folds: for the members that have no leave-one-out prediction in closed form.
+        folds: for the members that have no leave-one-out prediction in closed form. By default three, or
+            two for a cohort of slides.
         weigh_sources: whether to learn how much each feature source counts, with groups kept apart.
         class_weight: as for every `Learner`. It weighs the calibration, and the members that take weights.
         standardize, seed, device, memory_budget: as for every `Learner`.
@@ -48,7 +47,7 @@ class Ensemble(Learner):
     Attributes:
         members_: the members, fitted on all bags.
         history_: that of the first member that iterates, which is also the one that a callback follows.
-        weights_: each member's share of the combined score.
+        weights_: each member's share of the combined score. It is zero for one that has nothing to add.
         source_weights_: each feature source's share of the variance, as a multiple of an equal share.
 
     >>> bags = [np.full((2, 1), value) for value in (0.0, 0.5, 1.0, 8.0, 8.5, 9.0)]
@@ -61,17 +60,14 @@ class Ensemble(Learner):
 
     members: Sequence[Learner] | None = None
     _: KW_ONLY
-    folds: int = 3
+    folds: int | None = None
     weigh_sources: bool = True
     class_weight: ClassWeight = None
 
-    def _unfitted_members(self, further: Sequence[Any] = ()) -> list[Any]:
+    def _unfitted_members(self, data: ScaledBags | None = None, task: Task | None = None) -> list[Any]:
         if self.members is None:
-            kinds: Sequence[Any] = (*_DEFAULT_MEMBERS, *further)
-            return [
-                LEARNERS.build(kind).set_params(seed=self.seed, standardize=self.standardize)
-                for kind in kinds
-            ]
+            shared = {"seed": self.seed, "standardize": self.standardize}
+            return [LEARNERS[name](**own, **shared) for name, own in _default_members(data, task).items()]
         given = self.members if isinstance(self.members, Sequence) else ()
         if not given or not all(isinstance(member, Learner) for member in given):
             raise InputError(f"members must be a list of one or more torchmil learners, got {self.members!r}")
@@ -93,12 +89,12 @@ class Ensemble(Learner):
         return frozenset().union(*options)
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor:
-        check_count("folds", self.folds, 2)
+        check_count("folds", self.folds, 2, optional=True)
         labels = y.cpu().numpy()
-        folds = calibration_folds(labels, groups, self.seed, self.folds)
+        folds = calibration_folds(labels, groups, self.seed, self.folds or (2 if _is_cohort(data) else 3))
         task = self.task.for_members()
-        members = self._unfitted_members([] if task.is_outcome else _further_members(data))
-        scores = []
+        members = self._unfitted_members(data, task)
+        scores: list[Tensor] = []
         training = self._training
         quiet = replace(self._training, callback=None)
         for member in members:
@@ -109,13 +105,13 @@ class Ensemble(Learner):
             if member.training_options() and not self.history_:
                 self.history_ = member.history_
                 training = quiet
-            scores.append(
-                member.cross_predict_terms(
+            if held_out is None and self._only_locates(member, data, y, scores):
+                held_out = torch.full_like(y, 0.5)
+            if held_out is None:
+                held_out = member.cross_predict_terms(
                     data.store, labels, groups, folds, task, self.source_weights_, quiet
                 )
-                if held_out is None
-                else held_out
-            )
+            scores.append(held_out)
             member.terms_ = [self.terms_[term] for term in self.learned_.tolist()]
         self.members_ = nn.ModuleList(members)
         self.kinds_ = [LEARNERS.describe(member) for member in members]
@@ -128,8 +124,19 @@ class Ensemble(Learner):
         calibrated = self.calibrator_.fit(
             self._evidence(scores), y, self.task, weights=self._label_weights(y)
         )
-        self.weights_ = self.calibrator_.shares
+        heard = self.calibrator_.shares * self.calibrator_.spread.isfinite()
+        self.weights_ = heard / heard.sum().clamp_min(1e-12)
         return calibrated
+
+    def _only_locates(self, member: Learner, data: ScaledBags, y: Tensor, scores: list[Tensor]) -> bool:
+        """Whether the default GPMIL has nothing to add to a cohort's terms, so that it needs no folds.
+
+        It has not if even its training loss is hardly below the set kernel's loss on unseen bags.
+        """
+        is_default_gpmil = self.members is None and type(member) is LEARNERS["gpmil"]
+        if not is_default_gpmil or self.task.is_outcome or not _is_cohort(data):
+            return False
+        return member.history_[-1]["loss"] > _CLEARLY_BELOW * float(log_loss(Terms(), scores[0], y))
 
     def _build_children(self, state: dict[str, Tensor]) -> None:
         given = list(self.members or ())
@@ -175,8 +182,9 @@ class Ensemble(Learner):
         return [i for i, member in enumerate(members) if member.models_instances] or list(range(len(members)))
 
     def _blend(self, scores: dict[int, Tensor]) -> Tensor:
-        total = torch.stack([score * self.weights_[i] for i, score in scores.items()]).sum(0)
-        mean = total / torch.stack([self.weights_[i] for i in scores]).sum()
+        shares = self.calibrator_.shares
+        total = torch.stack([score * shares[i] for i, score in scores.items()]).sum(0)
+        mean = total / torch.stack([shares[i] for i in scores]).sum()
         return mean if self.task.is_outcome else mean.clamp_max(1)
 
     def _score_instances(self, bags: Bags) -> Tensor:
@@ -194,8 +202,16 @@ class Ensemble(Learner):
         return probabilities, self._blend({i: answers[i][1] for i in locators})
 
 
-def _further_members(data: ScaledBags) -> list[Any]:
-    """Those that pay for terms and classes only at some sizes."""
-    if len(data) >= _COHORT_BAGS and data.total > _COHORT_BAG_SIZE * len(data):
-        return [_ATTENTION]
-    return [{"name": "citation-knn"}] if len(data) <= _FEW_BAGS and data.total <= _FEW_INSTANCES else []
+def _is_cohort(data: ScaledBags) -> bool:
+    return len(data) >= _COHORT_BAGS and data.total > _COHORT_BAG_SIZE * len(data)
+
+
+def _default_members(data: ScaledBags | None, task: Task | None) -> dict[str, dict[str, Any]]:
+    """Each one's settings, by its name. Some pay for terms and classes only, and only at some sizes."""
+    members: dict[str, dict[str, Any]] = {"set-kernel-gp": {}, "gpmil": _GPMIL, "linear-probe": {}}
+    if data is None or task is None or task.is_outcome:
+        return members
+    if _is_cohort(data):
+        return members | {"attention-mil": _ATTENTION}
+    is_small = len(data) <= _FEW_BAGS and data.total <= _FEW_INSTANCES
+    return members | {"citation-knn": {}} if is_small else members

@@ -27,8 +27,11 @@ from torchmil.tasks import Terms
 
 _DRAWS = 32  # posterior functions that predictions average over
 _WAVES = 256  # random Fourier features behind each
-# The starting length scale, in median distances, and the starting variance. An outcome is smoother.
-_START, _OUTCOME_START = (0.5, 10.0), (1.5, 4.0)
+# The starting length scale, in median distances, and the starting variance. An outcome is smoother. In
+# large bags, a wider kernel finds a rare kind of instance sooner, and needs fewer inducing points.
+_START, _LARGE_START, _OUTCOME_START = (0.5, 10.0), (1.0, 10.0), (1.5, 4.0)
+_INDUCING = 256
+_SMALL_BAG = 32  # instances on average
 _OUTCOME_CAUTION = 5  # an outcome is noisier than a term, so its prior counts this many times more
 _LIKELIHOODS = {"regression": GaussianLikelihood, "ordinal": GaussianLikelihood, "survival": HazardLikelihood}
 
@@ -45,7 +48,8 @@ class GPMIL(Learner):
     For an outcome, f is pooled by its plain mean, and the likelihood is Gaussian, or for survival Poisson.
 
     Args:
-        inducing: the number of inducing points. They start as k-means centres of the instances.
+        inducing: the number of inducing points. They start as k-means centres of the instances. By default
+            256. Bags of over 32 instances take 96 for one term, and 48 more for each further one.
         alpha: the sharpness of the pooling. The larger it is, the closer the pooling is to a maximum.
         size_correction: whether to pool by the mean of exp(alpha f) instead of the sum, so that a bag
             does not score higher merely for being large.
@@ -76,7 +80,7 @@ class GPMIL(Learner):
     models_instances = True
     learns_outcomes = True
 
-    inducing: int = 256
+    inducing: int | None = None
     alpha: float = 0.25
     size_correction: bool = True
     latents: int | None = None
@@ -92,17 +96,20 @@ class GPMIL(Learner):
         return frozenset({"validation", "callback", "checkpoint"})
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> None:
-        for name in ("inducing", "batch_size", "max_steps"):
+        check_count("inducing", self.inducing, optional=True)
+        for name in ("batch_size", "max_steps"):
             check_count(name, getattr(self, name))
         for name in ("kl_weight", "learning_rate", "tolerance"):
             check_positive(name, getattr(self, name))
         rng = np.random.default_rng(self.seed)
-        sample = data.rows(data.sample(max(4096, self.inducing), rng))
-        points = kmeans(sample, self.inducing, iterations=5, seed=self.seed, memory_budget=self._tile_budget)
+        large = data.total > _SMALL_BAG * len(data)
+        inducing = self.inducing or (min(_INDUCING, 48 * (y.shape[1] + 1)) if large else _INDUCING)
+        sample = data.rows(data.sample(max(4096, inducing), rng))
+        points = kmeans(sample, inducing, iterations=5, seed=self.seed, memory_budget=self._tile_budget)
         self.pooling_ = {"alpha": self.alpha, "size_correction": self.size_correction}
         self.likelihood_ = self._likelihood(samples=2).to(data.device)
         task = self.task if self.task.is_outcome else Terms()  # the likelihood takes classes as terms too
-        reach, variance = _OUTCOME_START if task.is_outcome else _START
+        reach, variance = _OUTCOME_START if task.is_outcome else _LARGE_START if large else _START
         self.gp_ = gp = InstanceGP(
             points,
             y.shape[1],

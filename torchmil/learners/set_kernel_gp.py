@@ -119,7 +119,9 @@ class SetKernelGP(Learner):
         self.summarized_ = bool(large if self.summarize is None else self.summarize)
         if self.summarized_:
             sample = data.rows(data.sample(64 * _LANDMARKS, np.random.default_rng(self.seed)))
-            self.landmarks_ = kmeans(sample, _LANDMARKS, seed=self.seed, memory_budget=self._tile_budget)
+            self.landmarks_ = kmeans(
+                sample, _LANDMARKS, iterations=5, seed=self.seed, memory_budget=self._tile_budget
+            )
             self.whitening_ = set_kernels.landmark_whitening(self.landmarks_)
             self.by_cosines_ = True
             summaries = data.per_bag(self._summaries, 4 * _LANDMARKS, dim=1)

@@ -40,6 +40,7 @@ class NeuralLearner(Learner):
 
     hidden: int = 128
     epochs: int = 30
+    min_steps: int | None = None
     batch_size: int = 32
     max_instances: int | None = BAG_CAP
     learning_rate: float = 2e-3
@@ -73,6 +74,7 @@ class NeuralLearner(Learner):
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor | None:
         check_count("epochs", self.epochs)
+        check_count("min_steps", self.min_steps, optional=True)
         check_count("batch_size", self.batch_size)
         check_count("max_instances", self.max_instances, optional=True)
         check_positive("learning_rate", self.learning_rate)
@@ -93,7 +95,7 @@ class NeuralLearner(Learner):
         batches = Minibatches(
             unit, y, self.batch_size, rng, self.max_instances, self.uses_coords(), self._label_weights(y)
         )
-        planned = max(_FEWEST_STEPS, self._steps(batches))
+        planned = max(self.min_steps or _FEWEST_STEPS, self._steps(batches))
         steps = min(planned, enough or planned)
         monitor = self._monitor(data, y)
         objective = _Objective(self.network_, partial(self._loss, generator=generator))

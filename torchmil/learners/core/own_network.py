@@ -29,7 +29,7 @@ class NetworkLearner(NeuralLearner):
         trained: if true, the weights stay as they are, and the network gets the features unscaled. ``fit``
             then learns only the thresholds, the masks and what is familiar.
         takes: "bags", "matrix" or "batch", for those three forms. By default, the first that works.
-        epochs, batch_size, max_instances, learning_rate, weight_decay: as in `AttentionMIL`.
+        epochs, min_steps, batch_size, max_instances, learning_rate, weight_decay: as in `AttentionMIL`.
         class_weight, standardize, seed, device, memory_budget: as for every `Learner`.
 
     >>> from torchmil.nn import BagPool
