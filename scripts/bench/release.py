@@ -1,5 +1,6 @@
 """The main job against the last release, which is taken from the git history, and the cost of compiling."""
 
+import compileall
 import os
 import shutil
 import subprocess
@@ -68,6 +69,8 @@ def _process(clock: Clock, source: Path, *arguments: object, **variables: str) -
 
 def _whole_processes(scratch: Path, clock: Clock) -> None:
     image = min((datasets.folder("corel1000") / "images").iterdir())
+    for source in (ROOT, scratch / "old"):  # as installing does
+        compileall.compile_dir(source / "torchmil", quiet=1)
 
     def annotate(source: Path, model: str, **variables: str) -> float:
         arguments = "annotate", scratch / f"{model}.safetensors", image, "--device", clock.device
