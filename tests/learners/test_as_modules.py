@@ -102,6 +102,25 @@ def test_layers_export_and_compile_with_bags(layer):
         torch.testing.assert_close(function(unseen), layer(unseen))
 
 
+class GaussianProcessHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gp = layers.InstanceGP(torch.eye(4), 2)
+        self.likelihood = layers.SoftmaxBagLikelihood()
+
+    def forward(self, bags):
+        mean, variance = self.gp.moments(self.gp.project(bags.instances, self.gp.whitening()))
+        return self.likelihood.logits((mean + variance).T, bags.sizes)
+
+
+def test_the_gaussian_process_exports_through_its_moments():
+    head, seen, unseen = GaussianProcessHead().eval(), Bags(TRAIN[:4]), Bags(NEW)
+    head.gp.variational_strategy._variational_distribution.variational_mean.data.normal_()
+    exported = torch.export.export(head, (seen,), dynamic_shapes=([FREE] * 2,)).module()
+    for function in (exported, torch.compile(head, fullgraph=True, backend="eager")):
+        torch.testing.assert_close(function(unseen), head(unseen))
+
+
 class MaxNetwork(nn.Module):
     """As people write them: one bag with a batch axis, and a tuple."""
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from bench import references
+from bench.neural import composed_slides
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import numpy, planted, quick, ragged
@@ -277,3 +278,16 @@ def test_the_set_kernel_turns_to_extremes_where_they_decide(device):
     bags[y == 1, rng.integers(40, size=(12, 1)), np.arange(12)[:, None]] = 1.3  # one high value per column
     model = SetKernelGP(device=device).fit(list(bags[:80]), y[:80])
     assert model.minimax_ > 0 and model.score(list(bags[80:]), y[80:]) > 0.9
+
+
+@pytest.mark.parametrize("votes", [False, True], ids=["plain to see", "a rare tile"])
+def test_on_a_cohort_gpmil_gets_folds_only_if_it_can_add_to_the_terms(votes, monkeypatch):
+    bags, y = composed_slides(200, 10 if votes else 6, 32, 1)
+    if not votes:
+        bags.instances[:, 0] += torch.from_numpy(2.0 * y).repeat_interleave(bags.sizes)
+    fits, fit = [], GPMIL._fit
+    monkeypatch.setattr(GPMIL, "_fit", lambda *given: fits.append(1) or fit(*given))
+    model = Ensemble().fit(bags, y)
+    assert (len(fits), bool(model.weights_[1] > 0)) == (3 if votes else 1, votes)
+    assert float(model.weights_.sum()) == pytest.approx(1)
+    assert model.instance_scores(bags[:1])[0].isfinite().all()

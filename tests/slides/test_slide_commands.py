@@ -14,10 +14,12 @@ from PIL import Image
 from samples import iou
 
 import torchmil
-from torchmil import Annotator, LinearProbe, NCut, Tiling
+from torchmil import Annotator, LinearProbe, NCut, Tiling, export
 from torchmil.bags.geometry import SlideGeometry
 from torchmil.bags.layouts import Tiles
+from torchmil.features.backbones import Backbone
 from torchmil.inputs import bag_by
+from torchmil.io import open_slide
 from torchmil.localization.outlines import outlines
 from torchmil.localization.slide_maps import Blend, map_tiles
 from torchmil.report import Report
@@ -227,6 +229,23 @@ def test_the_viewer_pans_zooms_and_switches_terms_without_a_network(slide_model,
         page.click(".leaflet-control-zoom-in")
         page.wait_for_function(f"document.querySelector('.cells').width > {1.9 * whole['width']}")
         assert not problems
+
+
+def test_an_export_with_tiles_answers_as_the_model_does(cohort, tmp_path):
+    settings = {"name": "torchvision:tiny", "library": "torchvision", "size": 32, "stride": 8, "fixed": False}
+    settings |= {"mean": [0.5] * 3, "std": [0.25] * 3, "interpolation": "bilinear"}
+    backbone = Backbone(torch.nn.Conv2d(3, 4, 8, 8), settings)
+    model = Annotator(
+        features=backbone, learner=LinearProbe(), tiling=Tiling(2, 32), mask_steps=0, device="cpu"
+    )
+    model.fit(cohort / "train", cohort / "labels.csv")
+    export(model, tmp_path / "m.pt2", tiles=True)
+    (result,) = model.annotate([cohort / "new" / "1.tif"])
+    with open_slide(cohort / "new" / "1.tif") as slide:
+        tiles = torch.stack([slide.read(x, y, 32, 32, 2.0) for x, y in result.coords])
+    confidences, scores = torch.export.load(tmp_path / "m.pt2").module()(tiles)
+    assert float(confidences[-1]) == pytest.approx(result.scores["lesion"], abs=0.02)
+    assert len(scores) == len(tiles)
 
 
 @pytest.fixture
