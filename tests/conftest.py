@@ -1,6 +1,7 @@
 """Fixtures that several folders of tests share."""
 
 import csv
+import shutil
 import socket
 import subprocess
 import sys
@@ -53,6 +54,36 @@ def torchrun():
         return done.stdout
 
     return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if program is None:
+        pytest.skip("no Chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def visit(browser):
+    """Open a report. The test fails if a script does, or if the page asks the network for anything."""
+    page = browser.new_page(viewport={"width": 1280, "height": 800})
+    page.set_default_timeout(20_000)
+    problems = []
+    page.on("pageerror", problems.append)
+    page.on("requestfailed", lambda sent: "ABORTED" in sent.failure or problems.append(sent.url))
+    page.on("request", lambda sent: sent.url.startswith(("data:", "file:")) or problems.append(sent.url))
+
+    def go(path, view=""):
+        page.goto(path.as_uri() + view)
+        return page
+
+    yield go
+    assert not problems and page.evaluate("window.hit") is None
+    page.close()
 
 
 @pytest.fixture(scope="session")

@@ -4,16 +4,16 @@ import colorsys
 
 Color = tuple[int, int, int]
 
-# The first ones are far from pink, purple and blue, so they stand out on H&E.
+# The first ones stand out on H&E. None is green, which would read as healthy on a tumour.
 _FIRST = (
     (255, 221, 0),
-    (0, 200, 83),
+    (0, 229, 255),
     (255, 109, 0),
-    (190, 255, 130),
+    (40, 90, 255),
     (140, 95, 30),
-    (0, 110, 70),
     (230, 20, 20),
-    (150, 150, 0),
+    (255, 240, 190),
+    (0, 115, 150),
 )
 HEAT = ((0, 0, 4), (87, 16, 110), (188, 55, 84), (249, 142, 9), (252, 255, 164))  # evenly spaced, 0 to 1
 SIGNED = ((20, 70, 190), (110, 165, 230), (240, 240, 240), (245, 140, 100), (200, 20, 30))  # lowers to raises

@@ -23,6 +23,7 @@ from torchmil.features.region_features import PRESETS
 from torchmil.functional import average_hausdorff, prototype_distance
 from torchmil.kernels.color import rgb_to_luv
 from torchmil.learners.core.boosting import bin_columns, boost, quantile_edges
+from torchmil.segmentation.ncut import default_cut
 
 COLUMNS = ("Stage", "Ours", "Peer", "Its time", "Ratio", "Floor", "Ops", "Host reads", "Peak MiB")
 
@@ -85,6 +86,13 @@ def _cuts(clock: Clock, skimage_seconds: float) -> Iterator[Stage]:
         others,
         len(images),
         len(images) * (384**3 / 3 + 8 * 24 * 384**2),  # the Cholesky factor and the solves
+    )
+    yield Stage(
+        "The default model's cut",
+        partial(default_cut(), images),
+        images.numel() * 11 / 3,
+        {"scikit-image": lambda: skimage_seconds},
+        len(images),
     )
     arpack = partial(clock.median_over, partial(peers.spectral_cut, solver="arpack"), graphs)
     yield Stage(

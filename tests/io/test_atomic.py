@@ -65,8 +65,6 @@ def test_a_name_that_ends_in_a_slash_is_no_file(tmp_path, ending):
         "compare images --out",
         "annotate model images --out",
         "annotate model images --instances",
-        "annotate model images --report",
-        "evaluate model images --report",
     ],
 )
 def test_no_command_writes_a_file_for_a_folder(tmp_path, capsys, command):

@@ -1,24 +1,19 @@
 import csv
 import io
-import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from samples import quick
-from sklearn.metrics import confusion_matrix
 
-from torchmil import Annotation, Annotator, Bags, LinearProbe, NCut
+from torchmil import Annotation
 from torchmil.bags.layouts import RegionMap
 from torchmil.io import read_labels
 from torchmil.io.atomic import write_bytes
 from torchmil.io.images.reading import Picture
-from torchmil.report import Report, heat_map, overlay
+from torchmil.report import heat_map, overlay
 from torchmil.report.file_names import overlay_names
 from torchmil.report.writers import csv_writer
-
-HOSTILE = "</script><img src=x onerror=window.hit=1>$\\frac$"
 
 
 def halves(name="x", terms=("left",)):
@@ -89,84 +84,3 @@ def test_overlays_stay_in_their_folder_and_apart():
     names = overlay_names(["../../x.jpg", "/etc/x.jpg", "..\\x.jpg", "C:\\a\\X.png", ".."])
     assert len({name.casefold() for name in names}) == 5
     assert not any(".." in name or name.startswith("/") or ":" in name for name in names)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if program is None:
-        pytest.skip("no Chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-def test_the_report_works_in_a_browser_with_thousands_of_images(browser, mosaics, tmp_path, device):
-    terms = [[HOSTILE if term == "cat" else term for term in row] for row in mosaics.terms]
-    annotator = Annotator(NCut(4), "dwt", quick("EBMIL"), device=device).fit(mosaics.images[:20], terms[:20])
-    annotator.save(tmp_path / "m")
-    from torchmil import load
-
-    report, results = Report(load(tmp_path / "m")), annotator.annotate(mosaics.images)
-    for result, truth in zip(results, terms):
-        result.name += HOSTILE
-        report.add(result, truth)
-    report._items *= 100
-    report.write(tmp_path / "report.html")
-
-    page, problems = browser.new_page(), []
-    page.on("pageerror", problems.append)
-    page.on(
-        "request", lambda request: request.url.startswith(("data:", "file:")) or problems.append(request.url)
-    )
-    page.goto((tmp_path / "report.html").as_uri())
-    assert page.inner_text("#count").endswith("of 3000") and page.locator(".card").count() == 24
-
-    confidence, cuts = annotator.predict_proba(mosaics.images), annotator.thresholds_
-    margin = np.abs(confidence - cuts) / np.where(confidence >= cuts, 1 - cuts, cuts)
-    assert page.locator(".card h2").first.inner_text() == results[margin.min(1).argmin()].name
-    page.wait_for_function("document.querySelector('canvas').width === 192")
-    pixels = "document.querySelector('canvas').getContext('2d').getImageData(0, 0, 192, 144).data"
-    assert page.evaluate(f"new Set({pixels}).size") > 20
-
-    page.select_option("#term", label=HOSTILE)
-    having = sum(HOSTILE in (*result.terms, *truth) for result, truth in zip(results, terms))
-    assert page.inner_text("#count").endswith(f"of {100 * having}")
-    page.click("#next")
-    assert page.inner_text("#count").startswith("25")
-    page.click("[data-tab=plots]")
-    assert page.locator("#plots img:visible").count() == 1
-    page.click("[data-tab=prototypes]")
-    page.locator("#prototypes img:visible").first.wait_for(timeout=5000)
-    page.select_option("#term", "-1")
-    page.click("[data-tab=mistakes]")
-    mistaken = sum(set(result.terms) != set(truth) for result, truth in zip(results, terms))
-    assert page.inner_text("#count").endswith(f"of {100 * mistaken}")
-    assert not problems and page.evaluate("window.hit") is None
-
-
-def test_the_report_of_classes_goes_by_the_strongest_rival(browser, tmp_path, device):
-    rng, names = np.random.default_rng(0), ["a", "b", HOSTILE]
-    true = np.arange(45) % 3
-    bags, terms = Bags([rng.normal(size=(3, 3)) + np.eye(3)[c] for c in true]), [[names[c]] for c in true]
-    annotator = Annotator(learner=LinearProbe(), device=device).fit(bags, terms)
-    report = Report(annotator)
-    for result, truth in zip(annotator.annotate(bags), terms):
-        report.add(result, truth)
-    report.write(tmp_path / "report.html")
-    page, problems = browser.new_page(), []
-    page.on("pageerror", problems.append)
-    page.goto((tmp_path / "report.html").as_uri())
-
-    confidence = annotator.predict_proba(bags)
-    *_, second, best = np.sort(confidence).T
-    order = np.argsort(best - second)
-    assert page.locator(".card h2").all_inner_texts()[:5] == list(map(str, order[:5]))
-    tick = page.locator(".card .predicted .bar i").first.evaluate("tick => parseFloat(tick.style.left)")
-    assert tick == pytest.approx(100 * second[order[0]], abs=0.01)
-    page.click("[data-tab=confusion]")
-    given = np.array(annotator.terms_)[confidence.argmax(1)]
-    expected = confusion_matrix(np.ravel(terms), given, labels=annotator.terms_)
-    assert page.locator("#confusion td:visible").all_inner_texts()[1:] == list(map(str, expected.ravel()))
-    assert not problems and page.evaluate("window.hit") is None

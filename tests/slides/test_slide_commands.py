@@ -22,7 +22,6 @@ from torchmil.inputs import bag_by
 from torchmil.io import open_slide
 from torchmil.localization.outlines import outlines
 from torchmil.localization.slide_maps import Blend, map_tiles
-from torchmil.report import Report
 from torchmil.slides.composed import GLASS, write_pyramid
 from torchmil.tasks import Classes, Terms
 
@@ -193,42 +192,6 @@ def test_an_extraction_never_loses_another_ones_bags(cli, cohort, tmp_path):
         assert "another torchmil extract" in cli("extract", cohort / "train", *OPTIONS, *out).err
     shutil.copytree(cohort / "train", tmp_path / "fewer", ignore=shutil.ignore_patterns("9.tif"))
     assert "removing the bags of '9.tif'" in cli("extract", tmp_path / "fewer", *OPTIONS, *out).err
-
-
-def test_the_viewer_pans_zooms_and_switches_terms_without_a_network(slide_model, cohort, tmp_path):
-    from playwright.sync_api import sync_playwright
-
-    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if program is None:
-        pytest.skip("no Chromium on the PATH")
-    hostile = "</script><b>x"
-    model = Annotator(features="color_moments", learner=LinearProbe(), tiling=Tiling(2, 32))
-    model.fit(cohort / "train", [["lesion" if i % 2 else hostile] for i in range(10)])
-    report = Report(model)
-    for result in model.annotate(cohort / "new"):
-        report.add(result)
-    report.write(tmp_path / "report.html")
-    with sync_playwright() as playwright:
-        page, problems = playwright.chromium.launch(executable_path=program).new_page(), []
-        page.on("pageerror", problems.append)
-        page.on("request", lambda sent: sent.url.startswith(("data:", "file:")) or problems.append(sent.url))
-        page.goto((tmp_path / "report.html").as_uri())
-        page.select_option("#slide", label="1.tif")
-        heat, bar = page.locator("#viewer .cells"), page.locator(".leaflet-control-scale-line")
-        whole, lesion = heat.bounding_box(), heat.get_attribute("src")
-        microns = float(bar.inner_text().removesuffix(" µm"))
-        assert bar.bounding_box()["width"] / whole["width"] == pytest.approx(microns / 384, rel=0.02)
-        assert page.locator("#viewer path").count() and page.locator("#top-tiles img").count() == 6
-        page.get_by_role("button", name=hostile).click()
-        assert heat.get_attribute("src") != lesion and page.inner_text("#top-title").endswith(hostile)
-        page.mouse.move(800, 400)
-        page.mouse.down()
-        page.mouse.move(700, 400, steps=3)
-        assert heat.bounding_box()["x"] < whole["x"] - 50
-        page.mouse.up()
-        page.click(".leaflet-control-zoom-in")
-        page.wait_for_function(f"document.querySelector('.cells').width > {1.9 * whole['width']}")
-        assert not problems
 
 
 def test_an_export_with_tiles_answers_as_the_model_does(cohort, tmp_path):

@@ -11,7 +11,7 @@ from torchmil.cli.options import (
     InputOptions,
     Lesion,
     ModelFile,
-    ReportFile,
+    ReportPath,
     Seed,
     Sensitivity,
     TopK,
@@ -32,7 +32,7 @@ def annotate(
     masks: Annotated[Path | None, Option(help="A folder for a palette PNG of each image's terms.")] = None,
     outlines: Annotated[Path | None, Option(help="A folder for each image's outlines, for QuPath.")] = None,
     areas: Annotated[bool, Option("--areas", help="Add each term's share of the image.")] = False,
-    report: ReportFile = None,
+    report: ReportPath = None,
     instances: Annotated[
         Path | None, file_option("A CSV of every instance's scores and coordinates.")
     ] = None,
@@ -51,18 +51,19 @@ def annotate(
 ) -> None:
     """Give new images their terms, or their number, grade or risk. Also runs under torchrun."""
     from torchmil.cli.opening import load_model, placing, set_up, warn_of_no_effect
-    from torchmil.cli.outputs import Failures, check_outputs, check_suffix
+    from torchmil.cli.outputs import Failures, check_outputs, check_suffix, warn_if_among_images
+    from torchmil.cli.reporting import new_report, report_page
     from torchmil.cli.tables import covariate_names, open_with_covariates
     from torchmil.io import check_writable
     from torchmil.jobs.annotate import Outputs, write_annotations
     from torchmil.runtime.ranks import join_ranks
 
     check_suffix(out, ".csv", ".jsonl")
-    check_outputs([out, instances, report], model, *inputs.paths)
+    check_outputs([out, instances, report_page(report, inputs)], model, *inputs.paths)
     for folder in filter(None, (overlays, masks, outlines)):
         check_writable(folder, folder=True)
-        if folder != outlines and any(path.resolve() in folder.resolve().parents for path in inputs.images):
-            say(f"warning: {folder} lies among the images, so later runs will read its pictures too")
+        if folder != outlines:
+            warn_if_among_images(folder, inputs.images)
     if full_size and overlays is None:
         warn_of_no_effect(["--full-size"], "without --overlays DIR")
     if seed:
@@ -78,10 +79,11 @@ def annotate(
             )
         failures = Failures(quiet=ranks.rank > 0)
         on_error = failures if len(source) > 1 else reraise
+        page = new_report(annotator, model, inputs, coverage)
         done = write_annotations(
-            annotator, source, outputs, ranks, on_error, coverage, _times(times), covariates
+            annotator, source, outputs, ranks, on_error, coverage, _times(times), covariates, page, say
         )
-    written = [str(path) for path in vars(outputs).values() if isinstance(path, Path)]
+    written = [str(path) for path in vars(outputs).values() if isinstance(path, Path | str)]
     if ranks.rank == 0 and written:
         say(f"Annotated {done} of {len(source)}; wrote {', '.join(written)}")
     failures.finish()

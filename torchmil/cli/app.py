@@ -16,7 +16,7 @@ from typer import Option
 
 from torchmil.cli import annotate, compare, demo, evaluate, export, extract, fit, preview, suggest
 from torchmil.cli.groups import with_groups
-from torchmil.cli.printing import say
+from torchmil.cli.printing import NOTES, say
 from torchmil.errors import InputError, one_line
 from torchmil.version import __version__
 
@@ -69,6 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. A user's mistake is one line on stderr, and exit status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # any term prints in any locale, and piped CSV is UTF-8
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+    NOTES.clear()
     # A polite kill unwinds like Ctrl-C, so that partial files are removed.
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:

@@ -52,7 +52,9 @@ def demo(
         hint = f"See which region earned each term: {outputs.overlays} and {out / 'report.html'}"
     annotator.fit(train, out / "train.csv").save(out / "model.safetensors")
     page = Report(annotator, f"torchmil demo: composed {'slides' if slides else 'mosaics'}")
-    print_scores(assess(annotator, test, read_labels(out / "test.csv"), masks, None, page.add))
+    print_scores(
+        assess(annotator, test, read_labels(out / "test.csv"), masks, None, page.add, observes_masks=True)
+    )
     page.write(out / "report.html")
     write_annotations(annotator, test, outputs, ranks, reraise)
     print("\n" + plain(hint))

@@ -16,12 +16,12 @@ from torchmil.cli.options import (
     Lesion,
     MaskValues,
     ModelFile,
-    ReportFile,
+    ReportPath,
     Seed,
     Sensitivity,
     TopK,
 )
-from torchmil.cli.printing import print_json
+from torchmil.cli.printing import print_json, say
 from torchmil.cli.scores import print_scores
 from torchmil.errors import InputError
 
@@ -41,7 +41,7 @@ def evaluate(
     by: By = None,
     kaplan_meier: Curves = None,
     as_json: Json = False,
-    report: ReportFile = None,
+    report: ReportPath = None,
     device: Device = "auto",
     seed: Seed = 0,
 ) -> None:
@@ -49,13 +49,13 @@ def evaluate(
     from torchmil.annotator.estimator import model_of
     from torchmil.cli.opening import load_model, placing, set_up, warn_of_no_effect
     from torchmil.cli.outputs import Failures, check_curves, check_outputs, write_curves
+    from torchmil.cli.reporting import new_report, report_page
     from torchmil.cli.tables import covariate_names, groups_of, open_labelled
     from torchmil.evaluation.assessment import assess
-    from torchmil.report import Report
 
     if mask_values and not masks:
         raise InputError("--masks and --mask-values go together")
-    check_outputs([report, kaplan_meier], model, mask_values, *inputs.paths)
+    check_outputs([report_page(report, inputs), kaplan_meier], model, mask_values, *inputs.paths)
     annotator = load_model(model)
     check_curves(kaplan_meier, annotator.task_)
     covariate_names(annotator, inputs)
@@ -63,7 +63,7 @@ def evaluate(
     set_up(annotator, source, inputs, device, top_k, lesion, sensitivity)
     if not (masks or report):
         warn_of_no_effect(placing(source, inputs), "without --masks DIR or --report FILE")
-    page = Report(annotator)
+    page = new_report(annotator, model, inputs, coverage)
     failures = Failures()
     scores = assess(
         annotator,
@@ -76,9 +76,10 @@ def evaluate(
         coverage=coverage,
         seed=seed,
         by=by,
+        observes_masks=True,
     )
     (print_json if as_json else print_scores)(scores)
     if report:
-        page.write(report, scores)
+        page.write(report, scores, announce=say)
     write_curves(kaplan_meier, scores)
     failures.finish()

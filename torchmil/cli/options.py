@@ -191,7 +191,12 @@ By = Annotated[str | None, _column("Also score each value of this column on its 
 Curves = Annotated[
     Path | None, file_option("For survival: draw the risk groups' curves as a .png, .pdf or .svg file.")
 ]
-ReportFile = Annotated[Path | None, file_option("Write a self-contained HTML report to this file.")]
+ReportPath = Annotated[
+    str | None,  # since a Path would drop the slash
+    Option(
+        metavar="FILE|DIR/", help="An HTML report: one file, or a folder in which slides zoom to the cells."
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON, not a table.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Seed = Annotated[

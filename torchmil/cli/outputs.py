@@ -41,6 +41,11 @@ def check_outputs(outputs: Sequence[Path | None], *used: Path | None) -> None:
         check_writable(path)
 
 
+def warn_if_among_images(folder: Path, images: Sequence[Path]) -> None:
+    if any(path.resolve() in folder.resolve().parents for path in images):
+        say(f"warning: {folder} lies among the images, so later runs will read its pictures too")
+
+
 def check_suffix(out: Path | None, *suffixes: str) -> None:
     """A name without a suffix passes, as that of a pipe must."""
     if out is not None and out.suffix.lower() not in (*suffixes, ""):

@@ -5,6 +5,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+NOTES: list[str] = []
+"""The warnings and errors that the running command has said, for its report."""
+
 
 def plain(text: str) -> str:
     """One line, in which no character of a user's can steer the terminal."""
@@ -12,6 +15,8 @@ def plain(text: str) -> str:
 
 
 def say(message: str) -> None:
+    if message.startswith(("warning: ", "error: ")):
+        NOTES.append(plain(message.removeprefix("warning: ")))
     print(plain(message), file=sys.stderr)
 
 

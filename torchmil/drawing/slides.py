@@ -1,6 +1,7 @@
 """Draw a slide's terms on it."""
 
 import math
+import textwrap
 import warnings
 from typing import Any
 
@@ -14,6 +15,7 @@ from torchmil.localization.slide_maps import SlideMap, reopened
 from torchmil.slides.slide import Slide
 
 _MOST_PANELS = 5
+_LETTERS_PER_INCH = 10  # of a title
 _LARGEST_SIDE = 2048  # for a picture at the slide's "own size"
 
 
@@ -47,7 +49,7 @@ def slide_panels(found: SlideMap, caption: Caption, terms: list[str | None], sid
     rows = -(-len(terms) // columns)
     aspect = np.clip(picture.height / picture.width, 0.3, 1.6)
     width = 6 * min(1, 1 / aspect)
-    figure = Figure(((width + 0.7) * columns, (width * aspect + 0.4) * rows), side / 6, layout="constrained")
+    figure = Figure(((width + 0.7) * columns, (width * aspect + 0.6) * rows), side / 6, layout="constrained")
     for i, term in enumerate(terms, 1):
         axes = figure.add_subplot(rows, columns, i)
         axes.imshow(picture if term is None else picture.convert("L").convert("RGB"))
@@ -55,7 +57,7 @@ def slide_panels(found: SlideMap, caption: Caption, terms: list[str | None], sid
             title = _outlines(axes, found, caption, picture)
         else:
             title = _heat(axes, found, caption, term, picture)
-        axes.set_title(title, parse_math=False, fontsize=11)
+        axes.set_title(textwrap.fill(title, round(_LETTERS_PER_INCH * width)), parse_math=False, fontsize=11)
         axes.set(xticks=[], yticks=[])
         _scale_bar(axes, found, picture.width)
     canvas = FigureCanvasAgg(figure)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from torchmil.annotation import Annotation
 from torchmil.annotator import Annotator
 from torchmil.annotator.deciding import verdicts
 from torchmil.annotator.estimator import prepare_labelled
@@ -31,16 +30,18 @@ def assess(
     labels: Labels,
     masks: tuple[Path, Path | None] | None,
     on_error: OnError | None,
-    observe: Callable[[Annotation, np.ndarray], None] | None = None,
+    observe: Callable[..., None] | None = None,
     *,
     groups: Any = None,
     coverage: float | None = None,
     seed: int = 0,
     by: str | None = None,
+    observes_masks: bool = False,
 ) -> dict[str, Any]:
     """What `summarize` gives, and `MaskScorer` too if ``masks`` has a folder and its table of values.
 
-    ``observe`` sees each annotation with its true labels. ``groups`` has one name per row of ``labels``.
+    ``observe`` sees each annotation with its true labels; with ``observes_masks`` also its true mask, as
+    `Report.add` takes it. ``groups`` has one name per row of ``labels``.
     With ``coverage``, the sets that promise it are scored too. ``by`` is a column of the labels.
     """
     source, predictor, labelled = prepare_labelled(annotator, images, labels, groups)
@@ -66,9 +67,14 @@ def assess(
         seen.append(annotation.seen_in_training)
         if annotation.unfamiliar:
             unfamiliar.append(annotation.name)
+        outlined = []
         for part in (annotation.parts or [annotation]) if masks else ():
-            scorer.add(part, true_masks.read(part), None if annotation.parts else truth[position])
-        if observe is not None:
+            values = true_masks.read(part)
+            scorer.add(part, values, None if annotation.parts else truth[position])
+            outlined.append(np.where(np.isin(values, range(len(terms))), values, -1))
+        if observe is not None and observes_masks and outlined:
+            observe(annotation, truth[position], outlined if annotation.parts else outlined[0])
+        elif observe is not None:
             observe(annotation, truth[position])
     read = labelled.only(list(confidences))
     warn_of_unfamiliar(unfamiliar, len(confidences))

@@ -2,9 +2,10 @@
 
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from torchmil.annotator import Annotator
 from torchmil.annotator.estimator import prepare
 from torchmil.annotator.predicting import warn_of_unfamiliar
 from torchmil.errors import InputError, OnError, listing
+from torchmil.io.atomic import PathLike
 from torchmil.report.html_report import Report
 from torchmil.report.image_files import ImageFiles
 from torchmil.report.writers import (
@@ -38,7 +40,7 @@ class Outputs:
     predictions: Path | None = None
     instances: Path | None = None
     overlays: Path | None = None
-    report: Path | None = None
+    report: PathLike | None = None
     masks: Path | None = None
     outlines: Path | None = None
     areas: bool = False  # whether the predictions have each term's share of the image
@@ -66,16 +68,20 @@ def write_annotations(
     coverage: float | None = None,
     times: Sequence[float] = (),
     covariates: Any = None,
+    report: Report | None = None,
+    announce: Callable[[str], object] = print,
 ) -> int:
     """Returns how many were annotated. Each rank draws its own overlays; rank 0 writes the rest.
 
     With ``coverage``, the predictions have each image's set, and with ``times`` its survival. An overlay
-    that cannot be written raises its error only after everything else is saved.
+    that cannot be written raises its error only after everything else is saved. ``report`` is the one to
+    fill, and ``announce`` is told its size.
     """
     source, predictor = prepare(annotator, images, covariates)
     predictor.ask_for(coverage, times)
     answer = list(predictor.answer_columns(np.zeros((0, 1))))
     coverage = None if answer else coverage  # an outcome's intervals are among its answer
+    report = report or Report(annotator, coverage=coverage)
     folders = {"overlays": outputs.overlays, "masks": outputs.masks, "outlines": outputs.outlines}
     files = ImageFiles(source.parts, folders, outputs.overlay_side)
     if outputs.areas and not source.has_places():
@@ -122,6 +128,8 @@ def write_annotations(
             for write in writers:
                 for result in results:
                     write(result)
+            for result in results if outputs.report else ():
+                report.add(result)
             done += len(results)
             bar.update(len(results) + len(failures))
         if not ranks.first(lambda: done):
@@ -141,6 +149,11 @@ def write_annotations(
         )
     if leader:
         files.write_values(annotator.terms_)
+    if outputs.report:
+        of_ranks = ranks.everyone(lambda: list(report.notes))
+        report.notes += [*chain.from_iterable(of_ranks[1:]), *map(str, errors)]
+    if outputs.report and leader:
+        report.write(outputs.report, announce=announce)
     if errors and leader:
         raise InputError(
             f"{errors[0]}; {len(errors)} of the files for {done} images are missing, and all else is saved"
@@ -151,11 +164,11 @@ def write_annotations(
 def _for_rank_zero(result: Annotation, outputs: Outputs) -> Annotation:
     """Only what the tables and the report need, since masks and pictures would be most of what travels."""
     parts = tuple(_for_rank_zero(part, outputs) for part in result.parts) if outputs.report else ()
-    light = replace(result, located=None, parts=parts)
+    light = replace(result, parts=parts)
     if not outputs.report:
-        light = replace(light, layout=None, source=None, swept=None)
+        light = replace(light, located=None, layout=None, source=None, swept=None)
     elif result.slide_map is not None:
-        light = replace(light, swept=result.slide_map)
+        light = replace(light, located=None, swept=result.slide_map)
     if outputs.show_masks:
         light.not_outlined = [] if result.unfamiliar else result.not_outlined
     if outputs.areas:
@@ -175,7 +188,6 @@ def _writers(
         return
     terms = annotator.terms_
     path = outputs.predictions
-    report = Report(annotator)
     with ExitStack() as stack:
         file = sys.stdout if path is None else stack.enter_context(text_file(path))
         if path and path.suffix.lower() == ".jsonl":
@@ -186,6 +198,4 @@ def _writers(
             writers = [csv_writer(file, terms, set_of, outputs.areas, mm2)]
         if outputs.instances:
             writers.append(instance_writer(stack.enter_context(text_file(outputs.instances)), terms))
-        yield [*writers, report.add] if outputs.report else writers
-    if outputs.report:
-        report.write(outputs.report)
+        yield writers

@@ -1,46 +1,52 @@
-"""One self-contained HTML file of results."""
+"""A page of results that needs no server and no network."""
 
-import base64
-import io
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from torchmil.annotation import Annotation
 from torchmil.annotator import Annotator
-from torchmil.annotator.deciding import verdicts
 from torchmil.annotator.estimator import model_of
-from torchmil.bags.layouts import RegionMap
-from torchmil.colors import HEAT, SIGNED
-from torchmil.drawing.captions import answer_text
-from torchmil.errors import InputError
-from torchmil.evaluation.summary import summarize
+from torchmil.colors import HEAT, SIGNED, term_color
+from torchmil.features.region_features import PRESETS
 from torchmil.io.atomic import PathLike, atomic_path
 from torchmil.io.images.pixels import encode
-from torchmil.io.labels import Labels
+from torchmil.measures.names import HEADINGS
 from torchmil.report.curves import training_curves
-from torchmil.report.outcome_plots import kaplan_meier, predicted_against_true
-from torchmil.report.plots import TermPlots
-from torchmil.report.slides import describe_slide, leaflet_files
+from torchmil.report.page.destinations import (
+    Folder,
+    OneFile,
+    check_destination,
+    data_address,
+    is_folder,
+    new_folder,
+    page_of,
+    size_text,
+)
+from torchmil.report.page.entries import Entry, entry_of, mapped_terms, truth_row
+from torchmil.report.page.pictures import Kept, Spool
+from torchmil.report.page.pyramid import SIDE, Pyramid
+from torchmil.report.page.results import Scores, results
+from torchmil.report.page.views import view_of
+from torchmil.runtime.progress import progress_bar
+from torchmil.version import __version__
 
-_SIDE = 192
-_TOP_INSTANCES = 5
-
-
-def _base64(content: bytes) -> str:
-    return base64.b64encode(content).decode()
+_LEAFLET = {"js": "leaflet.js", "css": "leaflet.css", "licence": "LICENSE"}
 
 
 class Report:
-    """Collects annotations, and writes a page to browse them in.
-
-    Each image costs a thumbnail and a map of its regions. The browser paints the heat maps from
-    those, a page at a time, so thousands of images stay usable.
+    """Collects annotations, and writes a page to review them in.
 
     Args:
         annotator: the fitted model that made the annotations.
         title: the page's heading.
+        about: facts for the page's head, such as ``{"Data": "biopsies"}``. It adds the date and the version.
+        notes: the warnings of the run. The list is read when the page is written, so it may still grow.
+        coverage: adds each input's set of terms with this guarantee.
 
     Example::
 
@@ -50,176 +56,164 @@ class Report:
         report.write("report.html")
     """
 
-    def __init__(self, annotator: Annotator, title: str = "torchmil report") -> None:
+    def __init__(
+        self,
+        annotator: Annotator,
+        title: str = "torchmil report",
+        *,
+        about: Mapping[str, Any] | None = None,
+        notes: list[str] | None = None,
+        coverage: float | None = None,
+    ) -> None:
         self.annotator = annotator
         self.title = title
-        self._items: list[dict[str, Any]] = []
-        self._slides = 0
+        self.about = dict(about or {})
+        self.notes = [] if notes is None else notes
+        self.coverage = coverage
+        self._spool = Spool()
+        self._items: list[Entry] = []  # one for each file, so several for a patient
+        self._confidences: list[list[float]] = []  # one for each input
         self._labelled: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
-    def add(self, annotation: Annotation, truth: Any = None) -> None:
-        """Add one image.
+    def add(self, annotation: Annotation, truth: Any = None, true_mask: Any = None) -> None:
+        """Add one image, slide or patient.
 
         Args:
             annotation: what the annotator said about it.
             truth: its true terms, or its ``(terms,)`` row of 1, 0 and NaN in the order of ``terms_``.
                 For an outcome, its number, its grade's position, or its time and event.
                 With it, the page has scores, plots and the worst mistakes.
+            true_mask: like its ``mask``, at any size. For a patient, a list with one for each of its parts.
         """
-        terms = self.annotator.terms_
-        confidence = np.array(list(annotation.scores.values()))
-        item: dict[str, Any] = {
-            "name": annotation.name,
-            "scores": [float(f"{value:.5g}") for value in confidence],
-            "terms": [terms.index(term) for term in annotation.terms],
-        }
-        if annotation.answer:
-            item["answer"] = answer_text(annotation.answer)
-        if truth is not None and annotation.answer:
-            row = np.atleast_1d(np.asarray(truth, dtype=float))
-            item["answer"] += self._truth_text(row)
-            self._labelled.append((row, confidence, np.ones(1, bool)))
-        elif truth is not None:
-            named = all(isinstance(term, str) for term in truth)
-            row = np.isin(terms, list(truth)).astype(float) if named else np.asarray(truth, dtype=float)
-            if row.shape != (len(terms),):
-                raise InputError(f"truth must be a list of terms, or a row of {len(terms)} marks")
-            item["truth"] = "".join("?" if np.isnan(value) else str(int(value)) for value in row)
-            self._labelled.append((row, confidence, np.isin(terms, annotation.terms)))
-        drawn = [part for part in annotation.parts if part.layout is not None]
-        for part in drawn:  # a patient gets a card for each file
-            self._items.append(item | {"name": f"{annotation.name}: {part.name}"} | self._shown(part))
-        if not drawn:
-            self._items.append(item | self._shown(annotation))
-
-    def _truth_text(self, row: np.ndarray) -> str:
-        grades = model_of(self.annotator).kind.classes
-        if np.isnan(row).any():
-            return ""
-        if len(row) == 2:
-            return f"; {'event' if row[1] else 'censored'} at {row[0]:g}"
-        return f"; truly {f'{row[0]:g}' if grades is None else grades[int(row[0])]}"
-
-    def _outcome_results(self, scores: dict[str, Any] | None) -> dict[str, Any]:
-        truth, values, _ = map(np.stack, zip(*self._labelled))
         model = model_of(self.annotator)
-        task = model.kind
-        grades = [] if task.classes is None else task.classes.tolist()
-        labels = Labels([""] * len(truth), [""] * truth.shape[1], truth, task=task.name, grades=grades)
-        scores = scores or summarize(labels, values, model.terms, verdicts(model, values), task=task)
-        if "confusion_matrix" in scores:
-            return scores
-        figure = kaplan_meier(scores) if "risk_groups" in scores else predicted_against_true(truth, values)
-        picture = io.BytesIO()
-        figure.savefig(picture, format="png", dpi=110)
-        return scores | {"outcome_plot": _base64(picture.getvalue())}
+        confidences = list(annotation.scores.values())
+        row = None if truth is None else truth_row(truth, model)
+        entry = entry_of(annotation, row, model) | {"input": len(self._confidences)}
+        self._confidences.append(confidences)
+        if row is not None:
+            self._labelled.append((row, np.array(confidences), np.isin(model.terms, annotation.terms)))
+        if not any(part.layout is not None for part in annotation.parts):
+            self._add_item(entry, annotation, true_mask)
+            return
+        for part, mask in zip(annotation.parts, true_mask or [None] * len(annotation.parts)):
+            self._add_item(entry | {"name": f"{annotation.name}: {part.name}"}, part, mask)
 
-    def _shown(self, annotation: Annotation) -> dict[str, Any]:
-        if isinstance(annotation.layout, RegionMap):
-            return _pictures(annotation)
-        if annotation.slide_map is None:
-            return _instances(annotation)
-        self._slides += 1
-        return {**_instances(annotation), "slide": describe_slide(annotation, self._slides - 1)}
+    def _add_item(self, entry: Entry, annotation: Annotation, true_mask: np.ndarray | None) -> None:
+        self._items.append(entry | view_of(annotation, mapped_terms(entry), true_mask, self._spool))
 
-    def _results(self, scores: dict[str, Any] | None) -> dict[str, Any]:
-        model = self.annotator
-        if model_of(model).kind.is_outcome:
-            return self._outcome_results(scores)
-        truth, confidence, predicted = map(np.stack, zip(*self._labelled))
-        plots = TermPlots()
-        pictures = {}
-        scores = scores or summarize(
-            truth, confidence, model.terms_, predicted, task=model.task_, top_k=model.top_k
-        )
-        for t, (term, row) in enumerate(scores["per_term"].items()):
-            known = ~np.isnan(truth[:, t])
-            if row["roc_auc"] is not None:
-                pictures[term] = _base64(
-                    plots.draw(truth[known, t], confidence[known, t], predicted[known, t])
-                )
-        return scores | {"plots": pictures}
-
-    def write(self, path: PathLike, scores: dict[str, Any] | None = None) -> None:
-        """Write the page, atomically.
+    def write(
+        self, path: PathLike, scores: Scores | None = None, *, announce: Callable[[str], object] = print
+    ) -> None:
+        """Write the report. An earlier one at that path stays until the new one is complete.
 
         Args:
-            path: the HTML file.
+            path: an HTML file, which holds everything. Or a folder, such as ``"report/"``, which gets an
+                ``index.html`` and pictures of the slides' tissue down to the cells.
             scores: what ``evaluation.summarize`` gave for these images, such as with their groups.
                 By default they are worked out here, with intervals that resample single images.
+            announce: is told how large a folder will be, before it is written.
         """
+        check_destination(path)
+        page = page_of(path)
+        pyramids = [item["pyramid"] for item in self._items if item.get("pyramid")]
+        if not is_folder(path):
+            self._write_page(page, scores, OneFile(len(self._items), len(pyramids)))
+            return
+        size = self._spool.size + sum(pyramid.estimated_bytes() for pyramid in pyramids)
+        announce(f"Writing a report of about {size_text(size)}; open {page}")
+        with new_folder(Path(path), size) as folder:
+            self._write_page(page, scores, folder)
+
+    def _write_page(self, path: Path, scores: Scores | None, destination: OneFile | Folder) -> None:
         from jinja2 import Environment, PackageLoader
 
-        terms = self.annotator.terms_
-        task = self.annotator.task_
-        top_k = self.annotator.top_k
-        # A model of classes goes by thresholds too, once its user has set some.
-        by_threshold = self.annotator.decide(np.ones((1, len(terms)))).all()
-        rule = "top-k" if top_k else "thresholds" if by_threshold else "likeliest"
-        is_outcome = model_of(self.annotator).kind.is_outcome
-        rule = "outcome" if is_outcome else rule
-        exemplars = [
-            exemplar._asdict() | {"picture": exemplar.picture and _base64(exemplar.picture)}
-            for exemplar in self.annotator.exemplars_
-        ]
-        page = Environment(loader=PackageLoader("torchmil.report"), autoescape=True).get_template(
-            "report.html"
-        )
-        history = getattr(self.annotator.learner_, "history_", None)
-        stream = page.generate(
-            curves=history and _base64(encode(training_curves(history), "PNG")),
-            leaflet=self._slides and leaflet_files(),
-            title=self.title,
-            terms=terms,
-            task=task,
-            rule=rule,
-            top_k=top_k,
-            results=self._results(scores) if self._labelled else None,
-            exemplars=[[exemplar for exemplar in exemplars if exemplar["term"] == term] for term in terms]
-            if exemplars
-            else [],
-            data={
-                "terms": terms,
-                "rule": rule,
-                "thresholds": self.annotator.thresholds_.tolist(),
-                "heat": SIGNED if is_outcome else HEAT,
-                "items": self._items,
-            },
-        )
+        def address(kept: Kept) -> str:
+            return destination.address(self._spool.read(kept), kept.kind)
+
+        environment = Environment(loader=PackageLoader("torchmil.report"), autoescape=True)
+        environment.policies["json.dumps_kwargs"] = {"default": address, "separators": (",", ":")}
+        data = self._data(destination)  # first, since reading the slides may add to the notes
+        stream = environment.get_template("report.html").generate(data=data, **self._sections(scores))
         with (
             atomic_path(path) as partial,
             partial.open("w", encoding="utf-8", errors="backslashreplace") as file,
         ):
             file.writelines(stream)
 
+    def _data(self, destination: OneFile | Folder) -> dict[str, Any]:
+        """What the page's scripts read."""
+        model = model_of(self.annotator)
+        items = []
+        with progress_bar(len(self._items), "writing the report", self.annotator.progress, "file") as bar:
+            for item in self._items:
+                items.append(item | {"pyramid": _zoomable(item.get("pyramid"), destination)})
+                bar.update()
+        return {
+            "terms": model.terms,
+            "colours": list(map(term_color, range(len(model.terms)))),
+            "rule": self._rule(),
+            "thresholds": self.annotator.thresholds_.tolist(),
+            "heat": SIGNED if model.kind.is_outcome else HEAT,
+            "sets": self._sets(),
+            "side": destination.side,
+            "isFolder": isinstance(destination, Folder),
+            "items": items,
+        }
 
-def _pictures(annotation: Annotation) -> dict[str, str]:
-    picture, regions = annotation.canvas(_SIDE)
-    if len(annotation.region_scores) <= 256:
-        numbers = regions.astype(np.uint8)
-    else:  # red is the low byte and blue minus red the high one, which is zero in a grey picture
-        numbers = np.stack([regions % 256, regions % 256, (regions % 256 + regions // 256) % 256], -1).astype(
-            np.uint8
-        )
-    return {
-        "picture": _base64(encode(picture, "JPEG", quality=70, optimize=True)),
-        "regions": _base64(encode(Image.fromarray(numbers), "PNG")),
-        "heat": _base64(np.rint(annotation.region_scores.clip(0, 1) * 255).astype(np.uint8).tobytes()),
-    }
+    def _rule(self) -> str:
+        """How an input gets its terms. Classes go by thresholds too, once their user has set some."""
+        if model_of(self.annotator).kind.is_outcome:
+            return "outcome"
+        if self.annotator.top_k:
+            return "top-k"
+        takes_all = self.annotator.decide(np.ones((1, len(self.annotator.terms_)))).all()
+        return "thresholds" if takes_all else "likeliest"
+
+    def _sets(self) -> dict[str, Any] | None:
+        if self.coverage is None or model_of(self.annotator).kind.is_outcome or not self._confidences:
+            return None
+        return {"coverage": self.coverage, "of": self.annotator.sets_from(self._confidences, self.coverage)}
+
+    def _sections(self, scores: Scores | None) -> dict[str, Any]:
+        """What the template fills in."""
+        model = model_of(self.annotator)
+        history = getattr(model.learner, "history_", None)
+        leaflet = files("torchmil.report") / "templates" / "leaflet"
+        columns: Sequence[np.ndarray] = [np.stack(column) for column in zip(*self._labelled)]
+        return {
+            "title": self.title,
+            "about": self.about | self._facts(),
+            "version": __version__,
+            "notes": list(dict.fromkeys(self.notes)),
+            "headings": HEADINGS,
+            "results": results(model, columns[0], columns[1], columns[2], scores) if columns else None,
+            "curves": history and data_address(encode(training_curves(history), "PNG"), "png"),
+            "exemplars": [
+                each._asdict() | {"picture": each.picture and data_address(each.picture, "jpeg")}
+                for each in model.exemplars
+            ],
+            "leaflet": {
+                kind: (leaflet / name).read_text(encoding="utf-8") for kind, name in _LEAFLET.items()
+            },
+        }
+
+    def _facts(self) -> dict[str, str]:
+        model = model_of(self.annotator)
+        names = ["given features"] if model.extractor is None else model.extractor.feature_names
+        features = next((preset for preset in PRESETS if PRESETS[preset] == names), " + ".join(names))
+        inputs, items = len(self._confidences), len(self._items)
+        return {
+            "Inputs": f"{inputs:,}" + f", in {items:,} files" * (items != inputs),
+            "Learner": f"{type(model.learner).__name__} for {model.task}, with {features}",
+            "Date": f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
+            "Version": f"torchmil {__version__}",
+        }
 
 
-def _instances(annotation: Annotation) -> dict[str, list[list[str]]]:
-    """Each term's best instances as text, for a bag that has no picture."""
-
-    def describe(instance: int, score: float) -> str:
-        place = (
-            "" if annotation.coords is None else " at ({}, {})".format(*annotation.coords[instance].tolist())
-        )
-        return f"#{instance}{place}: {score:.2f}"
-
-    return {
-        "best": [
-            [describe(i, scores[i]) for i in np.argsort(-scores, kind="stable")[:_TOP_INSTANCES]]
-            for scores in annotation.region_scores.T
-        ]
-    }
+def _zoomable(pyramid: Pyramid | None, destination: OneFile | Folder) -> dict[str, Any] | None:
+    """The addresses of as many of a slide's squares as the destination takes."""
+    levels = [] if pyramid is None else pyramid.levels(destination.most_squares)
+    if pyramid is None or not levels:
+        return None
+    squares = {place: destination.square(content) for place, content in pyramid.squares(levels)}
+    return {"side": SIDE, "levels": levels, "complete": levels[-1] == pyramid.finest, "squares": squares}

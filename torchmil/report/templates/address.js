@@ -1,0 +1,37 @@
+// The whole view lives in the address after "#". Controls only change the address, and the page is drawn from it.
+const $ = (id) => document.getElementById(id);
+const DEFAULTS = {
+  tab: "images", term: "", order: $("order").options[0].value, search: "", near: "0", page: "0", cell: "",
+  open: "", shown: "", mask: "1", truth: "1", heat: "0", leftOut: "0", opacity: "0.55", tile: "", view: "",
+};
+const CLOSED = { open: "", shown: "", tile: "", view: "" };
+
+function currentState() {
+  return { ...DEFAULTS, ...Object.fromEntries(new URLSearchParams(location.hash.slice(1))) };
+}
+
+function addressWith(changes) {
+  const entries = Object.entries({ ...currentState(), ...changes });
+  return `#${new URLSearchParams(entries.filter(([key, value]) => String(value) !== DEFAULTS[key]))}`;
+}
+
+// A step that Back undoes.
+function go(changes) {
+  history.pushState(null, "", addressWith(changes));
+  render();
+}
+
+// A change that is too small to be a step of its own.
+function adjust(changes) {
+  history.replaceState(null, "", addressWith(changes));
+  render();
+}
+
+const valueOf = (control) => (control.type === "checkbox" ? Number(control.checked) : control.value);
+
+function setControls(ids, state) {
+  for (const id of ids) {
+    if ($(id).type === "checkbox") $(id).checked = state[id] === "1";
+    else if ($(id).value !== state[id]) $(id).value = state[id];
+  }
+}

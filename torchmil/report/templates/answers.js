@@ -1,0 +1,61 @@
+// What the model said, and how firm and how right that was.
+const { terms, colours, rule, thresholds, heat, sets, side, isFolder, items } = JSON.parse($("data").textContent);
+const every = terms.map((_, t) => t);
+const figures = (value) => Number(value.toPrecision(3)).toLocaleString("en", { maximumFractionDigits: 6 });
+const rgb = (colour) => `rgb(${colour})`;
+
+// Users' text only ever goes in as text nodes.
+function make(tag, className, ...children) {
+  const element = document.createElement(tag);
+  element.className = className;
+  element.append(...children);
+  return element;
+}
+
+// The confidence that a term needs: its threshold, or that of the strongest other class. Top-k has no such number.
+function toBeat(item, t) {
+  if (rule !== "likeliest") return rule === "thresholds" ? thresholds[t] : null;
+  return Math.max(...item.scores.filter((_, other) => other !== t));
+}
+
+// How firm a decision is: 0 is a toss-up, 1 is certain.
+function margin(item, t) {
+  if (rule === "top-k") return item.terms.includes(t) ? item.scores[t] : 1 - item.scores[t];
+  const gap = item.scores[t] - toBeat(item, t);
+  if (rule === "likeliest" || gap === 0) return Math.abs(gap);
+  return gap > 0 ? gap / (1 - thresholds[t]) : -gap / thresholds[t]; // a share of the room on that side
+}
+
+function verdict(item, t) {
+  const predicted = item.terms.includes(t);
+  if (item.truth?.[t] === "1") return predicted ? "right" : "missed";
+  if (item.truth?.[t] === "0" && predicted) return "wrong";
+  return predicted ? "given" : "";
+}
+
+// How bad the worst mistake among some terms is, or null if there is none.
+function fault(item, among) {
+  if (rule === "outcome") return item.error || null;
+  const wrong = among.filter((t) => ["wrong", "missed"].includes(verdict(item, t)));
+  return wrong.length ? Math.max(...wrong.map((t) => margin(item, t))) : null;
+}
+
+const byConfidence = (item) => [...every].sort((a, b) => item.scores[b] - item.scores[a]);
+
+function swatch(t) {
+  const element = make("span", "swatch");
+  element.style.background = rgb(colours[t]);
+  return element;
+}
+
+// The answer, the truth and the warnings, as paragraphs.
+function statements(item) {
+  const listed = (names) => names.join(", ") || "no term";
+  const line = (label, text) => make("p", "", make("span", "quiet", `${label} `), text);
+  const lines = [line("Predicted", item.answer ?? listed(item.terms.map((t) => terms[t])))];
+  if (item.trueAnswer) lines.push(line("True", item.trueAnswer));
+  if (/[01]/.test(item.truth ?? "")) lines.push(line("True", listed(terms.filter((_, t) => item.truth[t] === "1"))));
+  if (sets) lines.push(line(`${figures(100 * sets.coverage)}% set`, listed(sets.of[item.input])));
+  if (item.trainedOn) lines.push(make("p", "quiet", "The model was trained on this one."));
+  return [...lines, ...item.warnings.map((text) => make("p", "warning", text))];
+}

@@ -1,0 +1,92 @@
+// The list of results, a page of cards at a time.
+const PAGE = 24;
+const natural = new Intl.Collator("en", { numeric: true });
+
+// The numbers of the items that the filters let through, in their order.
+function listed(state) {
+  const chosen = state.term === "" ? null : Number(state.term);
+  const among = chosen === null ? every : [chosen];
+  const inMistakes = state.tab === "mistakes";
+  const wanted = (item) => {
+    if (state.cell) return item.cell?.join("-") === state.cell;
+    if (inMistakes) return fault(item, among) !== null;
+    return chosen === null || state.near === "1" || item.terms.includes(chosen) || item.truth?.[chosen] === "1";
+  };
+  const keys = {
+    doubt: (item) => Math.min(...among.map((t) => margin(item, t))),
+    confidence: (item) => -Math.max(...among.map((t) => item.scores[t])),
+    warnings: (item) => -item.warnings.length,
+  };
+  const key = inMistakes ? (item) => -fault(item, among) : keys[state.order] ?? (() => 0);
+  const search = state.search.toLowerCase();
+  return items
+    .flatMap((item, i) => (wanted(item) && item.name.toLowerCase().includes(search) ? [[key(item), i]] : []))
+    .sort(([a, i], [b, j]) => a - b || natural.compare(items[i].name, items[j].name))
+    .map(([, i]) => i);
+}
+
+function svg(tag, attributes) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  return element;
+}
+
+// The picture under its mask.
+function thumbnail(item) {
+  const [x, y, width, height] = item.box;
+  const frame = svg("svg", { viewBox: item.box.join(" "), class: "thumbnail", "aria-hidden": true });
+  frame.append(svg("image", { href: item.picture, x, y, width, height, preserveAspectRatio: "none" }));
+  for (const [t, rings] of Object.entries(item.mask)) {
+    const d = rings.map((ring) => `M${ring.join(" ")}Z`).join("");
+    frame.append(svg("path", { d, class: "casing" }), svg("path", { d, color: rgb(colours[t]) }));
+  }
+  return frame;
+}
+
+function termBar(item, t) {
+  const [fill, tick] = [make("div", ""), make("i", "")];
+  fill.style.width = `${100 * item.scores[t]}%`;
+  tick.hidden = rule === "top-k";
+  tick.style.left = `${100 * toBeat(item, t)}%`;
+  const word = verdict(item, t);
+  const needs = rule === "thresholds" ? make("span", "quiet", ` needs ${thresholds[t].toFixed(2)}`) : "";
+  return make("div", item.terms.includes(t) ? "term predicted" : "term", make("span", `verdict ${word}`, word),
+    swatch(t), `${terms[t]} `, make("b", "", item.scores[t].toFixed(2)), needs, make("div", "bar", fill, tick));
+}
+
+// The chosen term, the given and the true ones, and the closest call.
+function notableTerms(item, state) {
+  if (rule === "outcome") return [];
+  const ranked = byConfidence(item);
+  const closest = rule === "likeliest" ? ranked[1] : ranked.reduce((a, b) => (margin(item, b) < margin(item, a) ? b : a));
+  const notable = ranked.filter((t) => verdict(item, t) || String(t) === state.term || (t === closest && margin(item, t) < 0.5));
+  return notable.length ? notable : ranked.slice(0, 1);
+}
+
+function card(i, state) {
+  const item = items[i];
+  const link = make("a", "", ...(item.picture ? [thumbnail(item)] : []), make("h2", "", item.name));
+  Object.assign(link, { href: addressWith({ ...CLOSED, open: i }), id: `card-${i}` });
+  return make("article", "card", link, ...statements(item), ...notableTerms(item, state).map((t) => termBar(item, t)));
+}
+
+function showCards(found, state) {
+  const page = Math.max(0, Math.min(Number(state.page) || 0, Math.ceil(found.length / PAGE) - 1));
+  const [start, stop] = [page * PAGE, Math.min((page + 1) * PAGE, found.length)];
+  $("cards").replaceChildren(...found.slice(start, stop).map((i) => card(i, state)));
+  for (const count of document.querySelectorAll(".count")) {
+    count.textContent = found.length ? `${start + 1}–${stop} of ${found.length}` : "None";
+  }
+  for (const button of document.querySelectorAll("[data-turn]")) {
+    const target = page + Number(button.dataset.turn);
+    offer(button, target >= 0 && target * PAGE < found.length, () => go({ page: target }));
+  }
+  const cell = [...document.querySelectorAll("[data-cell]")].find((link) => link.dataset.cell === state.cell);
+  Object.assign($("cell"), { hidden: !cell, textContent: cell?.title });
+}
+
+// Unlike a disabled button, one that is only marked so keeps the focus.
+function offer(button, possible, action) {
+  button.setAttribute("aria-disabled", !possible);
+  button.onclick = possible ? action : null;
+}
