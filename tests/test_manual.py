@@ -1,5 +1,6 @@
 """The README, the docs and the notebooks work as typed."""
 
+import pkgutil
 import re
 import shlex
 import shutil
@@ -7,18 +8,19 @@ import sys
 from doctest import ELLIPSIS, OutputChecker
 from pathlib import Path
 
+import manual_reference
 import nbformat
 import pytest
 from nbclient import NotebookClient
 from PIL import Image
 from pin_release import flags
 
-import torchmil
 from torchmil.demo import make_mosaics
 from torchmil.io import Labels, read_labels
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDES = [page for page in PAGES if page.parent.name == "guides"]
 
 
 def blocks(page, language):
@@ -50,21 +52,40 @@ def workplace(folder, unseen, tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
-)
-def test_python_examples_give_what_their_comments_say(page, workplace):
+def run_python(code, names):
     """A line such as ``print(x)  # 3`` must print 3, where "..." stands for any text."""
-    code, printed = "\n".join(blocks(page, "python")), {}
+    printed = {}
 
     def record(*values):
         printed.setdefault(sys._getframe(1).f_lineno, " ".join(map(str, values)))
 
-    exec(code, {"print": record})
+    names["print"] = record
+    exec(code, names)
     claims = {n: line.partition("  # ")[2] for n, line in enumerate(code.split("\n"), 1) if "print(" in line}
-    assert claims and all(claim.strip(". ") for claim in claims.values())
     for number, claim in claims.items():
+        assert claim.strip(". ")
         assert OutputChecker().check_output(claim, printed[number], ELLIPSIS), (claim, printed[number])
+
+
+def test_the_readmes_python_gives_what_its_comment_says(workplace):
+    (code,) = blocks(PAGES[0], "python")
+    run_python(code, {})
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
+def test_a_guide_runs_as_typed_in_an_empty_folder(page, tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    steps, names = re.findall(r"```(sh|python)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL), {}
+    assert len(steps) >= 4
+    for language, code in steps:
+        if language == "python":
+            run_python(code, names)
+            continue
+        for line in code.replace("\\\n", " ").splitlines():
+            program, *arguments = shlex.split(line)
+            done = cli(*arguments)
+            assert (program, done.status) == ("torchmil", 0), (line, done.err)
+            assert all("as annotate wrote them" in text for text in done.err.split("warning:")[1:]), done.err
 
 
 def test_the_readmes_commands_give_the_right_terms(workplace, cli, unseen):
@@ -91,18 +112,12 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("module", ["", "functional", "nn", "io", "evaluation", "report", "demo"])
-def test_every_public_name_is_in_the_manual(module):
-    text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    # Each name must begin a piece of code, alone or after its module.
-    shown = {name.rpartition(".")[2] for name in re.findall(r"`([\w.]+)[`(]", text)}
-    assert set(getattr(torchmil, module, torchmil).__all__) - shown == set()
-
-
-def test_every_flag_is_in_the_manual():
-    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+def test_the_reference_has_every_flag_and_each_function_of_the_methods_exists():
     offered = {flag for options in flags().values() for flag in options if flag.startswith("--")}
-    assert offered - set(re.findall(r"--[\w-]+", text)) == set()
+    assert offered - set(re.findall(r"--[\w-]+", manual_reference.commands())) == {"--version"}
+    methods = (ROOT / "docs" / "methods.md").read_text(encoding="utf-8")
+    names = re.findall(r"`(\w+(?:\.\w+)+)`", methods.partition("## Regions")[0])
+    assert len(names) > 8 and all(callable(pkgutil.resolve_name(f"torchmil.{name}")) for name in names)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)

@@ -11,7 +11,7 @@ from torchmil import OneNormSVM
 from torchmil.io import read_bags
 from torchmil.learners import LEARNERS
 
-# Accuracy in % on MUSK1, Elephant and COREL 2000. docs/experiments.md has the sources.
+# Accuracy in % on MUSK1, Elephant and COREL 2000. docs/accuracy.md has the sources.
 PUBLISHED = {
     "Citation-kNN": ("82.9", "80.9", ""),
     "MILES": ("84.7", "79.5", "68.7"),

@@ -22,7 +22,7 @@ from torchmil.sources import as_source
 
 def folder(name: str) -> Path:
     if not os.environ.get("TORCHMIL_DATA"):
-        sys.exit(f"This part needs the data set {name}: set TORCHMIL_DATA (see docs/experiments.md)")
+        sys.exit(f"This part needs the data set {name}: set TORCHMIL_DATA (see docs/accuracy.md)")
     return Path(os.environ["TORCHMIL_DATA"]) / name
 
 

@@ -31,7 +31,7 @@ Split = tuple[Bags, np.ndarray, Bags, np.ndarray]
 
 def _peer(jobs: list[dict[str, Any]]) -> list[tuple[Tensor, float]]:
     if not (python := os.environ.get("TORCHMIL_PEER")):
-        sys.exit("This part needs PyPI's torchmil: set TORCHMIL_PEER (see docs/training.md)")
+        sys.exit("This part needs PyPI's torchmil: set TORCHMIL_PEER (see docs/accuracy.md)")
     with tempfile.TemporaryDirectory() as scratch:
         torch.save(jobs, Path(scratch, "jobs.pt"))
         worker = Path(__file__).with_name("neural_peer.py").resolve()

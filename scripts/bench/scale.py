@@ -153,7 +153,7 @@ def fit_cohort(folder: Path, learner: str, device: Device) -> None:
 
 
 def _from_disk(clock: Clock, count: int, learners: tuple[str, ...]) -> None:
-    heading("Slides on disk, with training cut short", "Job", "Time", "GB before", "GB at peak", "")
+    heading("Slides on disk, in fits of a few steps", "Job", "Time", "GB before", "GB at peak", "")
     with tempfile.TemporaryDirectory() as scratch:
         write_cohort(Path(scratch), count)
         for learner in learners:

@@ -26,7 +26,8 @@ class TransMIL(NeuralLearner):
         hidden: the width of a token.
         heads: the number of attention heads, which must divide ``hidden``.
         landmarks: the rank of the Nystrom attention. Bags of under four times as many get exact attention.
-        positions: whether to use the bags' coordinates, if they have any.
+        positions: whether to use the bags' coordinates, if they have any. The slides of a merged patient
+            lie on top of each other there.
         epochs, min_steps: the number of passes over the bags, and the fewest steps, by default 200.
         batch_size: the number of bags per step. A step is split if it has over 8,192 instances.
         max_instances: in training, a larger bag is a fresh sample of this many instances. None takes all.

@@ -87,7 +87,7 @@ class Learner(Answering):
             grades: those of an ordinal ``y`` from the lowest to the highest, if their order is not evident.
             sample_weight: how much each row of ``y`` counts, for the learners that have ``class_weight``.
 
-        ``validation`` and the four after it are for the learners that iterate; see docs/training.md.
+        ``validation`` and the four after it are for the learners that iterate.
         """
         check_count("seed", self.seed, 0)
         check_count("patience", patience, optional=True)

@@ -1,4 +1,9 @@
-"""The locality matrix: medoids among the training bags, and a row of nearby bags for each."""
+"""The locality matrix: medoids among the training bags, and a row of nearby bags for each.
+
+On real bags, a query's rows must cover a fifth of the training set to hold 95% of its true neighbours. So
+the distances to the medoids also give each bag a place, by landmark multidimensional scaling, and only the
+bags of those rows that are nearest to the query's place are compared exactly.
+"""
 
 from functools import reduce
 from typing import NamedTuple
