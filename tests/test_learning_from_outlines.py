@@ -114,7 +114,7 @@ def test_the_loop_of_annotating_correcting_and_fitting_works_as_typed(cli, image
         corrected = {"type": "FeatureCollection", "features": features_of(seed)}
         (tmp_path / f"qupath/{seed}.geojson").write_text(json.dumps(corrected))
     done = cli(*command, "--masks", tmp_path / "qupath", "--out", tmp_path / "second")
-    assert done.status == 0 and "the 3 files that were changed; the other 13" in done.err
+    assert done.status == 0 and "the files that were changed, 3 of 16" in done.err
     image, truth = rimmed(99)
     assert iou(torchmil.load(tmp_path / "second").annotate([image])[0].mask == 0, truth == 0) > 0.75
 

@@ -83,8 +83,8 @@ class Outlined:
             )
         elif len(corrected) < len(paths):
             warnings.warn(
-                f"{self.folder.folder}: learning from the {len(corrected)} files that were changed; the "
-                f"other {len(paths) - len(corrected)} are as annotate wrote them, and are left out",
+                f"{self.folder.folder}: learning from the files that were changed, {len(corrected)} of "
+                f"{len(paths)}; those that are as annotate wrote them are left out",
                 stacklevel=2,
             )
         return corrected or paths
