@@ -66,6 +66,8 @@ def test_5000_images_are_sorted_filtered_and_paged(visit, many):
     page.click("[data-tab=mistakes]")
     mistaken = sum(set(result.terms) != set(truth) for result, truth in zip(results, terms))
     assert count(page).endswith(f"of {167 * mistaken}")
+    page.locator(".card a").first.click()
+    assert page.inner_text("#terms tr:has(:checked) .verdict") in ("wrong", "missed")
     visit(path, "#order=name&page=14")
     assert names(page)[0] == results[2].name  # 10_2 comes before 10_10
 
@@ -178,7 +180,7 @@ def test_an_outcome_has_its_worst_mistakes_and_each_hospital(visit, cli, tmp_pat
     assert cli("fit", *labels, "--task", task, "--learner", "linear-probe", "--out", "m").status == 0
     assert cli("evaluate", "m", *labels, "--by", "site", "--report", "r.html").status == 0
     page = visit(tmp_path / "r.html", "#tab=mistakes")
-    assert names(page)[0] == "0.npy" and "True 2" in page.inner_text(".card")
+    assert names(page)[0] == "0.npy" and "Observed 2" in page.inner_text(".card")
     page.click("[data-tab=groups]")
     assert page.locator("#groups th[scope=row]").all_inner_texts() == ["north", HOSTILE]
     north, other = (dot.bounding_box()["x"] for dot in page.locator("#groups circle").all())

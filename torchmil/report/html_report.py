@@ -199,12 +199,12 @@ class Report:
 
     def _facts(self) -> dict[str, str]:
         model = model_of(self.annotator)
-        names = ["given features"] if model.extractor is None else model.extractor.feature_names
+        names = ["given"] if model.extractor is None else model.extractor.feature_names
         features = next((preset for preset in PRESETS if PRESETS[preset] == names), " + ".join(names))
         inputs, items = len(self._confidences), len(self._items)
         return {
             "Inputs": f"{inputs:,}" + f", in {items:,} files" * (items != inputs),
-            "Learner": f"{type(model.learner).__name__} for {model.task}, with {features}",
+            "Learner": f"{type(model.learner).__name__} for {model.task}, with {features} features",
             "Date": f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
             "Version": f"torchmil {__version__}",
         }

@@ -1,8 +1,9 @@
 // The whole view lives in the address after "#". Controls only change the address, and the page is drawn from it.
-const $ = (id) => document.getElementById(id);
 const DEFAULTS = {
   tab: "images", term: "", order: $("order").options[0].value, search: "", near: "0", page: "0", cell: "",
-  open: "", shown: "", mask: "1", truth: "1", heat: "0", leftOut: "0", opacity: "0.55", tile: "", view: "",
+  open: "", shown: "", truth: "1", leftOut: "0", opacity: "0.55", tile: "", view: "",
+  // An outcome's mask holds only what raises it, where its heat map shows what lowers it too.
+  ...(rule === "outcome" ? { mask: "0", heat: "1" } : { mask: "1", heat: "0" }),
 };
 const CLOSED = { open: "", shown: "", tile: "", view: "" };
 

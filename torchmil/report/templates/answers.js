@@ -1,4 +1,5 @@
 // What the model said, and how firm and how right that was.
+const $ = (id) => document.getElementById(id);
 const { terms, colours, rule, thresholds, heat, sets, side, isFolder, items } = JSON.parse($("data").textContent);
 const every = terms.map((_, t) => t);
 const figures = (value) => Number(value.toPrecision(3)).toLocaleString("en", { maximumFractionDigits: 6 });
@@ -33,10 +34,12 @@ function verdict(item, t) {
   return predicted ? "given" : "";
 }
 
+const isMistaken = (item, t) => ["wrong", "missed"].includes(verdict(item, t));
+
 // How bad the worst mistake among some terms is, or null if there is none.
 function fault(item, among) {
   if (rule === "outcome") return item.error || null;
-  const wrong = among.filter((t) => ["wrong", "missed"].includes(verdict(item, t)));
+  const wrong = among.filter((t) => isMistaken(item, t));
   return wrong.length ? Math.max(...wrong.map((t) => margin(item, t))) : null;
 }
 
@@ -53,7 +56,7 @@ function statements(item) {
   const listed = (names) => names.join(", ") || "no term";
   const line = (label, text) => make("p", "", make("span", "quiet", `${label} `), text);
   const lines = [line("Predicted", item.answer ?? listed(item.terms.map((t) => terms[t])))];
-  if (item.trueAnswer) lines.push(line("True", item.trueAnswer));
+  if (item.trueAnswer) lines.push(line("Observed", item.trueAnswer));
   if (/[01]/.test(item.truth ?? "")) lines.push(line("True", listed(terms.filter((_, t) => item.truth[t] === "1"))));
   if (sets) lines.push(line(`${figures(100 * sets.coverage)}% set`, listed(sets.of[item.input])));
   if (item.trainedOn) lines.push(make("p", "quiet", "The model was trained on this one."));

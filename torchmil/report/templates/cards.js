@@ -31,11 +31,16 @@ function svg(tag, attributes) {
   return element;
 }
 
-// The picture under its mask.
+// The picture under its mask, or for an outcome under its heat map.
 function thumbnail(item) {
   const [x, y, width, height] = item.box;
   const frame = svg("svg", { viewBox: item.box.join(" "), class: "thumbnail", "aria-hidden": true });
-  frame.append(svg("image", { href: item.picture, x, y, width, height, preserveAspectRatio: "none" }));
+  const layer = (href, opacity) => svg("image", { href, opacity, x, y, width, height, preserveAspectRatio: "none" });
+  frame.append(layer(item.picture, 1));
+  if (rule === "outcome") {
+    frame.append(layer(item.heat[0], DEFAULTS.opacity));
+    return frame;
+  }
   for (const [t, rings] of Object.entries(item.mask)) {
     const d = rings.map((ring) => `M${ring.join(" ")}Z`).join("");
     frame.append(svg("path", { d, class: "casing" }), svg("path", { d, color: rgb(colours[t]) }));
@@ -75,7 +80,7 @@ function showCards(found, state) {
   const [start, stop] = [page * PAGE, Math.min((page + 1) * PAGE, found.length)];
   $("cards").replaceChildren(...found.slice(start, stop).map((i) => card(i, state)));
   for (const count of document.querySelectorAll(".count")) {
-    count.textContent = found.length ? `${start + 1}–${stop} of ${found.length}` : "None";
+    count.textContent = found.length ? `${start + 1}–${stop} of ${found.length}` : "No matches";
   }
   for (const button of document.querySelectorAll("[data-turn]")) {
     const target = page + Number(button.dataset.turn);

@@ -7,6 +7,7 @@ const map = L.map("map", {
 });
 const [pixelLayers, markLayers] = [L.layerGroup().addTo(map), L.layerGroup().addTo(map)];
 const [scaleBar, detailNote] = [make("div", "leaflet-control-scale-line"), make("div", "detail")];
+const CELLS_SHOW = 1.5; // microns per dot, below which a mask has no fill, so that the stain keeps its colour
 const NOTHING = L.Util.emptyImageUrl;
 map.createPane("backdrop").style.zIndex = 100;
 map.createPane("layers").style.zIndex = 300;
@@ -74,6 +75,7 @@ function showScale(item) {
   const pixels = power * [5, 2, 1].find((step) => step * power <= longest) / (mpp ?? 1);
   scaleBar.style.width = `${pixels / perScreenPixel}px`;
   scaleBar.textContent = distance(pixels);
+  $("map").classList.toggle("close-up", Boolean(mpp) && perScreenPixel * mpp < CELLS_SHOW);
   const { step, complete } = detailOf(item);
   const unseen = item.slide && !item.slide.pictured;
   detailNote.hidden = !unseen && (complete || perScreenPixel > step / 1.5);

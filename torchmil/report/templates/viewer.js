@@ -5,9 +5,13 @@ let placing = false; // while the map follows the address, it must not write to 
 
 const mappedTerms = (item) => byConfidence(item).filter((t) => t in (item.heat ?? item.best));
 
+// The term that the user chose; else, among the mistakes, the worst one; else the likeliest.
 function shownTerm(item, state) {
   const mapped = mappedTerms(item);
-  return [state.shown, state.term].filter(Boolean).map(Number).find((t) => mapped.includes(t)) ?? mapped[0];
+  const chosen = [state.shown, state.term].filter(Boolean).map(Number).filter((t) => mapped.includes(t));
+  const mistaken = state.tab === "mistakes" ? mapped.filter((t) => isMistaken(item, t)) : [];
+  mistaken.sort((a, b) => margin(item, b) - margin(item, a));
+  return chosen[0] ?? mistaken[0] ?? mapped[0];
 }
 
 function termRow(item, t) {
@@ -23,7 +27,7 @@ function termRow(item, t) {
 }
 
 function describe(item) {
-  $("name").textContent = item.name;
+  Object.assign($("name"), { textContent: item.name, title: item.name });
   const facts = statements(item);
   if (item.slide) {
     const { tiles, mm2 } = item.slide;
@@ -31,23 +35,25 @@ function describe(item) {
     facts.push(make("p", "quiet", `${tiles.toLocaleString("en")} ${tiles === 1 ? "tile" : "tiles"}${area}`));
   }
   $("facts").replaceChildren(...facts);
-  const columns = ["Term", rule !== "outcome" && "Score", rule === "thresholds" && "Needs",
+  const columns = ["Term", rule !== "outcome" && "Confidence", rule === "thresholds" && "Threshold",
     item.shares && (rule === "outcome" ? "Area that raises it" : "Area"), item.slide?.mm2 && "mm²"];
   const mapped = mappedTerms(item);
   const others = byConfidence(item).filter((t) => !mapped.includes(t)).slice(0, 5);
   $("terms").replaceChildren(make("tr", "", ...columns.filter(Boolean).map((text) => make("th", "", text))),
     ...[...mapped, ...others].map((t) => termRow(item, t)));
   const unlisted = terms.length - mapped.length - others.length;
-  $("unlisted").textContent = unlisted ? `And ${unlisted} with less confidence.` : "";
+  const more = unlisted ? `And ${unlisted} with less confidence. ` : "";
+  $("unlisted").textContent = others.length ? `${more}Only the given, the true and the likeliest terms can be chosen.` : "";
   $("viewer").classList.toggle("plain", !item.picture);
   $("truth").parentNode.hidden = !item.trueMask;
-  $("leftOut").parentNode.hidden = !item.leftOut;
+  $("leftOut").parentNode.hidden = !item.slide?.pictured;
 }
 
 function bestEntry({ number, box, picture, score }, i) {
   if (!box) return make("p", "", `#${number}: ${score.toFixed(2)}`);
   const face = picture ? Object.assign(new Image(), { src: picture, alt: "" }) : `(${box.slice(0, 2).map(Math.round).join(", ")}) `;
   const button = make("button", "", face, score.toFixed(2));
+  button.setAttribute("aria-label", `Go to tile ${i + 1}, which scores ${score.toFixed(2)}`);
   button.onclick = () => go({ tile: i, view: "" });
   return button;
 }
@@ -57,7 +63,8 @@ function showBest(item, t, state) {
   const key = `${state.open}/${t}`;
   if ($("best").dataset.of !== key) $("best").replaceChildren(...best.map(bestEntry));
   $("best").dataset.of = key;
-  $("best-title").textContent = best.length ? `Top ${item.slide ? "tiles" : "instances"} for ${terms[t]}` : "";
+  $("best-title").hidden = !best.length;
+  $("best-title").textContent = `Top ${item.slide ? "tiles" : "instances"} for ${terms[t]}`;
   $("best").querySelectorAll("button").forEach((button, i) => button.setAttribute("aria-pressed", String(i) === state.tile));
 }
 
@@ -76,7 +83,7 @@ function showViewer(found, state) {
   const position = found.indexOf(Number(state.open));
   for (const button of document.querySelectorAll("[data-step]")) {
     const target = position + Number(button.dataset.step);
-    const step = () => go({ ...CLOSED, open: found[target], page: Math.floor(target / PAGE) });
+    const step = () => go({ ...CLOSED, shown: state.shown, open: found[target], page: Math.floor(target / PAGE) });
     offer(button, position >= 0 && target in found, step);
   }
   if (!item.picture) return;
