@@ -27,7 +27,11 @@ plugins:
             merge_init_into_class: true
             docstring_section_style: list
             # Docstrings describe several arguments on one line, and leave the types to the signatures.
-            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            docstring_options:
+              warn_unknown_params: false
+              warn_missing_types: false
+              returns_multiple_items: false
+              returns_named_value: false
 nav:
   - index.md
   - Guides: [guides/photographs.md, guides/masks.md, guides/slides.md, guides/cohort.md, guides/pytorch.md]

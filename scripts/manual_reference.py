@@ -20,7 +20,8 @@ class FencedExamples(griffe.Extension):
 
     def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
         if obj.docstring is not None:
-            obj.docstring.value = re.sub(r"(?m)^>>> .*(\n.+)*", r"```pycon\n\g<0>\n```", obj.docstring.value)
+            text = re.sub(r"(?m)^>>> .*(\n.+)*", r"```pycon\n\g<0>\n```", obj.docstring.value)
+            obj.docstring.value = text.replace("Example::", "For example:")
 
 
 def commands() -> str:
@@ -28,7 +29,7 @@ def commands() -> str:
     root: Any = typer.main.get_command(app)
     sections = []
     for name, command in root.commands.items():
-        with command.context_class(command, info_name=f"torchmil {name}", terminal_width=100) as context:
+        with command.context_class(command, info_name=f"torchmil {name}", terminal_width=78) as context:
             sections.append(f"## {name}\n\n```text\n{command.get_help(context)}\n```")
     return "\n\n".join(sections)
 
@@ -49,7 +50,9 @@ def python() -> str:
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
+    """Put a generated section in the place of a page's mark, and of the words that follow the mark."""
     for generate in (commands, python):
-        if (mark := f"<!-- generated: {generate.__name__} -->") in markdown:
-            markdown = markdown.replace(mark, generate())
+        text, mark, _stand_in = markdown.partition(f"<!-- generated: {generate.__name__} -->")
+        if mark:
+            markdown = text + generate()
     return markdown

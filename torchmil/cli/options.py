@@ -72,7 +72,7 @@ class InputOptions:
         Option(metavar="A,B,C", help="For --task ordinal: the grades, lowest first, if not evident."),
     ] = None
     covariate: Annotated[
-        list[str] | None, _column("A column such as age or stage to learn from too; repeat it for several.")
+        list[str] | None, _column("A column such as age that the model uses too; repeat it for several.")
     ] = None
     image_column: Annotated[str | None, _column("The column that names the files.")] = None
     encoding: Annotated[

@@ -43,9 +43,10 @@ class EBMIL(Learner):
     """Yuan, Wang and Song's existence-based learner, which boosts over distances from bags to prototypes.
 
     Positive prototypes are the instances of a term's positive bags. Opposite prototypes are k-means
-    centres of the negative bags' instances. A bag's distance to a prototype is measured in each feature
-    source separately, and each such distance is one column for boosting, so choosing columns also chooses
-    sources. The model keeps only the chosen prototypes, which `explain` lists.
+    centres of the negative bags' instances, from three runs. A bag's distance to a prototype is measured
+    in each feature source separately. Each such distance is one column for class-balanced real AdaBoost,
+    so choosing columns also chooses sources. The model keeps only the chosen prototypes, which `explain`
+    lists.
 
     Args:
         rounds: the number of boosting rounds, or "paper" for 1.1 times each term's number of positive bags.
