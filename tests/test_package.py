@@ -33,6 +33,12 @@ def test_help_and_import_do_not_load_torch():
     assert "--labels" in out and "'torch'" not in out and "'numpy'" not in out
 
 
+def test_importing_a_gaussian_process_gives_no_warning():
+    assert (
+        python("-W", "error::FutureWarning", "-c", "from torchmil import GPMIL; print('quiet')") == "quiet\n"
+    )
+
+
 def test_the_training_script_uses_only_public_names():
     nodes = ast.walk(ast.parse((ROOT / "scripts" / "train.py").read_bytes()))
     imports = [
