@@ -21,6 +21,8 @@ from torchmil.io import Labels, read_labels
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 GUIDES = [page for page in PAGES if page.parent.name == "guides"]
+# What conftest.py does for the other tests, for a notebook's own process.
+SHORT_MASK_TRAINING = "from torchmil.localization.head import training; training._MOST_STEPS = 40"
 
 
 def blocks(page, language):
@@ -124,6 +126,7 @@ def test_the_reference_has_every_flag_and_each_function_of_the_methods_exists():
 def test_notebooks_run_offline_and_draw(path, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     notebook = nbformat.read(path, 4)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(SHORT_MASK_TRAINING))
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(tmp_path)}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert sum("image/png" in output.get("data", ()) for output in outputs) >= 2
