@@ -2,6 +2,8 @@
 
 import colorsys
 
+import numpy as np
+
 Color = tuple[int, int, int]
 
 # The first ones stand out on H&E. None is green, which would read as healthy on a tumour.
@@ -17,6 +19,17 @@ _FIRST = (
 )
 HEAT = ((0, 0, 4), (87, 16, 110), (188, 55, 84), (249, 142, 9), (252, 255, 164))  # evenly spaced, 0 to 1
 SIGNED = ((20, 70, 190), (110, 165, 230), (240, 240, 240), (245, 140, 100), (200, 20, 30))  # lowers to raises
+
+
+def gradient(stops: tuple[Color, ...], count: int) -> np.ndarray:
+    """``(count, 3)`` uint8 colours, evenly spaced from the first stop to the last.
+
+    >>> gradient(((0, 0, 0), (100, 50, 0)), 3).tolist()
+    [[0, 0, 0], [50, 25, 0], [100, 50, 0]]
+    """
+    places = np.linspace(0, count - 1, len(stops))
+    channels = [np.interp(range(count), places, channel) for channel in zip(*stops)]
+    return np.stack(channels, 1).astype(np.uint8)
 
 
 def term_color(column: int) -> Color:

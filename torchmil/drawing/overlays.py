@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 
 from torchmil.bags.layouts import enlarge
-from torchmil.colors import Color, term_color
+from torchmil.colors import Color, gradient, term_color
 from torchmil.drawing.captions import Caption, answer_text, shorten
 from torchmil.localization.picture_map import PictureMap
 
@@ -74,9 +74,7 @@ def image_heat_map(found: PictureMap, caption: Caption, term: str, side: int | N
 
 
 def _heat(levels: np.ndarray, ramp: tuple[Color, ...]) -> Image.Image:
-    stops = np.linspace(0, 255, len(ramp))
-    table = np.stack([np.interp(range(256), stops, channel) for channel in zip(*ramp)], 1)
-    return Image.fromarray(table.astype(np.uint8).take(levels, 0))
+    return Image.fromarray(gradient(ramp, 256).take(levels, 0))
 
 
 def _innermost_point(inside: np.ndarray) -> tuple[int, int]:

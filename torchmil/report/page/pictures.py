@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from torchmil.colors import Color
+from torchmil.colors import Color, gradient
 from torchmil.io.images.pixels import encode
 
 LARGEST_SIDE = 1024
@@ -71,6 +71,5 @@ class Spool:
 
     def heat(self, scores: np.ndarray, stops: tuple[Color, ...], inside: Any = True) -> Kept:
         """A `layer` of scores in 0..1, which is clear where ``inside`` is false."""
-        levels = np.linspace(0, len(stops) - 1, _HEAT_LEVELS + 1)
-        ramp = np.stack([np.interp(levels, range(len(stops)), channel) for channel in zip(*stops)], 1)
+        ramp = gradient(stops, _HEAT_LEVELS + 1)
         return self.layer((1 + np.rint(_HEAT_LEVELS * scores.clip(0, 1))) * inside, ramp)
