@@ -132,12 +132,9 @@ def test_full_precision_covers_convolutions_and_pins_nothing(monkeypatch):
 def test_a_rank_takes_its_own_gpu_before_it_touches_any(monkeypatch):
     calls = []
     monkeypatch.setenv("LOCAL_RANK", "2")
-    for name, stand_in in (
-        ("is_available", lambda: True),
-        ("device_count", lambda: 4),
-        ("set_device", calls.append),
-    ):
-        monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", calls.append)
+    monkeypatch.setattr(devices, "accelerator", lambda: "cuda")
     monkeypatch.setattr(devices, "resolve_device", lambda device: calls.append(f"first tensor on {device}"))
     devices.local_device("auto")
     assert calls == [torch.device("cuda:2"), "first tensor on cuda:2"]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from torchmil.errors import InputError, one_line
 from torchmil.features.backbone_libraries import Settings, build_network, fetch_network
-from torchmil.runtime import constant, is_out_of_memory, seeded
+from torchmil.runtime import constant, is_accelerator, is_out_of_memory, seeded
 
 LIBRARIES = ("timm", "hf", "torchvision")
 
@@ -87,7 +87,7 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         x = self._prepare(images)
-        with _precision(x, half=x.is_cuda):
+        with _precision(x, half=is_accelerator(x.device)):
             return self._as_map(self._body(x), x)
 
     def embed(self, tiles: Tensor, half: bool | None = None) -> Tensor:
@@ -187,7 +187,7 @@ class Backbone(nn.Module):
 
 def computes_in_half(device: torch.device) -> bool:
     """Whether tiles are encoded in 16 bits there, unless the caller says otherwise."""
-    return device.type == "cuda" or (device.type == "cpu" and _cpu_has_bfloat16())
+    return is_accelerator(device) or (device.type == "cpu" and _cpu_has_bfloat16())
 
 
 @cache

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import wraps
 from importlib import import_module
 from typing import Any, ParamSpec, TypeVar
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from torchmil.errors import check_choice, one_line
-from torchmil.runtime import can_read, is_out_of_memory
+from torchmil.runtime import can_read, is_out_of_memory, on_device
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,7 +42,7 @@ def kernel(reference: Callable[P, R]) -> Callable[P, R]:
             key = name, backend, device
             try:
                 # Triton launches on the current GPU, wherever the tensors are.
-                with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                with on_device(device):
                     if key not in _versions:
                         _versions[key] = _first_use(name, backend, device)
                     version = _versions[key]
@@ -92,7 +91,9 @@ def _backend(tensors: list[Tensor]) -> str | None:
     device = tensors[0].device
     if mode == "reference" or torch.jit.is_tracing() or not all(_is_plain(x, device) for x in tensors):
         return None
-    return "gpu" if mode == "triton" or device.type == "cuda" else "cpu" if device.type == "cpu" else None
+    if mode == "triton" or device.type == "cuda":  # the kernels are compiled for no other accelerator
+        return "gpu"
+    return "cpu" if device.type == "cpu" else None
 
 
 def _is_plain(x: Tensor, device: torch.device) -> bool:

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 
 from torchmil.errors import check_positive
+from torchmil.runtime.devices import accelerator
 
 R = TypeVar("R")
 
@@ -51,7 +52,8 @@ def shrinking(attempt: Callable[[int], R], size: int, smallest: int = 1) -> tupl
         # Outside the handler, the traceback no longer holds the failed attempt's tensors.
         size = max(smallest, size // 2)
         gc.collect()
-        torch.cuda.empty_cache()
+        if accelerator():
+            torch.accelerator.empty_cache()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

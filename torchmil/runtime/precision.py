@@ -8,6 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from torchmil.runtime.devices import accelerator
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -48,6 +50,10 @@ def _legacy_precision() -> str:
         return "highest"
 
 
+def _gpu_type() -> str:
+    return accelerator() or "cpu"
+
+
 def full_precision(function: Callable[P, R]) -> Callable[P, R]:
     """Run with autocast and TF32 off, and put the caller's settings back."""
 
@@ -55,12 +61,12 @@ def full_precision(function: Callable[P, R]) -> Callable[P, R]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_compiling():
             with torch.autocast("cpu", enabled=False):
-                if not torch.is_autocast_enabled("cuda"):
+                if not torch.is_autocast_enabled(_gpu_type()):
                     return function(*args, **kwargs)
-                with torch.autocast("cuda", enabled=False):
+                with torch.autocast(_gpu_type(), enabled=False):
                     return function(*args, **kwargs)
         with ExitStack() as stack:
-            for kind in ("cpu", "cuda"):
+            for kind in ("cpu", _gpu_type()):
                 if torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, enabled=False))
             stack.enter_context(_exact_products())

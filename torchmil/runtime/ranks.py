@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from torchmil.errors import InputError
-from torchmil.runtime.devices import Device, local_device
+from torchmil.runtime.devices import Device, is_accelerator, local_device
 
 Job = TypeVar("Job")
 R = TypeVar("R")
@@ -62,7 +62,7 @@ class Ranks:
         if self.world == 1:
             return module
         gpus = self.everyone(
-            lambda: (socket.gethostname(), self.device.index) if self.device.type == "cuda" else None
+            lambda: (socket.gethostname(), self.device.index) if is_accelerator(self.device) else None
         )
         # NCCL is quicker than gloo, but needs a GPU for each rank.
         own = None not in gpus and len(set(gpus)) == self.world and dist.is_nccl_available()

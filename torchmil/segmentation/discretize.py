@@ -7,14 +7,17 @@ from torch import Tensor
 from torchmil.kernels.small_matrices import nearest_rotation
 
 
-def discretize(vectors: Tensor, rounds: int = 4) -> Tensor:
+def discretize(vectors: Tensor, rounds: int = 4, exact_ties: bool = True) -> Tensor:
     """``(B, p, N)`` eigenvectors to ``(B, N)`` labels, by Yu and Shi's rotation.
 
     Column-pivoted QR picks p nodes whose embeddings are nearly orthogonal, to start from. Each round
     then rotates the embedding as close to the current labels as it can go, and labels it again.
+
+    Nodes of well separated regions are all orthogonal to within float32's rounding, which varies with the
+    batch. With ``exact_ties``, the pivots are chosen in float64, so that rounding does not choose them.
     """
     points = F.normalize(vectors, dim=1, eps=1e-30)
-    target = _pivots(points)
+    target = _pivots(F.normalize(points.double(), dim=1)).to(points.dtype) if exact_ties else _pivots(points)
     for _ in range(rounds):
         scores = nearest_rotation(target) @ points
         target = scores.ge_(scores.amax(1, keepdim=True)) @ points.mT

@@ -53,7 +53,7 @@ class NCut(Segmenter):
     [0, 0, 1, 1]
     """
 
-    affinity = "colour"  # for pickles of the first release
+    exact_ties = True  # as in `discretize`. Models of format 3 go without, and so keep their answers
 
     def __init__(
         self,
@@ -163,7 +163,9 @@ class NCut(Segmenter):
     def _label(self, vectors: Tensor, colour: Tensor, neighbours: Tensor, area: Tensor, count: int) -> Tensor:
         contrast = neighbour_contrast(colour, neighbours)
         varied = contrast.flatten(1).amax(1, keepdim=True) > 0.05  # a flat image has nothing to cut
-        return keep_largest(discretize(vectors) * varied, neighbours, contrast, area, count)
+        return keep_largest(
+            discretize(vectors, exact_ties=self.exact_ties) * varied, neighbours, contrast, area, count
+        )
 
 
 def default_cut(seed: int = 0, regions: int | None = None) -> NCut:
