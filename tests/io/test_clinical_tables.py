@@ -67,8 +67,7 @@ def test_the_gdcs_two_downloads_are_joined_and_its_diagnoses_stay_whole(cli, tab
     fit = "--learner", "linear-probe", "--out", tmp_path / "m"
     assert "--join-on 'case_submitter_id=Case ID'" in cli("fit", *inputs, *fit).err
     inputs += "--join-on", "case_submitter_id=Case ID"
-    assert "--task classes" in cli("fit", *inputs, *fit).err
-    cli("fit", *inputs, *fit, "--task", "classes")
+    cli("fit", *inputs, *fit)
     assert torchmil.load(tmp_path / "m").terms_ == DIAGNOSES
     assert '"accuracy": 1.0' in cli("evaluate", tmp_path / "m", *inputs, "--json").out
 

@@ -44,7 +44,7 @@ def test_classes_beside_a_flag_need_the_column_named(read):
 
 
 @pytest.mark.parametrize("gap", ["", "NA", "n/a", "[Not Available]"])
-def test_a_gap_is_unknown_in_a_named_column_and_a_warning_elsewhere(read, gap):
+def test_a_gap_is_unknown_among_classes(read, gap):
     text = f"slide,label\na,normal\nb,{gap}\nc,tumour\n"
     labels = read(text, columns=["label"])
     np.testing.assert_equal(
@@ -52,8 +52,11 @@ def test_a_gap_is_unknown_in_a_named_column_and_a_warning_elsewhere(read, gap):
     )
     assert labels.terms == ["normal", "tumour"]
     np.testing.assert_equal(read(f"slide,x\na,1\nb,{gap}\nc,0\n", columns=["x"]).matrix, [[1], [NAN], [0]])
-    with pytest.warns(UserWarning, match="unknown.*--label-column"):
-        read(text)
+    if gap:
+        np.testing.assert_equal(read(text).matrix, labels.matrix)
+    else:
+        with pytest.warns(UserWarning, match="unknown.*--label-column"):
+            read(text)
 
 
 def test_named_columns_keep_their_values_apart(read):
@@ -80,8 +83,6 @@ def test_named_columns_keep_their_values_apart(read):
         ("image,tag,diagnosis,ok\na,0,cyst,y\n", [["cyst"]], "'diagnosis'.*'tag'"),
         ("image,cow,site\na,1,0\nb,0,1\n", [["cow"], []], "'site'.*--label-column"),
         ("image,cow,camera\na,1,old\nb,0,new\n", [["cow"], []], "'camera'.*--label-column"),
-        ("image;label\na;1,5\nb;2\n", [["1", "5"], ["2"]], "'1,5'.*decimal point"),
-        ('image,diagnosis\na,"Carcinoma, NOS"\n', [["Carcinoma", "NOS"]], "keep its commas"),
         ("image,terms\na.jpg,cow\n# 2.jpg,sky\n", [["cow"]], "comments: '# 2.jpg'"),
         ("first,cow\nsecond,sky\n", [["sky"]], "line 1 is read as the header"),
         ("slide,tile,terms\na,b,cow\n", [["cow"]], "'slide', not from 'tile'.*--image-column"),

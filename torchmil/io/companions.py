@@ -25,14 +25,34 @@ def companions(home: Path, files: Sequence[str], folders: Sequence[str]) -> set[
             parts.add(stem)
         elif suffix.lower() == ".vsi":
             parts.add(f"_{stem}_")
-        elif suffix.lower() in (".vms", ".vmu"):  # an index, with a line "key=file" for each part
-            lines = _head(home / name).decode(errors="replace").splitlines()
-            parts.update({line.partition("=")[2].strip() for line in lines} - {name})
+        elif suffix.lower() in (".vms", ".vmu"):
+            parts.update(_indexed(home / name) - {name})
         elif suffix.lower() in DICOM_SUFFIXES and (key := _series(_head(home / name))):
             series[key].append(name)
     for names in series.values():  # one file per level; the largest is the full resolution
         parts.update(sorted(names, key=lambda name: (-os.path.getsize(home / name), name))[1:])
     return parts.intersection([*files, *folders])
+
+
+def parts_of(slide: Path) -> list[Path]:
+    """The other files that hold some of a slide."""
+    suffix = slide.suffix.lower()
+    if suffix == ".mrxs":
+        parts = list(slide.with_suffix("").glob("*"))
+    elif suffix in (".vms", ".vmu"):
+        parts = [slide.parent / name for name in _indexed(slide)]
+    elif suffix in DICOM_SUFFIXES:
+        series = _series(_head(slide))
+        others = (path for path in slide.parent.iterdir() if path.suffix.lower() in DICOM_SUFFIXES)
+        parts = [path for path in others if _series(_head(path)) == series]
+    else:
+        parts = []
+    return sorted(filter(os.path.isfile, parts))
+
+
+def _indexed(index: Path) -> set[str]:
+    """Hamamatsu's index has a line "key=file" for each part."""
+    return {line.partition("=")[2].strip() for line in _head(index).decode(errors="replace").splitlines()}
 
 
 def _head(path: Path) -> bytes:

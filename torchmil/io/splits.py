@@ -27,14 +27,16 @@ def read_splits(path: Path) -> list[NamedSplit]:
     """
     if not path.exists():
         raise InputError(f"{path}: no such file or folder for --splits")
-    files = _tables_in(path) if path.is_dir() else [path]
+    files = split_files(path)
     if not files:
         raise InputError(f"{path}: holds no tables for --splits, such as splits_0.csv")
     return [_split(where, roles) for file in files for where, roles in _read_file(file).items()]
 
 
-def _tables_in(folder: Path) -> list[Path]:
-    """In the order of their numbers. CLAM writes each fold twice, and adds a table of counts."""
+def split_files(folder: Path) -> list[Path]:
+    """A table, or a folder's tables by their numbers. CLAM writes each fold twice, and a table of counts."""
+    if not folder.is_dir():
+        return [folder]
     files = [path for path in folder.iterdir() if path.suffix.lower() in _SUFFIXES and path.name[0] != "."]
     repeats = {f"{path.stem}_bool" for path in files}
     kept = [path for path in files if path.stem not in repeats and not path.stem.endswith("_descriptor")]

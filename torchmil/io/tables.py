@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchmil.errors import InputError, one_line
+from torchmil.io.labelling_tools import coco_records, is_coco
 from torchmil.io.sheets import sheet_values
 from torchmil.io.text import decode_text
 from torchmil.limits import MAX_TABLE_BYTES, MAX_TABLE_CELLS, MAX_TABLE_COLUMNS
@@ -116,6 +117,8 @@ def _delimiter(sample: str) -> str:
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, dict) or (isinstance(value, list) and any(isinstance(item, dict) for item in value)):
+        return json.dumps(value)
     if isinstance(value, list):
         return "".join(_text(item) + LIST_MARK for item in value) or LIST_MARK
     if isinstance(value, float) and value.is_integer():
@@ -152,18 +155,18 @@ def _flat(record: Any, path: Path, line: int) -> dict[str, Any]:
     """One record, with a nested ``{term: mark}`` object spread into columns."""
     if not isinstance(record, dict):
         raise InputError(f"{path}, line {line}: expected an object with an image and its terms")
-    nested = [key for key, value in record.items() if isinstance(value, dict)]
+    nested = [key for key, value in record.items() if isinstance(value, dict) and "choices" not in value]
     for part in (record, *(record[key] for key in nested)):
         if isinstance(part, _Object):
             part.check_keys(path, line)
-    flat = {key: value for key, value in record.items() if not isinstance(value, dict)}
+    flat = {key: value for key, value in record.items() if key not in nested}
     if len(nested) == 1 and not any(isinstance(value, list) for value in flat.values()):
         flat.update(record[nested[0]])
     return flat
 
 
 def _json_records(text: str, path: Path) -> list[tuple[int, Any]]:
-    """JSON Lines, a list of records, such a list under one key, or an ``{image: terms}`` object."""
+    """JSON Lines, a list of records, such a list under one key, an ``{image: terms}`` object, or COCO."""
     decoder, values, at, line = json.JSONDecoder(object_pairs_hook=_Object), [], 0, 1
     start = re.compile(r"\S")
     try:
@@ -179,7 +182,12 @@ def _json_records(text: str, path: Path) -> list[tuple[int, Any]]:
     if len(values) != 1:
         return values
     value = values[0][1]
-    if isinstance(value, _Object):
+    if isinstance(value, _Object) and is_coco(value):
+        try:
+            value = coco_records(value)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{path}: is laid out like COCO's, but lacks the key or id {error}") from error
+    elif isinstance(value, _Object):
         lists = [
             item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)
         ]

@@ -15,6 +15,7 @@ import numpy as np
 from torchmil.bags.geometry import Bounds, SlideGeometry
 from torchmil.bags.layouts import Tiles
 from torchmil.errors import InputError
+from torchmil.localization.filling import filled_area, rasterize
 
 Box = tuple[float, float, float, float]  # x, y, width and height, in the input's own pixels
 _MOST_OUTSIDE = 0.02  # of the picture's side, that a shape may reach beyond it without a word
@@ -149,19 +150,16 @@ class DrawnShapes(Drawn):
     def __init__(self, path: Path, shapes: Sequence[tuple[int, Any]], from_qupath: bool = False) -> None:
         self.path = path
         self._from_qupath = from_qupath
-        self.shapes = sorted(shapes, key=lambda pair: -pair[1].area)
+        self.shapes = sorted(shapes, key=lambda pair: -filled_area(pair[1]))
         self.columns = {label for label, _ in shapes}
         self._bounds = np.array([shape.bounds for _, shape in self.shapes]).reshape(-1, 4)
 
     def draw(self, box: Box, shape: tuple[int, ...], size: tuple[int, int]) -> np.ndarray:
-        """Lines, dots and thin strokes are widened to a pixel of the result, so that none is lost."""
         x, y, width, height = box
         scale = width / shape[1], height / shape[0]
         near = (self._bounds[:, :2] <= (x + width, y + height)) & (self._bounds[:, 2:] >= (x, y))
-        shapes = []
-        for label, geometry in (self.shapes[i] for i in np.flatnonzero(near.all(1))):
-            thin = geometry.area <= 0.25 * max(scale) * geometry.length
-            shapes.append((label + 1, geometry.buffer(0.71 * max(scale)) if thin else geometry))
+        nearby = (self.shapes[i] for i in np.flatnonzero(near.all(1)))
+        shapes = [(label + 1, geometry) for label, geometry in nearby]
         return (rasterize(shapes, shape[0], shape[1], scale, (x, y)) - 1).astype(np.int16)
 
     def on(self, geometry: SlideGeometry) -> "DrawnShapes":
@@ -193,29 +191,3 @@ class DrawnShapes(Drawn):
     def _reach(self) -> tuple[int, int]:
         right, bottom = np.ceil(self._bounds[:, 2:].max(0, initial=1)).astype(int)
         return right, bottom
-
-
-def rasterize(
-    shapes: list[tuple[int, Any]],
-    height: int,
-    width: int,
-    scale: tuple[float, float] = (1.0, 1.0),
-    origin: tuple[float, float] = (0.0, 0.0),
-) -> np.ndarray:
-    """``(height, width)``: the value of the last shape that holds each pixel's centre, or 0.
-
-    A pixel of the result spans ``scale`` (x, y) of the shapes' units, and its corner lies at ``origin``.
-    """
-    import shapely
-
-    mask = np.zeros((height, width), dtype=np.int64)
-    x, y = (
-        start + (np.arange(side) + 0.5) * step for side, step, start in zip((width, height), scale, origin)
-    )
-    for value, shape in shapes:
-        left, top, right, bottom = shape.bounds
-        columns = slice(*np.searchsorted(x, (left, right)))
-        rows = slice(*np.searchsorted(y, (top, bottom)))
-        shapely.prepare(shape)
-        mask[rows, columns][shapely.contains_xy(shape, x[None, columns], y[rows, None])] = value
-    return mask

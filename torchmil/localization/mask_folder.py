@@ -1,11 +1,10 @@
 """A folder of masks and outlines, as ``fit --masks`` and ``evaluate --masks`` take it."""
 
-import json
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,11 +14,12 @@ from torchmil.io.folders import IMAGE_SUFFIXES, NAME_SUFFIXES, find_files, fitti
 from torchmil.io.geojson import GEOJSON_SUFFIXES, read_shapes
 from torchmil.io.images.masks import VALUES_FILE, read_mask, read_mask_names
 from torchmil.io.labels.marks import term_key
+from torchmil.io.shapes import Shape
 from torchmil.localization.drawn import Drawn, DrawnPicture, DrawnShapes
-from torchmil.localization.outlines import is_untouched
 
 SHAPE_SUFFIXES = GEOJSON_SUFFIXES | {".xml"}
 NO_TERM = {"none", "background", "ignore", "ignore*", "glass", "exclude", "exclusion", "negative"}
+UNLABELLED = {"unlabelled", "unlabeled", "void"}  # the names of pixels whose term nobody knows
 _UNCLASSIFIED = "unclassified"
 
 
@@ -34,6 +34,7 @@ class MaskFolder:
     Attributes:
         files: the masks and outlines in the folder, by their relative paths.
         values: a picture's value -> its term.
+        unlabelled: the label of the pixels that are declared so. It comes after that of a foreign class.
         foreign: each class or term that was met and is no term of the model, with a file that has it.
     """
 
@@ -41,13 +42,13 @@ class MaskFolder:
         self.folder = folder
         self.none = len(terms)
         self.foreign: dict[str, Path] = {}
-        self._columns = dict.fromkeys(NO_TERM, self.none) | {
-            term_key(term): t for t, term in enumerate(terms)
-        }
+        self.unlabelled = self.none + 2
+        self._columns = dict.fromkeys(NO_TERM, self.none) | dict.fromkeys(UNLABELLED, self.unlabelled)
+        self._columns |= {_class_key(term): t for t, term in enumerate(terms)}
         if table is None and (folder / VALUES_FILE).is_file():
             table = folder / VALUES_FILE
         names = {} if table is None else read_mask_names(table)
-        self._renamed = {term_key(str(value)): term for value, term in names.items()}
+        self._renamed = {_class_key(str(value)): term for value, term in names.items()}
         self.values = {value: term for value, term in names.items() if isinstance(value, int)}
         self.files = find_files(folder, SHAPE_SUFFIXES)
         pictures = find_files(folder, IMAGE_SUFFIXES)
@@ -60,22 +61,28 @@ class MaskFolder:
         """For each input, its file of outlines and then its picture, as far as it has them."""
         return fitting_masks(self.folder, self.files, names)
 
-    def read(self, path: Path) -> Drawn:
+    @property
+    def unmarked(self) -> int:
+        """The label of pixels that no shape or listed value marks: none, unless 0 is declared unlabelled."""
+        declared = self._columns.get(_class_key(self.values.get(0, "")))
+        return self.unlabelled if declared == self.unlabelled else self.none
+
+    def read(self, path: Path, plane: int | None = 0) -> Drawn:
+        """The marks on one focal plane, or with None on all."""
         if not has_shapes(path):
             values = read_mask(path)
             shown = [value for value in np.unique(values).tolist() if value in self.values]
             return DrawnPicture(
-                path, values, {value: self._label(self.values[value], path) for value in shown}
+                path, values, {value: self._label([self.values[value]], path) for value in shown}
             )
         shapes = []
         unclassified = 0
-        for name, geometry in read_named_shapes(path):
-            name = name or _UNCLASSIFIED
-            key = term_key(self._renamed.get(term_key(name), name))
-            if name == _UNCLASSIFIED and key not in self._columns:
+        for classes, geometry, _ in read_named_shapes(path, plane):
+            names = [self._renamed.get(_class_key(name), name) for name in classes or [_UNCLASSIFIED]]
+            if names == [_UNCLASSIFIED] and _UNCLASSIFIED not in self._columns:
                 unclassified += 1  # such a one is mostly a frame around the others
             else:
-                shapes.append((self._label(self._renamed.get(term_key(name), name), path), geometry))
+                shapes.append((self._label(names, path), geometry))
         if unclassified and not shapes:
             raise InputError(
                 f"{path}: none of its {unclassified} outlines has a class; give them one, or say what they "
@@ -85,10 +92,18 @@ class MaskFolder:
             warnings.warn(f"{path}: {unclassified} outlines have no class, and are left out", stacklevel=1)
         return DrawnShapes(path, shapes, is_qupaths(path))
 
-    def _label(self, name: str, path: Path) -> int:
-        if term_key(name) not in self._columns:
-            self.foreign.setdefault(name, path)
-        return self._columns.get(term_key(name), self.none + 1)
+    def _label(self, names: list[str], path: Path) -> int:
+        """That of the first name that has one."""
+        for key in map(_class_key, names):
+            if key in self._columns:
+                return self._columns[key]
+        self.foreign.setdefault(names[0], path)
+        return self.none + 1
+
+
+def _class_key(name: str) -> str:
+    """QuPath writes the class "1:DECEASED" back as "1: DECEASED"."""
+    return re.sub(r" ?: ?", ":", term_key(name))
 
 
 def fitting_masks(folder: Path, all_files: Sequence[str], names: Sequence[str]) -> list[list[Path]]:
@@ -111,8 +126,18 @@ def fitting_masks(folder: Path, all_files: Sequence[str], names: Sequence[str]) 
     return found
 
 
-def read_named_shapes(path: Path) -> list[tuple[str, Any]]:
-    return read_shapes(path) if is_qupaths(path) else read_asap(path)
+def read_named_shapes(path: Path, plane: int | None) -> list[Shape]:
+    """Those on one focal plane, or with None on all. ASAP knows no planes."""
+    if not is_qupaths(path):
+        return read_asap(path)
+    shapes = read_shapes(path)
+    on_plane = [shape for shape in shapes if plane in (None, shape.plane)]
+    if shapes and not on_plane:
+        raise InputError(
+            f"{path}: its outlines are on the focal plane {shapes[0].plane}, and plane {plane} is read; "
+            "give that one as --plane, or draw on this one"
+        )
+    return on_plane
 
 
 def is_qupaths(path: Path) -> bool:
@@ -121,16 +146,6 @@ def is_qupaths(path: Path) -> bool:
 
 def has_shapes(path: Path) -> bool:
     return path.suffix.lower() in SHAPE_SUFFIXES
-
-
-def is_own_export(path: Path) -> bool:
-    """Whether ``annotate --outlines`` wrote this file, and nobody has changed it since."""
-    if not is_qupaths(path):
-        return False
-    try:
-        return is_untouched(json.loads(path.read_bytes()))
-    except (OSError, ValueError):  # reading it will give the cause
-        return False
 
 
 def _as_picture(name: str) -> str:

@@ -1,7 +1,5 @@
 """A mask as polygons, in the GeoJSON that QuPath imports."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +7,8 @@ import numpy as np
 
 from torchmil.bags.geometry import SlideGeometry
 from torchmil.colors import term_color
+from torchmil.io.geojson import sealed_collection
 
-_SEAL = "torchmil_digest"
 _TOLERANCE = 0.6  # pixels of the mask that a simplified border may stray by
 
 
@@ -60,16 +58,7 @@ def outlines(
                         "properties": properties,
                     }
                 )
-    return {"type": "FeatureCollection", "features": features, _SEAL: _digest(features)}
-
-
-def is_untouched(content: Any) -> bool:
-    """Whether parsed GeoJSON is just as `outlines` made it. QuPath's export of it is not."""
-    return isinstance(content, dict) and content.get(_SEAL) == _digest(content.get("features"))
-
-
-def _digest(features: Any) -> str:
-    return hashlib.sha256(json.dumps(features, sort_keys=True).encode()).hexdigest()[:16]
+    return sealed_collection(features)
 
 
 def _polygons(inside: np.ndarray) -> list[Any]:

@@ -10,6 +10,7 @@ import torch
 
 from torchmil.bags import Bags
 from torchmil.errors import InputError, one_line
+from torchmil.io.missing import is_missing, missing_cells
 from torchmil.io.tables import clean, delimited_rows, header_key, read_bytes
 from torchmil.io.text import decode_text
 from torchmil.limits import MAX_BAG_TEXT_BYTES, MAX_BAG_VALUES
@@ -18,7 +19,6 @@ Labelled = tuple[Bags, np.ndarray | None, list[str]]
 
 _POSITIVE = {"1", "yes", "true", "pos", "positive", "musk", "active"}
 _NEGATIVE = {"0", "-1", "no", "false", "neg", "negative", "non-musk", "inactive"}
-_MISSING = {"?", "", "nan"}
 
 
 def parse_numbers(cells: Sequence[str], where: str) -> np.ndarray:
@@ -30,7 +30,7 @@ def parse_numbers(cells: Sequence[str], where: str) -> np.ndarray:
     except ValueError:
         pass
     cell = next((cell.strip() for cell in cells if not math.isfinite(_number(cell))), "")
-    if cell.casefold() in _MISSING | {"na"}:
+    if is_missing(cell):
         raise InputError(f"{where}: has a missing value ({cell!r}); fill it in or drop the instance")
     raise InputError(f"{where}: {cell[:40]!r} is not a finite number")
 
@@ -69,7 +69,8 @@ def class_targets(
 ) -> tuple[np.ndarray | None, list[str]]:
     """One class per bag as a matrix: one column for two classes, else one per class."""
     labels = [_class_name(label) for label in labels]
-    known = np.array([label.casefold() not in _MISSING for label in labels])
+    missing = missing_cells(labels).difference(declared)
+    known = np.array([label not in missing for label in labels])
     if not known.any():
         return None, []
     found = {label for label, sure in zip(labels, known) if sure}
@@ -98,10 +99,12 @@ def _group(
     bags = pack([x[index] for index in rows.values()], list(rows), path)
     if labels is None:
         return bags, None, []
-    binary = {_class_name(label).casefold() for label in set(labels)} <= _POSITIVE | _NEGATIVE | _MISSING
+    found = set(map(_class_name, labels))
+    missing = missing_cells(found)
+    binary = {label.casefold() for label in found - missing} <= _POSITIVE | _NEGATIVE
     per_bag = []
     for owner, index in rows.items():
-        seen = sorted({_class_name(labels[row]) for row in index} - _MISSING) or ["?"]
+        seen = sorted({_class_name(labels[row]) for row in index} - missing) or ["?"]
         if len(seen) > 1 and not binary:
             raise InputError(f"{path}: bag {owner!r} has both the labels {seen[0]!r} and {seen[1]!r}")
         per_bag.append(max(seen, key=lambda label: label.casefold() in _POSITIVE))

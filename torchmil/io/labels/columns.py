@@ -3,13 +3,16 @@
 import math
 import re
 from collections import Counter, defaultdict
+from itertools import repeat
 
 from torchmil.errors import InputError, listing
 from torchmil.io.labels.headers import TERM_HEADERS, Table
-from torchmil.io.labels.marks import MISSING, NO, Marks, mark, mark_value, split_terms, term_key
+from torchmil.io.labels.marks import NO, Marks, holds_json, mark, mark_value, split_terms, term_key
+from torchmil.io.missing import is_missing_phrase, missing_cells
 from torchmil.io.tables import LIST_MARK
 
 _PLURAL_HEADERS = TERM_HEADERS[::2]
+_FREE_TEXT_HEADERS = (*_PLURAL_HEADERS, "term", "tag", "keyword")  # under which "NA" may be a name
 
 
 def read_wide(table: Table, image: int, used: list[int]) -> Marks:
@@ -31,7 +34,13 @@ def read_wide(table: Table, image: int, used: list[int]) -> Marks:
 
 
 def read_lists(
-    table: Table, image: int, used: list[int], value: int | None, *, named: bool, prefix: bool = False
+    table: Table,
+    image: int,
+    used: list[int],
+    presence: list[float] | None,
+    *,
+    named: bool,
+    prefix: bool = False,
 ) -> Marks:
     """One row per image or per (image, term).
 
@@ -39,25 +48,24 @@ def read_lists(
         table: the rows.
         image: the column of names.
         used: the columns of terms.
-        value: the column that says whether a row's term is present, if there is one.
-        named: whether the user named the columns, which makes a blank or NA unknown.
+        presence: whether each row's term is present, as 1, 0 or NaN, if a column says so.
+        named: whether the user named the columns, which makes a blank unknown.
         prefix: whether to put the column's header before each term.
     """
     marks, header = Marks(), table.header[used[0]]
-    terms_in = _split_cells(table, used, named)
-    if value is not None and any(mark(cell) in NO for cell in table.columns[value]):
+    terms_in = _split_cells(table, image, used, named)
+    if presence is not None and 0 in presence:
         marks.default = math.nan
-    marks.unknown = set(table.columns[image]) if named else set()
-    for line, row in table.body:
+    marks.unknown = set(table.columns[image])
+    for (line, row), present in zip(table.body, presence or repeat(1.0)):
         cells = [row[i] for i in used if row[i] in terms_in]
         terms = [term for cell in cells for term in terms_in[cell]]
-        if cells:
+        if cells or not (named or any(row[i] for i in used)):
             marks.unknown.discard(row[image])
         if set(terms) <= {"0", "1"} and len(set(terms)) < len(terms):
             raise InputError(
                 f"{table.path}, line {line}: a list of 0 and 1 names no terms; give each a column"
             )
-        present = 1.0 if value is None else mark_value(row[value], marks.default)
         for term in terms:
             if not marks.add(row[image], f"{header}={term}" if prefix else term, present):
                 raise InputError(
@@ -65,57 +73,92 @@ def read_lists(
                 )
     if named and not marks.images:
         raise InputError(f"{table.path}: the column {header!r} has no terms; check --label-column")
-    if not named and value is None and len(used) == 1:
-        _warn_of_gaps(table, image, used[0], marks)
+    if not named and presence is None and len(used) == 1:
+        _warn_of_blanks(table, image, used[0], marks)
+    if table.task != "classes" and len(set(table.columns[image])) == len(table.body):
+        _refuse_spaced_lists(table, used[0], terms_in)
     _warn_of_equal_numbers(table, marks)
     return marks
 
 
-def _split_cells(table: Table, used: list[int], named: bool) -> dict[str, list[str]]:
+def _split_cells(table: Table, image: int, used: list[int], named: bool) -> dict[str, list[str]]:
     """The terms of each cell that says something. Commas separate terms only if nothing else does."""
     cells = dict.fromkeys(cell for i in used for cell in table.columns[i] if cell)
-    known = [cell for cell in cells if mark(cell) not in MISSING]
-    separators = ";|" if any(re.search("[;|]", cell) for cell in cells) else ","
-    terms_in = {cell: split_terms(cell, separators) for cell in (known if named else cells)}
-    cut = [c for c in known if separators == "," and "," in c and not c.endswith((LIST_MARK, "]", ")"))]
-    if not cut:
+    missing = missing_cells(cells)
+    if not named and (table.keys[used[0]] in _FREE_TEXT_HEADERS or _has_several_terms(table, image, used[0])):
+        missing = set(filter(is_missing_phrase, missing))
+    known = [cell for cell in cells if cell not in missing]
+    plain = [cell for cell in known if not holds_json(cell)]
+    separators = ";|" if any(re.search("[;|]", cell) for cell in plain) else ","
+    try:
+        terms_in = {cell: split_terms(cell, separators) for cell in known}
+    except InputError as error:
+        raise InputError(f"{table.path}: {error}") from error
+    if separators != ",":
         return terms_in
-    header, key = table.header[used[0]], table.keys[used[0]]
-    numbers = all(re.fullmatch(r"-?\d+(,\d+)?", cell) for cell in known)
+    cut = [cell for cell in plain if "," in cell and not _is_list(cell, terms_in[cell])]
+    return terms_in | _read_commas(table, used[0], cut, terms_in) if cut else terms_in
+
+
+def _has_several_terms(table: Table, image: int, column: int) -> bool:
+    """Whether some image has rows with different cells in the column."""
+    return len(set(zip(table.columns[image], table.columns[column]))) > len(set(table.columns[image]))
+
+
+def _is_list(cell: str, terms: list[str]) -> bool:
+    """Whether a cell is a list as JSON or Python writes it."""
+    return cell.endswith(LIST_MARK) or (cell[0] in "[(" and not terms[0].startswith(cell[0]))
+
+
+def _read_commas(
+    table: Table, column: int, cut: list[str], terms_in: dict[str, list[str]]
+) -> dict[str, list[str]]:
+    """The cells, among those that were ``cut`` at commas, which are one term after all."""
+    numbers = all(re.fullmatch(r"-?\d+(,\d+)?", cell) for cell in terms_in)
     if numbers and all(re.search(",0+$", cell) for cell in cut):
-        if len(cut) < len(known):
-            table.warn(f"{cut[0]!r} in {header!r} is read as one number; if it is two terms, put ; between")
-        return terms_in | {cell: [cell.partition(",")[0]] for cell in cut}
-    if table.of_classes:  # but a cell that lists other cells' classes does name several
-        whole = [cell for cell in cut if numbers or not set(terms_in[cell]) <= cells.keys()]
-        return terms_in | {cell: [cell] for cell in whole}
-    if numbers or key not in _PLURAL_HEADERS:
-        advice = (
-            "write a decimal point" if numbers else "keep its commas with --task classes, or a ; at its end"
+        if len(cut) < len(terms_in):
+            table.warn(f"{cut[0]!r} is read as one number; if it is two terms, put ; between")
+        return {cell: [cell.partition(",")[0]] for cell in cut}
+    whole = {cell: [cell] for cell in cut if numbers or not set(terms_in[cell]) <= terms_in.keys()}
+    # A diagnosis ends in NOS, "not otherwise specified". A cell that lists other cells does name several.
+    if table.task == "classes" or any(terms_in[cell][-1:] == ["NOS"] for cell in cut):
+        return whole
+    is_prose = all(", " in cell for cell in cut) and table.keys[column] not in _PLURAL_HEADERS
+    if table.task == "auto" and len(whole) == len(cut) and (numbers or is_prose):
+        raise InputError(
+            f"{table.path}: {cut[0]!r} in {table.header[column]!r} may be one value, or the terms "
+            f"{listing(terms_in[cut[0]])}; keep it whole with --task classes or --task regression, "
+            "or split it with --task terms"
         )
-        table.warn(
-            f"{cut[0]!r} in {header!r} is read as the terms {listing(terms_in[cut[0]])}; "
-            f"if it is one, {advice}"
-        )
-    return terms_in
+    return {}
 
 
-def _warn_of_gaps(table: Table, image: int, column: int, marks: Marks) -> None:
-    """Among classes, a blank or NA is more often a label that nobody knows than a negative or a term."""
-    header, cells = table.header[column], table.columns[column]
+def _refuse_spaced_lists(table: Table, column: int, terms_in: dict[str, list[str]]) -> None:
+    """Tags with spaces between them would become a class for each combination."""
+    if any(terms != [cell] for cell, terms in terms_in.items()):
+        return  # the table has a separator
+    words_in = {term_key(cell): term_key(cell).split() for cell in terms_in}
+    words = {word for each in words_in.values() for word in each}
+    spaced = {cell: each for cell, each in words_in.items() if len(each) > 1}
+    combined = len(words_in) > len(words) and len(set(map(len, words_in.values()))) > 1
+    coded = all(word.isdigit() for word in words) or any("_" in cell for cell in spaced)
+    made_of_others = sum(set(each) <= words_in.keys() for each in spaced.values()) > len(spaced) / 2
+    if spaced and (combined or coded or made_of_others):
+        raise InputError(
+            f"{table.path}: cells of {table.header[column]!r} such as {next(iter(spaced))!r} seem to list "
+            "several terms with spaces between; put ; between them, or if each cell is one name, give "
+            "--task classes or end a cell with ;"
+        )
+
+
+def _warn_of_blanks(table: Table, image: int, column: int, marks: Marks) -> None:
+    """Among classes, a blank may be a label that nobody knows, and not a negative."""
     one_each = all(len(found) <= 1 for found in marks.images.values())
-    singular = table.keys[column] not in _PLURAL_HEADERS
-    doubts = []
-    gaps = [cell for cell in dict.fromkeys(cells) if mark(cell) in MISSING]
-    if gaps and (one_each or singular):
-        doubts.append(f"{listing(gaps)} as terms")
-    blank = set(table.columns[image]) - marks.images.keys()
-    if blank and one_each and singular and len(marks.spellings()) > 1:
-        doubts.append(f"a blank ({len(blank)} of them) as an image with no terms")
-    if doubts:
+    blank = set(table.columns[image]) - marks.images.keys() - marks.unknown
+    if blank and one_each and table.keys[column] not in _PLURAL_HEADERS and len(marks.spellings()) > 1:
         table.warn(
-            f"in {header!r}, read {' and '.join(doubts)}; if they mean unknown, name the column with "
-            "--label-column"
+            f"in {table.header[column]!r}, read a blank ({len(blank)} of them) as an image with no terms; "
+            "if it means unknown, name the column with --label-column"
         )
 
 

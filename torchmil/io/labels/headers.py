@@ -10,16 +10,18 @@ from pathlib import Path
 
 from torchmil.errors import InputError, listing
 from torchmil.io.folders import NAME_SUFFIXES
-from torchmil.io.labels.marks import MARKS, check_size, mark, only_marks
+from torchmil.io.labels.marks import check_size, only_marks
 from torchmil.io.tables import Row, header_key, is_image_header
 
 # In order of preference, for a table that has several.
 TERM_HEADERS = (
     *("terms", "term", "labels", "label", "tags", "tag", "keywords", "keyword", "classes", "class"),
     *("categories", "category", "annotations", "annotation", "diagnoses", "diagnosis", "findings", "finding"),
+    *("choices", "choice"),
 )
 INDEX_HEADER = r"index|row|unnamed\d*|"
 _ID_HEADERS = ("name", "id", "sample", "sampleid")
+_SUMMARY = r"(grand|column)?(totals?|sums?|means?|average|median|count)|summe|gesamt\w*|somme|suma|итого"
 
 
 def is_patient_header(cell: str) -> bool:
@@ -30,17 +32,18 @@ def is_patient_header(cell: str) -> bool:
     """
     kinds = "patient|case|subject|donor|participant|person|individual|animal|mouse|specimen"
     names = "s|id|uid|uuid|no|nr|num|number|name|code|barcode|identifier|submitterid"
-    return bool(re.fullmatch(rf"(bcr)?({kinds})({names})?|(pat|pt|p|subj|submitter)id|mrn", header_key(cell)))
+    short = "(pat|pt|p|u?subj|submitter|patienten)id|mrn"
+    return bool(re.fullmatch(rf"(bcr)?({kinds})({names})?|{short}", header_key(cell)))
 
 
 @dataclass
 class Table:
-    """Rows of the same length under a header. With ``of_classes``, a cell names one term at most."""
+    """Rows of the same length under a header. ``task`` is what the user said that its labels are."""
 
     path: Path
     header: list[str]
     body: list[Row]
-    of_classes: bool = False
+    task: str = "auto"
 
     @cached_property
     def keys(self) -> list[str]:
@@ -129,8 +132,28 @@ def _check_is_header(table: Table, line: int, named: Sequence[str]) -> None:
         table.warn(f"line {line} is read as the header: {listing(header)}; if it is data, {advice}{confirm}")
 
 
+def _without_descriptions(rows: list[Row], named: Sequence[str]) -> list[Row]:
+    """The rows without those that describe the columns: cBioPortal's above the header, and TCGA's below."""
+    above = next((i for i, row in enumerate(rows) if not row.cells[0].startswith("#")), 0)
+    cells = rows[above].cells
+    is_header = any(map(_is_familiar, cells)) or set(map(header_key, named)) & set(map(header_key, cells))
+    if is_header and not any(_is_file_name(cell) for row in rows[: above + 1] for cell in row.cells):
+        rows = rows[above:]
+    if len(rows) > 2 and rows[2].cells[0].startswith("CDE_ID:"):
+        return [rows[0], *rows[3:]]
+    return rows
+
+
+def _is_summary(row: Row) -> bool:
+    """Whether a row has a word such as "Total", and otherwise only figures."""
+    word, *figures = filter(None, row.cells)
+    are_figures = all(re.fullmatch(r"[-+\d.,%\s]+", cell) for cell in figures)
+    return bool(re.fullmatch(_SUMMARY, header_key(word))) and are_figures
+
+
 def split_header(rows: list[Row], path: Path, named: Sequence[str] = ()) -> Table:
     """The table without its title and comments. ``named`` are headers that the user has given."""
+    rows = _without_descriptions(rows, named)
     comments = {
         line: cells
         for line, cells in rows
@@ -146,6 +169,8 @@ def split_header(rows: list[Row], path: Path, named: Sequence[str] = ()) -> Tabl
         header = list(rows[at].cells)
     # Joined exports repeat the header.
     table = Table(path, header, [row for row in rows[at + 1 :] if row.cells != header])
+    while len(table.body) > 1 and _is_summary(table.body[-1]):
+        table.warn(f"line {table.body.pop().line} sums up the rows above it, and is left out")
     if not table.body:
         raise InputError(f"{path}: the table has a header but no rows")
     check_size(len(table.body), len(header), path)
@@ -229,7 +254,7 @@ def _likeliest(table: Table, taken: set[int]) -> int:
             named or key == "image",
             key in _ID_HEADERS,
             key not in TERM_HEADERS and not re.fullmatch(INDEX_HEADER, key),
-            key not in TERM_HEADERS and not all(mark(cell) in MARKS for cell in cells),
+            key not in TERM_HEADERS and not (all(cells) and only_marks(cells)),
         )
 
     ranks = {i: rank(i) for i in range(len(table.header)) if i not in taken}

@@ -10,8 +10,8 @@ import numpy as np
 from torchmil.errors import InputError, listing
 from torchmil.io.atomic import PathLike
 from torchmil.io.folders import IMAGE_SUFFIXES, find_files, match_names
-from torchmil.io.labels.headers import is_patient_header
 from torchmil.io.labels.marks import term_key
+from torchmil.io.labels.patients import id_columns, patient_groups
 from torchmil.io.tables import header_key
 
 
@@ -30,7 +30,7 @@ class Labels:
         task: "regression", "ordinal" or "survival" for an outcome, and otherwise None. The ``matrix`` then
             holds the numbers, the positions among the ``grades``, or the times and the events.
         grades: those of an ordinal outcome, lowest first.
-        read_with: the arguments of `read_labels` that named an outcome's columns. A model remembers them.
+        read_with: the arguments of `read_labels` that named the labels' columns. A model remembers them.
         covariates: ``(images, C)`` numbers, once a fit has been given some.
     """
 
@@ -53,9 +53,6 @@ class Labels:
                 f"a matrix of shape {self.matrix.shape} does not fit "
                 f"{len(self.images)} images and {len(self.terms)} terms"
             )
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        self.__dict__.update(vars(Labels([], [], np.zeros((0, 0)))) | state)  # older pickles lack some fields
 
     @classmethod
     def from_terms(
@@ -116,7 +113,11 @@ class Labels:
     def patient_columns(self) -> list[str]:
         """The other columns that are named like a patient's id, and in which a value repeats."""
         filled = {name: list(filter(None, values)) for name, values in self.columns.items()}
-        return [name for name, ids in filled.items() if is_patient_header(name) and len(set(ids)) < len(ids)]
+        return [name for name in id_columns(filled) if len(set(filled[name])) < len(filled[name])]
+
+    def groups(self, given: Any = None) -> np.ndarray | None:
+        """A name per image for what no fold may split: its patient, and its group among the ``given``."""
+        return patient_groups(self.columns, given, len(self), self.path or "the labels")
 
     def paths_in(self, folder: PathLike) -> list[Path]:
         """Each image's file in a folder, in this table's order. Names match as they do in ``fit``."""

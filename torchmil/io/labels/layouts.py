@@ -1,16 +1,15 @@
 """Choose the columns of a table that hold its terms, and say so wherever another choice is plausible."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from torchmil.errors import InputError, listing
 from torchmil.io.labels.columns import read_lists, read_wide
 from torchmil.io.labels.headers import INDEX_HEADER, TERM_HEADERS, Table, is_patient_header
-from torchmil.io.labels.marks import MARKS, NO, YES, Marks, mark, only_marks, term_key
+from torchmil.io.labels.marks import NO, YES, Marks, mark, only_marks, other_than_marks
+from torchmil.io.labels.presence import find_presence
 
-_VALUE_HEADERS = ("present", "value", "presence")
 _NOTE_HEADERS = ("notes", "comment", "comments", "remarks")
 _NUMBERED_HEADER = rf"({'|'.join(TERM_HEADERS)})\d+"
 _DETAIL_HEADER = (
@@ -39,9 +38,7 @@ def read_named(table: Table, image: int, named: list[int]) -> Reading:
     lists = sorted(set(named) - set(wide))
     parts = [read_wide(table, image, wide)] if wide else []
     if len(lists) == 1 and not wide:
-        value = _value_column(table, image, lists, range(len(table.header)))
-        parts.append(read_lists(table, image, lists, value, named=True))
-        return Reading(parts, named if value is None else [*named, value])
+        return _read_listed(table, image, lists, named=True)
     if lists and all(re.fullmatch(_NUMBERED_HEADER, table.keys[i]) for i in lists):
         return Reading([*parts, read_lists(table, image, lists, None, named=True)], named)
     classes = [read_lists(table, image, [i], None, named=True) for i in lists]
@@ -50,6 +47,13 @@ def read_named(table: Table, image: int, named: list[int]) -> Reading:
     if len(set(keys)) < len(keys) or any(key.isdigit() for key in keys):
         classes = [read_lists(table, image, [i], None, named=True, prefix=True) for i in lists]
     return Reading(parts + classes, named)
+
+
+def _read_listed(table: Table, image: int, used: list[int], *, named: bool) -> Reading:
+    """Columns that list terms, and the one beside them that says whether a row's term is present."""
+    presence = find_presence(table, image, used[0])
+    marks = read_lists(table, image, used, presence and presence.values, named=named)
+    return Reading([marks], used if presence is None else [*used, presence.column])
 
 
 def _is_one_term(cells: list[str]) -> bool:
@@ -82,8 +86,8 @@ def read_unnamed(table: Table, image: int, joined: Sequence[int] = ()) -> Readin
 
     if named or numbered or (not filled and len(free) == 1):
         used = named[:1] or numbered or free
-        value = _value_column(table, image, used, filled)
-        read = used if value is None else [*used, value]
+        reading = _read_listed(table, image, used, named=False)
+        read = reading.used
         if keys[used[0]] != "terms":
             if skipped := sorted(set(filled) - set(read)):
                 table.warn(
@@ -92,7 +96,7 @@ def read_unnamed(table: Table, image: int, joined: Sequence[int] = ()) -> Readin
                 )
             if rivals := sorted({*named, *numbered}.intersection(free) - {*read, *skipped}):
                 table.warn(f"the terms are read from {names(used)}, not from {names(rivals)}; {_SETTLE}")
-        return Reading([read_lists(table, image, used, value, named=False)], read)
+        return reading
     if not marked or (free and not filled):
         raise InputError(
             f"{table.path}: found no terms among the columns {listing(table.header, 40)}; name their column "
@@ -146,25 +150,6 @@ def _is_among_terms(table: Table, i: int, marked: list[int]) -> bool:
     return list(in_digits.values()).count(in_digits[i]) > 2
 
 
-def _value_column(table: Table, image: int, used: list[int], among: Sequence[int]) -> int | None:
-    """In a table with a row per (image, term), the column that says whether the term is present."""
-    terms = list(map(term_key, table.columns[used[0]]))
-    several = len(set(zip(table.columns[image], terms))) > len(set(table.columns[image]))
-    for i in among:
-        if i == image or i in used or not any(table.columns[i]) or not only_marks(table.columns[i]):
-            continue
-        if table.keys[i] in _VALUE_HEADERS and (several or not _is_one_term(table.columns[used[0]])):
-            return i
-        if table.keys[i] in ("label", "target") and several:
-            values = defaultdict(set)
-            for term, cell in zip(terms, table.columns[i]):
-                values[term].add(mark(cell))
-            # A column that only restates the term, as 1 for melanoma and 0 for nevus, is no such column.
-            if any(len(found) > 1 for found in values.values()):
-                return i
-    return None
-
-
 def _mark_columns(table: Table, others: list[int]) -> list[int]:
     """The columns that hold only marks. One that nearly does has a slip in it, and is an error."""
     keys = table.keys
@@ -175,7 +160,8 @@ def _mark_columns(table: Table, others: list[int]) -> list[int]:
         if not table.header[i] or (keys[i] and _is_detail(keys[i], columns[i])):
             continue
         filled = [(row.line, cell) for row, cell in zip(table.body, columns[i]) if cell]
-        odd = [(line, cell) for line, cell in filled if mark(cell) not in MARKS]
+        no_marks = other_than_marks(columns[i])
+        odd = [(line, cell) for line, cell in filled if cell in no_marks]
         if not odd:
             marked.append(i)
         elif not lists_terms and len(odd) <= len(filled) / 2:

@@ -1,5 +1,6 @@
 """What one cell means, and the record of what a table's cells say."""
 
+import json
 import math
 import re
 from collections import Counter, defaultdict
@@ -7,6 +8,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from torchmil.errors import InputError
+from torchmil.io.labelling_tools import chosen_terms
+from torchmil.io.missing import missing_cells
 from torchmil.io.tables import LIST_MARK, clean
 from torchmil.limits import MAX_TABLE_CELLS
 
@@ -18,11 +21,7 @@ _TRUTHS = (
 )
 YES = {"1", "x", "✓", "✔"} | {pair.split("/")[0] for pair in _TRUTHS.split()}
 NO = {"0", "-1"} | {pair.split("/")[1] for pair in _TRUTHS.split()}
-MISSING = {"?", "na", "n/a", "#n/a", "<na>", "nan", "null", "--"} | {
-    f"[{reason}]"
-    for reason in ("not available", "not applicable", "not evaluated", "unknown", "discrepancy", "pending")
-}
-MARKS = YES | NO | MISSING | {"none", "unknown"}
+_MARKS = YES | NO | {"none"}
 
 # Python escapes with a backslash within single quotes; our own lists double a quote within double quotes.
 _LIST_ITEM = r"'((?:[^'\\]|\\.)*+)'|\"((?:[^\"]|\"\")*+)\"|(\d+)\b"
@@ -61,13 +60,23 @@ def mark_value(cell: str, blank: float) -> float:
     return 1.0 if found in YES else 0.0 if found in NO else math.nan if found else blank
 
 
+def other_than_marks(cells: list[str]) -> set[str]:
+    """The cells that are neither a mark nor a missing value."""
+    return {cell for cell in set(cells) - missing_cells(cells) if mark(cell) not in _MARKS}
+
+
 def only_marks(cells: list[str]) -> bool:
-    """Whether every cell is a mark or a blank."""
-    return all(not cell or mark(cell) in MARKS for cell in cells)
+    return not other_than_marks(cells)
+
+
+def holds_json(cell: str) -> bool:
+    return bool(re.fullmatch(r'(\[\s*)?\{\s*(".*)?\}(\s*\])?', cell, re.DOTALL))
 
 
 def split_terms(cell: str, separators: str) -> list[str]:
     """The terms in one cell."""
+    if holds_json(cell):
+        return _json_terms(cell)
     if cell.endswith(LIST_MARK):
         terms = cell.split(LIST_MARK)
     elif re.fullmatch(rf"[\[(](?:(?:{_LIST_ITEM})[, ]*)*[\])]", cell):  # a list, as pandas prints it
@@ -77,6 +86,16 @@ def split_terms(cell: str, separators: str) -> list[str]:
         ]
     else:
         terms = re.split(f"[{separators}{_OTHER_SEPARATORS}]", cell)
+    return [term for term in map(clean, terms) if term]
+
+
+def _json_terms(cell: str) -> list[str]:
+    try:
+        terms = chosen_terms(json.loads(cell))
+    except (ValueError, TypeError, LookupError, RecursionError):
+        terms = None
+    if terms is None:
+        raise InputError(f"the cell {cell[:60]!r} holds JSON of an unknown layout; write its terms as a;b")
     return [term for term in map(clean, terms) if term]
 
 

@@ -12,13 +12,15 @@ from torchmil.io.labels.grades import evident_order
 from torchmil.io.labels.headers import INDEX_HEADER, Table
 from torchmil.io.labels.labels import Labels
 from torchmil.io.labels.marks import NO, YES, mark, term_key
-from torchmil.io.labels.numbers import is_gap, read_numbers
+from torchmil.io.labels.numbers import read_numbers
+from torchmil.io.missing import missing_cells
 
 OUTCOMES = ("regression", "ordinal", "survival")
-_STATES = dict.fromkeys(("dead", "deceased", "died", "event"), 1.0)
-_STATES |= dict.fromkeys(("alive", "living", "censored"), 0.0)
-_SAYS_CENSORED = r"cens|alive|living|survived"
-_SAYS_EVENT = r"event|dead|death|died|deceased"
+_EVENT_STATES = r"dead|deceased|died|event|progress(ed|ion)|recurred(/progressed)?|relapsed?"
+_EVENTLESS_STATES = r"alive|living|censored|(disease|progression|event)[ -]?free|no event"
+# What a header says that a 1 stands for.
+_SAYS_CENSORED = r"(?<!un)(?<!not)(?<!non)(cens|cnsr)|alive|living|surviv(ed|or)|free$|^no(event|death)"
+_SAYS_EVENT = r"event|dead|death|died|deceased|(un|not|non)cens|relapse|recur|progress"
 
 
 class OutcomeColumns(NamedTuple):
@@ -57,7 +59,7 @@ def read_outcome(table: Table, image: int, asked: OutcomeColumns) -> Labels:
             grades, positions = _grades(table, used[0], asked.grades)
             values = [positions]
         else:
-            values = [read_numbers(table.columns[used[0]], _where(table, used[0]))]
+            values = [_numbers(table, used[0])]
     headers = [table.header[i] for i in used]
     rows = _by_image(table, image, np.array(values).T)
     matrix = np.array(list(rows.values()))
@@ -70,6 +72,10 @@ def read_outcome(table: Table, image: int, asked: OutcomeColumns) -> Labels:
 
 def _where(table: Table, column: int) -> str:
     return f"{table.path}: the column {table.header[column]!r}"
+
+
+def _numbers(table: Table, column: int) -> list[float]:
+    return read_numbers(table.columns[column], _where(table, column), table.header[column])
 
 
 def _only_column(table: Table, image: int, asked: OutcomeColumns) -> int:
@@ -97,7 +103,8 @@ def _by_image(table: Table, image: int, values: np.ndarray) -> dict[str, np.ndar
 def _grades(table: Table, column: int, order: Sequence[str] | None) -> tuple[list[str], list[float]]:
     """The grades in order, and each cell's position among them."""
     cells = table.columns[column]
-    spellings = {mark(term_key(cell)): cell for cell in reversed(cells) if not is_gap(cell)}
+    missing = missing_cells(cells)
+    spellings = {mark(term_key(cell)): cell for cell in reversed(cells) if cell not in missing}
     try:
         grades = evident_order(list(spellings.values())) if order is None else list(order)
     except InputError as error:
@@ -122,7 +129,7 @@ def _follow_up(table: Table, asked: OutcomeColumns) -> tuple[list[int], list[lis
     (time,) = table.find([asked.time], "--time-column")
     option = "--event-column" if asked.event else "--censored-column"
     (status,) = table.find([asked.event or asked.censored or ""], option)
-    times = read_numbers(table.columns[time], _where(table, time))
+    times = _numbers(table, time)
     for (line, _), value in zip(table.body, times):
         if value < 0:
             raise InputError(
@@ -142,21 +149,29 @@ def _follow_up(table: Table, asked: OutcomeColumns) -> tuple[list[int], list[lis
 def _events(table: Table, column: int, censored: bool) -> list[float]:
     """1 for an event, 0 for none, and NaN for unknown."""
     where = _where(table, column)
-    # cBioPortal writes "1:DECEASED".
-    cells = [
-        "" if is_gap(cell) else mark(re.sub(r"^([01]):.*", r"\1", cell)) for cell in table.columns[column]
-    ]
+    missing = missing_cells(table.columns[column])
+    cells = ["" if cell in missing else cell for cell in table.columns[column]]
+    states = {cell: _state(cell) for cell in set(cells) - {""}}
+    if None not in states.values():
+        return [float(states[cell] is True) if cell else math.nan for cell in cells]
+    cells = [mark(re.sub(r"^([01]):.*", r"\1", cell)) for cell in cells]
     found = set(cells) - {""}
-    if found <= _STATES.keys():
-        return [_STATES.get(cell, math.nan) for cell in cells]
     if not found <= (YES | NO) - {"-1", "x"}:
         raise InputError(f"{where} has {listing(sorted(found))}; events must be 0 and 1, or Alive and Dead")
     key = table.keys[column]
     if not censored and re.search(_SAYS_CENSORED, key):
         raise InputError(
-            f"{where} seems to have 1 where there was no event; give it as --censored-column, or rename it "
-            "if 1 does mean an event"
+            f"{where} seems to have 1 for a censored patient, who had no event; give it as "
+            "--censored-column, or rename it if 1 does mean an event"
         )
     if censored and re.search(_SAYS_EVENT, key) and not re.search(_SAYS_CENSORED, key):
         raise InputError(f"{where} seems to have 1 for an event; give it as --event-column, or rename it")
     return [float((cell in YES) != censored) if cell else math.nan for cell in cells]
+
+
+def _state(cell: str) -> bool | None:
+    """Whether a word says that the event came, or None if it does not say. cBioPortal writes "1:DECEASED"."""
+    word = re.sub(r"^[01]:\s*", "", cell).casefold()
+    if re.fullmatch(_EVENTLESS_STATES, word):
+        return False
+    return True if re.fullmatch(_EVENT_STATES, word) else None

@@ -43,8 +43,8 @@ def read_labels(
 
     Args:
         path: the table or the folder.
-        columns: the label columns (``--label-column``). In them a blank, NA, N/A or [Not Available] is
-            unknown.
+        columns: the label columns (``--label-column``). In them a blank, NA, Not Reported or the like
+            is unknown.
         image_column: the column that names the files.
         encoding: that of the text files, if it is neither Unicode nor Windows-1252.
         sheet: the name of a sheet of ``path``.
@@ -76,7 +76,7 @@ def read_labels(
         labels = read_outcome(table, image, outcome)
         used = table.find(labels.label_columns, "--label-column")
         return replace(labels, columns=_other_columns(table, image, {image, *used}))
-    table.of_classes = task == "classes"
+    table.task = task
     if named:
         parts, used = read_named(table, image, table.find(named, "--label-column"))
     else:
@@ -85,6 +85,7 @@ def read_labels(
         _from_marks(list(dict.fromkeys(table.columns[image])), parts, path),
         columns=_other_columns(table, image, {image, *used}),
         label_columns=[table.header[i] for i in used],
+        read_with={"columns": named} if named else {},
     )
 
 
