@@ -49,13 +49,13 @@ class _Fact(NamedTuple):
     Attributes:
         words: a pattern for the value that was found and the one that was expected.
         option: what sets it on the command line.
-        fatal: whether bags that differ in it are of no use to a model.
+        harmless: whether it only decides which tiles there are, and not what their features mean.
     """
 
     words: str
     option: str = ""
     same: Callable[[Any, Any], bool] = lambda a, b: a == b
-    fatal: bool = False
+    harmless: bool = False
 
 
 def _same_encoders(first: str, second: str) -> bool:
@@ -63,7 +63,7 @@ def _same_encoders(first: str, second: str) -> bool:
 
 
 def _same_scale(first: float, second: float) -> bool:
-    """A scale from a magnification is only good to about 15%."""
+    """Scanners of one magnification differ by about 15%."""
     return bool(abs(np.log(first / second)) <= 0.15)
 
 
@@ -74,16 +74,17 @@ def _same_numbers(first: Any, second: Any) -> bool:
 
 _FACTS = {
     # Of bags
-    "instances": _Fact("{} as instances, not {}", "--mpp", fatal=True),
+    "instances": _Fact("{} as instances, not {}", "--mpp"),
     "encoder": _Fact("the encoder {!r}, not {!r}", "--features", _same_encoders),
     "weights": _Fact("other backbone weights or preprocessing", "--features"),
     "mpp": _Fact("{:.3g} microns per pixel, not {:.3g}", "--mpp", _same_scale),
     "size": _Fact("tiles of {} pixels, not {}", "--tile"),
-    "overlap": _Fact("an overlap of {:g}, not {:g}", "--overlap"),
-    "min_tissue": _Fact("tiles of at least {:.0%} tissue, not {:.0%}", "--min-tissue"),
-    "stain": _Fact("stain normalisation {}, not {}", "--stain", fatal=True),
-    "keep_ink": _Fact("keeping of ink {}, not {}", "--keep-ink"),
+    "overlap": _Fact("an overlap of {:g}, not {:g}", "--overlap", harmless=True),
+    "min_tissue": _Fact("tiles of at least {:.0%} tissue, not {:.0%}", "--min-tissue", harmless=True),
+    "stain": _Fact("stain normalisation {}, not {}", "--stain"),
+    "keep_ink": _Fact("keeping of ink {}, not {}", "--keep-ink", harmless=True),
     "srgb": _Fact("conversion to sRGB {}, not {}", "--srgb"),
+    "bits": _Fact("pixels of {} bits, not {}", "--bits"),
     "segmenter": _Fact("another segmenter", "--segmenter, --regions and --affinity"),
     "working_size": _Fact("a working size of {}, not {}", "--size"),
     "fingerprint": _Fact("other options", "--stain or another option"),  # all that older .h5 files record
@@ -111,8 +112,23 @@ class Differences(NamedTuple):
         )
 
     @property
-    def fatal(self) -> bool:
-        return any(_FACTS[key].fatal for key in self.keys)
+    def harmful(self) -> "Differences":
+        """Those that give the features another meaning."""
+        keys = [key for key in self.keys if not _FACTS[key].harmless]
+        if self._may_show_the_same_tissue():
+            keys = [key for key in keys if key not in ("mpp", "size")]
+        return self._replace(keys=keys)
+
+    def _may_show_the_same_tissue(self) -> bool:
+        """Other programs resize each tile for the encoder, and know its scale only from a magnification."""
+        both = self.found, self.expected
+        if all("weights" in origin for origin in both):  # torchmil made both
+            return False
+        if not all("mpp" in origin for origin in both):
+            return True
+        has_sizes = all("size" in origin for origin in both)
+        first, second = (origin["mpp"] * (origin["size"] if has_sizes else 1) for origin in both)
+        return bool(abs(np.log(first / second)) <= 0.3)
 
     @property
     def options(self) -> str:
@@ -141,24 +157,28 @@ def differences(found: Origin, expected: Origin, *, exact: bool = False) -> Diff
 
 
 def common_origin(origins: Mapping[str, Origin]) -> Origin:
-    """The usual origin among some named files. A warning names those that have another."""
+    """The usual origin among some named files, with all that any of them states. They must agree."""
     keys = [tuple(origin.items()) for origin in origins.values() if origin]
-    usual = dict(Counter(keys).most_common(1)[0][0]) if keys else {}
-    if odd := {name: how for name, each in origins.items() if (how := differences(each, usual))}:
+    usual: Origin = {}
+    for stated, _ in Counter(keys).most_common():
+        usual = dict(stated) | usual
+    if odd := {name: how for name, each in origins.items() if (how := differences(each, usual).harmful)}:
         how = next(iter(odd.values()))
-        warnings.warn(
+        raise InputError(
             f"{listing(odd, 3)}: extracted unlike the other files, with {how}; "
-            f"extract all alike ({how.options})",
-            stacklevel=2,
+            f"extract all alike ({how.options}), or leave those out"
         )
     return usual
 
 
 def check_bags(name: object, found: Origin, expected: Origin) -> None:
-    """Compare some bags with a model's training bags. Features of another origin give confident nonsense."""
-    how = differences(found, expected)
-    message = f"{name}: extracted with {how} as the model's training inputs were"
-    if how.fatal:
-        raise InputError(f"{message}; extract it again as those were ({how.options})")
-    if how:
-        warnings.warn(f"{message}, so its scores mean little; see {how.options}", stacklevel=2)
+    """Refuse bags of another origin than a model's training bags, since they give confident nonsense."""
+    if how := differences(found, expected).harmful:
+        raise InputError(
+            f"{name}: extracted with {how} as the model's training inputs were; extract it again as those "
+            f"were ({how.options})"
+        )
+    if "size" in (how := differences(found, expected)).keys and not all("mpp" in each for each in how[:2]):
+        warnings.warn(
+            f"{name}: has {how}, and no stated scale; check that both show as much tissue", stacklevel=2
+        )

@@ -91,8 +91,9 @@ def test_a_pyramid_of_channel_pages_is_in_colour_and_names_mpp(tmp_path):
         options = {"photometric": "minisblack", "tile": (16, 16)}
         tiff.write(PLANES, subifds=1, metadata={"axes": "CYX"}, **options)
         tiff.write(PLANES[:, ::2, ::2], subfiletype=1, **options)
-    with pytest.warns(UserWarning, match=r"a\.ome\.tif.*--mpp"):
-        assert np.array_equal(read(tmp_path / "a.ome.tif", size=20), RGB[::2, ::2])
+    assert np.array_equal(read(tmp_path / "a.ome.tif", size=20), RGB[::2, ::2])
+    with pytest.raises(InputError, match=r"a\.ome\.tif.*--mpp"):
+        load_image(tmp_path / "a.ome.tif", 20)
 
 
 @pytest.mark.parametrize("suffix", [".tif", ".png"])
@@ -100,12 +101,12 @@ def test_a_pyramid_of_channel_pages_is_in_colour_and_names_mpp(tmp_path):
 def test_twelve_bits_in_sixteen_warn_and_can_be_kept(tmp_path, suffix, channels):
     path, values = tmp_path / f"a{suffix}", np.ascontiguousarray(TWELVE[..., channels])
     (tifffile if suffix == ".tif" else imagecodecs).imwrite(path, values)
-    with pytest.warns(UserWarning, match=r"at most 16 of 256 grey levels.*bits=12"):
+    with pytest.warns(UserWarning, match=r"nearly black.*bits=12"):
         assert read(path).max() <= 16
     assert np.array_equal(read(path, bits=12)[..., channels], RGB[..., channels])
     with pytest.raises(InputError, match="reach 4095, which is more than 10 bits"):
         read(path, bits=10)
-    with pytest.warns(UserWarning, match="bits=12"):
+    with pytest.raises(InputError, match="--bits 12"):
         load_image(values, 64)
 
 
@@ -158,8 +159,8 @@ def test_a_slide_given_as_a_picture_names_mpp(tmp_path):
     with pytest.raises(InputError, match=r"a\.dcm.*--mpp"):
         read(tmp_path / "a.dcm")
     Image.fromarray(RGB).save(tmp_path / "b.mrxs", "JPEG")  # the scanner's preview
-    with pytest.warns(UserWarning, match=r"b\.mrxs.*--mpp"):
-        read(tmp_path / "b.mrxs")
+    with pytest.raises(InputError, match=r"b\.mrxs.*--mpp"):
+        load_image(tmp_path / "b.mrxs", 64)
     os.rename(tmp_path / "b.mrxs", tmp_path / "b.jpg")
     with warnings.catch_warnings(action="error"):
-        read(tmp_path / "b.jpg")
+        load_image(tmp_path / "b.jpg", 64)

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from scanners import write_leica
 
+import torchmil
 from torchmil import Annotator, InputError, LinearProbe, NCut, Tiling
 from torchmil.cli import main
 from torchmil.sources import as_source
@@ -95,7 +96,8 @@ def write_foreign(path, ours, kind, mpp):
             file["coords"].attrs.update(patch_size=round(TILE / mpp), patch_level=0)
         else:
             size = source["coords"].attrs["patch_size"]
-            magnifications = {"level0_magnification": 20, "target_magnification": 20 * mpp * size / TILE}
+            full = round(11 / mpp)  # as far from the true scale as scanners are
+            magnifications = {"level0_magnification": full, "target_magnification": full * mpp * size / TILE}
             file["coords"].attrs.update(
                 patch_size=size, patch_size_level0=round(TILE / mpp), **magnifications
             )
@@ -235,7 +237,7 @@ def test_a_magnification_gives_no_square_millimetres(cli, features, tmp_path):
     assert "Area \\u00b5m" not in (tmp_path / "o/a.geojson").read_text()
     told = cli(*command, "--slide-mpp", 0.4)
     assert float(mm2(told)) == pytest.approx(0.192**2, rel=0.05) and "states" not in told.err
-    assert "states about 0.5" in cli(*command, "--slide-mpp", 0.25).err
+    assert "states about 0.357" in cli(*command, "--slide-mpp", 0.25).err
     assert (
         "states 0.4 microns" in cli("annotate", tmp_path / "m", features, "--areas", "--slide-mpp", 0.5).err
     )
@@ -245,7 +247,9 @@ def test_stamps_first_files_give_true_areas_and_no_mask_in_microns(cli, features
     with h5py.File(features) as ours, h5py.File(tmp_path / "theirs/a.h5", "w") as file:
         file["feats"] = ours["features"][:]
         file["coords"] = ours["coords"][:] // 80 * 224
-    done = cli("annotate", tmp_path / "m", tmp_path / "theirs", "--areas", "--masks", tmp_path / "masks")
+    assert "tiles of 224 pixels, not 32" in cli("annotate", tmp_path / "m", tmp_path / "theirs").err
+    torchmil.load(tmp_path / "m").learner_.save(tmp_path / "alone")  # which knows nothing of tiles
+    done = cli("annotate", tmp_path / "alone", tmp_path / "theirs", "--areas", "--masks", tmp_path / "masks")
     assert done.status == 2 and "masks are in pixels; give --slide-folder" in done.err
     assert float(mm2(done)) == pytest.approx((6 * 0.256) ** 2, rel=0.05)
 

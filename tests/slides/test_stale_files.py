@@ -38,11 +38,11 @@ def test_a_model_of_feature_files_knows_how_they_were_made(cli, cohort, tmp_path
     with pytest.raises(InputError, match="validation set: extracted with stain"):
         Annotator().fit(tmp_path / "f", cohort / "labels.csv", validation=(tmp_path / "g", [[], ["lesion"]]))
     shutil.copy(tmp_path / "g/1.h5", tmp_path / "f/1.h5")
-    with pytest.warns(UserWarning, match=r"'1\.h5': extracted unlike the other files, with stain"):
+    with pytest.raises(InputError, match=r"'1\.h5': extracted unlike the other files, with stain"):
         model.fit(tmp_path / "f", cohort / "labels.csv")
     with h5py.File(tmp_path / "g/1.h5", "r+") as file:
         del file.attrs["torchmil_origin"]  # as the last release wrote it
-    with pytest.warns(UserWarning, match="other options.*--stain"):
+    with pytest.raises(InputError, match=r"other options.*--stain"):
         model.predict([tmp_path / "g/1.h5"])
 
 
@@ -129,12 +129,12 @@ def test_fields_can_have_their_stain_normalised(cli, cohort, fields, tmp_path):
         "--coverage",
         0.9,
     )
-    assert swept.status == 0 and "--coverage holds for single fields" in swept.err
+    assert swept.status == 2 and "hold for single fields" in swept.err
 
 
 def test_a_model_of_tiles_may_keep_more_of_a_slide_than_it_did(slide_model, cohort):
     model = torchmil.load(slide_model)
     counts = []
-    for tiling in (Tiling(1, 32), Tiling(1, 32, keep_ink=True), Tiling(1, 32, min_tissue=0.01)):
+    for tiling in (Tiling(1, 32), Tiling(1, 32, keep_ink=True)):
         counts.append(len(model.set_params(tiling=tiling).annotate([cohort / "new/0.tif"])[0].coords))
-    assert min(counts[1:]) > counts[0]
+    assert counts[1] > counts[0]

@@ -110,23 +110,41 @@ def needle_core(width):
     return scene
 
 
-def test_a_thin_core_is_kept_or_named(cli, tmp_path):
-    assert len(kept(scanned(tmp_path / "s.tif", needle_core(48)))) == 24
+@pytest.mark.parametrize("width", [48, 20, 8])
+def test_a_thin_core_is_kept(tmp_path, width):
+    assert kept(scanned(tmp_path / "s.tif", needle_core(width))) == set(
+        product(range(0, 768, 64), (320, 384))
+    )
+
+
+def test_tissue_beyond_the_last_whole_tile_lies_in_a_tile(tmp_path):
+    scene = on_glass(TISSUE[:0], side=800)
+    scene[256:512, 772:] = TISSUE[:, :28]
+    assert kept(scanned(tmp_path / "s.tif", scene)) == {(736, y) for y in range(256, 512, 64)}
+
+
+@pytest.mark.parametrize("order", [[1, 0, 2], [1, 2, 0], [1, 1, 1]], ids=["blue", "green", "grey"])
+def test_tissue_is_kept_in_any_stain(tmp_path, order):
+    scene = on_glass(np.hstack([TISSUE, TISSUE[..., order]]), side=1024)
+    assert kept(scanned(tmp_path / "s.tif", scene)) == SQUARE | {(x + 256, y) for x, y in SQUARE}
+
+
+def test_scattered_blue_green_cells_are_kept_and_pen_of_that_colour_is_not(tmp_path):
+    scene, (ys, xs) = on_glass(TISSUE[:0]), np.indices((768, 768))
+    for x, y in SQUARE:
+        distance = np.hypot(xs - x - 30, ys - y - 34)
+        scene[distance < 12] = 120, 190, 195
+        scene[distance < 4] = 50, 70, 130
+    scene[72:120, 64:704] = 60, 160, 165
+    assert kept(scanned(tmp_path / "s.tif", scene)) == SQUARE
+
+
+def test_what_a_least_share_of_tissue_leaves_out_is_named(cli, tmp_path):
     thin = needle_core(20)
     thin[:128, :128] = TISSUE[:128, :128]
     scanned(tmp_path / "s.tif", thin)
-    command = "extract", tmp_path / "s.tif", *OPTIONS, "--features", "color_moments"
-    said = cli(*command, "--out", tmp_path / "a").err
-    assert "% of what may be tissue is left out (the pieces are too small" in said and "--min-tissue" in said
-    assert "warning" not in cli(*command, "--min-tissue", 0.1, "--out", tmp_path / "b").err
-
-
-@pytest.mark.parametrize("order, cause", [([1, 0, 2], "--keep-ink"), ([1, 1, 1], "by its colour")])
-def test_a_blue_or_grey_half_is_not_dropped_in_silence(cli, tmp_path, order, cause):
-    scene = on_glass(np.hstack([TISSUE, TISSUE[..., order]]))
-    scanned(tmp_path / "s.tif", scene)
-    said = cli("preview", tmp_path / "s.tif", *OPTIONS, "--out", tmp_path / "p").err
-    assert cause in said and "--tissue" in said
+    said = cli("preview", tmp_path / "s.tif", *OPTIONS, "--min-tissue", 0.25, "--out", tmp_path / "p").err
+    assert "% of what may be tissue is left out" in said and "--min-tissue" in said
 
 
 def test_a_preview_can_be_corrected_and_then_steers_the_extraction(cli, tmp_path):

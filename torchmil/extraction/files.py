@@ -11,10 +11,12 @@ from torchmil.extraction.stages import Stages
 from torchmil.features.backbones import Backbone
 from torchmil.features.region_features import SOURCES, RegionFeatures
 from torchmil.identity import Origin
+from torchmil.io.images.scale import PixelScale
 from torchmil.io.model_files import checksum, read_file, to_json, write_file
 from torchmil.nn.plain import PlainSequential
 from torchmil.registry import Description, missing_stage
 from torchmil.segmentation import SEGMENTERS
+from torchmil.segmentation.ncut import NCut
 from torchmil.slides.tiling import Tiling
 
 _LIBRARYS_OWN = {"name", "architecture", "arguments"}  # settings whose wording varies between versions
@@ -35,12 +37,15 @@ def describe(extractor: Extractor) -> Description:
     features: Any = {"own": type(extractor.features).__name__}
     if type(extractor.features) is RegionFeatures:
         features = [_describe_source(source) for source in extractor.features.sources]
+    scale = {} if extractor.scale == PixelScale() else {"scale": extractor.scale._asdict()}
     if extractor.tiling is not None:
-        return {"tiling": extractor.tiling.settings(), "features": features}
+        return {"tiling": extractor.tiling.settings(), "features": features, **scale}
     return {
         "segmenter": SEGMENTERS.describe(extractor.segmenter),
         "features": features,
         "size": extractor.size,
+        "exact_ties": getattr(extractor.segmenter, "exact_ties", True),
+        **scale,
     } | ({"stain": True} if extractor.stain else {})
 
 
@@ -54,7 +59,14 @@ def _describe_source(source: str | nn.Module) -> Any:
 
 def fingerprint(extractor: Extractor) -> str:
     """Equal for two extractors exactly when their settings and their weights are."""
-    return checksum(describe(extractor), extractor.state_dict())
+    return _fingerprint(describe(extractor), extractor.state_dict())
+
+
+def _fingerprint(description: Description, state: dict[str, Tensor]) -> str:
+    """The ties are a matter of rounding. Of the scale, only a depth below 16 changes a bag."""
+    settings = {name: value for name, value in description.items() if name not in ("scale", "exact_ties")}
+    bits = description.get("scale", {}).get("bits")
+    return checksum(settings if bits in (None, 16) else settings | {"bits": bits}, state)
 
 
 def origin_of(extractor: Extractor) -> Origin:
@@ -67,7 +79,7 @@ def origin_of(extractor: Extractor) -> Origin:
         "encoder": "+".join(extractor.feature_names),
         "weights": checksum({"feeding": feeding}, weights)[:16],
         "fingerprint": fingerprint(extractor),
-    }
+    } | ({"bits": extractor.scale.bits} if extractor.scale.bits else {})
     if extractor.tiling is not None:
         return origin | {"instances": "tiles", "srgb": False} | description["tiling"]
     return origin | {
@@ -82,9 +94,15 @@ def write_extractor(path: Path, extractor: Extractor) -> None:
     write_file(path, "extractor", {"extractor": describe(extractor)}, extractor.state_dict())
 
 
+def write_scale(path: Path, scale: PixelScale) -> None:
+    """Change a stored extractor's scale, and leave the rest in the words that it was written in."""
+    record, state = read_file(path, "extractor")
+    write_file(path, "extractor", {"extractor": record["extractor"] | {"scale": scale._asdict()}}, state)
+
+
 def read_extractor(path: Path) -> StoredExtractor:
     record, state = read_file(path, "extractor")
-    return StoredExtractor(restore(record["extractor"], state), checksum(record["extractor"], state))
+    return StoredExtractor(restore(record["extractor"], state), _fingerprint(record["extractor"], state))
 
 
 def restore(
@@ -100,6 +118,10 @@ def restore(
         stages = Stages(segmenter, features, description["size"], stain=description.get("stain", False))
     extractor = stages.build()
     extractor.load_state_dict(state)
+    if isinstance(extractor.segmenter, NCut):
+        extractor.segmenter.exact_ties = description.get("exact_ties", False)
+    scale = PixelScale(**description.get("scale", {}))
+    extractor.scale = scale._replace(mpp=scale.mpp and (scale.mpp[0], scale.mpp[1]))
     return extractor
 
 

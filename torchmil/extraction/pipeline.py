@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchmil.bags import Bags
 from torchmil.errors import InputError, check_count
 from torchmil.features.region_features import RegionFeatures
+from torchmil.io.images.scale import PixelScale
 from torchmil.segmentation.base import Segmenter
 from torchmil.slides.stain import REFERENCE, normalize_each
 
@@ -18,7 +19,7 @@ class Extractor(nn.Module):
     """A segmenter, region features and a working size: all that decides what bag an image becomes."""
 
     tiling: Any = None  # only an extractor of slides has one
-    stain = False  # older pickles lack it
+    scale = PixelScale()
     stain_reference: Tensor
 
     def __init__(self, segmenter: Any, features: Any, size: int, stain: bool = False) -> None:

@@ -1,7 +1,7 @@
 """Decode and upload the next window of images while the device works on this one."""
 
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from os import PathLike
 from typing import Any, NamedTuple
@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from torchmil.errors import InputError, OnError, reporting
-from torchmil.io.images.reading import Picture, load_with_picture
+from torchmil.io.images.reading import Picture
+from torchmil.runtime import is_accelerator, on_device
 from torchmil.runtime.ahead import read_ahead
 
 _Loaded = tuple[Tensor, tuple[int, int], Picture]
+Load = Callable[[Any], _Loaded]
 
 
 class Window(NamedTuple):
@@ -30,37 +32,36 @@ class Window(NamedTuple):
 
 
 def prefetch(
-    images: Any, windows: Iterable[Sequence[int]], size: int, device: torch.device, on_error: OnError
+    images: Any, windows: Iterable[Sequence[int]], load: Load, device: torch.device, on_error: OnError
 ) -> Generator[Window, None, None]:
     """One `Window` for each list of positions, without the images that ``on_error`` is told of."""
     threads = torch.get_num_threads()
     # On a CPU, decoding is about a sixth of the work. Beyond 12 threads they only wait for Python's lock.
     decoders = ThreadPoolExecutor(-(-threads // 4) if device.type == "cpu" else min(12, max(4, threads)))
-    stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-    loads = ({i: _load(images[i], i, size, decoders) for i in window} for window in windows)
+    stream = torch.Stream(device) if is_accelerator(device) else None
+    loads = ({i: _begin(images[i], i, load, decoders) for i in window} for window in windows)
     stacked = read_ahead(lambda begun: (begun, _stack(begun, device, stream)), loads, depth=1)
     try:
         for begun, window in stacked:
-            for position, load in begun.items():
+            for position, future in begun.items():
                 with reporting(position, on_error):
-                    load.result()
-            if stream is not None:
-                for _, pixels in window.stacks:
-                    pixels.record_stream(torch.cuda.current_stream(device))
+                    future.result()
             yield window
+            if stream is not None:  # or its next upload could reuse memory that is still being read
+                stream.wait_stream(torch.accelerator.current_stream(device))
     finally:
         decoders.shutdown(cancel_futures=True)
         stacked.close()
 
 
-def _load(item: Any, position: int, size: int, decoders: ThreadPoolExecutor) -> Future[_Loaded]:
+def _begin(item: Any, position: int, load: Load, decoders: ThreadPoolExecutor) -> Future[_Loaded]:
     """Decode a file on a thread. Other images are decoded here, since they may not be thread-safe."""
     image = item[0] if isinstance(item, tuple) and item else item  # it may be (image, label)
     if isinstance(image, str | PathLike):
-        return decoders.submit(load_with_picture, image, size)
+        return decoders.submit(load, image)
     future: Future[_Loaded] = Future()
     try:
-        future.set_result(load_with_picture(image, size))
+        future.set_result(load(image))
     except InputError as error:
         future.set_exception(InputError(f"image {position}: {error}"))
     return future
@@ -82,7 +83,7 @@ def _to_device(images: list[Tensor], device: torch.device, stream: Any) -> Tenso
     arrays = [image.numpy() for image in images]
     if stream is None:
         return torch.from_numpy(np.stack(arrays)).to(device)
-    with torch.cuda.device(device), torch.cuda.stream(stream):
+    with on_device(device), stream:
         pinned = torch.empty(
             (len(arrays), *arrays[0].shape), dtype=torch.uint8, device="cpu", pin_memory=True
         )

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from torchmil.errors import InputError
+from torchmil.errors import InputError, check_count
 from torchmil.extraction.pipeline import Extractor
 from torchmil.extraction.tiles import TileExtractor
 from torchmil.runtime import Device, resolve_device
@@ -22,9 +22,11 @@ class Stages(NamedTuple):
     device: Device = "cpu"
     batch_size: int | None = None
     stain: bool = False
+    bits: int | None = None
 
     def build(self) -> Extractor:
         """An extractor of regions, or with a tiling one of tiles, on its device."""
+        check_count("bits", self.bits, optional=True)
         if self.tiling is None:
             segmenter = default_cut(self.seed) if self.segmenter is None else self.segmenter
             extractor = Extractor(segmenter, self.features, self.size, self.stain)

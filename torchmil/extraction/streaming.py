@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import chain, islice, tee
 from typing import Any
 
@@ -15,6 +16,7 @@ from torchmil.extraction.batches import Batch, View
 from torchmil.extraction.pipeline import Extractor
 from torchmil.extraction.prefetch import Window, prefetch
 from torchmil.features.early_maps import early_maps
+from torchmil.io.images.reading import load_with_picture
 from torchmil.runtime import shrinking, spans
 
 
@@ -29,7 +31,8 @@ def stream(
     """The batches of each block of positions. Decoding runs ahead, from one block into the next."""
     step = window_size(extractor)
     ahead, behind = tee([block[span] for span in spans(len(block), step)] for block in blocks)
-    windows = prefetch(images, chain.from_iterable(ahead), extractor.size, extractor.device, on_error)
+    load = partial(load_with_picture, size=extractor.size, scale=extractor.scale)
+    windows = prefetch(images, chain.from_iterable(ahead), load, extractor.device, on_error)
     with closing(windows):
         for block in behind:
             yield [

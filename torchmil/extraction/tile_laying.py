@@ -9,7 +9,7 @@ import numpy as np
 from torchmil.bags.layouts import Tiles
 from torchmil.errors import InputError
 from torchmil.slides.slide import Slide
-from torchmil.slides.tiling import Tiling, tile_corners
+from torchmil.slides.tiling import Tiling, covered, tile_corners
 
 _MUCH = 0.25  # of what looks like tissue
 _OUTLINE_IT = "torchmil preview shows what is kept, and --tissue takes your own outlines"
@@ -21,11 +21,10 @@ class Coverage(NamedTuple):
     kept: np.ndarray
     pen: np.ndarray
     untiled: np.ndarray
-    colourless: np.ndarray
 
     @property
     def dropped(self) -> np.ndarray:
-        return self.pen | self.untiled | self.colourless
+        return self.pen | self.untiled
 
     @property
     def dropped_share(self) -> float:
@@ -34,32 +33,27 @@ class Coverage(NamedTuple):
     @property
     def cause(self) -> str:
         """Why most of it is left out, and the option that keeps it."""
-        causes = {
-            "tissue is told from glass by its colour": self.colourless.sum(),
-            "it looks like pen; if that is a blue or green stain, use --keep-ink": self.pen.sum(),
-            "the pieces are too small for a tile; lower --tile, --mpp or --min-tissue": self.untiled.sum(),
-        }
-        return max(causes, key=causes.__getitem__)
+        if not self.dropped.any():
+            return "nothing on it has the colour or the texture of tissue"
+        if self.pen.sum() > self.untiled.sum():
+            return "it looks like pen; if it is not, use --keep-ink"
+        return "it fills too little of its tiles; lower --min-tissue"
 
 
-def survey_tiles(slide: Slide, tiling: Tiling, *, to_edges: bool = False) -> tuple[Tiles, Coverage]:
+def survey_tiles(slide: Slide, tiling: Tiling) -> tuple[Tiles, Coverage]:
     """Where the tiles that hold tissue lie, and how much of it they hold. There may be none."""
     extent = slide.extent(tiling)
     tissue = slide.tissue(tiling)
-    corners = tile_corners(tissue.mask, slide.size, extent, tiling, to_edges=to_edges)
+    corners = tile_corners(tissue, slide.size, extent, tiling)
     path = os.path.abspath(slide.path)
     tiles = Tiles(corners, extent, slide.geometry, path, tissue.mask, tissue.ink, tiling.opening)
-    scale = np.divide(tissue.mask.shape[::-1], slide.size)
-    covered = np.zeros_like(tissue.mask)
-    for (left, top), (right, bottom) in np.rint(np.stack([corners, corners + extent], 1) * scale).astype(int):
-        covered[top:bottom, left:right] = True
-    colourless = np.zeros_like(covered) if tissue.colourless is None else tissue.colourless
-    return tiles, Coverage(tissue.mask & covered, tissue.ink, tissue.mask & ~covered, colourless & ~covered)
+    held = covered(tissue.mask.shape, slide.size, corners, extent)
+    return tiles, Coverage(tissue.mask & held, tissue.ink, tissue.mask & ~held)
 
 
-def lay_tiles(slide: Slide, tiling: Tiling, *, to_edges: bool = False) -> Tiles:
+def lay_tiles(slide: Slide, tiling: Tiling) -> Tiles:
     """The tiles of `survey_tiles`. A slide without any is an error."""
-    tiles, coverage = survey_tiles(slide, tiling, to_edges=to_edges)
+    tiles, coverage = survey_tiles(slide, tiling)
     check_tiles(slide, tiling, tiles, coverage)
     return tiles
 

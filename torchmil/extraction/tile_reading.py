@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchmil.bags.layouts import Tiles
-from torchmil.runtime import spans
+from torchmil.runtime import is_accelerator, spans
 from torchmil.runtime.ahead import read_ahead
 from torchmil.runtime.progress import Progress, progress_bar
 from torchmil.slides.slide import Slide
@@ -32,7 +32,7 @@ def read_tiles(
     """``(step, 3, size, size)`` uint8 batches on the device. Threads read ahead while it works."""
     extent = layout.extent
     assert extent is not None
-    pin = device.type == "cuda"
+    pin = is_accelerator(device)
     threads = -(-torch.get_num_threads() // 8) if device.type == "cpu" else min(12, os.cpu_count() or 1)
 
     def read(span: slice) -> Tensor:

@@ -1,10 +1,11 @@
 """An open slide: any box at any scale, its tissue, and its tiles."""
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -34,22 +35,41 @@ class Slide:
         mpp: microns per full-resolution pixel, or None if the file states none that is plausible.
         geometry: those two, and the scanned part, where QuPath has its origin.
         downsamples: the pixel of each of the file's levels, in full-resolution pixels.
+        peak: the brightest pixel of a deep file that does not declare its depth.
         mend_tissue: if set, it takes the mask of the tissue that was found, and gives the one to use.
     """
 
     def __init__(
-        self, path: Path, pyramid: Pyramid, mpp: float | None = None, srgb: bool | None = None
+        self, path: Path, opener: Callable[[], Pyramid], mpp: float | None = None, srgb: bool | None = None
     ) -> None:
+        self._opener = opener
+        self._opened: dict[int, Pyramid] = {}
+        pyramid = self._pyramid
         self.path = path
         self.size = pyramid.sizes[0]
         self.downsamples = pyramid.downsamples
-        stated, self._doubt = _judge(pyramid.resolution)
+        stated, self._doubt = believable_mpp(pyramid.resolution)
         bounds = None if pyramid.bounds == (0, 0, *self.size) else pyramid.bounds
         self.geometry = SlideGeometry(self.size, stated, bounds=bounds).told(mpp, path)
         self.mend_tissue: Callable[[np.ndarray], np.ndarray] | None = None
-        self._pyramid = pyramid
+        self.peak = pyramid.peak
+        self._srgb = srgb
         self._convert = colour_conversion(pyramid.profile, srgb)
         self._tissue: dict[tuple[int, bool], Tissue] = {}
+
+    @property
+    def _pyramid(self) -> Pyramid:
+        """Each process opens the file itself, since forked ones would share its position."""
+        if os.getpid() not in self._opened:
+            self._opened[os.getpid()] = self._opener()
+        return self._opened[os.getpid()]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_opened": {}, "_convert": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._convert = colour_conversion(self._pyramid.profile, bool(self._srgb))
 
     @property
     def mpp(self) -> float | None:
@@ -185,7 +205,7 @@ class Slide:
 
     def tiles(self, tiling: Tiling) -> np.ndarray:
         """``(N, 2)`` corners (x, y), in full-resolution pixels, of the tiles that hold tissue."""
-        return tile_corners(self.tissue(tiling).mask, self.size, self.extent(tiling), tiling)
+        return tile_corners(self.tissue(tiling), self.size, self.extent(tiling), tiling)
 
     def close(self) -> None:
         self._pyramid.close()
@@ -200,7 +220,7 @@ class Slide:
         return f"Slide({str(self.path)!r}, size={self.size}, mpp={self.mpp})"
 
 
-def _judge(resolution: tuple[float, float] | None) -> tuple[float | None, str]:
+def believable_mpp(resolution: tuple[float, float] | None) -> tuple[float | None, str]:
     """The microns per pixel to believe, or why there are none."""
     if resolution is None:
         return None, "the file does not state its resolution"

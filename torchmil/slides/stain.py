@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchmil.runtime import full_precision, upload
 from torchmil.slides.glass import USUAL_GLASS
-from torchmil.slides.ink import pen_marks
+from torchmil.slides.ink import pen_coloured_strokes
 
 REFERENCE = ((1.05, 0.20), (1.25, 0.80), (0.62, 0.35))
 """The optical densities of red, green and blue (rows) in strong haematoxylin and strong eosin (columns)."""
@@ -26,7 +26,7 @@ class Stains(NamedTuple):
 
 def unmarked(picture: np.ndarray) -> np.ndarray:
     """The ``(N, 3)`` pixels of ``(h, w, 3)`` that no pen has touched. A pen would pass for a stain."""
-    return picture[~pen_marks(picture)]
+    return picture[~pen_coloured_strokes(picture)]
 
 
 def estimate_stains(pixels: np.ndarray, glass: tuple[int, int, int]) -> Stains | None:

@@ -6,10 +6,13 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
+from scipy import ndimage
 
 from torchmil.errors import InputError, check_count, check_positive
+from torchmil.slides.tissue import Tissue
 
 _LARGEST_TILE = 8192
+_WELL_FILLED = 0.25  # of a tile. One with less tissue is there only if no other holds that tissue
 _MPP_RANGE = (0.01, 100.0)
 
 
@@ -30,9 +33,9 @@ class Tiling:
         size: the side of a tile, in pixels.
         overlap: the share of a tile's side that its neighbour covers too. By default tiles do not
             overlap, except that a model fitted on images takes 0.5, which hides the seams.
-        min_tissue: the share of a tile that must be tissue.
+        min_tissue: the share of a tile that must be tissue. By default, all tissue lies in some tile.
         stain: whether to normalise each slide's haematoxylin and eosin.
-        keep_ink: whether to keep what has the colour of a pen, as a blue or green stain needs.
+        keep_ink: whether to keep what looks like pen.
         srgb: whether to convert a slide's colours by its ICC profile. By default they stay as they are
             stored, and a profile that would change them gets a warning.
         slide_mpp: the resolution of the files themselves, if they lack it or get it wrong.
@@ -49,7 +52,7 @@ class Tiling:
     size: int = 224
     _: KW_ONLY
     overlap: float | None = None
-    min_tissue: float = 0.25
+    min_tissue: float = 0.0
     stain: bool = False
     keep_ink: bool = False
     srgb: bool | None = None
@@ -100,28 +103,51 @@ class Tiling:
         return max(1, round(self.size * self.mpp / slide_mpp))
 
 
-def tile_corners(
-    tissue: np.ndarray, size: tuple[int, int], extent: int, tiling: Tiling, *, to_edges: bool = False
-) -> np.ndarray:
-    """``(N, 2)`` corners (x, y), row by row, of the tiles that hold enough of the ``(h, w)`` tissue mask.
+def tile_corners(tissue: Tissue, size: tuple[int, int], extent: int, tiling: Tiling) -> np.ndarray:
+    """``(N, 2)`` corners (x, y), row by row, of tiles that hold the tissue of a slide of that size.
 
-    Tiles lie on a grid inside the slide, whose ``size`` is its width and height. ``to_edges`` adds a
-    row and a column that end at its far edges.
+    They lie on a grid, which a last row and column along the slide's far edges complete.
 
-    >>> tile_corners(np.array([[False, True]]), (200, 100), 100, Tiling()).tolist()
-    [[100, 0]]
+    >>> mask = np.arange(250)[None].repeat(100, 0) >= 100
+    >>> tile_corners(Tissue(mask, mask & False, (255, 255, 255)), (250, 100), 100, Tiling()).tolist()
+    [[100, 0], [150, 0]]
     """
     stride = max(1, round(extent * (1 - (tiling.overlap or 0))))
-    starts, edges = [], []
-    for length, cells in zip(size, tissue.shape[::-1]):
-        last = max(0, length - extent)
-        start = np.arange(0, last + 1, stride)
-        starts.append(np.union1d(start, [last]) if to_edges else start)
-        low = np.minimum(np.rint(starts[-1] * cells / length).astype(int), cells - 1)
-        edges.append((low, np.rint((starts[-1] + extent) * cells / length).astype(int).clip(low + 1, cells)))
-    (left, right), (top, bottom) = edges
-    sums = np.pad(tissue, ((1, 0), (1, 0))).cumsum(0, dtype=np.int32).cumsum(1, dtype=np.int32)
-    bands = sums[bottom] - sums[top]
-    shares = (bands[:, right] - bands[:, left]) / np.outer(bottom - top, right - left)
-    rows, columns = np.nonzero((shares >= tiling.min_tissue) & (shares > 0))
-    return np.stack([starts[0][columns], starts[1][rows]], 1).astype(np.int64)
+    across, down = (np.union1d(np.arange(0, side - extent, stride), [max(0, side - extent)]) for side in size)
+    corners = np.stack(np.meshgrid(across, down), -1).reshape(-1, 2).astype(np.int64)
+    shares = tissue_shares(tissue.mask, size, corners, extent)
+    corners, shares = (each[(shares >= tiling.min_tissue) & (shares > 0)] for each in (corners, shares))
+    on_grid = (corners % stride == 0).all(1)
+    is_filled = shares >= _WELL_FILLED
+    is_usable = is_filled | (tissue_shares(tissue.ink, size, corners, extent) < shares)
+    kept = on_grid & is_filled
+    # The tissue's blurred rim, of one pixel, is no reason for a tile.
+    rim = 3 if extent * tissue.mask.shape[1] >= 8 * size[0] else 1
+    for candidates in (on_grid, is_filled, is_usable):
+        held = ndimage.maximum_filter(covered(tissue.mask.shape, size, corners[kept], extent), rim)
+        kept |= candidates & is_usable & (tissue_shares(tissue.mask & ~held, size, corners, extent) > 0)
+    return corners[kept]
+
+
+def tissue_shares(mask: np.ndarray, size: tuple[int, int], corners: np.ndarray, extent: float) -> np.ndarray:
+    """``(N,)``: the share of each tile that an ``(h, w)`` mask of the whole slide marks."""
+    left, top, right, bottom = _boxes(mask.shape, size, corners, extent).T
+    sums = np.pad(mask, ((1, 0), (1, 0))).cumsum(0, dtype=np.int32).cumsum(1, dtype=np.int32)
+    marked = sums[bottom, right] - sums[bottom, left] - sums[top, right] + sums[top, left]
+    return np.asarray(marked / ((right - left) * (bottom - top)))
+
+
+def covered(shape: tuple[int, ...], size: tuple[int, int], corners: np.ndarray, extent: float) -> np.ndarray:
+    """A mask of that shape over the whole slide, of what lies in some tile."""
+    mask = np.zeros(shape, bool)
+    for left, top, right, bottom in _boxes(shape, size, corners, extent).tolist():
+        mask[top:bottom, left:right] = True
+    return mask
+
+
+def _boxes(shape: tuple[int, ...], size: tuple[int, int], corners: np.ndarray, extent: float) -> np.ndarray:
+    """``(N, 4)``: each tile's left, top, right and bottom in a mask's pixels. None is empty."""
+    pixels = np.array(shape[::-1])
+    low = np.minimum(np.rint(corners * pixels / size).astype(int), pixels - 1)
+    high = np.rint((corners + extent) * pixels / size).astype(int).clip(low + 1, pixels)
+    return np.hstack([low, high])

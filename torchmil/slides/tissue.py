@@ -13,7 +13,8 @@ from torchmil.slides.glass import Colour, estimate_glass, smooth
 from torchmil.slides.ink import darkly_stained, pen_marks
 
 _LEAST_COLOUR = 7  # of 255, between the strongest and the weakest channel
-_SMALLEST_PIECE = 24  # pixels: a tenth of a tile
+_SMALLEST_PIECE = 24  # pixels: a tenth of a tile. A smaller piece counts if it is clearly stained
+_CLEAR_STAIN = 25  # of 255, between the strongest and the weakest channel
 _FAT_CELL = 120.0  # microns across a large one
 
 
@@ -25,20 +26,18 @@ class Tissue(NamedTuple):
         ink: ``(h, w)``, true on what was left out as pen marks.
         background: the colour of the glass.
         fluorescent: whether the tissue is bright on black.
-        colourless: ``(h, w)``, true on what was left out although it has the texture of tissue.
     """
 
     mask: np.ndarray
     ink: np.ndarray
     background: Colour
     fluorescent: bool = False
-    colourless: np.ndarray | None = None
 
 
 def find_tissue(overview: np.ndarray, *, keep_ink: bool = False, mpp: float | None = None) -> Tissue:
-    """Tissue in ``(h, w, 3)`` uint8 is what has colour, is darker than the glass, and is not ink.
+    """Tissue in ``(h, w, 3)`` uint8 has colour or texture, is darker than the glass, and is not ink.
 
-    Scanner borders, shadows and the edges of a coverslip are grey or black, so they have no colour.
+    Scanner borders, shadows and the edges of a coverslip have no colour, and are smooth or thin.
     Given the overview's microns per pixel, fat counts too.
 
     >>> overview = np.full((40, 40, 3), 240, np.uint8)
@@ -64,9 +63,13 @@ def find_tissue(overview: np.ndarray, *, keep_ink: bool = False, mpp: float | No
     mask = _close(coloured & ~ink, 3)
     if mpp is not None:
         mask |= _fat(balanced[0], balanced[1], max(3, round(_FAT_CELL / mpp)))
-    mask = _without_specks(mask & ~ink)
-    colourless = _open(_close(~plain & (low < 246), 3) & ~mask & ~ink, 9)
-    return Tissue(mask, ink & coloured, glass, colourless=colourless)
+    cells = coloured & (high - low >= _CLEAR_STAIN) & ~_grow(ink, 9)
+    mask = _without_specks(mask & ~ink, cells)
+    # Silver stains and grey scans have only texture. Beside coloured tissue, so has dirt.
+    grey = _close(~plain & (low < 246), 3) & ~mask & ~ink
+    wide = _open(grey, 5)
+    mask |= wide if wide.sum() > 4 * mask.sum() else _open(grey, 9)
+    return Tissue(mask, ink & coloured, glass)
 
 
 def _extremes(planes: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -116,7 +119,8 @@ def _fat(red: np.ndarray, green: np.ndarray, cell: int) -> np.ndarray:
 
 def _glowing(lightest: np.ndarray) -> np.ndarray:
     """Stained nuclei are scattered points, so the gaps between them are closed."""
-    return _without_specks(_close(lightest > np.percentile(lightest[::2, ::2], 10) + 20, 7))
+    glow = lightest - np.percentile(lightest[::2, ::2], 10)
+    return _without_specks(_close(glow > 20, 7), glow > 20 + _CLEAR_STAIN)
 
 
 def _local_share(mask: np.ndarray, side: int) -> np.ndarray:
@@ -139,7 +143,9 @@ def _open(mask: np.ndarray, side: int) -> np.ndarray:
     return _grow(_shrink(mask, side), side)
 
 
-def _without_specks(mask: np.ndarray) -> np.ndarray:
-    pieces, _ = ndimage.label(mask)
-    large = np.bincount(pieces[mask], minlength=1) >= min(_SMALLEST_PIECE, max(1, mask.size // 4))
-    return np.asarray(large[pieces])
+def _without_specks(mask: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """The pieces that are large, or that hold some of the ``cells``."""
+    pieces, count = ndimage.label(mask)
+    kept = np.bincount(pieces[mask], minlength=count + 1) >= min(_SMALLEST_PIECE, max(1, mask.size // 4))
+    kept[pieces[mask & cells]] = True
+    return np.asarray(kept[pieces])

@@ -41,33 +41,6 @@ def to_8_bits(values: np.ndarray) -> np.ndarray:
     )
 
 
-def apply_depth(values: np.ndarray, bits: int | None, notes: list[str]) -> np.ndarray:
-    """Unsigned integers of which only ``bits`` are in use, as 8 bits. Other values come back as they are.
-
-    Without ``bits``, dim data gets a note and is never stretched, which would give each image its own scale.
-    """
-    if values.dtype.kind != "u" or values.itemsize not in (2, 4) or not values.size:
-        return values
-    top, whole = int(values.max()), 8 * values.itemsize
-    if bits is not None and bits < whole:
-        if top >> bits:
-            raise InputError(f"its pixels reach {top}, which is more than {bits} bits hold")
-        return np.rint(values * np.float32(255 / (2**bits - 1))).astype(np.uint8)
-    if bits is None and 0 < top < 2 ** (whole - 2):
-        notes.append(dimness(top, whole))
-    return values
-
-
-def dimness(top: int, whole: int) -> str:
-    """The warning for pixels of ``whole`` bits whose brightest is ``top``."""
-    likely = max(8, top.bit_length() + top.bit_length() % 2)
-    return (
-        f"its {whole}-bit pixels stay under {2**likely}, so at most {max(1, 2**likely >> whole - 8)} of 256 "
-        "grey levels are kept. To keep the detail, give the camera's depth, as in "
-        f"read_image(path, bits={likely}), or convert all the images to 8 bits on one scale"
-    )
-
-
 def from_array(values: np.ndarray, *, premultiplied: bool = False) -> Image.Image:
     """``(H, W)`` or ``(H, W, C)`` grey, grey and alpha, RGB or RGBA, composited on white."""
     if values.ndim not in (2, 3) or values.size == 0:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import sys
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -23,9 +24,10 @@ from torch import Tensor
 from torchmil.errors import InputError, check_count, import_extra, one_line
 from torchmil.io.atomic import PathLike
 from torchmil.io.folders import SLIDE_SUFFIXES
-from torchmil.io.images.pixels import apply_depth, dimness, from_array, to_8_bits, upright
+from torchmil.io.images.pixels import from_array, to_8_bits, upright
 from torchmil.io.images.png import without_large_metadata
-from torchmil.io.images.tiff import WHOLE_SLIDE, read_tiff
+from torchmil.io.images.scale import Decoding, PixelScale, depth_of
+from torchmil.io.images.tiff import look_at_tiff, read_tiff
 from torchmil.limits import check_pixel_count
 
 # Opened by class, since Image.open applies Pillow's own, lower, global limit on pixels.
@@ -68,7 +70,68 @@ def read_image(path: PathLike, size: int | None = None, *, bits: int | None = No
     """
     check_count("size", size, optional=True)
     check_count("bits", bits, optional=True)
-    return _to_tensor(_decode(path, size, draft=False, bits=bits)[0])
+    decoding = Decoding(bits)
+    picture, _ = _decode(path, size, decoding, shrinks=False)
+    if decoding.is_dim():
+        bits = depth_of(decoding.peak or 0)
+        decoding.notes.append(
+            f"{_dimness(decoding)}, so it is nearly black; give its depth, as in bits={bits}"
+        )
+    _warn(path, decoding)
+    return _to_tensor(picture)
+
+
+def read_whole(path: PathLike, bits: int | None) -> tuple[Tensor, int | None]:
+    """A picture that is taken as a slide, and its `Decoding.peak`. Without ``bits``, that gives its depth."""
+    decoding = Decoding(assumed=bits)
+    picture, _ = _decode(path, None, decoding, shrinks=False)
+    if bits is None and decoding.peak is not None:
+        return read_whole(path, depth_of(decoding.peak))
+    _warn(path, decoding)
+    return _to_tensor(picture), decoding.peak
+
+
+def read_header(path: PathLike) -> tuple[float | None, int, bool]:
+    """A file's microns per pixel, its longer side, and whether it has more than 8 bits, without decoding."""
+    decoding = Decoding()
+    # Whatever is wrong with the file is reported when it is decoded.
+    with suppress(Exception), Path(path).open("rb") as file:
+        start = file.read(4)
+        file.seek(0)
+        if start in _TIFF_MARKS:
+            import tifffile
+
+            with tifffile.TiffFile(file) as tiff:
+                side = look_at_tiff(tiff, decoding)
+                return decoding.mpp, side, tiff.pages.first.bitspersample > 8
+        picture = _decoder_for(start)(file)
+        _look_at_picture(picture, decoding)
+        return decoding.mpp, max(picture.size), picture.format == "PNG" and ";16" in picture.tile[0][3]
+    return None, 0, False
+
+
+def has_deep_pixels(image: Any) -> bool:
+    """Whether an image in memory holds integers of more than 8 bits."""
+    if isinstance(image, Image.Image):
+        return image.mode.startswith("I")
+    return str(getattr(image, "dtype", "")).endswith(("uint16", "uint32"))
+
+
+def read_peak(image: Any, size: int) -> int | None:
+    """The `Decoding.peak` of anything that `load_image` takes."""
+    decoding = Decoding()
+    with suppress(InputError):
+        _open(image, size, decoding)
+    return decoding.peak
+
+
+def _dimness(decoding: Decoding) -> str:
+    return f"its {decoding.stored}-bit pixels stay under {2 ** depth_of(decoding.peak or 0)}"
+
+
+def _warn(name: object, decoding: Decoding) -> None:
+    for note in dict.fromkeys(decoding.notes):
+        warnings.warn(f"{name}: {note}", stacklevel=3)
 
 
 def colour_profile(path: Path) -> bytes | None:
@@ -84,18 +147,35 @@ def load_image(image: Any, size: int | None) -> tuple[Tensor, tuple[int, int]]:
 
     Returns the ``(3, h, w)`` uint8 tensor, and the image's own height and width.
     """
-    if isinstance(image, str | os.PathLike | bytes):
-        picture, original = _decode(image, size, draft=True)
-    else:
-        notes: list[str] = []
-        picture = _from_memory(image, notes)
-        for note in notes:
-            warnings.warn(f"an image in memory: {note}", stacklevel=2)
-        original = picture.height, picture.width
-    if size is not None and max(original) > size:
-        height, width = (max(1, round(side * size / max(original))) for side in original)
+    return _load(image, size or sys.maxsize, PixelScale(), Decoding())
+
+
+def _load(image: Any, size: int, scale: PixelScale, decoding: Decoding) -> tuple[Tensor, tuple[int, int]]:
+    # A JPEG is not decoded at a reduced size if its resolution may call for more.
+    picture, original = _open(image, size, decoding, draft=scale.mpp is None)
+    where = f"{image}: " if isinstance(image, str | os.PathLike) else ""
+    if decoding.is_dim(scale.dimmest):
+        raise InputError(
+            f"{where}{_dimness(decoding)}, unlike those of the training images, and it does not declare its "
+            f"depth; give that as --bits, such as --bits {depth_of(decoding.peak or 0)} (in Python, bits=)"
+        )
+    try:
+        longer = scale.working_side(max(original), decoding.mpp, size)
+    except InputError as error:
+        raise InputError(f"{where}{error}") from error
+    if longer != max(original):
+        height, width = (max(1, round(side * longer / max(original))) for side in original)
         picture = picture.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=3.0)
     return _to_tensor(picture), original
+
+
+def _open(
+    image: Any, size: int, decoding: Decoding, draft: bool = True
+) -> tuple[Image.Image, tuple[int, int]]:
+    if isinstance(image, str | os.PathLike | bytes):
+        return _decode(image, size, decoding, shrinks=True, draft=draft)
+    picture = _from_memory(image, decoding)
+    return picture, (picture.height, picture.width)
 
 
 class Picture:
@@ -114,11 +194,14 @@ class Picture:
         return Image.fromarray(self.pixels().permute(1, 2, 0).numpy())
 
 
-def load_with_picture(image: Any, size: int) -> tuple[Tensor, tuple[int, int], Picture]:
-    """`load_image`, and whichever is the smaller of the file and the pixels, as a `Picture`."""
-    pixels, original = load_image(image, size)
+def load_with_picture(image: Any, size: int, scale: PixelScale) -> tuple[Tensor, tuple[int, int], Picture]:
+    """`load_image` on a model's scale, and the smaller of the file and the pixels as a `Picture`."""
+    decoding = Decoding(assumed=scale.bits)
+    pixels, original = _load(image, size, scale, decoding)
+    is_file = isinstance(image, str | os.PathLike)
+    _warn(image if is_file else "an image in memory", decoding)
     stored: bytes | Tensor = pixels
-    if isinstance(image, str | os.PathLike):
+    if is_file and scale == PixelScale():
         with suppress(OSError):
             stored = Path(image).read_bytes() if 0 < os.path.getsize(image) < pixels.numel() else pixels
     return pixels, original, Picture(stored, size)
@@ -129,10 +212,10 @@ def _to_tensor(picture: Image.Image) -> Tensor:
     return torch.from_numpy(np.frombuffer(planes, np.uint8).reshape(3, picture.height, picture.width))
 
 
-def _from_memory(image: Any, notes: list[str]) -> Image.Image:
+def _from_memory(image: Any, decoding: Decoding) -> Image.Image:
     if isinstance(image, Image.Image):
         try:
-            return upright(_to_rgb(image, None, notes), image.getexif().get(_ORIENTATION))
+            return upright(_to_rgb(image, decoding), image.getexif().get(_ORIENTATION))
         except OSError as error:
             raise InputError(f"cannot decode the image: {one_line(error)}") from error
     if isinstance(image, Tensor):
@@ -142,31 +225,36 @@ def _from_memory(image: Any, notes: list[str]) -> Image.Image:
         image = (image.float() if image.is_floating_point() else image).cpu().numpy()
     if not isinstance(image, np.ndarray):
         raise InputError(f"expected a path, a PIL image, an array or a tensor, got {type(image).__name__}")
-    picture = from_array(image)
-    apply_depth(image[..., :-1] if image.shape[2:] in ((2,), (4,)) else image, None, notes)
-    return picture
+    if image.shape[2:] in ((2,), (4,)) and image.dtype.kind == "u":
+        return from_array(
+            np.dstack([to_8_bits(decoding.scaled(image[..., :-1])), to_8_bits(image[..., -1:])])
+        )
+    return from_array(decoding.scaled(image))
+
+
+def _decoder_for(start: bytes) -> Any:
+    for mark, decoder in _DECODERS.items():
+        if start.startswith(mark):
+            return decoder
+    raise InputError("not a JPEG, PNG, TIFF, BMP, WebP or GIF image" if start else "the file is empty")
 
 
 def _decode(
-    source: PathLike | bytes, size: int | None, draft: bool, bits: int | None = None
+    source: PathLike | bytes, size: int | None, decoding: Decoding, *, shrinks: bool, draft: bool = False
 ) -> tuple[Image.Image, tuple[int, int]]:
+    """The picture, and its own height and width. With ``draft``, a JPEG may come at a reduced size."""
     path = "the bytes" if isinstance(source, bytes) else source
-    slide = os.path.splitext(path)[1].lower() in SLIDE_SUFFIXES
-    notes = [WHOLE_SLIDE] * slide
+    slide = decoding.is_slide = os.path.splitext(path)[1].lower() in SLIDE_SUFFIXES
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
             start = file.read(4)
             file.seek(0)
-            decoder = next((cls for mark, cls in _DECODERS.items() if start.startswith(mark)), None)
             if start in _TIFF_MARKS:
-                picture = read_tiff(file, size, bits, notes)
-                result = picture, (picture.height, picture.width)
-            elif decoder is not None:
-                result = _with_pillow(decoder, file, size if draft else None, bits, notes)
-            else:
-                raise InputError(
-                    "not a JPEG, PNG, TIFF, BMP, WebP or GIF image" if start else "the file is empty"
-                )
+                picture = read_tiff(file, size, decoding, shrinks=shrinks)
+                return picture, (picture.height, picture.width)
+            if slide and shrinks:
+                raise InputError("is a slide, and not one picture")
+            return _with_pillow(_decoder_for(start), file, size if draft else None, decoding)
     except Exception as error:  # decoders raise every kind of error on damaged files
         kind, cause = InputError, f"truncated or damaged image: {one_line(error)}"
         if isinstance(error, InputError):
@@ -178,34 +266,39 @@ def _decode(
         if slide and "--mpp" not in cause:
             cause += "; a slide is read tile by tile, with --mpp or a Tiling"
         raise kind(f"{path}: {cause}") from error
-    if not isinstance(source, bytes):  # bytes are a file that was read before
-        for note in dict.fromkeys(notes):
-            warnings.warn(f"{path}: {note}", stacklevel=3)
-    return result
+
+
+def _look_at_picture(picture: Image.Image, decoding: Decoding) -> None:
+    across, down = picture.info.get("dpi", (0, 0))
+    if across > 0 and down > 0:
+        decoding.state_resolution(25400 / float(across), 25400 / float(down))
 
 
 def _with_pillow(
-    decoder: Any, file: BinaryIO, size: int | None, bits: int | None, notes: list[str]
+    decoder: Any, file: BinaryIO, size: int | None, decoding: Decoding
 ) -> tuple[Image.Image, tuple[int, int]]:
     def decode(file: BinaryIO) -> tuple[Image.Image, tuple[int, int]]:
         picture = decoder(file)
         width, height = picture.size
         check_pixel_count(height, width)
+        _look_at_picture(picture, decoding)
         if size is not None:
             # JPEG decodes at 1/2, 1/4 or 1/8 scale for a fraction of the cost.
             scale = 2 * size / max(width, height)
             picture.draft(None, (int(width * scale) + 1, int(height * scale) + 1))
         # Of 16-bit colour, Pillow keeps the high bytes only.
         deep = picture.format == "PNG" and picture.tile[0][3] in ("RGB;16B", "RGBA;16B", "LA;16B")
-        if deep and bits is not None and bits < 16:
+        if deep and (decoding.bits or decoding.assumed or 16) < 16:
             file.seek(0)
-            values = import_extra("imagecodecs", "formats", "bits= for colour PNG").png_decode(file.read())
+            values = import_extra("imagecodecs", "formats", "a colour PNG of under 16 bits").png_decode(
+                file.read()
+            )
             colour, alpha = np.split(values, [1 if values.shape[2] == 2 else 3], -1)
-            rgb = from_array(np.dstack([apply_depth(colour, bits, notes), to_8_bits(alpha)]))
+            rgb = from_array(np.dstack([decoding.scaled(colour), to_8_bits(alpha)]))
         else:
-            rgb = _to_rgb(picture, bits, notes)
-            if deep and bits is None and (top := int(np.asarray(picture)[..., :3].max())) < 64:
-                notes.append(dimness(256 * top + 255, 16))
+            rgb = _to_rgb(picture, decoding)
+            if deep:
+                decoding.peak = 256 * int(np.asarray(picture)[..., :3].max()) + 255
         orientation = picture.getexif().get(_ORIENTATION)
         turned = orientation in (5, 6, 7, 8)
         return upright(rgb, orientation), (width, height) if turned else (height, width)
@@ -219,7 +312,7 @@ def _with_pillow(
         return decode(io.BytesIO(without_large_metadata(file.read())))
 
 
-def _to_rgb(picture: Image.Image, bits: int | None, notes: list[str]) -> Image.Image:
+def _to_rgb(picture: Image.Image, decoding: Decoding) -> Image.Image:
     # Pillow scales the pixels of 2-, 4- and 16-bit PNG to 8 bits, but not their transparent colour.
     tiles = getattr(picture, "tile", None)
     stored = tiles[0][3] if tiles and picture.format == "PNG" else None
@@ -230,8 +323,8 @@ def _to_rgb(picture: Image.Image, bits: int | None, notes: list[str]) -> Image.I
         if picture.mode == "I" and 255 < values.max() <= 65535 and values.min() >= 0:
             values = values.astype(np.uint16)
         if key is None:
-            return from_array(apply_depth(values, bits, notes))
-        scaled = to_8_bits(apply_depth(np.where(values == key, 0, values), bits, notes))
+            return from_array(decoding.scaled(values))
+        scaled = to_8_bits(decoding.scaled(np.where(values == key, 0, values)))
         return from_array(np.where(values == key, 255, scaled))
     if key is not None and stored in ("L;2", "L;4", "RGB;16B"):
         picture = picture.copy()
@@ -249,5 +342,5 @@ def _to_rgb(picture: Image.Image, bits: int | None, notes: list[str]) -> Image.I
                 "RGB"
             )
         except (OSError, ImageCms.PyCMSError):
-            notes.append("its colour profile does not describe CMYK, so its colours are approximate")
+            decoding.notes.append("its colour profile does not describe CMYK, so its colours are approximate")
     return picture if picture.mode == "RGB" else picture.convert("RGB")

@@ -1,8 +1,11 @@
 """TIFF files and slide pyramids."""
 
 import logging
+import re
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, BinaryIO
+from xml.etree import ElementTree
 
 import numpy as np
 from PIL import Image
@@ -15,36 +18,72 @@ from torchmil.io.images.channels import (
     compose,
     significant_bits,
 )
-from torchmil.io.images.pixels import apply_depth, from_array, to_8_bits, upright
+from torchmil.io.images.pixels import from_array, to_8_bits, upright
+from torchmil.io.images.scale import Decoding
 from torchmil.limits import MAX_PIXELS, check_pixel_count
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
 _JPEG = (6, 7, 33003, 33005, 34712)  # these codecs hand back RGB
 _BUILT_IN = (1, 8, 32946, 32773)  # tifffile decodes these without imagecodecs
 _SLIDE_PIXELS = 100_000_000
-WHOLE_SLIDE = (
-    "this slide or pyramid is read as one picture, which keeps little of its detail; "
-    "give --mpp, such as --mpp 0.5, or a Tiling, to work tile by tile"
-)
+_SMALLEST_SCAN = 2048  # pixels along a tiled picture, beyond which it is no single field
+_MOST_SHRUNK = 2  # times, that a slide may be for one picture
+_MICRONS = {"µm": 1.0, "μm": 1.0, "um": 1.0, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}
 
 logging.getLogger("tifffile").addHandler(logging.NullHandler())  # our own error names the cause
 
 
-def read_tiff(
-    file: BinaryIO, size: int | None, bits: int | None = None, notes: list[str] | None = None
-) -> Image.Image:
+def stated_resolution(tiff: Any, number: int) -> tuple[float, float] | None:
+    """One series' microns per pixel across and down, from OME's, Aperio's, ImageJ's or TIFF's own fields."""
+    page = tiff.series[number].keyframe
+    if tiff.is_ome:
+        images = ElementTree.fromstring(tiff.ome_metadata).findall(".//{*}Pixels")
+        if number < len(images) and (pixels := images[number]).get("PhysicalSizeX"):
+            across, down = (
+                float(pixels.get(key, 0)) * _MICRONS.get(pixels.get(f"{key}Unit", "µm"), 0)
+                for key in ("PhysicalSizeX", "PhysicalSizeY")
+            )
+            return across, down or across
+    if found := re.search(r"\|\s*MPP\s*=\s*(\d*[.,]?\d+)", page.description):
+        return (float(found[1].replace(",", ".")),) * 2
+    if "XResolution" not in page.tags:
+        return None
+    unit = {2: 25400.0, 3: 1e4, 4: 1e3, 5: 1.0}.get(int(page.resolutionunit))
+    if tiff.is_imagej and tiff.imagej_metadata.get("unit") in ("micron", "um", "µm", "\\u00B5m"):
+        unit = 1.0
+    across, down = page.resolution
+    return (unit / across, unit / down) if unit and across and down else None
+
+
+def look_at_tiff(tiff: Any, decoding: Decoding) -> int:
+    """Note what an open file's header says, and return the longer side of its picture."""
+    first = tiff.pages.first
+    with suppress(ValueError, ElementTree.ParseError):  # a picture can do without
+        decoding.state_resolution(*stated_resolution(tiff, 0) or (0, 0))
+    side = int(max(first.imagelength, first.imagewidth))
+    is_scan = first.is_tiled and decoding.mpp is not None and side > _SMALLEST_SCAN
+    is_huge = first.imagelength * first.imagewidth > _SLIDE_PIXELS
+    decoding.is_slide |= len(_levels(tiff)) > 1 or tiff.is_svs or is_scan or is_huge
+    return side
+
+
+def read_tiff(file: BinaryIO, size: int | None, decoding: Decoding, *, shrinks: bool) -> Image.Image:
     """The first picture, or the pyramid level that suits ``size``, upright and in RGB.
 
-    ``bits`` is the depth in use. What the user should be told is added to ``notes``.
+    ``shrinks`` says that a model will work on it at that size, which would leave nothing of a slide.
     """
     import tifffile
 
-    notes = [] if notes is None else notes
+    notes = decoding.notes
     with tifffile.TiffFile(file) as tiff:
         first, levels = tiff.pages.first, _levels(tiff)
-        page, level = _choose_level(levels, size)
-        if len(levels) > 1 or tiff.is_svs or page.imagelength * page.imagewidth > _SLIDE_PIXELS:
-            notes.append(WHOLE_SLIDE)
+        side = look_at_tiff(tiff, decoding)
+        if shrinks and size and decoding.is_slide and side > _MOST_SHRUNK * size:
+            raise InputError(
+                f"is a slide of {side} pixels, and would lose its cells as one picture of {size}; give "
+                "--mpp, such as --mpp 0.5, or a Tiling, to work tile by tile"
+            )
+        page, level = _choose_level(levels, None if shrinks else size)
         check_pixel_count(page.imagelength * page.imagedepth, page.imagewidth)
         check_pixel_count(page.tilelength * page.tiledepth, page.tilewidth)
         if page.samplesperpixel > 5 or (page.samplesperpixel == 5 and page.photometric != _CMYK):
@@ -58,7 +97,7 @@ def read_tiff(
         planes = _channels(level, notes) if level is not None and channel_count(level) > 1 else None
         values = _samples(page) if planes is None else planes
         if page.bitspersample in (16, 32) and (planes is not None or page.photometric != _PALETTE):
-            values = _scaled(values, planes is None and bool(page.extrasamples), tiff, bits, notes)
+            values = _scaled(values, planes is None and bool(page.extrasamples), tiff, decoding)
         elif values.dtype.kind == "u" and page.bitspersample != 8 and page.photometric != _PALETTE:
             values = values / np.float32(2**page.bitspersample - 1)
         if planes is None:
@@ -115,19 +154,18 @@ def _channels(level: Any, notes: list[str]) -> np.ndarray | None:
     return None
 
 
-def _scaled(values: np.ndarray, alpha: bool, tiff: Any, bits: int | None, notes: list[str]) -> np.ndarray:
-    """Apply the depth that is given, or else the one that the file declares and its pixels bear out."""
+def _scaled(values: np.ndarray, alpha: bool, tiff: Any, decoding: Decoding) -> np.ndarray:
     if values.dtype.kind != "u":
         return values
     alpha = alpha and values.shape[2] in (2, 4)
     colour = values[..., :-1] if alpha else values
-    if bits is None and (declared := significant_bits(tiff)) and declared < 8 * values.itemsize:
-        bits = None if int(colour.max()) >> declared else declared
-    colour = apply_depth(colour, bits, notes)
+    declared = significant_bits(tiff)
+    colour = decoding.scaled(colour, declared)
     if not alpha or colour.dtype == values.dtype:
         return values if alpha else colour
     opacity = values[..., -1:]  # which may use the whole range even so
-    opacity = to_8_bits(opacity) if int(opacity.max()) >> (bits or 0) else apply_depth(opacity, bits, notes)
+    bits = decoding.bits or declared or decoding.assumed or 0
+    opacity = to_8_bits(opacity if int(opacity.max()) >> bits else Decoding(bits).scaled(opacity))
     return np.concatenate([colour, opacity], -1)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from torchmil.errors import InputError, import_extra
-from torchmil.io.images.reading import read_image
+from torchmil.io.images.reading import read_whole
 from torchmil.slides.pyramid import Pyramid
 
 
@@ -43,8 +43,11 @@ class OpenSlidePyramid(Pyramid):
 class FlatPyramid(Pyramid):
     """An ordinary image, decoded whole."""
 
-    def __init__(self, path: Path, resolution: tuple[float, float] | None, profile: bytes | None) -> None:
-        self._pixels = read_image(path).permute(1, 2, 0).numpy()
+    def __init__(
+        self, path: Path, resolution: tuple[float, float] | None, profile: bytes | None, bits: int | None
+    ) -> None:
+        pixels, self.peak = read_whole(path, bits)
+        self._pixels = pixels.permute(1, 2, 0).numpy()
         self.sizes, self.downsamples = [(self._pixels.shape[1], self._pixels.shape[0])], [1.0]
         self.resolution = resolution
         self.profile = profile

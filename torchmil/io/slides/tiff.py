@@ -1,22 +1,22 @@
 """Slides in TIFF files, read by decoding the file's own tiles. That is quicker than OpenSlide's painting."""
 
-import re
 import threading
 from functools import lru_cache
 from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 
 from torchmil.errors import InputError, import_extra
+from torchmil.io.images.channels import significant_bits
 from torchmil.io.images.pixels import to_8_bits
+from torchmil.io.images.scale import depth_of
+from torchmil.io.images.tiff import stated_resolution
 from torchmil.limits import check_pixel_count
 from torchmil.slides.pyramid import Pyramid
 from torchmil.slides.scenes import Scene, is_level_of, plane_pages
 
 _GREY, _RGB, _YCBCR, _JPEG = 1, 2, 6, 7
 _CACHE_BYTES = 192 * 2**20
-_MICRONS = {"µm": 1.0, "μm": 1.0, "um": 1.0, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}
 
 
 def is_plain(page: Any) -> bool:
@@ -29,32 +29,10 @@ def scenes_of(tiff: Any) -> list[Scene]:
     return [Scene(series, stated_resolution(tiff, number)) for number, series in enumerate(tiff.series)]
 
 
-def stated_resolution(tiff: Any, number: int) -> tuple[float, float] | None:
-    """One series' microns per pixel across and down, from OME's, Aperio's, ImageJ's or TIFF's own fields."""
-    page = tiff.series[number].keyframe
-    if tiff.is_ome:
-        images = ElementTree.fromstring(tiff.ome_metadata).findall(".//{*}Pixels")
-        if number < len(images) and (pixels := images[number]).get("PhysicalSizeX"):
-            across, down = (
-                float(pixels.get(key, 0)) * _MICRONS.get(pixels.get(f"{key}Unit", "µm"), 0)
-                for key in ("PhysicalSizeX", "PhysicalSizeY")
-            )
-            return across, down or across
-    if found := re.search(r"\|\s*MPP\s*=\s*(\d*[.,]?\d+)", page.description):
-        return (float(found[1].replace(",", ".")),) * 2
-    if "XResolution" not in page.tags:
-        return None
-    unit = {2: 25400.0, 3: 1e4, 4: 1e3, 5: 1.0}.get(int(page.resolutionunit))
-    if tiff.is_imagej and tiff.imagej_metadata.get("unit") in ("micron", "um", "µm", "\\u00B5m"):
-        unit = 1.0
-    across, down = page.resolution
-    return (unit / across, unit / down) if unit and across and down else None
-
-
 class TiffPyramid(Pyramid):
     """Tiled or striped, with the channels interleaved, in planes, or on one page each."""
 
-    def __init__(self, tiff: Any, scene: Scene, plane: int | None) -> None:
+    def __init__(self, tiff: Any, scene: Scene, plane: int | None, bits: int | None) -> None:
         import_extra("imagecodecs", "slides", "reading this slide")
         self._tiff, self._lock = tiff, threading.Lock()
         series, self.resolution = scene
@@ -78,17 +56,23 @@ class TiffPyramid(Pyramid):
         self.downsamples = [_downsample(self.sizes[0], size) for size in self.sizes]
         rows, columns = _chunk_shape(self._levels[0][0])
         self._chunk = lru_cache(max(2, _CACHE_BYTES // (3 * rows * columns)))(self._decode)
-        self._peak: float | None = None
+        self._white: int | None = None
         if series.dtype.kind == "u" and series.dtype.itemsize > 1:
-            self._peak = self._white_level()
+            peak = self._brightest()
+            declared = significant_bits(tiff)
+            if declared is None or declared >= 8 * series.dtype.itemsize or peak >> declared:
+                self.peak = peak
+                declared = bits or depth_of(peak)
+            if peak >> declared:
+                raise InputError(f"its pixels reach {peak}, more than {declared} bits hold; check --bits")
+            self._white = 2**declared - 1
 
-    def _white_level(self) -> float:
-        """12-bit data often lies in a 16-bit file, so the bits in use are taken from the coarsest level."""
+    def _brightest(self) -> int:
+        """The highest value in a sample of the coarsest level."""
         level = len(self.sizes) - 1
         (width, height), (rows, columns) = self.sizes[level], _chunk_shape(self._levels[level][0])
         places = list(np.ndindex(-(-height // rows), -(-width // columns)))
-        peak = max(int(self._values(level, *place).max()) for place in places[:: 1 + len(places) // 64])
-        return float(2 ** max(8, peak.bit_length()) - 1)
+        return max(int(self._values(level, *place).max()) for place in places[:: 1 + len(places) // 64])
 
     def _values(self, level: int, row: int, column: int) -> np.ndarray:
         planes = []
@@ -113,7 +97,7 @@ class TiffPyramid(Pyramid):
 
     def _decode(self, level: int, row: int, column: int) -> np.ndarray:
         values = self._values(level, row, column)
-        values = to_8_bits(values if self._peak is None else np.minimum(values / np.float32(self._peak), 1))
+        values = to_8_bits(values if self._white is None else np.minimum(values / np.float32(self._white), 1))
         if self._alpha:
             return (255 - (255 - values[..., :3]) * (values[..., 3:] / np.float32(255))).astype(np.uint8)
         return np.pad(values, ((0, 0), (0, 0), (0, 1))) if values.shape[2] == 2 else values
