@@ -1,6 +1,7 @@
 from . import demo as demo
 from . import evaluation as evaluation
 from . import functional as functional
+from . import inputs as inputs
 from . import io as io
 from . import nn as nn
 from . import report as report
@@ -25,6 +26,7 @@ from .learners.linear_probe import LinearProbe as LinearProbe
 from .learners.mi_boosting import MIBoosting as MIBoosting
 from .learners.one_norm_svm import OneNormSVM as OneNormSVM
 from .learners.set_kernel_gp import SetKernelGP as SetKernelGP
+from .learners.summary_ridge import SummaryRidge as SummaryRidge
 from .learners.transmil import TransMIL as TransMIL
 from .runtime import local_device as local_device
 from .segmentation.jseg import JSEG as JSEG

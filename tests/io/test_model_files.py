@@ -72,7 +72,7 @@ def test_a_file_stores_resolved_settings(tmp_path, mosaics):
     )
     record = record_of(tmp_path / "m")
     assert "classic" not in json.dumps(record) and "lbp" in record["extractor"]["features"]
-    assert (record["format_version"], record["extractor"]["segmenter"]["settings"]["contrast"]) == (3, 0.33)
+    assert (record["format_version"], record["extractor"]["segmenter"]["settings"]["contrast"]) == (4, 0.33)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_a_damaged_file_is_named(model, tmp_path, damage, message):
 
 
 def test_newer_and_foreign_files_are_named(model, tmp_path):
-    newer = json.dumps(record_of(model) | {"format_version": 4})
+    newer = json.dumps(record_of(model) | {"format_version": 5})
     for metadata, message in (({"torchmil": newer}, "newer torchmil"), (None, "not one that torchmil wrote")):
         save_file(load_file(model), tmp_path / "m", metadata)
         with pytest.raises(InputError, match=message):

@@ -65,10 +65,7 @@ def test_exported_files_run_without_torchmil(cli, tmp_path):
     learner = quick("Ensemble").fit(TRAIN, Y, terms=["a", "b"])
     learner.save(tmp_path / "m")
     for name in ("m.pt2", "m.onnx"):
-        assert (
-            "holds features of the training bags"
-            in cli("export", tmp_path / "m", "--out", tmp_path / name).err
-        )
+        assert "is made of its training" in cli("export", tmp_path / "m", "--out", tmp_path / name).err
     np.savez(tmp_path / "bags.npz", *NEW)
     printed = subprocess.check_output([sys.executable, "-c", ELSEWHERE], cwd=tmp_path)
     answers, first, second = json.loads(printed)

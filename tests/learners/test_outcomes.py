@@ -17,7 +17,7 @@ import torchmil
 from torchmil import AttentionMIL, Bags, CitationKNN, Ensemble, InputError, LinearProbe
 from torchmil.evaluation.clinic import Clinic, blank_bags
 
-ABLE = ["Ensemble", "LinearProbe", "SetKernelGP", "GPMIL", "AttentionMIL", "CLAM", "TransMIL"]
+ABLE = ["Ensemble", "LinearProbe", "SummaryRidge", "SetKernelGP", "GPMIL", "AttentionMIL", "CLAM", "TransMIL"]
 TASKS = ["regression", "ordinal", "survival"]
 
 

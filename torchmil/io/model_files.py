@@ -17,8 +17,9 @@ from torchmil.io.atomic import PathLike, write_bytes
 from torchmil.limits import MAX_HEADER_BYTES
 from torchmil.version import __version__
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _KEY = "torchmil"  # a single key, since safetensors writes several in random order
+_PRIVATE = ("patients", "signatures_", "learner.signatures_")
 Record = dict[str, Any]
 
 
@@ -39,7 +40,11 @@ def checksum(record: Record, tensors: Mapping[str, Tensor]) -> str:
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}".encode())
         if tensor.numel():
-            digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+            values = tensor.detach().cpu().reshape(-1)
+            values = (
+                values if values.stride() == (1,) else values.clone(memory_format=torch.contiguous_format)
+            )
+            digest.update(values.view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
@@ -53,6 +58,43 @@ def write_file(path: PathLike, kind: str, record: Record, tensors: Mapping[str, 
     record = json.loads(to_json(record))
     record["sha256"] = checksum(record, clones)
     write_bytes(path, save(clones, {_KEY: to_json(record)}))
+
+
+def private_file(model: PathLike) -> Path:
+    """Where a model's record of its training inputs lies."""
+    return Path(f"{Path(model).resolve()}.private")
+
+
+def write_model_file(path: PathLike, kind: str, record: Record, tensors: Mapping[str, Tensor]) -> None:
+    """As `write_file`. What could recognise a training input or patient goes into the `private_file`."""
+    private = {name: tensor for name, tensor in tensors.items() if name in _PRIVATE}
+    shared = {name: tensor for name, tensor in tensors.items() if name not in _PRIVATE}
+    check_private_file(path)
+    write_file(path, kind, record, shared)
+    if private and Path(path).is_file():  # and no pipe
+        write_file(private_file(path), "private", {"model": checksum({}, shared)}, private)
+
+
+def check_private_file(model: PathLike) -> None:
+    """Refuse to write a model if something else has the name of its `private_file`."""
+    if private_file(model).exists() and _read_private(model) is None:
+        raise InputError(
+            f"{private_file(model)}: is not the record of a model, and would be replaced; move it"
+        )
+
+
+def read_model_file(path: PathLike) -> tuple[Record, dict[str, Tensor]]:
+    """What `write_model_file` wrote, with the private tensors if that very model's are beside it."""
+    record, tensors = read_file(path, "annotator", "learner")
+    about, private = _read_private(path) or ({}, {})
+    return record, tensors | (private if private and about["model"] == checksum({}, tensors) else {})
+
+
+def _read_private(model: PathLike) -> tuple[Record, dict[str, Tensor]] | None:
+    try:
+        return read_file(private_file(model), "private")
+    except InputError:
+        return None
 
 
 def read_file(path: PathLike, *kinds: str) -> tuple[Record, dict[str, Tensor]]:

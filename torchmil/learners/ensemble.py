@@ -22,22 +22,21 @@ from torchmil.tasks import Task, Terms
 
 _GPMIL = {"inducing": 64, "alpha": 1.0, "kl_weight": 0.2, "tolerance": 0.05}
 _ATTENTION = {"hidden": 64, "epochs": 5, "min_steps": 50, "dropout": 0.5}
-_FEW_BAGS, _FEW_INSTANCES = 256, 16384  # up to here Citation-kNN adds accuracy, and costs little
 _COHORT_BAGS, _COHORT_BAG_SIZE = 200, 32  # from here on, attention learns which instances to pass over
 _CLEARLY_BELOW = 0.8
 
 
 @dataclass(eq=False, repr=False)
 class Ensemble(Learner):
-    """The default learner: `SetKernelGP` for the terms, `GPMIL` for the regions, and a `LinearProbe`.
+    """The default learner: `SummaryRidge` for the terms, `GPMIL` for the regions, and a `LinearProbe`.
 
     The members' logits are combined by a logistic regression on predictions for bags that they had
     not seen, so the probabilities are calibrated. ``Ensemble([EBMIL()])`` calibrates one learner.
     Instances are scored by the members that model them, if there are any.
 
     Args:
-        members: unfitted learners. For terms and classes, a small training set adds `CitationKNN` to the
-            three defaults, and a cohort of slides adds a small `AttentionMIL`.
+        members: unfitted learners. None of the three defaults keeps anything of a training bag. For terms
+            and classes, a cohort of slides adds a small `AttentionMIL` to them.
         folds: for the members that have no leave-one-out prediction in closed form. By default three, or
             two for a cohort of slides.
         weigh_sources: whether to learn how much each feature source counts, with groups kept apart.
@@ -131,7 +130,7 @@ class Ensemble(Learner):
     def _only_locates(self, member: Learner, data: ScaledBags, y: Tensor, scores: list[Tensor]) -> bool:
         """Whether the default GPMIL has nothing to add to a cohort's terms, so that it needs no folds.
 
-        It has not if even its training loss is hardly below the set kernel's loss on unseen bags.
+        It has not if even its training loss is hardly below `SummaryRidge`'s loss on unseen bags.
         """
         is_default_gpmil = self.members is None and type(member) is LEARNERS["gpmil"]
         if not is_default_gpmil or self.task.is_outcome or not _is_cohort(data):
@@ -207,11 +206,8 @@ def _is_cohort(data: ScaledBags) -> bool:
 
 
 def _default_members(data: ScaledBags | None, task: Task | None) -> dict[str, dict[str, Any]]:
-    """Each one's settings, by its name. Some pay for terms and classes only, and only at some sizes."""
-    members: dict[str, dict[str, Any]] = {"set-kernel-gp": {}, "gpmil": _GPMIL, "linear-probe": {}}
-    if data is None or task is None or task.is_outcome:
+    """Each one's settings, by its name. Attention pays only for the terms and classes of a cohort."""
+    members: dict[str, dict[str, Any]] = {"summary-ridge": {}, "gpmil": _GPMIL, "linear-probe": {}}
+    if data is None or task is None or task.is_outcome or not _is_cohort(data):
         return members
-    if _is_cohort(data):
-        return members | {"attention-mil": _ATTENTION}
-    is_small = len(data) <= _FEW_BAGS and data.total <= _FEW_INSTANCES
-    return members | {"citation-knn": {}} if is_small else members
+    return members | {"attention-mil": _ATTENTION}

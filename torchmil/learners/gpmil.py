@@ -12,7 +12,6 @@ from torch import Tensor
 
 from torchmil.bags import Bags
 from torchmil.errors import check_count, check_positive
-from torchmil.functional.kmeans import kmeans
 from torchmil.learners.core.arguments import BagsLike
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.descent import descend
@@ -48,8 +47,9 @@ class GPMIL(Learner):
     For an outcome, f is pooled by its plain mean, and the likelihood is Gaussian, or for survival Poisson.
 
     Args:
-        inducing: the number of inducing points. They start as k-means centres of the instances. By default
-            256. Bags of over 32 instances take 96 for one term, and 48 more for each further one.
+        inducing: the number of inducing points. They start as cluster centres that each average several
+            patients' instances, so there is at most one for four instances. By default 256. Bags of over
+            32 instances take 96 for one term, and 48 more for each further one.
         alpha: the sharpness of the pooling. The larger it is, the closer the pooling is to a maximum.
         size_correction: whether to pool by the mean of exp(alpha f) instead of the sum, so that a bag
             does not score higher merely for being large.
@@ -104,8 +104,8 @@ class GPMIL(Learner):
         rng = np.random.default_rng(self.seed)
         large = data.total > _SMALL_BAG * len(data)
         inducing = self.inducing or (min(_INDUCING, 48 * (y.shape[1] + 1)) if large else _INDUCING)
-        sample = data.rows(data.sample(max(4096, inducing), rng))
-        points = kmeans(sample, inducing, iterations=5, seed=self.seed, memory_budget=self._tile_budget)
+        rows = data.sample(max(4096, 4 * inducing), rng)
+        points = data.centres(inducing, rows, groups, self.seed)
         self.pooling_ = {"alpha": self.alpha, "size_correction": self.size_correction}
         self.likelihood_ = self._likelihood(samples=2).to(data.device)
         task = self.task if self.task.is_outcome else Terms()  # the likelihood takes classes as terms too
@@ -114,7 +114,7 @@ class GPMIL(Learner):
             points,
             y.shape[1],
             latents=self.latents,
-            lengthscale=reach * median_distance(sample[:: 1 + len(sample) // 256], points),
+            lengthscale=reach * median_distance(data.rows(rows[:: 1 + len(rows) // 256]), points),
             outputscale=variance,
             learn_inducing=self.learn_inducing,
             seed=self.seed,

@@ -8,21 +8,14 @@ from torch import Tensor
 
 from torchmil.bags import Bags
 from torchmil.decisions.calibration import Calibrator
-from torchmil.decisions.folds import assign_folds
 from torchmil.errors import check_count, check_positive
 from torchmil.functional.kmeans import kmeans
 from torchmil.learners.core import set_kernels
 from torchmil.learners.core.base import Learner
-from torchmil.learners.core.ridge import kernel_ridge
+from torchmil.learners.core.kernel_mixtures import SOME, Index, fit_mixture, inducing_bags
 from torchmil.learners.core.scaling import ScaledBags
-from torchmil.runtime import Draws
 
-_NOISES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
-_OUTCOME_NOISES = (*_NOISES, 3.0, 10.0)
-_FAINT_NOISES = (2.0,)
-_MINIMAX_SHARES = (0.0, 0.4, 0.8)
 _LANDMARKS = 256
-_SOME = 1024  # bags on which the kernel's mixture is chosen
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -33,6 +26,8 @@ class SetKernelGP(Learner):
     L1 distance between the columns' extremes. Where bags have areas, half of it compares the pictures as
     wholes. AHD can make it indefinite, so its spectrum is clipped. The share of the extremes, the noise
     level and the link come from closed-form held-out predictions.
+
+    The model keeps its training bags, or a summary of each. `SummaryRidge` is about as good, and does not.
 
     Args:
         inducing: with more training bags than this, a random subset of them carries the model. By default,
@@ -58,42 +53,22 @@ class SetKernelGP(Learner):
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor:
         check_count("inducing", self.inducing, optional=True)
         check_positive("noise", self.noise, optional=True)
-        labels = y.cpu().numpy()
-        chosen = _inducing_bags(labels, self.inducing or _affordable(data), np.random.default_rng(self.seed))
+        chosen = inducing_bags(y.cpu().numpy(), self.inducing or _affordable(data), self.seed)
         rows = torch.as_tensor(chosen, device=y.device)
         extremes = _extremes(data)
         self.extremes_ = extremes[rows]
         between = torch.cat([self._fit_distances(data, chosen), self._minimax(extremes)])
         self.scales_ = between[:, rows].mean((1, 2)).clamp_min(1e-6)
-        task = self.task
-        self.mean_ = task.ridge_targets(y).nanmean(0)
-        targets = (task.ridge_targets(y) - self.mean_).double()
-        choices = _FAINT_NOISES if task.faint else _OUTCOME_NOISES if task.is_outcome else _NOISES
-        noises = targets.new_tensor(choices if self.noise is None else [self.noise])
-        folds = None if groups is None or groups.max() == 0 else assign_folds(labels, groups, 10, self.seed)
         scene = self._fit_scenes(data, rows)
 
-        def fit(minimax: float, some: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-            """On all the bags, or on only ``some`` of the inducing ones."""
-            kept, columns = (slice(None), slice(None)) if some is None else (rows[some], some)
-            cosines = None if scene is None else scene[kept][:, columns]
-            kernel = self._kernel(between[:, kept][..., columns], minimax, cosines)
-            inner = folds if some is None or folds is None else folds[chosen[some.cpu().numpy()]]
-            inducing = rows if some is None else torch.arange(len(some), device=y.device)
-            weights, held_out = kernel_ridge(kernel, inducing, targets[kept], noises, inner)
-            return weights, held_out, (held_out - targets[kept]).square().nanmean((1, 2))
+        def kernel(minimax: float, bags: Index, inducing: Index) -> Tensor:
+            cosines = None if scene is None else scene[bags][:, inducing]
+            return self._kernel(between[:, bags][..., inducing], minimax, cosines)
 
-        shares = [_MINIMAX_SHARES[1]] if task.faint else list(_MINIMAX_SHARES)
-        if len(rows) > _SOME and len(shares) > 1:
-            sample = Draws(self.seed, y.device).subset(len(rows), _SOME)
-            shares = [min(shares, key=lambda share: float(fit(share, sample)[2].min()))]
-        weights, held_out, errors = map(torch.cat, zip(*map(fit, shares)))
-        best = int(errors.argmin())
-        self.minimax_ = shares[best // len(noises)]
-        self.noise_ = float(noises[best % len(noises)])
-        self.weights_ = weights[best].clone()
+        fitted = fit_mixture(kernel, rows, y, groups, self.task, self.noise, self.seed)
+        self.minimax_, self.noise_, self.weights_, self.mean_, held_out = fitted
         self.link_ = Calibrator(1, y.shape[1], y.device, per_term=False)
-        return self.link_.fit((held_out[best] + self.mean_ - task.middle).float()[None], y, task)
+        return self.link_.fit((held_out - self.task.middle).float()[None], y, self.task)
 
     def _fit_scenes(self, data: ScaledBags, rows: Tensor) -> Tensor | None:
         """Keep the inducing bags' pictures as wholes, and return every bag's cosines with them."""
@@ -102,7 +77,7 @@ class SetKernelGP(Learner):
         bands = data.per_bag(lambda chunk: set_kernels.band_means(chunk, areas.shape[1]), data.width)
         self.scene_centre_ = bands.mean(0)
         self.scene_whitening_ = set_kernels.scene_whitening((bands - self.scene_centre_)[rows])
-        scenes = set_kernels.scenes(bands - self.scene_centre_, self.scene_whitening_)
+        scenes = set_kernels.scenes((bands - self.scene_centre_) @ self.scene_whitening_)
         self.scenes_ = scenes[rows]
         return scenes @ self.scenes_.T
 
@@ -110,7 +85,7 @@ class SetKernelGP(Learner):
         if "scenes_" not in self._buffers:
             return None
         bands = set_kernels.band_means(bags, len(self.scene_centre_))
-        return set_kernels.scenes(bands - self.scene_centre_, self.scene_whitening_) @ self.scenes_.T
+        return set_kernels.scenes((bands - self.scene_centre_) @ self.scene_whitening_) @ self.scenes_.T
 
     def _fit_distances(self, data: ScaledBags, chosen: np.ndarray) -> Tensor:
         """Keep what the inducing bags need, and return ``(2, all bags, inducing bags)`` distances."""
@@ -183,11 +158,4 @@ def _extremes(data: ScaledBags) -> Tensor:
 
 def _affordable(data: ScaledBags) -> int:
     """How many inducing bags the memory allows, for the kernel's float64 copies and for their instances."""
-    return int(max(_SOME, min(36e6 / len(data), 2**27 / (data.width * data.sizes.mean()))))
-
-
-def _inducing_bags(y: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """A random subset that favours bags with rare terms."""
-    marks = np.concatenate([y > 0, y <= 0], axis=1)
-    rarity = (marks / np.maximum(marks.sum(0), 1)).max(1) + 1 / len(y)
-    return np.sort(rng.choice(len(y), min(count, len(y)), replace=False, p=rarity / rarity.sum()))
+    return int(max(SOME, min(36e6 / len(data), 2**27 / (data.width * data.sizes.mean()))))

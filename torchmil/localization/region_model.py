@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchmil.bags import Bags, BagStore, bag_spans
 from torchmil.bags.segments import bag_max, bag_sum, spread
 from torchmil.features.glass import GLASS_WEIGHT
+from torchmil.functional.shared_centres import owners_of, shared_centres
 from torchmil.kernels.tiles import squared_distance
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.scaling import area_shares
@@ -16,8 +17,10 @@ from torchmil.localization.instance_classifier import in_context
 from torchmil.runtime import full_precision, upload
 
 _MOST_REGIONS = 24_000  # that it is fitted on, or takes at once
-_KNOWN = 512  # regions kept to tell the familiar from the unfamiliar
-_MARGIN = 2.0  # on the squared distance that all but 1 in 200 training regions stay within
+_KNOWN = 256  # cluster centres that tell the familiar from the unfamiliar
+_CLUSTERED = 4096  # regions that those are found among
+_MARGIN = 2.0  # on the squared distance that a share of the training regions stay within
+_SHARES = {"limit": 0.995, "image_limit": 0.95}
 _LEAST_FAMILIAR = 0.1  # of an image
 
 
@@ -26,7 +29,8 @@ class RegionModel(nn.Module):
 
     Attributes:
         centre, factor: the learner's scaling of the columns.
-        known, limit: a region is familiar within this squared distance of one of these training regions.
+        known, limit: a region is familiar within this squared distance of one of these cluster centres.
+        image_limit: a familiar image has a tenth within this one, which a few odd regions do not widen.
         glass_counts: whether blank training images had terms, such as "fat" or "background".
         head, bias, context: only in a model of format 2, where they stand in for an `InstanceClassifier`.
     """
@@ -35,6 +39,7 @@ class RegionModel(nn.Module):
     factor: Tensor
     known: Tensor
     limit: Tensor
+    image_limit: Tensor
     glass_counts: Tensor
     head: Tensor
     bias: Tensor
@@ -44,6 +49,8 @@ class RegionModel(nn.Module):
         super().__init__()
         for name, values in state.items():
             self.register_buffer(name, values)
+        if "limit" in state and "image_limit" not in state:  # formats 2 and 3
+            self.register_buffer("image_limit", state["limit"])
 
     @property
     def has_head(self) -> bool:
@@ -60,7 +67,10 @@ class RegionModel(nn.Module):
 
     def strange(self, scaled: Bags) -> Tensor:
         """``(total, 1)`` booleans: regions that resemble no training region."""
-        return squared_distance(scaled.instances, self.known).amin(1, keepdim=True) > self.limit
+        return self._distances(scaled) > self.limit
+
+    def _distances(self, scaled: Bags) -> Tensor:
+        return squared_distance(scaled.instances, self.known).amin(1, keepdim=True)
 
     def bare(self, bags: Bags) -> Tensor:
         """``(total, 1)`` booleans: regions of glass, unless glass has a term."""
@@ -76,7 +86,8 @@ class RegionModel(nn.Module):
         shares = []
         for span in bag_spans(bags.host_sizes, _MOST_REGIONS):
             scaled = self.scaled(bags.read_bags(span))
-            shares.append(bag_sum(self.familiar(scaled) * area_shares(scaled), scaled.sizes)[:, 0])
+            usual = (self._distances(scaled) <= self.image_limit) & ~self.bare(scaled)
+            shares.append(bag_sum(usual * area_shares(scaled), scaled.sizes)[:, 0])
         return (torch.cat(shares) < _LEAST_FAMILIAR).cpu().numpy()
 
     @full_precision
@@ -122,17 +133,30 @@ def fit_region_model(
     bags = store.read_bags(chosen)
     model = RegionModel({"centre": learner.centre_.float(), "factor": learner_factor(learner, store)})
     scaled = model.scaled(bags)
-    owners = upload(np.repeat(chosen if groups is None else groups[chosen], bags.host_sizes), scaled.device)
-    kept = upload(rng.permutation(len(owners))[:_KNOWN], scaled.device)
+    owners = np.unique(owners_of(chosen, groups), return_inverse=True)[1].repeat(bags.host_sizes)
+
+    def centres(rows: np.ndarray) -> Tensor:
+        rows = rng.permutation(rows)[:_CLUSTERED]
+        return shared_centres(scaled.instances[upload(rows, scaled.device)], owners[rows], _KNOWN, seed)
+
     # Measured to other images or patients only, as a new one will be.
-    nearest = (
-        squared_distance(scaled.instances, scaled.instances[kept])
-        .masked_fill_(owners[:, None] == owners[kept], torch.inf)
-        .amin(1)
-    )
-    limit = _MARGIN * nearest.quantile(0.995, interpolation="higher").clamp_min(1)
+    sides = rng.permutation(owners.max() + 1)[owners] % 2
+    halves = [np.flatnonzero(sides == side) for side in (0, 1)]
+    nearest = [
+        squared_distance(scaled.instances[upload(own, scaled.device)], centres(others)).amin(1)
+        for own, others in (halves, halves[::-1])
+        if len(others)
+    ]
+    limits = {name: _limit(torch.cat(nearest), share) for name, share in _SHARES.items()}
     labels = upload(y[chosen], scaled.device)
     blank = bag_sum((~is_glass(scaled)).float(), scaled.sizes) == 0
     glass_counts = ((blank & (labels == 1)).sum(0) > 0.1 * (labels == 1).sum(0)).any()
-    state = {"known": scaled.instances[kept], "limit": limit, "glass_counts": glass_counts}
-    return RegionModel(dict(model.named_buffers()) | state)
+    state = {"known": centres(np.arange(len(owners))), "glass_counts": glass_counts}
+    return RegionModel(dict(model.named_buffers()) | limits | state)
+
+
+def _limit(distances: Tensor, share: float) -> Tensor:
+    """Well beyond a share of the distances. A model of one image has none, and knows no limit."""
+    if not len(distances):
+        return distances.new_full((), torch.inf)
+    return _MARGIN * distances.quantile(share, interpolation="higher").clamp_min(1)

@@ -38,10 +38,10 @@ def find_tissue_outlines(folder: Path, names: list[str]) -> list[Path | None]:
     return [paths[0] if paths else None for paths in fits]
 
 
-def outlined_tissue(path: Path, geometry: SlideGeometry, found: np.ndarray) -> np.ndarray:
+def outlined_tissue(path: Path, geometry: SlideGeometry, plane: int, found: np.ndarray) -> np.ndarray:
     """The tissue by one file, as a mask like ``found``. If the file only excludes, the rest of that stays."""
     assert geometry.size is not None
-    drawn = _read(path).on(geometry)
+    drawn = _read(path, plane).on(geometry)
     drawn.check_fit(geometry.size)
     labels = drawn.draw((0, 0, *geometry.size), found.shape, geometry.size)
     if not drawn.columns:
@@ -49,9 +49,12 @@ def outlined_tissue(path: Path, geometry: SlideGeometry, found: np.ndarray) -> n
     return labels == 1 if 1 in drawn.columns else found & (labels != 0)
 
 
-def _read(path: Path) -> Drawn:
+def _read(path: Path, plane: int) -> Drawn:
     """Tissue has the label 1, and what is excluded 0."""
     if not has_shapes(path):
         return DrawnPicture(path, read_mask(path) > 0, {True: 1})
-    shapes = [(int(term_key(name) not in _NOT_TISSUE), shape) for name, shape in read_named_shapes(path)]
+    shapes = [
+        (int(_NOT_TISSUE.isdisjoint(map(term_key, shape.classes))), shape.geometry)
+        for shape in read_named_shapes(path, plane)
+    ]
     return DrawnShapes(path, shapes, is_qupaths(path))

@@ -51,11 +51,18 @@ class Answering(TermModel):
             tags.regressor_tags = RegressorTags()
         return tags
 
+    def __dir__(self) -> list[str]:
+        """Notebooks read every attribute that is listed, and only a model of an outcome has a `reading`."""
+        return [name for name in nn.Module.__dir__(self) if name != "reading" or "scale_" in self._modules]
+
     def _build_own_children(self, state: dict[str, dict[str, Tensor]]) -> None:
         if "fusion_" in state:
             self.fusion_ = Fusion(_blank(state.pop("fusion_")))
         if isinstance(task := self.task, Outcome) and "scale_" in state:
-            self.scale_ = task.scale(_blank(state.pop("scale_")))
+            saved = state.pop("scale_")
+            # Format 3 does not record how long patients were followed, so it ends at their last event.
+            follow_up = {"follow_up": saved["times"][-1].clone()} if "times" in saved else {}
+            self.scale_ = task.scale(follow_up | _blank(saved))
 
     @property
     def n_covariates(self) -> int:
@@ -169,7 +176,7 @@ class Answering(TermModel):
     def predict_survival(self, bags: BagsLike, times: Any, *, covariates: Any = None) -> Any:
         """``(B, len(times))``: the probability that there has been no event by each time.
 
-        The curve stays level after the last event in training.
+        A time past the longest follow-up in training gets NaN.
         """
         return self._read(bags, covariates, partial(self.reading.survival, times=times))
 
@@ -238,7 +245,7 @@ class Answering(TermModel):
         return single_bag_module(self, areas=areas, coords=coords)
 
     def recognizes(self, bags: Bags) -> np.ndarray:
-        """``(B,)`` booleans: whether it was fitted on each bag. Always false for format 1 files."""
+        """``(B,)`` booleans: whether it was fitted on each bag. A loaded model needs its private file."""
         if "signatures_" not in self._buffers:
             return np.zeros(len(bags), dtype=bool)
         scaled = ScaledBags(bags, self.centre_, self.factor_, self._budget(self.centre_.device))

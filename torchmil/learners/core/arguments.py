@@ -8,14 +8,16 @@ import numpy as np
 import torch
 
 from torchmil.bags import Bags, BagStore, as_bags
-from torchmil.decisions.folds import assign_folds, encode_groups, hidden
-from torchmil.errors import InputError, listing
+from torchmil.decisions.folds import encode_groups, held_out_share, hidden
+from torchmil.errors import InputError, check_choice, listing
 from torchmil.io.labels import Labels
+from torchmil.io.labels.patients import shared_patients
 from torchmil.learners.core.readout import as_covariates
 from torchmil.learners.core.survey import check_finite, surveyed
 from torchmil.learners.core.weighting import ClassWeight, as_sample_weights, class_weights
 from torchmil.runtime.arrays import to_numpy
 from torchmil.tasks import (
+    OFFERED,
     OUTCOMES,
     Outcome,
     Scale,
@@ -64,6 +66,7 @@ def pose(
     grades: Sequence[Any] | None,
 ) -> Problem:
     """Check the arguments of ``fit``. A term that cannot be learned gets a warning."""
+    check_choice("task", task, ("auto", *OFFERED))
     store = as_store(bags)
     if not len(store):
         raise InputError("there are no bags to fit")
@@ -72,6 +75,7 @@ def pose(
     if isinstance(y, Labels):
         rows = label_rows(y, getattr(store, "names", None), len(store))
     count = len(y) if isinstance(y, Labels) else len(store)
+    groups = y.groups(groups) if isinstance(y, Labels) else groups
     groups = None if groups is None else np.asarray(encode_groups(groups, count))[rows]
     groups = encode_groups(groups, len(store))
     known = as_covariates(covariates, count)[rows]
@@ -127,7 +131,7 @@ def outcome_truth(task: Outcome, y: Any, store: BagStore) -> np.ndarray:
     return task.truth(labels, labels.terms)[label_rows(labels, getattr(store, "names", None), len(store))]
 
 
-def hold_out(share: float, problem: Problem) -> tuple[Problem, tuple[BagStore, np.ndarray]]:
+def hold_out(share: float, problem: Problem, seed: int) -> tuple[Problem, tuple[BagStore, np.ndarray]]:
     """Hide the labels of about that share of the groups. Returns the problem, and the held-out part."""
     if not 0 < share <= 0.5:
         raise InputError(f"validation must be a share above 0 and at most 0.5, got {share}")
@@ -135,8 +139,7 @@ def hold_out(share: float, problem: Problem) -> tuple[Problem, tuple[BagStore, n
     groups = None if problem.groups is None else np.unique(problem.groups[labelled], return_inverse=True)[1]
     if len(labelled) < 2 or (groups is not None and groups.max() == 0):
         raise InputError("validation needs labelled bags in at least two groups")
-    folds = assign_folds(problem.y[labelled], groups, round(1 / share), 0)
-    rows = labelled[folds == folds.max()]
+    rows = labelled[held_out_share(problem.y[labelled], groups, share, seed)]
     y = hidden(problem.y, rows)
     if len(lost := np.flatnonzero(problem.task.learnable(problem.y) & ~problem.task.learnable(y))):
         raise InputError(
@@ -144,6 +147,18 @@ def hold_out(share: float, problem: Problem) -> tuple[Problem, tuple[BagStore, n
             f"{listing(problem.terms[t] for t in lost)} from"
         )
     return problem._replace(y=y), (surveyed(problem.bags).select(rows), problem.y[rows])
+
+
+def check_other_patients(training: Any, validation: Any) -> None:
+    """Refuse validation `Labels` that name a patient of the training ones."""
+    if not isinstance(training, Labels) or not isinstance(validation, Labels):
+        return
+    if shared := shared_patients(training.columns, validation.columns):
+        raise InputError(
+            f"{validation.path or 'validation'}: has {len(shared)} of the training patients, such as "
+            f"{listing(shared, 3)}, which would flatter the model; validate on other patients, or on a share "
+            "such as 0.2"
+        )
 
 
 def pose_validation(validation: Any, problem: Problem) -> tuple[BagStore, np.ndarray]:

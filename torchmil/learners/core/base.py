@@ -16,7 +16,15 @@ from torchmil.decisions.sets import conformal_record
 from torchmil.errors import InputError, check_count
 from torchmil.io.atomic import PathLike
 from torchmil.learners.core.answering import Answering
-from torchmil.learners.core.arguments import BagsLike, Problem, hold_out, pose, pose_validation, weighted
+from torchmil.learners.core.arguments import (
+    BagsLike,
+    Problem,
+    check_other_patients,
+    hold_out,
+    pose,
+    pose_validation,
+    weighted,
+)
 from torchmil.learners.core.checkpoints import Checkpoint
 from torchmil.learners.core.files import write_learner
 from torchmil.learners.core.monitor import Callback, Training
@@ -70,7 +78,8 @@ class Learner(Answering):
         Args:
             bags: `Bags`, a list of ``(instances, D)`` matrices, or what `io.open_bags` gives.
             y: one class per bag, a ``(B, T)`` matrix, or `Labels`. Those are matched to named bags by name.
-            groups: one name per row of ``y``, such as a patient. Inner folds never split a group.
+            groups: one name per row of ``y``, such as a patient. Inner folds never split a group, nor a
+                patient that `Labels` name.
             terms: names for the columns of a matrix, used in warnings and reports.
             task: for a matrix or `Labels`: "terms", "classes" for exactly one term per bag, or "auto".
                 For an outcome: "regression", where ``y`` is numbers; "ordinal", where it is grades; or
@@ -105,9 +114,10 @@ class Learner(Answering):
         problem = weighted(problem, y, getattr(self, "class_weight", None), sample_weight)
         held = None
         if isinstance(validation, float):
-            problem, held = hold_out(validation, problem)
+            problem, held = hold_out(validation, problem, self.seed)
         elif validation is not None:
             held = pose_validation(validation, problem)
+            check_other_patients(y, validation[1])
         bags = surveyed(problem.bags)
         device = bags.device if self.device is None else resolve_device(self.device)
         training = Training(
@@ -160,8 +170,10 @@ class Learner(Answering):
         if held_out is not None:
             confidences = self.read_out(held_out, problem.covariates if self.n_covariates else None)
             held_out = task.term_columns(confidences) if self.n_covariates else held_out
-            self.conformal_ = conformal_record(confidences, task.columns(truth), groups)
-            self.conformal_columns_ = (task.columns(truth) == 1).nonzero()[:, 1]
+            record = conformal_record(confidences, task.columns(truth), groups)
+            self.conformal_ = record[:, :2].clone()
+            self.conformal_columns_ = record[:, 2].long()
+            self.conformal_shares_ = record[:, 3].clone()
         thresholds = task.thresholds(
             lambda: self.predict_terms(bags) if held_out is None else held_out, truth
         )
@@ -217,7 +229,7 @@ class Learner(Answering):
         if task.is_outcome and not self.learns_outcomes:
             raise InputError(
                 f"{type(self).__name__} learns terms and classes, and not {task.name}; use Ensemble, "
-                "LinearProbe, SetKernelGP, GPMIL, AttentionMIL, CLAM or TransMIL"
+                "LinearProbe, SummaryRidge, SetKernelGP, GPMIL, AttentionMIL, CLAM or TransMIL"
             )
 
     def save(self, path: PathLike) -> None:

@@ -61,4 +61,4 @@ def fuse_outcome(
     if plausibility is None:
         return fusion, None
     units = None if groups is None else groups[rows]
-    return fusion, conformal_record(plausibility, torch.ones_like(plausibility), units)
+    return fusion, conformal_record(plausibility, torch.ones_like(plausibility), units)[:, :2]

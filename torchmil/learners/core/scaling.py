@@ -9,6 +9,7 @@ from torch import Tensor
 from torchmil.bags import Bags, BagStore, bag_spans, packed_rows
 from torchmil.bags.segments import bag_mean, bag_sum, spread
 from torchmil.bags.statistics import are_large
+from torchmil.functional.shared_centres import owners_of, shared_centres
 from torchmil.learners.core.survey import surveyed
 from torchmil.runtime import upload
 from torchmil.runtime.ahead import read_ahead
@@ -75,6 +76,11 @@ class ScaledBags:
         """Up to ``count`` different row numbers, in order."""
         return np.sort(rng.choice(self.total, min(count, self.total), replace=False))
 
+    def centres(self, count: int, rows: np.ndarray, groups: np.ndarray | None, seed: int) -> Tensor:
+        """Up to ``count`` `shared_centres` of some rows."""
+        bags = np.searchsorted(self.starts, rows, side="right") - 1
+        return shared_centres(self.rows(rows), owners_of(bags, groups), count, seed)
+
     def whole(self, span: slice = slice(None), columns: slice = slice(None)) -> Bags:
         """A run of bags, by default all: for learners whose model is the training set."""
         return self._prepare(self.store.read_bags(span), columns)
@@ -125,13 +131,13 @@ class ScaledBags:
 
 
 class UnscaledBags(ScaledBags):
-    """Hands the bags on as they are, for a learner that scales them in its own way."""
+    """Only moves the bags to the device, for a learner that scales them in its own way."""
 
     def _prepare(self, bags: Bags, columns: slice) -> Bags:
-        return bags
+        return bags.with_instances(upload(bags.instances, self.device))
 
     def means(self) -> Tensor:
-        return self.store.statistics[:, 0] if self.store.large else super().means()
+        return upload(self.store.statistics[:, 0], self.device) if self.store.large else super().means()
 
 
 def area_shares(bags: Bags) -> Tensor:

@@ -21,7 +21,8 @@ _SCENE_AXES = 384
 _SOFTNESS = 0.05  # of the assignment to landmarks, in squared distance
 
 
-def _likeness_(squared: Tensor) -> Tensor:
+def likeness_(squared: Tensor) -> Tensor:
+    """k, in the place of the squared distances."""
     return squared.clamp_(0.0, FADED).neg_().exp_()
 
 
@@ -29,14 +30,14 @@ def self_likeness(bags: Bags, memory_budget: int | None) -> Tensor:
     """``(B,)``: the mean of k over the pairs within each bag."""
     if torch.compiler.is_compiling():
         owner = bags.bag_index
-        pairs = _likeness_(squared_distance(bags.instances, bags.instances)) * (owner[:, None] == owner)
+        pairs = likeness_(squared_distance(bags.instances, bags.instances)) * (owner[:, None] == owner)
         return bag_sum(pairs.sum(1), bags.sizes) / bags.sizes.square()
     origin = bags.instances.new_zeros(bags.width)
     totals = bags.instances.new_zeros(len(bags))
     for block in plan_blocks(bags, int((chunk_budget(memory_budget, bags.device) / 16) ** 0.5)):
         lefts, rights = (lift_block(bags.instances, block, origin, right=side) for side in (False, True))
         for (left, rows), (right, columns) in product(zip(lefts, block.real), zip(rights, block.real)):
-            pairs = _likeness_(left @ right.permute(1, 2, 0)) * rows[:, :, None] * columns[:, None]
+            pairs = likeness_(left @ right.permute(1, 2, 0)) * rows[:, :, None] * columns[:, None]
             totals.index_add_(0, block.members, pairs.sum((1, 2)))
     return totals / bags.sizes.square()
 
@@ -50,8 +51,16 @@ def exact_distances(a: Bags, b: Bags, b_likeness: Tensor, memory_budget: int | N
 
 def landmark_whitening(landmarks: Tensor) -> Tensor:
     """The matrix that turns k(x, landmarks) into Nystrom features, whose products approximate k."""
-    values, vectors = torch.linalg.eigh(_likeness_(squared_distance(landmarks, landmarks)).double())
+    values, vectors = torch.linalg.eigh(likeness_(squared_distance(landmarks, landmarks)).double())
     return (vectors * values.clamp_min(1e-3).rsqrt()).float()
+
+
+def cosines(x: Tensor, landmarks: Tensor, squared: Tensor) -> Tensor:
+    """``(N, landmarks)``, from the squared distances between them."""
+    lengths = x.norm(dim=1, keepdim=True).clamp_min(1e-6)
+    reaches = landmarks.norm(dim=1).clamp_min(1e-6)
+    products = (lengths.square() + reaches.square() - squared) / 2
+    return (products / (lengths * reaches)).clamp(-1.0, 1.0)
 
 
 def summarize(bags: Bags, landmarks: Tensor, whitening: Tensor, by_cosines: bool) -> Tensor:
@@ -62,14 +71,11 @@ def summarize(bags: Bags, landmarks: Tensor, whitening: Tensor, by_cosines: bool
     """
     squared = centred_squared_distance(bags.instances, landmarks)
     if by_cosines:
-        lengths = bags.instances.norm(dim=1, keepdim=True).clamp_min(1e-6)
-        reaches = landmarks.norm(dim=1).clamp_min(1e-6)
-        products = (lengths.square() + reaches.square() - squared) / 2
-        presence = bag_max(products / (lengths * reaches), bags.sizes).clamp(-1.0, 1.0)
+        presence = bag_max(cosines(bags.instances, landmarks, squared), bags.sizes)
     else:
         excess = (squared - squared.amin(1, keepdim=True)).div_(-_SOFTNESS).clamp_min_(-30)
         presence = bag_mean(excess.softmax(1), bags.sizes).sqrt()
-    return torch.stack([bag_mean(_likeness_(squared), bags.sizes) @ whitening, presence])
+    return torch.stack([bag_mean(likeness_(squared), bags.sizes) @ whitening, presence])
 
 
 def summary_distances(a: Tensor, b: Tensor) -> Tensor:
@@ -104,7 +110,6 @@ def scene_whitening(centred: Tensor) -> Tensor:
     return (axes.T * (variance + variance.sum() / centred.shape[2] + 1e-12).rsqrt())[:, :_SCENE_AXES]
 
 
-def scenes(centred: Tensor, whitening: Tensor) -> Tensor:
+def scenes(bands: Tensor) -> Tensor:
     """Unit vectors for whole pictures: the whitened bands, and their sum, which ignores the layout."""
-    bands = centred @ whitening
     return F.normalize(torch.cat([bands.flatten(1), 0.6 * bands.sum(1)], 1), dim=1)

@@ -4,7 +4,6 @@ Fitted state ends in an underscore. Tensors are buffers, modules are children, a
 the extra state, so ``state_dict`` holds all of it and nothing needs pickle.
 """
 
-import inspect
 import json
 from collections.abc import Callable
 from typing import Any, Self
@@ -40,15 +39,6 @@ class EstimatorModule(ClassifierMixin, BaseEstimator, nn.Module):
             nn.Module.__setattr__(self, name, value)
         else:
             object.__setattr__(self, name, value)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle from an earlier release lacks the arguments that were added since."""
-        super().__setstate__(state)
-        for name, parameter in inspect.signature(type(self)).parameters.items():
-            if parameter.default is not parameter.empty:
-                self.__dict__.setdefault(name, parameter.default)
-        if self.__sklearn_is_fitted__():
-            self._upgrade()
 
     def _upgrade(self) -> None:
         """Fill in the fitted state that earlier releases did not keep."""
@@ -121,7 +111,8 @@ class EstimatorModule(ClassifierMixin, BaseEstimator, nn.Module):
                         np.array(value, extra["arrays"][name]) if name in extra["arrays"] else value,
                     )
             for name in extra["buffers"]:
-                self.register_buffer(name, state[name].to(device, copy=True))
+                if name != "signatures_" or name in state:  # a shared file comes without them
+                    self.register_buffer(name, state[name].to(device, copy=True))
             self._upgrade()
             by_child: dict[str, dict[str, Tensor]] = {}
             for key in (key for key in state if "." in key):
@@ -133,6 +124,9 @@ class EstimatorModule(ClassifierMixin, BaseEstimator, nn.Module):
             for child in self.children():
                 child.to(device).eval()
             self.requires_grad_(False)
+            # What was filled in for an older file is then not reported as missing from it.
+            for name, tensor in self.named_buffers(prefix.removesuffix(".")):
+                state_dict.setdefault(name, tensor)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def settings(self) -> dict[str, Any]:

@@ -86,6 +86,8 @@ class TermModel(EstimatorModule):
             self.history_ = []
         if "task_name_" not in vars(self):
             self.task_name_ = task_of_format_1(self.classes_)
+        if "conformal_columns_" in self._buffers and "conformal_shares_" not in self._buffers:
+            self.conformal_shares_ = torch.ones_like(self.get_buffer("conformal_")[:, 0])
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor | None:
         """Learn ``y (B, T)``. Return held-out probabilities for the training bags if they come cheaply."""
