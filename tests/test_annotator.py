@@ -55,7 +55,7 @@ def test_every_form_and_size_of_image_keeps_its_place(annotator, folder):
     for result in results:
         assert (
             result.region_scores.shape == (result.regions.max() + 1, 7)
-            and np.isfinite(result.region_scores).all()
+            and (np.isfinite(result.region_scores) != result.unfamiliar).all()
         )
     for i in (2, 6, 7):
         assert results[i].scores == pytest.approx(results[0].scores, abs=1e-5)

@@ -161,7 +161,7 @@ def test_sets_count_patients_and_not_their_images():
     """Nine patients, the least confident of whom has a single image. At 90%, none of them may be missed."""
     groups = np.repeat(np.arange(9), [1] + [50] * 8)
     confidences = torch.from_numpy(0.1 + groups[:, None] / 10)
-    record = conformal_record(confidences, torch.ones_like(confidences), groups).numpy()
+    record = conformal_record(confidences, torch.ones_like(confidences), groups).numpy()[:, :2]
     assert conformal_cut(record, 0.9) == pytest.approx(0.1)
     with pytest.warns(UserWarning, match="fitted on 9 images or patients, and --coverage 0.95 needs 19"):
         assert conformal_cut(record, 0.95) == 0

@@ -16,7 +16,7 @@ from torchmil.bags.layouts import RegionMap
 from torchmil.evaluation import MaskScorer
 from torchmil.features.glass import glass
 from torchmil.io.geojson import read_shapes
-from torchmil.localization.drawn import rasterize
+from torchmil.localization.filling import rasterize
 from torchmil.localization.mask_model import MaskModel
 from torchmil.localization.outlines import outlines
 from torchmil.localization.refining import bare_stretches
@@ -46,11 +46,11 @@ def test_a_lesion_is_masked_at_the_images_own_resolution_and_the_rest_is_none(le
     assert result.term_map("tumour")[disc].mean() > 0.7 > 0.3 > result.term_map("tumour")[~disc].mean()
 
 
-def test_blank_and_strange_images_get_no_term(lesions):
-    images = [np.full((64, 64, 3), 243, np.uint8), photos(64, 64)[1]]
+def test_blank_and_strange_images_get_no_call(lesions):
+    images = [np.full((64, 64, 3), 243, np.uint8), np.zeros((64, 64, 3), np.uint8), *photos(64, 64)]
     results = lesions.annotate(images)
-    assert [(each.terms, each.unfamiliar, each.mask.max()) for each in results] == [([], True, -1)] * 2
-    assert not lesions.predict_proba(images).any()
+    assert [(each.terms, each.unfamiliar, each.mask.max()) for each in results] == [([], True, -1)] * 6
+    assert np.isnan(lesions.predict_proba(images)).all()
 
 
 def gland(seed, radius):
@@ -162,8 +162,8 @@ def test_outlines_are_valid_keep_holes_and_give_the_mask_back(tmp_path):
     mask = np.where((np.hypot(y - 30, x - 30) - 18) ** 2 < 36, 1, -1)
     mask[:, 70:] = 0
     (tmp_path / "a.geojson").write_text(json.dumps(outlines(mask, ["a", "b"])))
-    (_, band), (_, ring) = shapes = read_shapes(tmp_path / "a.geojson")
-    assert [name for name, _ in shapes] == ["a", "b"] and len(ring.interiors) == 1
+    (_, band, _), (_, ring, _) = shapes = read_shapes(tmp_path / "a.geojson")
+    assert [shape.classes for shape in shapes] == [("a",), ("b",)] and len(ring.interiors) == 1
     assert band.bounds == (70, 0, 80, 60) and shapely.get_num_coordinates(ring) < 120
     assert (rasterize([(2, ring), (1, band)], 60, 80) - 1 == mask).mean() > 0.99
     noise = outlines(np.random.default_rng(0).integers(-1, 2, (30, 30)), ["a", "b"])["features"]
@@ -177,7 +177,7 @@ def test_iou_and_dice_by_hand():
     )
     annotation, scorer = (
         Annotation("x", ["a", "b"], {"a": 1, "b": 1}, scores, None, layout),
-        MaskScorer(["a", "b"], {1: "a", 2: "b"}),
+        MaskScorer(["a", "b"], {0: "unlabelled", 1: "a", 2: "b"}),
     )
     scorer.add(annotation, np.array([[0, 1, 2, 2, 2, 2]]), np.array([1, 1]))
     assert annotation.mask.tolist() == [[0, 0, 0, 1, 1, -1]]

@@ -1,7 +1,7 @@
 """What the Annotator says about one image, slide or patient."""
 
 import warnings
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -27,7 +27,8 @@ class Annotation:
 
     Attributes:
         name: the file's name, or the image's position.
-        terms: the terms that reached their thresholds, most confident first.
+        terms: the terms that reached their thresholds, most confident first. Check ``unfamiliar`` before you
+            take an empty list for a negative.
         scores: every term's confidence, in the order of the Annotator's ``terms_``.
         region_scores: ``(regions, terms)`` in 0..1; higher means more likely that term.
         coords: ``(regions, 2)`` for a bag that came with coordinates.
@@ -36,7 +37,8 @@ class Annotation:
         seen_in_training: whether the model was fitted on this very image.
         exclusive: whether the terms are classes, of which each place has one.
         swept: the joined maps of a slide's fields, if a model of images went across it.
-        unfamiliar: whether the input is blank, or unlike anything in training. Its mask is then empty.
+        unfamiliar: whether the input is blank, or unlike anything in training. It then gets no call: it has
+            no terms and an empty mask, its scores and areas are NaN, and its answers are None.
         located: what draws its masks, if the model has more to go on than ``region_scores``.
         parts: for a patient, an annotation for each file. Each has the patient's terms, and its own maps.
         answer: for an outcome, the number, grade or risk, and then its interval, probabilities or survival.
@@ -64,17 +66,18 @@ class Annotation:
         """The one source of the mask, the areas, the outlines and the heat maps. None for plain bags."""
         if isinstance(self.located, PictureMap):
             return self.located
+        scores = np.nan_to_num(self.region_scores, nan=0.5 if self.answer else 0.0)
         if isinstance(self.layout, RegionMap):
             columns = [_caption(self).column(term) for term in self.terms]
-            return Localizer(self.layout, self.region_scores, columns, self.source)
+            return Localizer(self.layout, scores, columns, self.source)
         if self.layout is None or not self.layout.are_places():
             return None
-        if self.swept is not None:
-            return replace(self.swept, tiles=self.layout)  # older pickles lack the tiles
+        if self.swept is not None and not self.unfamiliar:
+            return self.swept
         if self.located is not None:
             return self.located(self.layout)
         earned = np.array([term in self.terms for term in self.scores])
-        return map_tiles(self.layout, self.region_scores, earned, self.exclusive)
+        return map_tiles(self.layout, scores, earned, self.exclusive)
 
     def _required_map(self) -> PictureMap | SlideMap:
         if self._map is not None:
@@ -121,6 +124,8 @@ class Annotation:
         maps: list[Any] = [each._map for each in self.parts or [self]]  # noqa: SLF001
         if any(found is None for found in maps):
             return None
+        if self.unfamiliar:
+            return dict.fromkeys(self.scores, np.nan)
         sizes = [found.tissue_mm2 for found in maps]
         weights = np.array([found.area for found in maps] if None in sizes else sizes)
         shares = weights / max(weights.sum(), 1e-12) @ [found.shares() for found in maps]
@@ -185,7 +190,7 @@ def overlay(annotation: Annotation, *, side: int | None = 640) -> Image.Image:
     """
     if annotation.slide_map is not None:
         return slide_overlay(annotation.slide_map, _caption(annotation), side)
-    if annotation.answer:
+    if annotation.answer and not annotation.unfamiliar:
         return heat_map(annotation, annotation.terms[0], side=side)
     return image_overlay(annotation.localizer, _caption(annotation), side)
 

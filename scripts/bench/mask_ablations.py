@@ -10,14 +10,14 @@ import numpy as np
 from bench import datasets
 from bench.accuracy import DINO
 from bench.datasets import Extractions
-from bench.masks import RESNET, mask_path
+from bench.masks import RESNET, mask_path, true_values
 from bench.tables import heading, row
 from torchmil import Annotator
 from torchmil.annotator.estimator import prepare
 from torchmil.annotator.predicting import Predictor
 from torchmil.errors import reraise
 from torchmil.evaluation import MaskScorer
-from torchmil.io.images.masks import read_mask, read_mask_values
+from torchmil.io.images.masks import read_mask
 from torchmil.localization.mask_model import MaskModel, resized
 from torchmil.localization.mask_training import fit_mask_model
 
@@ -69,7 +69,7 @@ def _column(name: str, features: str, work: Extractions) -> dict[str, float]:
     batches = list(source.read(range(len(paths)), reraise))
 
     def miou(masks: MaskModel | None) -> float:
-        scorer = MaskScorer(annotator.terms_, read_mask_values(root / "mask_values.csv"))
+        scorer = MaskScorer(annotator.terms_, true_values(name))
         for i, result in Predictor(predictor.model._replace(mask_model=masks)).annotate(source, batches):
             scorer.add(result, read_mask(mask_path(name, paths[i].name)), None)
         return scorer.overlaps()["miou"]

@@ -17,6 +17,7 @@ from bench.tables import duration, heading, row
 from torchmil import Annotator
 from torchmil.annotator.mask_fitting import MaskFit
 from torchmil.evaluation.assessment import assess
+from torchmil.io.images.masks import read_mask_values
 
 RESNET = "timm:resnet18.a1_in1k"
 _MEASURES = {
@@ -35,6 +36,11 @@ _RUNS = {  # data, and the number of outlined images
 
 def mask_path(name: str, image: str) -> Path:
     return datasets.folder(name) / "masks" / Path(image).with_suffix(".png")
+
+
+def true_values(name: str) -> dict[int, str]:
+    """What the values of a set's masks stand for. In these sets, 0 is unlabelled and not "no term"."""
+    return read_mask_values(datasets.folder(name) / "mask_values.csv") | {0: "unlabelled"}
 
 
 def pick_outlined(name: str, count: int) -> list[str]:
@@ -61,7 +67,10 @@ def fit_and_score(name: str, features: str, outlined: Sequence[str], device: Any
         outlines: dict[str, Any] = {"masks": folder, "mask_values": values} if outlined else {}
         annotator = Annotator(features=features, device=device)
         annotator.fit(root / "images", datasets.labels(name, "train"), **outlines)
-    scores = assess(annotator, root / "images", datasets.labels(name, "test"), (root / "masks", values), None)
+        declared = Path(folder, "declared.csv")
+        declared.write_text("".join(f"{value},{term}\n" for value, term in true_values(name).items()))
+        truth = root / "masks", declared
+        scores = assess(annotator, root / "images", datasets.labels(name, "test"), truth, None)
     return scores | {"seconds": sum(seconds)}
 
 

@@ -40,7 +40,7 @@ def test_unknown_labels_count_for_nothing_and_left_out_terms_are_named():
 def test_purity_and_pixel_accuracy_by_hand():
     cut = RegionMap(torch.tensor([[0, 0, 0, 0, 1, 1]]), (1, 6))
     annotation = Annotation("x", ["a", "b"], {"a": 1, "b": 1}, np.array([[0.9, 0.2], [0.1, 0.3]]), None, cut)
-    scorer = MaskScorer(["a", "b"], {1: "a", 2: "B", 3: "other"})
+    scorer = MaskScorer(["a", "b"], {0: "unlabelled", 1: "a", 2: "B", 3: "other"})
     scorer.add(annotation, np.array([[1, 1, 1, 0, 2, 3]]), np.array([1, 1]))
     assert scorer.result() == {
         "top_region_purity": 0.625,
@@ -76,7 +76,7 @@ def test_groups_stop_a_patient_from_sitting_on_both_sides(device):
 
 
 def test_each_row_is_what_fit_and_predict_give(folder, mosaics, monkeypatch, device):
-    """A network changes the cut, an unfamiliar image gets no term, and groups steer the inner folds."""
+    """A network changes the cut, an unfamiliar image gets no call, and groups steer the inner folds."""
     network = Backbone(torch.nn.AvgPool2d(8), {"name": "timm:pool"})
     monkeypatch.setattr(Backbone, "fetch", lambda spec: network)
     monkeypatch.setattr(Backbone, "forward", lambda self, images: self.network(images))
@@ -97,6 +97,6 @@ def test_each_row_is_what_fit_and_predict_give(folder, mosaics, monkeypatch, dev
         expected = model.predict_proba(test)
         np.testing.assert_allclose(confidences[held], expected, atol=1e-3)
         assert (predicted[held] == model.decide(expected)).all()
-    assert any(not confidences[-1].any() for confidences in rows.confidences), (
+    assert any(np.isnan(confidences[-1]).all() for confidences in rows.confidences), (
         "no row met an unfamiliar image"
     )

@@ -112,7 +112,7 @@ def test_a_photograph_shows_the_exported_mask_the_truth_and_the_runs_warnings(
     assert all(
         fact in page.inner_text("#about") for fact in (model.name, "CitationKNN", torchmil.__version__)
     )
-    assert "means little" in page.locator(".card", has_text="blank.png").inner_text()
+    assert "no call" in page.locator(".card", has_text="blank.png").inner_text().lower()
 
     page.click(".card >> text=m00.png")
     exported = np.asarray(Image.open(tmp_path / "masks" / "m00.png"))

@@ -26,7 +26,10 @@ def test_a_photograph_and_a_fluorescence_scan_are_unfamiliar_slides(cli, slide_m
         (True, []),
         (False, ["lesion"]),
     ]
-    assert "2 of 2 are blank or unlike any training image" in cli("annotate", slide_model, tmp_path).err
+    assert cli("annotate", slide_model, tmp_path).out.splitlines()[1:] == [
+        "fluorescence.tif,[no call],",
+        "photograph.tif,[no call],",
+    ]
 
 
 def test_bags_of_other_features_are_unfamiliar_and_new_bags_are_not(device):
@@ -50,12 +53,9 @@ def field_model(fields, device, tmp_path_factory):
 
 def test_one_solid_lesion_decides_and_the_majority_does_not_hide_it(cli, field_model, cohort):
     command = "annotate", field_model, cohort / "new", "--mpp", 0.5, "--tile", 64, "--overlap", 0
-    majority = cli(*command)
-    assert [row["terms"] for row in csv.DictReader(majority.out.splitlines())] == ["benign", "benign"]
-    assert "1.tif: is called 'benign' by the majority" in majority.err and "0.tif" not in majority.err
-    decided = cli(*command, "--lesion", "Malignant")
-    assert [row["terms"] for row in csv.DictReader(decided.out.splitlines())] == ["benign", "malignant"]
-    assert "majority" not in decided.err
+    for named in ((), ("--lesion", "Malignant")):
+        rows = csv.DictReader(cli(*command, *named).out.splitlines())
+        assert [row["terms"] for row in rows] == ["benign", "malignant"]
 
 
 def test_a_lesion_on_one_slide_decides_for_the_patient(field_model, cohort):

@@ -96,15 +96,13 @@ def test_a_swept_slides_confidence_follows_its_lesion(cohort, fields, task, devi
     model = Annotator(NCut(2), "color_moments", LinearProbe(), task=task, device=device).fit(*fields)
     model.set_params(tiling=Tiling(0.5, 64, overlap=0))
     clear, diseased = model.annotate(cohort / "new")
-    truth = np.load(cohort / "truth.npy")
     assert model.predict_proba(cohort / "new")[1] == pytest.approx(list(diseased.scores.values()))
     assert clear.terms == ["stroma"]
-    if task == "classes":  # the mean of the fields, which is the share of the tissue
-        share = (truth == 1).sum() / (truth >= 0).sum()
-        assert diseased.scores["lesion"] - clear.scores["lesion"] == pytest.approx(share, rel=0.5)
-        assert sum(diseased.scores.values()) == pytest.approx(1)
-    else:  # the most confident fields, which lie wholly in the lesion
-        assert sorted(diseased.terms) == ["lesion", "stroma"] and diseased.scores["lesion"] > 0.9
+    assert diseased.scores["lesion"] > 0.9  # as in the most confident fields, which lie wholly in the lesion
+    if task == "classes":
+        assert diseased.terms == ["lesion"] and sum(diseased.scores.values()) == pytest.approx(1)
+    else:
+        assert sorted(diseased.terms) == ["lesion", "stroma"]
 
 
 def test_a_model_of_fields_goes_across_a_slide(cli, cohort, fields, tmp_path, device):
@@ -160,7 +158,7 @@ def test_extracted_slides_resume_and_give_the_same_maps(cli, slide_model, cohort
         )
 
 
-def test_a_model_of_feature_files_warns_of_another_encoder_or_scale(cli, cohort, tmp_path):
+def test_a_model_of_feature_files_refuses_another_encoder_or_scale(cli, cohort, tmp_path):
     cli("extract", cohort / "train", *OPTIONS, "--format", "h5", "--out", tmp_path / "f")
     cli(
         "fit",
@@ -176,9 +174,9 @@ def test_a_model_of_feature_files_warns_of_another_encoder_or_scale(cli, cohort,
         file["features"].attrs["encoder"] = "uni_v1"
     with h5py.File(tmp_path / "f/4.h5", "r+") as file:
         file["coords"].attrs["level0_mpp"] = 1.0
-    first, second = [
-        line for line in cli("annotate", tmp_path / "m", tmp_path / "f").err.splitlines() if "warn" in line
-    ]
+    done = cli("annotate", tmp_path / "m", tmp_path / "f")
+    assert done.status == 2 and "0.h5" in done.out and "3.h5" not in done.out and "4.h5" not in done.out
+    first, second = [line for line in done.err.splitlines() if "extracted with" in line]
     assert "3.h5" in first and "'uni_v1', not 'color_moments'" in first
     assert "4.h5" in second and "2 microns per pixel, not 1" in second
     assert first in cli("suggest", tmp_path / "m", tmp_path / "f").err

@@ -9,7 +9,7 @@ from samples import iou
 import torchmil
 from torchmil import Annotator, LinearProbe, Tiling
 from torchmil.io.geojson import read_shapes
-from torchmil.localization.drawn import rasterize
+from torchmil.localization.filling import rasterize
 from torchmil.localization.outlines import outlines
 from torchmil.slides.composed import compose_slide
 
@@ -35,7 +35,7 @@ def test_the_head_finds_borders_inside_large_tiles(cohort, device):
 def test_mask_areas_outlines_and_heat_map_agree(slide_model, cohort, tmp_path):
     (result,) = torchmil.load(slide_model).annotate([cohort / "new/1.tif"])
     (tmp_path / "1.geojson").write_text(json.dumps(result.outlines()))
-    shapes = [(1, shape) for _, shape in read_shapes(tmp_path / "1.geojson")]
+    shapes = [(1, shape.geometry) for shape in read_shapes(tmp_path / "1.geojson")]
     assert ((result.term_map("lesion") > 0.5) == (result.mask == 0)).all()
     assert iou(rasterize(shapes, *result.mask.shape) == 1, result.mask == 0) > 0.95
     assert sum(shape.area for _, shape in shapes) * 0.25e-3**2 == pytest.approx(

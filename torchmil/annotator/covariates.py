@@ -14,7 +14,8 @@ from torchmil.errors import InputError, listing
 from torchmil.io.folders import match_names
 from torchmil.io.labels import Labels, read_columns, term_key
 from torchmil.io.labels.grades import in_order
-from torchmil.io.labels.numbers import is_gap, is_number, read_numbers
+from torchmil.io.labels.numbers import is_number, read_numbers
+from torchmil.io.missing import is_missing, missing_cells
 from torchmil.io.tables import header_key
 from torchmil.learners.core.readout import as_covariates
 from torchmil.sources import Labelled, Source
@@ -37,7 +38,8 @@ class Covariate(NamedTuple):
     @classmethod
     def of(cls, name: str, cells: list[str], where: object) -> "Covariate":
         """What the training cells show it to be."""
-        filled = [cell for cell in cells if not is_gap(cell)]
+        missing = missing_cells(cells)
+        filled = [cell for cell in cells if cell not in missing]
         if not filled:
             raise InputError(f"{where}: the covariate {name!r} is unknown in every row; leave it out")
         values = list({term_key(cell): cell for cell in sorted(filled)}.values())
@@ -55,10 +57,10 @@ class Covariate(NamedTuple):
     def encode(self, cells: list[str], where: object) -> np.ndarray:
         """``(len(cells), columns)``, with NaN for unknown."""
         if self.categories is None:
-            return np.array(read_numbers(cells, f"{where}: the covariate {self.name!r}"))[:, None]
+            return np.array(read_numbers(cells, f"{where}: the covariate {self.name!r}", self.name))[:, None]
         position = {term_key(category): i for i, category in enumerate(self.categories)}
         ranks = np.array([position.get(term_key(cell), math.nan) for cell in cells])[:, None]
-        if new := sorted({cell for cell in cells if term_key(cell) not in position and not is_gap(cell)}):
+        if new := sorted({cell for cell in cells if term_key(cell) not in position and not is_missing(cell)}):
             warnings.warn(
                 f"{where}: the covariate {self.name!r} has {listing(new)}, which training never saw, so it "
                 f"counts as unknown; the model knows {listing(self.categories, 12)}",

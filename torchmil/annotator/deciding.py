@@ -9,6 +9,7 @@ import torch
 from torchmil.annotator.model import Model
 from torchmil.decisions.sets import conformal_cut, sensitive_thresholds
 from torchmil.errors import InputError, check_count
+from torchmil.measures.weighted import is_called
 from torchmil.runtime.arrays import to_numpy
 from torchmil.tasks import Terms
 
@@ -23,7 +24,7 @@ def thresholds(model: Model) -> np.ndarray:
     if model.sensitivity is not None:
         return _for_sensitivity(model, model.sensitivity)
     found = getattr(model.learner, "thresholds_", np.full(len(model.terms), 0.5))
-    return to_numpy(found).astype(np.float32)
+    return np.resize(to_numpy(found).astype(np.float32), len(model.terms))
 
 
 def _for_sensitivity(model: Model, sensitivity: float) -> np.ndarray:
@@ -34,34 +35,37 @@ def _for_sensitivity(model: Model, sensitivity: float) -> np.ndarray:
     learner = model.learner
     if not hasattr(learner, "conformal_columns_"):
         raise InputError(f"--sensitivity needs {_HELD_OUT}")
-    columns = learner.task.term_columns(np.arange(len(model.terms) + 1)[None])[0, : len(model.terms)]
-    scores = to_numpy(learner.conformal_)[:, 0]
-    positives = {
-        term: scores[to_numpy(learner.conformal_columns_) == t] for term, t in zip(model.terms, columns)
-    }
+    scores = np.stack([to_numpy(learner.conformal_)[:, 0], to_numpy(learner.conformal_shares_)], 1)
+    columns = to_numpy(learner.conformal_columns_)
+    positives = {term: scores[columns == column] for column, term in enumerate(model.terms)}
     return sensitive_thresholds(positives, sensitivity)
 
 
 def decide(model: Model, confidences: Any) -> np.ndarray:
-    """``(B, T)`` booleans: which terms the confidences earn."""
+    """``(B, T)`` booleans: which terms the confidences earn. A bag with no call earns none."""
     check_count("top_k", model.top_k, optional=True)
     task = model.kind
-    scores = torch.from_numpy(np.array(confidences, dtype=np.float32))
+    given = np.array(confidences, dtype=np.float32)
+    scores = torch.from_numpy(given).nan_to_num()
     if model.top_k is not None:
         frequencies = getattr(model.learner, "frequencies_of_terms_", None)
-        return task.best(scores, None if frequencies is None else frequencies.cpu(), model.top_k).numpy()
-    rule = Terms() if model.by_threshold or model.sensitivity is not None else task
-    return rule.decide(scores, torch.from_numpy(thresholds(model))).numpy()
+        chosen = task.best(scores, None if frequencies is None else frequencies.cpu(), model.top_k)
+    else:
+        rule = Terms() if model.by_threshold or model.sensitivity is not None else task
+        chosen = rule.decide(scores, torch.from_numpy(thresholds(model)))
+    return chosen.numpy() & ~np.isnan(given)
 
 
-def sets(model: Model, confidences: Any, coverage: float) -> list[list[str]]:
-    """For each bag, the terms that hold the truth at that rate, by conformal prediction."""
+def sets(model: Model, confidences: Any, coverage: float) -> list[list[str] | None]:
+    """For each bag, the terms that hold the truth at that rate, by conformal prediction; None for no call."""
     record = getattr(model.learner, "conformal_", None)
     if record is None and not model.kind.is_outcome:
         raise InputError(f"sets need {_HELD_OUT}")
     scores = np.asarray(confidences, dtype=np.float32).reshape(-1, len(model.terms))
     chosen = model.kind.sets(scores, 0 if record is None else conformal_cut(to_numpy(record), coverage))
-    return ranked(model, scores, chosen)
+    return [
+        terms if called else None for terms, called in zip(ranked(model, scores, chosen), is_called(scores))
+    ]
 
 
 def verdicts(model: Model, confidences: Any, coverage: float | None = None) -> np.ndarray:

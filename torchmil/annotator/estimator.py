@@ -1,10 +1,12 @@
 """The Annotator, which is the public face of fitting, predicting and deciding."""
 
+import copy
 import html
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -20,19 +22,20 @@ from torchmil.annotator.known_patients import KnownPatients
 from torchmil.annotator.lesions import lesion_column
 from torchmil.annotator.mask_fitting import MaskFit
 from torchmil.annotator.model import Model, read_model, write_model
-from torchmil.annotator.predicting import Predictor
+from torchmil.annotator.predicting import Predictor, warn_of_unfamiliar
 from torchmil.annotator.preparing import prepare_for, slide_tiling
 from torchmil.decisions.known_instances import KnownInstances
-from torchmil.errors import InputError, OnError, check_count, reraise
+from torchmil.errors import InputError, OnError, check_count, listing, reraise
 from torchmil.extraction import Batch, Stages
 from torchmil.identity import Origin, check_bags
 from torchmil.io.atomic import PathLike
-from torchmil.io.labels import read_labels
+from torchmil.io.labels import Labels, read_labels
+from torchmil.io.tables import header_key
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.reading import Reading
 from torchmil.localization.mask_model import MaskModel
 from torchmil.localization.region_model import RegionModel
-from torchmil.released import RENAMED_ATTRIBUTES
+from torchmil.measures.weighted import is_called
 from torchmil.runtime import Device, resolve_device
 from torchmil.runtime.progress import Progress
 from torchmil.slides.tiling import Tiling
@@ -52,6 +55,9 @@ class Annotator(BaseEstimator):
     slides or feature files; extracted bags; or the patients that ``inputs.bag_by`` makes of any of these.
     Results are NumPy arrays on every device.
 
+    An input that is blank, or unlike all the training inputs, gets no call: NaN in place of each number,
+    -1 in place of the 0 and 1 of `predict`, and None in place of a set or a named grade.
+
     Args:
         segmenter: by default ``NCut(16, affinity="features")``.
         features: a `RegionFeatures`, or anything that one takes.
@@ -65,10 +71,13 @@ class Annotator(BaseEstimator):
         sensitivity: if given, each term's or class's threshold is the one that finds this share of its cases.
         top_k: if given, every image gets this many terms, whatever the thresholds. Rare terms are favoured.
         lesion: a class that a slide gets if one solid patch of it has that class, whatever the majority says.
-            It applies when a model that was fitted on images goes across slides.
+            It applies when a model that was fitted on images goes across slides. By default the classes'
+            names, such as "benign" and "malignant", settle it, and a slide for which they do not is refused.
         mask_steps: how long the head that draws the masks is trained. By default it suits the data.
             With 0 there is no head, and masks follow the regions or tiles.
         size: images are worked on with their longer side at most this.
+        bits: how many bits are in use in 16-bit images that do not declare it, such as 12. By default,
+            ``fit`` settles it from the training images.
         batch_size: images per batch, by default to suit the device. It shrinks if memory runs out.
         device: "auto" takes a GPU if there is one.
         seed: for the default segmenter and learner.
@@ -89,6 +98,7 @@ class Annotator(BaseEstimator):
         mask_model_: what draws the masks, or None for bags without coordinates.
         exemplars_: the training regions that an `EBMIL` chose as prototypes.
         patients_: hashes of the training patients' ids, by which ``evaluate`` warns of a leak; or None.
+            They are saved beside the model file, and not in it.
     """
 
     learner_: Any
@@ -99,6 +109,7 @@ class Annotator(BaseEstimator):
     task_ = "terms"
     covariates_: Sequence[Covariate] = ()
     read_with_: dict[str, Any] | None = None
+    label_columns_: Sequence[str] = ()
     by_threshold_ = False
     origin_: Origin | None = None
     region_model_: RegionModel | None = None
@@ -120,6 +131,7 @@ class Annotator(BaseEstimator):
         lesion: str | None = None,
         mask_steps: int | None = None,
         size: int = 384,
+        bits: int | None = None,
         batch_size: int | None = None,
         device: Device = "auto",
         seed: int = 0,
@@ -129,6 +141,7 @@ class Annotator(BaseEstimator):
         self.features = features
         self.learner = learner
         self.size = size
+        self.bits = bits
         self.batch_size = batch_size
         self.device = device
         self.seed = seed
@@ -161,7 +174,8 @@ class Annotator(BaseEstimator):
         For an outcome, ``terms`` has each image's number, grade, or time and event, with NaN for unknown.
 
         Args:
-            groups: one name per entry of ``terms``, such as a patient; inner folds never split a group.
+            groups: one name per entry of ``terms``, such as a hospital. Inner folds never split a group, nor
+                a patient that the table names.
             masks: a folder with outlines for any few of the inputs, named like them: PNG, QuPath GeoJSON or
                 ASAP XML. What they leave unmarked is unknown, so scribbles will do.
             mask_values: a table of ``value,term`` for the values of PNG masks, or for outlines' classes.
@@ -190,7 +204,7 @@ class Annotator(BaseEstimator):
         weight_of = fitting.weights_by_image(learner, labels, sample_weight)
         fitting.check_training(learner, training)
         stages = Stages(**{name: getattr(self, name) for name in Stages._fields})
-        extractor = source.new_extractor(stages)
+        extractor = source.new_extractor(stages, labelled.positions)
         source = source.through(extractor, self.progress)
         mask_fit = MaskFit(source, labelled, learner, masks, mask_values, self.mask_steps, self.seed)
         patients = KnownPatients.of(labelled)
@@ -229,10 +243,6 @@ class Annotator(BaseEstimator):
             setattr(self, f"{name}_", getattr(model, name))
         return self
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        renamed = {RENAMED_ATTRIBUTES.get(name, name): value for name, value in state.items()}
-        super().__setstate__(vars(Annotator()) | renamed)
-
     @property
     def thresholds_(self) -> np.ndarray:
         return deciding.thresholds(model_of(self))
@@ -241,20 +251,20 @@ class Annotator(BaseEstimator):
     def thresholds_(self, values: Any) -> None:
         if model_of(self).kind.is_outcome:
             raise InputError(f"thresholds are for terms and classes, and not for {self.task_}")
-        self.sensitivity = None
-        count = len(self.thresholds_)
+        count = len(self.terms_)
         given = np.asarray(values, dtype=np.float32)
         if given.shape not in ((), (count,)) or not ((given >= 0) & (given <= 1)).all():
             raise InputError(f"thresholds must be one number in 0..1, or {count} of them; got {values!r}")
         device = getattr(getattr(self.learner_, "thresholds_", None), "device", "cpu")
         self.learner_.thresholds_ = torch.tensor(np.resize(given, count), device=device)
         self.by_threshold_ = True
+        self.sensitivity = None
 
     def decide(self, confidences: Any) -> np.ndarray:
         """Which terms the confidences earn: the ``top_k``, the best class, or those over their thresholds."""
         return deciding.decide(model_of(self), confidences)
 
-    def sets_from(self, confidences: Any, coverage: float) -> list[list[str]]:
+    def sets_from(self, confidences: Any, coverage: float) -> list[list[str] | None]:
         """`predict_sets`, for ``(images, terms)`` confidences that you already have."""
         return deciding.sets(model_of(self), confidences, coverage)
 
@@ -267,13 +277,21 @@ class Annotator(BaseEstimator):
         parts = [np.zeros((0, len(self.terms_)), dtype=np.float32)]
         for batch in source.stream(positions, reraise, "annotating"):
             predictor.check(source, batch)
-            parts.append(predictor.confidences(batch.bags, batch.positions))
-        return np.concatenate(parts)
+            parts.append(predictor.confidences_of(batch))
+        confidences = np.concatenate(parts)
+        no_call = compress(positions, ~is_called(confidences))
+        warn_of_unfamiliar([source.names[position] for position in no_call], len(positions))
+        return confidences
 
-    def _read(self, images: Any, covariates: Any, reading: Callable[[np.ndarray], Any]) -> np.ndarray:
+    def _read(
+        self, images: Any, covariates: Any, reading: Callable[[np.ndarray], Any], *, calibrated: bool = True
+    ) -> np.ndarray:
         """What the learner makes of the values. It is tried first, so that an error comes at once."""
         reading(np.zeros((0, 1), dtype=np.float32))
-        return reading(self.predict_values(images, covariates=covariates))
+        source, predictor = prepare(self, images, covariates)
+        if calibrated:
+            predictor.require_calibration()
+        return reading(self._confidences(source, predictor, range(len(source))))
 
     def predict_proba(self, images: Any, *, covariates: Any = None) -> np.ndarray:
         """``(images, terms)`` confidences, or for an ordinal outcome ``(images, grades)``."""
@@ -284,18 +302,21 @@ class Annotator(BaseEstimator):
     def predict(self, images: Any, *, covariates: Any = None) -> np.ndarray:
         """``(images, terms)`` of 0 and 1, as `decide` chooses; or each image's number, grade or risk."""
         if model_of(self).kind.is_outcome:
-            return self._read(images, covariates, self.learner_.reading.answers)
-        return self.decide(self.predict_values(images, covariates=covariates)).astype(np.int64)
+            return self._read(images, covariates, self.learner_.reading.answers, calibrated=False)
+        confidences = self.predict_values(images, covariates=covariates)
+        return np.where(np.isnan(confidences), np.int64(-1), self.decide(confidences))
 
     def predict_interval(self, images: Any, coverage: float = 0.9, *, covariates: Any = None) -> np.ndarray:
         """``(images, 2)``: the lowest and the highest number or grade, with the truth between that often."""
         return self._read(images, covariates, partial(_reading(self).intervals, coverage=coverage))
 
     def predict_survival(self, images: Any, times: Any, *, covariates: Any = None) -> np.ndarray:
-        """``(images, len(times))``: the probability that there has been no event by each time."""
+        """``(images, len(times))``: the probability of no event by each time; NaN past the follow-up."""
         return self._read(images, covariates, partial(_reading(self).survival, times=times))
 
-    def predict_sets(self, images: Any, coverage: float = 0.9, *, covariates: Any = None) -> list[list[str]]:
+    def predict_sets(
+        self, images: Any, coverage: float = 0.9, *, covariates: Any = None
+    ) -> list[list[str] | None]:
         """One list of terms per image, most confident first, by conformal prediction.
 
         For classes, a list holds the true one with probability ``coverage``. For terms, it holds that
@@ -366,7 +387,11 @@ class Annotator(BaseEstimator):
         return self
 
     def save(self, path: PathLike) -> None:
-        """Write one safetensors file, atomically, with all that ``torchmil.load`` needs to annotate."""
+        """Write one safetensors file, atomically, with all that ``torchmil.load`` needs to annotate.
+
+        That file can be shared. Beside it goes ``NAME.private``, which recognises the training inputs and
+        patients for ``evaluate`` and ``suggest``, and should stay with the data.
+        """
         write_model(path, model_of(self))
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, str]:
@@ -400,7 +425,13 @@ def model_of(annotator: Annotator) -> Model:
 
 def prepare(annotator: Annotator, images: Any, covariates: Any = None) -> tuple[Source, Predictor]:
     """`prepare_for` the Annotator's model."""
-    return prepare_for(model_of(annotator), images, covariates, annotator.tiling, annotator.progress)
+    model = model_of(annotator)
+    check_count("bits", annotator.bits, optional=True)
+    if annotator.bits is not None and model.extractor is not None:
+        extractor = copy.copy(model.extractor)
+        extractor.scale = extractor.scale.told(annotator.bits)
+        model = model._replace(extractor=extractor)
+    return prepare_for(model, images, covariates, annotator.tiling, annotator.progress)
 
 
 def prepare_labelled(
@@ -411,11 +442,22 @@ def prepare_labelled(
     if isinstance(terms, str | os.PathLike):
         terms = read_labels(terms, **model.reading_of_tables)
     labels = as_labels(terms, model.task, model.reading_of_tables.get("grades"))
+    _check_column(model, labels)
     source = as_source(images)
     labelled = source.pair(
         labels_with_covariates(labels, covariates, model.covariates, model.covariate_width), groups
     )
     return (*prepare(annotator, source, by_position(labelled, len(source))), labelled)
+
+
+def _check_column(model: Model, labels: Labels) -> None:
+    """Refuse labels that were guessed from one column, while their table has the one that was learned."""
+    learned = set(map(header_key, model.label_columns))
+    if learned and not labels.read_with and learned <= set(map(header_key, labels.columns)):
+        raise InputError(
+            f"{labels.path}: the model learned the column {listing(model.label_columns)}, but these labels "
+            f"are from {listing(labels.label_columns)}; say which with --label-column (in Python, columns=)"
+        )
 
 
 def _reading(annotator: Annotator) -> Reading:

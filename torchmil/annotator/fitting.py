@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -50,17 +49,19 @@ def _check_for_measurements(labels: Labels) -> None:
         pattern = re.escape(f"{header}=") * several + r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?"
         numbers = [term for term in labels.terms if re.fullmatch(pattern, term)]
         whole = all(term.rpartition("=")[2].lstrip("+-").removesuffix(".0").isdigit() for term in numbers)
-        coded = whole and (len(numbers) <= _MOST_GRADES or header_key(header) in TERM_HEADERS)
+        are_classes = header_key(header) in TERM_HEADERS and _median_count(labels, numbers) > 1
+        coded = whole and (len(numbers) <= _MOST_GRADES or are_classes)
         if coded or (not several and len(numbers) < len(labels.terms) / 2):
             continue
-        message = (
+        raise InputError(
             f"{labels.path}: the column {header!r} holds {len(numbers)} different numbers, such as "
-            f"{listing(numbers, 3)}, and each becomes a class of its own; give --task regression for "
+            f"{listing(numbers, 3)}, and each would become a class of its own; give --task regression for "
             "measurements or --task ordinal for grades, or confirm with --task classes or --task terms"
         )
-        if np.median((labels.matrix_for(numbers) == 1).sum(0)) <= 1 and len(numbers) > _MOST_GRADES:
-            raise InputError(message)  # nothing can be learned from one example of each
-        warnings.warn(message, stacklevel=2)
+
+
+def _median_count(labels: Labels, terms: list[str]) -> float:
+    return float(np.median((labels.matrix_for(terms) == 1).sum(0))) if terms else 0.0
 
 
 def new_learner(learner: Any, seed: int, device: torch.device) -> Any:
@@ -108,23 +109,21 @@ def gather_validation(
     source: Source, labelled: Labelled, training: Labels, patients: KnownPatients | None
 ) -> tuple[Bags | DiskBags, np.ndarray | Labels]:
     """The validation inputs and their labels, as a learner takes them."""
+    shared, whose = (0, "") if patients is None else patients.among(labelled)
+    if shared:
+        raise InputError(
+            f"{shared} of the {len(labelled.labels)} validation {source.unit}s come from {whose}, which "
+            "would flatter the model; give --validation other patients, or a share such as 0.2"
+        )
     matrix = _by_position(labelled.labels) if training.task else labelled.labels.matrix_for(training.terms)
     if isinstance(matrix, np.ndarray) and not (matrix == 1).any():
         raise InputError(f"validation: none of its images has any of the terms {listing(training.terms)}")
-    if patients is not None:
-        shared, whose = patients.among(labelled)
-        if shared:
-            warnings.warn(
-                f"{shared} of the {len(matrix)} validation {source.unit}s come from {whose}, which "
-                "flatters the model; give --validation other patients, or a share such as 0.2 with --groups",
-                stacklevel=2,
-            )
     return source.gather(labelled.positions, reraise).bags, matrix
 
 
 def _by_position(labels: Labels) -> Labels:
     """Labels that are already in the order of their bags, so that nothing matches them by name again."""
-    return replace(labels, images=list(map(str, range(len(labels)))), path=None)
+    return replace(labels, images=list(map(str, range(len(labels)))), path=None, columns={})
 
 
 def fit_model(
@@ -166,4 +165,5 @@ def fit_model(
         region_model=regions,
         known_instances=known,
         read_with=labels.read_with or None,
+        label_columns=labels.label_columns,
     )

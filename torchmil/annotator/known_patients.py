@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchmil.io.labels.headers import is_patient_header
+from torchmil.io.labels.patients import id_columns, id_key
 from torchmil.io.tables import header_key
 from torchmil.sources import Labelled
-from torchmil.sources.patient_ids import id_key
 
 
 class KnownPatients(NamedTuple):
-    """Salted hashes of the training ids. They can confirm an id, but cannot be read back.
+    """Salted hashes of the training ids. They can confirm a guessed id, so they are private.
 
     Attributes:
         columns: the headers that the ids stood under, so that other tables' columns are recognised.
@@ -50,9 +49,10 @@ def _id_columns(labelled: Labelled, headers: Collection[str]) -> dict[str, list[
     wanted = set(map(header_key, filter(None, headers)))
     groups = None if labelled.groups is None else list(map(id_key, labelled.groups.tolist()))
     found = {}
-    for header in sorted(labels.columns, key=is_patient_header, reverse=True):
+    patients = id_columns(labels.columns)[:1]
+    for header in sorted(labels.columns, key=patients.__contains__, reverse=True):
         values = labels.columns[header]
-        named = is_patient_header(header) or header_key(header) in wanted or values == labels.images
+        named = header in patients or header_key(header) in wanted or values == labels.images
         if named or groups is not None:
             keys = [id_key(str(value)) for value in values]
             if named or keys == groups:

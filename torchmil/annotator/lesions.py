@@ -1,6 +1,6 @@
 """One solid lesion may matter more than all the rest of a slide."""
 
-import warnings
+import re
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -11,7 +11,8 @@ from torchmil.io.labels.marks import term_key
 from torchmil.tasks import TASKS
 
 _FEWEST_FIELDS = 3  # in a solid patch
-_HEALTHY = {"benign", "normal", "healthy", "negative", "background", "none", "no", "0"}
+_HEALTHY = r"(benign|normal|healthy|negative|background|none|not?)(\W.*|_.*)?|non.+|0"
+_DISEASED = r"malignan|tumou?r|cancer|carcinoma|lesion|metasta"
 
 
 def lesion_column(lesion: str | None, task: str, terms: list[str]) -> int | None:
@@ -45,16 +46,19 @@ def raised(confidences: np.ndarray, column: int, least: float) -> np.ndarray:
     return result
 
 
-def warn_of_hidden_lesion(
-    name: object, terms: list[str], fields: np.ndarray, solid: np.ndarray, called: int
-) -> None:
-    """Warn if a solid patch has another class than the slide, unless its name says that it is healthy."""
-    for column in np.flatnonzero(solid > 0.5):
-        if column != called and term_key(terms[column]) not in _HEALTHY:
-            share = (fields.argmax(1) == column).mean()
-            warnings.warn(
-                f"{name}: is called {terms[called]!r} by the majority, but {share:.0%} of its fields are "
-                f"{terms[column]!r}, some in a solid patch; to let one patch decide, give "
-                f"--lesion {terms[column]!r}",
-                stacklevel=2,
-            )
+def deciding_column(name: object, terms: list[str], shown: np.ndarray, lesion: int | None) -> int | None:
+    """The class that decides, given ``(T,)`` booleans for the classes that some part has beyond doubt.
+
+    It is the ``lesion`` if one is named. Otherwise it is the one class that is named like a disease, or the
+    one that is not named as healthy. If there are two, the model cannot know which matters more.
+    """
+    if lesion is not None:
+        return lesion
+    columns = [int(i) for i in np.flatnonzero(shown) if not re.fullmatch(_HEALTHY, term_key(terms[i]))]
+    columns = [i for i in columns if re.search(_DISEASED, term_key(terms[i]))] or columns
+    if len(columns) > 1:
+        raise InputError(
+            f"{name}: has areas of each of {listing(terms[i] for i in columns)}; say which class decides "
+            f"for a slide that has it, as in --lesion {terms[columns[-1]]!r} (in Python, lesion=)"
+        )
+    return columns[0] if columns else None

@@ -117,7 +117,8 @@ class MaskFit:
                 placed = (
                     view.layout.are_places() if isinstance(view.layout, Tiles) else view.layout is not None
                 )
-                drawn = self.outlined.read(position) if self.outlined else None
+                plane = view.layout.plane if isinstance(view.layout, Tiles) else 0
+                drawn = self.outlined.read(position, plane) if self.outlined else None
                 if drawn and not placed:
                     raise InputError(f"{drawn.path}: its input has no coordinates, so it cannot be outlined")
                 if drawn and isinstance(view.layout, Tiles):

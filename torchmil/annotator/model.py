@@ -14,16 +14,19 @@ from torchmil.decisions.known_instances import KnownInstances
 from torchmil.errors import InputError, one_line
 from torchmil.extraction import Extractor, files
 from torchmil.io.atomic import PathLike
-from torchmil.io.model_files import Record, read_file, write_file
+from torchmil.io.model_files import Record, read_model_file, write_model_file
 from torchmil.learners import LEARNERS
-from torchmil.learners.core.files import restore_learner
+from torchmil.learners.core.files import restore_learner, warn_of_training_data
 from torchmil.localization.mask_model import MaskModel, MaskSettings
 from torchmil.localization.region_model import RegionModel
 from torchmil.runtime import is_out_of_memory
-from torchmil.tasks import TASKS, Task
+from torchmil.tasks import TASKS, Classes, Task
 
 # Format 1 has only the first.
-_SETTINGS = ("seed", "task", "top_k", "by_threshold", "origin", "lesion", "sensitivity", "read_with")
+_SETTINGS = (
+    *("seed", "task", "top_k", "by_threshold", "origin", "lesion", "sensitivity"),
+    *("read_with", "label_columns"),
+)
 
 
 class Model(NamedTuple):
@@ -46,6 +49,14 @@ class Model(NamedTuple):
     sensitivity: float | None = None
     covariates: Sequence[Covariate] = ()  # if they came as named columns
     read_with: dict[str, Any] | None = None  # as in `Labels`
+    label_columns: Sequence[str] = ()  # the same
+
+    @classmethod
+    def of_learner(cls, learner: Any) -> "Model":
+        """The model of a learner that was fitted on its own."""
+        task = learner.task
+        terms = learner.terms_ if task.classes is None or task.is_outcome else list(map(str, task.classes))
+        return cls(learner, terms, task=Classes.name if task.exclusive else task.name)
 
     @property
     def kind(self) -> Task:
@@ -95,12 +106,13 @@ def write_model(path: PathLike, model: Model) -> None:
         "covariates": [list(each) for each in model.covariates],
         "patient_columns": model.patients and model.patients.columns,
     }
-    write_file(path, "annotator", record, tensors)
+    write_model_file(path, "annotator", record, tensors)
+    warn_of_training_data(path, model.learner)
 
 
 def read_model(path: PathLike, segmenter: Any, features: Any, learner: Any) -> Any:
     """A `Model`, or a learner that was saved on its own. The arguments stand in for a user's own stages."""
-    record, tensors = read_file(path, "annotator", "learner")
+    record, tensors = read_model_file(path)
     try:
         if record["kind"] == "learner":
             return restore_learner(record["learner"], tensors, learner)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from torchmil.errors import InputError, listing
+from torchmil.io.geojson import is_own_export
 from torchmil.localization.drawn import Drawn
-from torchmil.localization.mask_folder import MaskFolder, is_own_export
+from torchmil.localization.mask_folder import MaskFolder
 from torchmil.sources import Source
 
 
@@ -33,7 +34,7 @@ class Outlined:
             raise InputError(f"{parts.where}: bags without coordinates have no masks; leave out --masks")
         self.folder = MaskFolder(Path(masks), table and Path(table), terms)
         self.paths = self._corrected(self._matched(parts, list(labels)))
-        shown = {position: self.folder.read(path).columns for position, path in self.paths.items()}
+        shown = {position: self.folder.read(path, None).columns for position, path in self.paths.items()}
         self.paths = {
             i: path for i, path in self.paths.items() if min(shown[i], default=np.inf) <= len(terms)
         }
@@ -51,8 +52,8 @@ class Outlined:
                 stacklevel=2,
             )
 
-    def read(self, position: int) -> Drawn | None:
-        return self.folder.read(self.paths[position]) if position in self.paths else None
+    def read(self, position: int, plane: int) -> Drawn | None:
+        return self.folder.read(self.paths[position], plane) if position in self.paths else None
 
     def _matched(self, parts: Source, positions: list[int]) -> dict[int, Path]:
         folder = self.folder

@@ -36,7 +36,7 @@ class Scores(NamedTuple):
 
     Attributes:
         confidences, instances: ``(B, T)`` and ``(instances, T)``.
-        unfamiliar: which bags are unlike any in training.
+        unfamiliar: which bags are unlike any in training. They get no call, so their confidences are NaN.
         prior: ``(instances, T + 1)`` for the masks, if the model has a `MaskModel`.
     """
 
@@ -63,7 +63,7 @@ class Predictor:
         self._times: Sequence[float] = ()
 
     def check(self, source: Source, batch: Batch) -> None:
-        """Refuse bags of another width, and refuse or warn of those that were made in another way."""
+        """Refuse bags of another width, and those that were made in another way."""
         width = getattr(self.model.learner, "n_features_in_", batch.bags.width)
         if batch.bags.width != width:
             raise InputError(
@@ -87,12 +87,17 @@ class Predictor:
         """
         if times and self.model.task != Survival.name:
             raise InputError(f"--times is for survival, and this model's task is {self.model.task}")
+        if coverage is not None or times:
+            self.require_calibration()
         self._coverage = coverage
         self._times = as_times(times).tolist()
         nothing = np.zeros((0, len(self.model.terms)))
         verdicts(self.model, nothing, coverage)
         if coverage is not None and not self.task.is_outcome:
             sets(self.model, nothing, coverage)
+
+    def require_calibration(self) -> None:
+        """Refuse if sets, intervals and curves would not hold for these inputs."""
 
     def answer_columns(self, confidences: np.ndarray) -> dict[str, list[Any]]:
         """The headings of an outcome's answers, each with an entry per bag. Terms and classes have none."""
@@ -113,6 +118,13 @@ class Predictor:
         predict = learner.predict_values if self.task.is_outcome else learner.predict_proba
         return self._link(predict(given, **self._given(positions)), self._unfamiliar(bags))
 
+    def confidences_of(self, batch: Batch) -> np.ndarray:
+        """`confidences` of some inputs, of which each file is judged on its own."""
+        found = self.confidences(batch.bags, batch.positions)
+        if any(view.parts for view in batch.views):
+            found[self._unfamiliar_inputs(batch)] = np.nan
+        return found
+
     def scores(self, batch: Batch) -> Scores:
         bags = batch.bags
         learner = self.model.learner
@@ -129,10 +141,13 @@ class Predictor:
             instances = neutral + regions.refine(bags, torch.as_tensor(instances) - neutral, prior)
         elif prior is not None:
             instances = (instances.to(prior.device) * prior[:, :-1]).sqrt()
-        unfamiliar = self._unfamiliar(bags)
+        unfamiliar = self._unfamiliar_inputs(batch)
         confidences = self._link(probabilities, unfamiliar)
         return Scores(
-            confidences, self._term_columns(instances), unfamiliar, None if prior is None else to_numpy(prior)
+            confidences,
+            to_numpy(instances).astype(np.float32),
+            unfamiliar,
+            None if prior is None else to_numpy(prior),
         )
 
     def looks(self, bags: Bags) -> Tensor:
@@ -145,8 +160,7 @@ class Predictor:
             return np.zeros(len(batch.bags), dtype=bool)
         seen = learner.recognizes(batch.bags)
         if any(view.parts for view in batch.views):
-            owners = np.repeat(np.arange(len(seen)), [len(view.parts) for view in batch.views])
-            seen[owners[learner.recognizes(batch.by_file)]] = True
+            seen[_owners_of_files(batch)[learner.recognizes(batch.by_file)]] = True
         return seen
 
     def annotate(self, source: Source, batches: Iterable[Batch]) -> Iterator[tuple[int, Annotation]]:
@@ -165,7 +179,7 @@ class Predictor:
                     source.names[position],
                     terms[i],
                     dict(zip(self.model.terms, found.confidences[i].tolist())),
-                    found.instances[rows],
+                    found.instances[rows] * (np.nan if found.unfamiliar[i] else 1),
                     None if coords is None else coords[rows],
                     seen_in_training=bool(seen[i]),
                     exclusive=self.task.exclusive,
@@ -199,7 +213,9 @@ class Predictor:
         self, answer: Annotation, view: View, prior: np.ndarray | None
     ) -> PictureMap | TileMapper | None:
         """What will make the input's map, when someone asks for it."""
-        earned = [] if answer.unfamiliar else sorted(map(self.model.terms.index, answer.terms))
+        if answer.unfamiliar:
+            return None
+        earned = sorted(map(self.model.terms.index, answer.terms))
         masks = self.model.mask_model
         if self.task.is_outcome and isinstance(view.layout, RegionMap):
             return SignedMap(view.layout, answer.region_scores, earned, view.picture, view.original)
@@ -223,24 +239,30 @@ class Predictor:
             view.layout, answer.region_scores, earned, view.picture, view.original, vote, glass_counts
         )
 
-    def _term_columns(self, columns: Any) -> np.ndarray:
-        found = to_numpy(columns).astype(np.float32)
-        learner = self.model.learner
-        return learner.task.term_columns(found) if isinstance(learner, Learner) else found
-
     def _link(self, probabilities: Any, unfamiliar: np.ndarray) -> np.ndarray:
-        linked = self.task.link(torch.from_numpy(self._term_columns(probabilities)))
-        return self.task.discount(linked.numpy(), unfamiliar)
+        linked = self.task.link(torch.from_numpy(to_numpy(probabilities).astype(np.float32)))
+        return np.where(unfamiliar[:, None], np.float32("nan"), linked.numpy())
+
+    def _unfamiliar_inputs(self, batch: Batch) -> np.ndarray:
+        """One strange slide could decide for its patient, so the patient then gets no call."""
+        unfamiliar = self._unfamiliar(batch.bags)
+        if self.model.known_instances is not None and any(view.parts for view in batch.views):
+            unfamiliar[_owners_of_files(batch)[self._unfamiliar(batch.by_file)]] = True
+        return unfamiliar
 
     def _unfamiliar(self, bags: BagStore) -> np.ndarray:
         known = self.model.region_model or self.model.known_instances
         return np.zeros(len(bags), dtype=bool) if known is None else known.unfamiliar(bags)
 
 
+def _owners_of_files(batch: Batch) -> np.ndarray:
+    return np.repeat(np.arange(len(batch.views)), [len(view.parts) for view in batch.views])
+
+
 def warn_of_unfamiliar(names: list[str], total: int) -> None:
     if names:
         warnings.warn(
-            f"{len(names)} of {total} are blank or unlike any training image, so their answers mean "
-            f"little: {listing(names)}",
+            f"no call for {len(names)} of {total}, which are blank or unlike the training inputs: "
+            f"{listing(names)}",
             stacklevel=2,
         )

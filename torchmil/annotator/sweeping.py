@@ -1,7 +1,5 @@
 """Apply a model that was fitted on images across a slide, field by field."""
 
-import warnings
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -22,14 +20,15 @@ from torchmil.extraction import Batch, View
 from torchmil.extraction.tile_laying import lay_tiles
 from torchmil.extraction.tile_reading import most_tiles, read_tiles
 from torchmil.localization.slide_maps import Blend
+from torchmil.measures.weighted import is_called
 from torchmil.runtime.progress import Progress
 from torchmil.slides.slide import Slide
-from torchmil.slides.tiling import Tiling
+from torchmil.slides.tiling import Tiling, tissue_shares
 from torchmil.sources import Images, Source
 
 _FIELDS_AT_ONCE = 64
 _SMALLEST_MAP = 32
-_MOSTLY = 0.9  # of its fields are unfamiliar, if a slide is
+_LEAST_TISSUE = 0.25  # of a field
 _OVERLAP = 0.5  # unless the tiling names one
 
 
@@ -51,17 +50,24 @@ class Sweep(Predictor):
                 "this model was fitted on images with covariates, so it cannot go across slides; "
                 "fit one on the slides with --mpp"
             )
+        assert model.extractor is not None
+        self.scale = model.extractor.scale
+        working = tiling.mpp * max(1, tiling.size / model.extractor.size)
+        if (wanted := self.scale.nearest_mpp(working)) != working:
+            raise InputError(
+                f"the model was fitted on fields at {wanted:.3g} microns per pixel, and these would be at "
+                f"{working:.3g}; give --mpp {wanted * tiling.mpp / working:.3g}"
+            )
         super().__init__(model)
         self.lesion = lesions.lesion_column(model.lesion, model.task, model.terms)
 
     def extract_slide(self, slide: Slide, tiling: Tiling, progress: Progress) -> tuple[Bags, View]:
         """Annotate each field as an image, and blend the fields' maps into the slide's."""
         tiling = replace(tiling, overlap=_OVERLAP if tiling.overlap is None else tiling.overlap)
-        layout = lay_tiles(slide, tiling, to_edges=True)
+        layout = lay_tiles(slide, tiling)
         blend = Blend(layout, tiling.size, len(self.model.terms))
         predictor = Predictor(self.model)
         rows: list[list[float]] = []
-        unfamiliar = 0
         step = most_tiles(_FIELDS_AT_ONCE, tiling.size)
         batches = read_tiles(slide, layout, tiling.size, step, torch.device("cpu"), progress)
         with closing(batches):
@@ -70,57 +76,66 @@ class Sweep(Predictor):
                 for _, field in predictor.annotate(fields, fields.read(range(len(fields)), reraise)):
                     blend.add(layout.coords[len(rows)], *self._maps(field, blend.side))
                     rows.append(list(field.scores.values()))
-                    unfamiliar += field.unfamiliar
         by_field = np.array(rows, dtype=np.float32)
-        of_slide = np.append(self._pool(by_field, layout), unfamiliar >= _MOSTLY * len(rows))
-        table = np.hstack([by_field, np.tile(of_slide, (len(rows), 1))], dtype=np.float32)
+        called = is_called(by_field)
+        tissue = tissue_shares(layout.tissue, slide.size, layout.coords, layout.extent)
+        unfamiliar = tissue[called].sum() < tissue.sum() / 2 or not called.any()
+        pooled = np.zeros(by_field.shape[1]) if unfamiliar else self._pool(by_field, tissue, layout)
+        of_slide = np.tile(np.append(pooled, unfamiliar), (len(rows), 1))
+        table = np.hstack([np.nan_to_num(by_field), of_slide], dtype=np.float32)
         return Bags([table], coords=[layout.coords]), View(layout, swept=blend.result())
 
-    def _pool(self, fields: np.ndarray, layout: Tiles) -> np.ndarray:
-        """The slide's confidences. Among classes the majority decides, unless one is the lesion."""
-        confidences = self.task.pool(fields)
+    def _pool(self, fields: np.ndarray, tissue: np.ndarray, layout: Tiles) -> np.ndarray:
+        """The slide's confidences. Among classes the majority decides, unless a solid patch is a lesion.
+
+        Fields that hold little tissue are unlike those of training, and count only if there are no others.
+        """
+        called = is_called(fields)
+        counted = called & (tissue >= min(_LEAST_TISSUE, tissue[called].max() / 2))
+        confidences = self.task.pool(fields[counted])
         if not self.task.exclusive:
             return confidences
-        solid = lesions.solid_confidences(fields, layout)
-        if self.lesion is not None:
-            return lesions.raised(confidences, self.lesion, solid[self.lesion])
-        lesions.warn_of_hidden_lesion(
-            layout.slide, self.model.terms, fields, solid, int(confidences.argmax())
-        )
-        return confidences
+        solid = lesions.solid_confidences(fields[counted], replace(layout, coords=layout.coords[counted]))
+        shown = (solid > 0.5) | (confidences == confidences.max())
+        column = lesions.deciding_column(layout.slide, self.model.terms, shown, self.lesion)
+        return confidences if column is None else lesions.raised(confidences, column, solid[column])
 
     def check(self, source: Source, batch: Batch) -> None:
         """The fields were checked as they were annotated."""
 
-    def ask_for(self, coverage: float | None, times: Sequence[float] = ()) -> None:
-        super().ask_for(coverage, times)
-        if self.task.is_outcome:
-            warnings.warn(
-                "a slide gets the mean of its fields, and the intervals or curves hold only for single "
-                "fields like the training images; for ones that hold, fit a model on slides with --mpp",
-                stacklevel=2,
-            )
-        elif coverage is not None:
-            warnings.warn(
-                "--coverage holds for single fields like the training images, and not for whole slides, so "
-                "these sets promise nothing; leave it out, or fit a model on slides with --mpp",
-                stacklevel=2,
-            )
+    def require_calibration(self) -> None:
+        raise InputError(
+            "sets, intervals and curves hold for single fields like the training images, and not for whole "
+            "slides; leave out --coverage and --times, or fit a model on slides with --mpp"
+        )
+
+    def answer_columns(self, confidences: np.ndarray) -> dict[str, list[Any]]:
+        """An outcome's intervals and curves hold for single fields only, so a slide gets none."""
+        columns = super().answer_columns(confidences)
+        return columns | {name: [None] * len(confidences) for name in list(columns)[1:]}
 
     def confidences(self, bags: Bags, positions: Any) -> np.ndarray:
-        joined = []
-        for bag in bags:
-            slides = bag[:, len(self.model.terms) : -1].double().numpy()
-            confidences = self.task.join_slides(slides)
-            if self.lesion is not None:  # on any one of a patient's slides
-                confidences = lesions.raised(confidences, self.lesion, slides[:, self.lesion].max())
-            joined.append(confidences)
-        return np.stack(joined, dtype=np.float32)
+        return np.stack([self._joined(bag) for bag in bags], dtype=np.float32)
+
+    def _joined(self, bag: Tensor) -> np.ndarray:
+        """The confidences of a patient, for whom a lesion on any one slide counts."""
+        slides = bag[:, len(self.model.terms) : -1].double().numpy()
+        if bag[:, -1].any():
+            return np.full(slides.shape[1], np.nan)
+        confidences = self.task.join_slides(slides)
+        if not self.task.exclusive:
+            return confidences
+        shown = np.isin(np.arange(slides.shape[1]), slides.argmax(1))
+        column = lesions.deciding_column("a patient's slides", self.model.terms, shown, self.lesion)
+        return confidences if column is None else lesions.raised(confidences, column, slides[:, column].max())
+
+    def confidences_of(self, batch: Batch) -> np.ndarray:
+        return self.confidences(batch.bags, batch.positions)
 
     def scores(self, batch: Batch) -> Scores:
+        confidences = self.confidences_of(batch)
         by_field = batch.bags.instances[:, : len(self.model.terms)].numpy()
-        unfamiliar = np.array([bool(bag[:, -1].all()) for bag in batch.bags])
-        return Scores(self.confidences(batch.bags, batch.positions), by_field, unfamiliar)
+        return Scores(confidences, by_field, ~is_called(confidences))
 
     def looks(self, bags: Bags) -> Tensor:
         return torch.stack([bag.mean(0) for bag in bags])
@@ -133,7 +148,7 @@ class Sweep(Predictor):
         found = field.localizer
         terms = len(self.model.terms)
         drawn = max(side, _SMALLEST_MAP)
-        if self.model.mask_model is None:
+        if self.model.mask_model is None and not field.unfamiliar:
             scores = np.stack([found.term_map(column, drawn, drawn) for column in range(terms)])
             votes = found.mask(drawn, drawn) == np.arange(terms)[:, None, None]
         else:

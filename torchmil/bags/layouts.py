@@ -64,12 +64,6 @@ class Tiles:
     ink: np.ndarray | None = None
     opening: dict[str, Any] = field(default_factory=dict)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "geometry" not in state:  # older pickles hold its parts
-            size, mpp, in_microns = (state.pop(name) for name in ("slide_size", "mpp", "in_microns"))
-            state |= {"geometry": SlideGeometry(size, mpp, in_microns=in_microns), "opening": {}}
-        vars(self).update(state)
-
     @property
     def slide_size(self) -> tuple[int, int] | None:
         return self.geometry.size
@@ -81,6 +75,11 @@ class Tiles:
     @property
     def in_microns(self) -> bool:
         return self.geometry.in_microns
+
+    @property
+    def plane(self) -> int:
+        """The focal plane that the tiles were read from."""
+        return self.opening.get("plane") or 0
 
     def are_places(self) -> bool:
         """Whether the coordinates can be places on a slide."""

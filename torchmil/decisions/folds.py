@@ -33,10 +33,20 @@ def hidden(y: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 def assign_folds(y: np.ndarray, groups: np.ndarray | None, folds: int, seed: int) -> np.ndarray:
-    """A fold number per bag that keeps groups together and spreads each term, the rarest first.
+    """A fold number per bag that keeps groups together. With fewer groups than folds, each is a fold."""
+    return _stratify(y, groups, np.ones(folds), seed)
+
+
+def held_out_share(y: np.ndarray, groups: np.ndarray | None, share: float, seed: int) -> np.ndarray:
+    """Booleans for about that share of the bags, in whole groups, and for at least one group."""
+    return _stratify(y, groups, np.array([1 - share, share]), seed) == 1
+
+
+def _stratify(y: np.ndarray, groups: np.ndarray | None, proportions: np.ndarray, seed: int) -> np.ndarray:
+    """Deal out the groups into parts of those proportions, spreading each term, the rarest first.
 
     scikit-learn's stratified splitters take one class per sample; this is the multi-label kind
-    (iterative stratification, Sechidis et al.). With fewer groups than folds, each is a fold.
+    (iterative stratification, Sechidis et al.).
     """
     groups = np.arange(len(y)) if groups is None else groups
     # Both the presence and the absence of a term can be what is rare.
@@ -45,10 +55,13 @@ def assign_folds(y: np.ndarray, groups: np.ndarray | None, folds: int, seed: int
     np.add.at(shares, groups, marks / np.maximum(marks.sum(0), 1))
     order = np.random.default_rng(seed).permutation(len(shares))
     order = order[np.argsort(-shares[order].max(1), kind="stable")]
-    held = np.zeros((min(folds, len(shares)), marks.shape[1]))
-    sizes, fold_of = np.zeros(len(held)), np.zeros(len(shares), dtype=np.int64)
+    proportions = proportions[: len(shares)]
+    held = np.zeros((len(proportions), marks.shape[1]))
+    sizes = np.zeros(len(held))
+    fold_of = np.zeros(len(shares), dtype=np.int64)
     for group in order:
-        fold = fold_of[group] = np.lexsort((sizes, (held @ shares[group]).round(12)))[0]
+        crowding = (held @ shares[group] / proportions).round(12)
+        fold = fold_of[group] = np.lexsort((sizes / proportions, crowding))[0]
         held[fold] += shares[group]
         sizes[fold] += 1
     return fold_of[groups]

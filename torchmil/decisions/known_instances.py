@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from torchmil.bags import BagStore
-from torchmil.functional.kmeans import kmeans
+from torchmil.functional.shared_centres import owners_of, shared_centres
 from torchmil.kernels.tiles import squared_distance
 from torchmil.runtime import full_precision, spans, upload
 
@@ -17,7 +17,7 @@ _FOLDS = 4
 
 
 class KnownInstances(nn.Module):
-    """Cluster centres of the training instances, and how far from them a familiar bag lies.
+    """Shared cluster centres of the training instances, and how far from them a familiar bag lies.
 
     Attributes:
         centre, factor: the scaling of the features.
@@ -56,18 +56,19 @@ def fit_known_instances(
 ) -> KnownInstances | None:
     """The limit comes from bags that the centres have not seen. None if there are too few to tell."""
     chosen = np.sort(np.random.default_rng(seed).permutation(len(bags))[:_MOST_BAGS])
-    owners = np.unique(chosen if groups is None else groups[chosen], return_inverse=True)[1]
+    owners = np.unique(owners_of(chosen, groups), return_inverse=True)[1]
     if owners.max() + 1 < _FOLDS:
         return None
     sample = _sample(bags, chosen, centre, factor)
     held_out = []
     for fold in range(_FOLDS):
-        others = upload(np.flatnonzero(owners % _FOLDS != fold), sample.device)
+        others = np.flatnonzero(owners % _FOLDS != fold)
         own = upload(np.flatnonzero(owners % _FOLDS == fold), sample.device)
-        held_out.append(_distances(sample[own], _centres(sample[others], seed)))
+        centres = _centres(sample[upload(others, sample.device)], owners[others], seed)
+        held_out.append(_distances(sample[own], centres))
     limit = _MARGIN * torch.cat(held_out).quantile(0.99, interpolation="higher").clamp_min(1)
     return KnownInstances(
-        {"centre": centre, "factor": factor, "known": _centres(sample, seed), "limit": limit}
+        {"centre": centre, "factor": factor, "known": _centres(sample, owners, seed), "limit": limit}
     )
 
 
@@ -80,8 +81,9 @@ def _sample(bags: BagStore, chosen: np.ndarray, centre: Tensor, factor: Tensor) 
     return ((instances - centre) * factor).unflatten(0, rows.shape)
 
 
-def _centres(sample: Tensor, seed: int) -> Tensor:
-    return kmeans(sample[:, ::4].flatten(0, 1), _CENTRES, iterations=4, seed=seed)
+def _centres(sample: Tensor, owners: np.ndarray, seed: int) -> Tensor:
+    some = sample[:, ::4]
+    return shared_centres(some.flatten(0, 1), owners.repeat(some.shape[1]), _CENTRES, seed)
 
 
 def _distances(sample: Tensor, known: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ import warnings
 from numbers import Real
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from torchmil.errors import InputError, listing
@@ -13,18 +12,21 @@ from torchmil.runtime import upload
 
 
 def conformal_record(held_out: Tensor, y: Tensor, groups: np.ndarray | None = None) -> Tensor:
-    """``(pairs, 2)``: each true (bag, term) pair's held-out probability, and its share of its unit.
+    """``(pairs, 4)``: a row for each true (bag, term) pair, sorted so that it keeps nothing of their order.
 
-    The unit is a bag, or with ``groups`` a patient, whose bags are too alike to count as several.
+    The columns are its held-out probability, its share of its unit, its term, and its share of its unit's
+    bags with that term. The unit is a bag, or with ``groups`` a patient, whose bags are too alike to count
+    as several.
     """
-    true = y == 1
-    shares = 1 / true.sum(1, keepdim=True)
-    if groups is not None:
-        owners = np.unique(groups, return_inverse=True)[1]
-        bags_with_terms = np.bincount(owners, true.any(1).cpu().numpy())
-        shares = shares / upload(bags_with_terms[owners, None], y.device)
-    shares = shares.expand_as(y)
-    return torch.stack([held_out.nan_to_num()[true], shares[true]], 1).float()
+    true = (y == 1).cpu().numpy()
+    owners = np.arange(len(true)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    bags, terms = true.nonzero()
+    units = owners[bags]
+    shares = 1 / (true.sum(1)[bags] * np.bincount(owners, true.any(1))[units])
+    _, alike, counts = np.unique(units * true.shape[1] + terms, return_inverse=True, return_counts=True)
+    probabilities = held_out.detach().nan_to_num().cpu().numpy()[true]
+    record = np.stack([probabilities, shares, terms, 1 / counts[alike]], 1, dtype=np.float32)
+    return upload(record[np.lexsort(record.T[::-1])], y.device)
 
 
 def conformal_cut(record: np.ndarray, coverage: float) -> float:
@@ -54,19 +56,30 @@ def conformal_cut(record: np.ndarray, coverage: float) -> float:
 def sensitive_thresholds(positives: dict[str, np.ndarray], sensitivity: float) -> np.ndarray:
     """For each term, the highest threshold that a new positive reaches with that probability.
 
-    ``positives`` has the held-out confidences of each term's positive training bags.
+    ``positives`` has a row for each of a term's positive training bags: its held-out confidence, and its
+    share of its patient's. So each patient counts once.
 
-    >>> sensitive_thresholds({"tumour": np.arange(1, 20) / 20}, 0.75).tolist()
+    >>> sensitive_thresholds({"tumour": np.c_[np.arange(1, 20) / 20, np.ones(19)]}, 0.75).tolist()
     [0.25]
     """
     if isinstance(sensitivity, bool) or not isinstance(sensitivity, Real) or not 0 < sensitivity < 1:
         raise InputError(f"sensitivity must lie between 0 and 1, such as 0.95; got {sensitivity!r}")
-    ranks = {term: int((1 - sensitivity) * (len(found) + 1) + 1e-6) for term, found in positives.items()}
-    if few := [term for term, rank in ranks.items() if rank < 1]:
+    # The new patient counts as a miss.
+    misses = {
+        term: (1 - sensitivity) * (found[:, 1].sum() + 1) - 1 + 1e-4 for term, found in positives.items()
+    }
+    if few := [term for term, allowed in misses.items() if allowed < 0]:
         warnings.warn(
             f"a sensitivity of {sensitivity:g} needs {math.ceil(sensitivity / (1 - sensitivity) - 1e-6)} "
-            f"positives in training, and {listing(few)} had fewer, so expect less there",
+            f"positive images or patients in training, and {listing(few)} had fewer, so expect less there",
             stacklevel=1,
         )
-    rising = {term: np.append(np.sort(found), 1.0) for term, found in positives.items()}
-    return np.array([rising[term][max(rank, 1) - 1] for term, rank in ranks.items()], dtype=np.float32)
+    return np.array([_highest_cut(found, misses[term]) for term, found in positives.items()], np.float32)
+
+
+def _highest_cut(positives: np.ndarray, misses: float) -> float:
+    """The highest confidence below which the positives' shares add up to at most ``misses``."""
+    if not len(positives):
+        return 1.0
+    confidences, shares = positives[positives[:, 0].argsort()].T
+    return float(confidences[shares.cumsum() - shares <= max(misses, 0)].max())

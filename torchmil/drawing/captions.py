@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from torchmil.colors import HEAT, SIGNED, Color
 
+NO_CALL_TEXT = "no call: blank, or unlike the training data"
+
 
 class Caption(NamedTuple):
     """An input's name, its terms, every term's confidence, and whether it is unlike the training inputs.
@@ -36,6 +38,10 @@ def answer_text(answer: dict[str, Any]) -> str:
     """
     shown = {key: _short(value) for key, value in answer.items()}
     name = next(iter(shown))
+    if answer[name] is None:
+        return NO_CALL_TEXT
+    if answer.get("risk_group") is None and answer.get("low") is None:
+        return f"{shorten(name)} {shown[name]}"
     note = shown.get("risk_group") or f"{shown['low']} to {shown['high']}"
     return f"{shorten(name)} {shown[name]} ({note})"
 

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from torchmil.bags.layouts import enlarge
 from torchmil.colors import Color, gradient, term_color
-from torchmil.drawing.captions import Caption, answer_text, shorten
+from torchmil.drawing.captions import NO_CALL_TEXT, Caption, answer_text, shorten
 from torchmil.localization.picture_map import PictureMap
 
 _MOST_LABELS = 8
@@ -54,7 +54,7 @@ def image_overlay(found: PictureMap, caption: Caption, side: int | None) -> Imag
     if hidden := len(caption.terms) - len(rows):
         rows.append((f"and {hidden} more", None))
     if caption.unfamiliar or not rows:
-        rows.append(("unlike the training images" if caption.unfamiliar else "no term", None))
+        rows.append((NO_CALL_TEXT if caption.unfamiliar else "no term", None))
     _legend(picture, rows)
     return picture
 
@@ -67,9 +67,8 @@ def image_heat_map(found: PictureMap, caption: Caption, term: str, side: int | N
     heat = _heat(np.asarray(scores.resize(picture.size, Image.Resampling.BILINEAR)), caption.ramp)
     picture = Image.blend(picture.convert("L").convert("RGB"), heat, _HEAT_OPACITY)
     _colour_bar(picture, caption.ramp, ("\u2212", "+") if caption.answer else ("0", "1"))
-    if caption.answer:
-        doubt = ["unlike the training images"] * caption.unfamiliar
-        _legend(picture, [(text, None) for text in (answer_text(caption.answer), *doubt)])
+    if caption.answer or caption.unfamiliar:
+        _legend(picture, [(answer_text(caption.answer) if caption.answer else NO_CALL_TEXT, None)])
     return picture
 
 

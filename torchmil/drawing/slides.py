@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from torchmil.colors import term_color
-from torchmil.drawing.captions import Caption, answer_text, shorten
+from torchmil.drawing.captions import NO_CALL_TEXT, Caption, answer_text, shorten
 from torchmil.errors import InputError
 from torchmil.localization.slide_maps import SlideMap, reopened
 from torchmil.slides.slide import Slide
@@ -33,7 +33,7 @@ def backdrop(slide: Slide | None, found: SlideMap, side: int) -> Image.Image:
 
 def slide_overlay(found: SlideMap, caption: Caption, side: int | None) -> Image.Image:
     """The outlines, beside a heat map for each of the most confident terms."""
-    ranked = sorted(caption.scores, key=lambda term: -caption.scores[term])
+    ranked = [] if caption.unfamiliar else sorted(caption.scores, key=lambda term: -caption.scores[term])
     return slide_panels(found, caption, [None, *ranked[:_MOST_PANELS]], side)
 
 
@@ -77,6 +77,8 @@ def _heat(axes: Any, found: SlideMap, caption: Caption, term: str, picture: Imag
     scores = np.ma.masked_array(found.term_map(column, picture.height, picture.width), ~tissue)
     axes.imshow(scores, colours, vmin=0, vmax=1, alpha=0.65, interpolation="nearest")
     bar = axes.figure.colorbar(ScalarMappable(cmap=colours), cax=axes.inset_axes((1.02, 0, 0.03, 1)))
+    if caption.unfamiliar:
+        return NO_CALL_TEXT
     if caption.answer:
         bar.set_ticks([0, 1], labels=["lowers", "raises"])
         return answer_text(caption.answer)
@@ -103,7 +105,7 @@ def _outlines(axes: Any, found: SlideMap, caption: Caption, picture: Image.Image
     if keys:
         for text in axes.legend(list(keys)[:8], list(keys.values())[:8], loc="upper right").get_texts():
             text.set_parse_math(False)
-    return shorten(caption.name) + ": unlike the training slides" * caption.unfamiliar
+    return shorten(caption.name) + f": {NO_CALL_TEXT}" * caption.unfamiliar
 
 
 def _scale_bar(axes: Any, found: SlideMap, pixels: int) -> None:

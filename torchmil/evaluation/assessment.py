@@ -94,7 +94,8 @@ def assess(
     if annotator.sensitivity is not None:
         for term, threshold in zip(terms, annotator.thresholds_.tolist()):
             scores["per_term"][term]["threshold"] = threshold
-    scores |= {"not_in_model": unknown, **_count_leaks(annotator, read, np.array(seen))}
+    unusable = len(labelled.positions) - len(confidences)
+    scores |= {"not_in_model": unknown, "unusable": unusable, **_count_leaks(annotator, read, np.array(seen))}
     if "coverage" in scores:
         scores["coverage_asked"] = coverage or COVERAGE
     if masks:

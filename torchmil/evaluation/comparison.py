@@ -51,6 +51,7 @@ def compare(
     task: str = "auto",
     segmenter: Any = None,
     size: int = 384,
+    bits: int | None = None,
     tiling: Tiling | None = None,
     stain: bool = False,
     batch_size: int | None = None,
@@ -71,13 +72,14 @@ def compare(
     share one extraction.
 
     Args:
-        images, terms, groups, grades, on_error: as in ``Annotator.fit``. No fold splits a group.
+        images, terms, groups, grades, on_error: as in ``Annotator.fit``. No fold splits a group or a patient.
         features: specs, with "+" joining sources; by default "classic". For bags, they select
             among the bags' own sources, by default all.
         learners: learners or their names; by default Citation-kNN, GPMIL, EBMIL and the ensemble, or for
             an outcome the ensemble alone. The linear probe is always among them, as the baseline.
         folds: how many folds. With fewer groups than that, each group is a fold.
-        task, sensitivity, segmenter, size, tiling, stain, batch_size, device, progress: as in `Annotator`.
+        task, sensitivity, segmenter, size, bits, tiling, stain, batch_size, device, progress: as in
+            `Annotator`.
         seed: for the cut, the folds, the learners given by name, and the resamples.
         distributed: share the folds among the ranks of ``torch.distributed``. All make this call, and all
             get the result.
@@ -120,6 +122,7 @@ def compare(
     stages = Stages(
         segmenter,
         size=size,
+        bits=bits,
         tiling=tiling,
         stain=stain,
         seed=seed,
@@ -130,7 +133,7 @@ def compare(
     kinds = ("slides",) if labels.covariates is None else ("slides", "both")
     results = []
     for extractor, specs in plan_extractions(
-        source, [features] if isinstance(features, str) else features, stages
+        source, [features] if isinstance(features, str) else features, stages, labelled.positions
     ):
         positions, bags = source.through(extractor, progress).gather(labelled.positions, on_error or reraise)
         labelled = labelled.only(positions)
@@ -151,6 +154,8 @@ def compare(
         clinic = _Entry("none", "linear", Clinic(seed=seed), "clinic")
         results += _run(trial, blank_bags(len(positions)), {"none": None}, [clinic], ranks, False)
     trial.bootstrap.warn_if_few()
+    for result in results:
+        result.row["unusable"] = len(labels) - len(labelled.positions)
     return rank_rows(results, trial, [source.names[i] for i in labelled.positions])
 
 

@@ -16,7 +16,7 @@ Specs = dict[str, list[str] | None]  # the feature sources of each spec, or None
 
 
 def plan_extractions(
-    source: Source, features: Sequence[str] | None, stages: Stages
+    source: Source, features: Sequence[str] | None, stages: Stages, positions: Sequence[int]
 ) -> list[tuple[Any, Specs]]:
     """The extractors that the specs need, each with the specs that it serves. Bags need none."""
     if not source.has_pixels:
@@ -35,7 +35,8 @@ def plan_extractions(
     extractions = []
     for specs in by_cut.values():
         wanted = dict.fromkeys(part for spec in specs for part in expand(spec))
-        extractor = stages._replace(features=[parts[part].sources[0] for part in wanted]).build()
+        own = stages._replace(features=[parts[part].sources[0] for part in wanted])
+        extractor = source.new_extractor(own, positions)
         name_of = dict(zip(wanted, extractor.feature_names))
         extractions.append((extractor, {spec: [name_of[part] for part in expand(spec)] for spec in specs}))
     return extractions  # type: ignore[return-value]

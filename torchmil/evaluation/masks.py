@@ -10,6 +10,7 @@ from torchmil.annotation import Annotation
 from torchmil.bags.layouts import nearest_indices
 from torchmil.errors import InputError
 from torchmil.io.labels.marks import term_key
+from torchmil.localization.mask_folder import UNLABELLED
 from torchmil.localization.slide_maps import SlideMap
 from torchmil.segmentation.base import bounded_size
 
@@ -22,18 +23,19 @@ class MaskScorer:
     Purity: for each true (image, term) pair, the share of the top-scoring region's pixels that truly
     are that term, averaged. Unlabelled pixels count as wrong.
 
-    Pixel accuracy, IoU and Dice compare the annotation's `mask` with the true one, over the labelled pixels
-    of all images together.
+    Pixel accuracy, IoU and Dice compare the annotation's `mask` with the true one, over the pixels of all
+    images together, apart from those that are declared unlabelled.
 
     Args:
         terms: the model's terms.
-        values: mask value -> term. Other values are unlabelled.
+        values: mask value -> term. Any other value is no term, unless it is listed here as "unlabelled".
     """
 
     def __init__(self, terms: Sequence[str], values: Mapping[int, str]) -> None:
         self.terms = list(terms)
-        column = {term_key(term): t for t, term in enumerate(terms)}
-        # After the model's terms come two more columns: terms that it lacks, and unlabelled pixels.
+        # After the model's terms come two more columns: none of them, and unlabelled pixels.
+        column = dict.fromkeys(UNLABELLED, len(terms) + 1)
+        column |= {term_key(term): t for t, term in enumerate(terms)}
         self._columns = {value: column.get(term_key(term), len(terms)) for value, term in values.items()}
         self._outlined = np.isin(np.arange(len(terms)), list(self._columns.values()))
         if not self._outlined.any():
@@ -53,7 +55,7 @@ class MaskScorer:
         found, mask, predicted = _aligned(annotation, mask)
         width = len(self.terms) + 2
         values, inverse = np.unique(mask, return_inverse=True)
-        shown = [self._columns.get(value, width - 1) for value in values.tolist()]
+        shown = [self._columns.get(value, len(self.terms)) for value in values.tolist()]
         columns = np.array(shown)[inverse.reshape(mask.shape)]
         true = np.isin(np.arange(len(self.terms)), shown) if truth is None else np.asarray(truth) == 1
         scored = np.flatnonzero(true & self._outlined)
@@ -69,7 +71,7 @@ class MaskScorer:
         """The keys are top_region_purity, pixel_accuracy, and per_term for the purity of each."""
         return {
             "top_region_purity": _share(self._purity.sum(), self._pairs.sum()),
-            "pixel_accuracy": _share(self._confusion.diagonal()[:-1].sum(), self._confusion.sum()),
+            "pixel_accuracy": _share(self._confusion.trace(), self._confusion.sum()),
             "per_term": {
                 t: _share(total, pairs) for t, total, pairs in zip(self.terms, self._purity, self._pairs)
             },

@@ -65,7 +65,25 @@ def _by_name(source: Source, labelled: Labelled, named: list[NamedSplit]) -> lis
             raise InputError(f"{each.where}: has {shared} both in training and among those to score")
         splits.append(Split(each.where, train, test))
     _warn_of_gaps(labelled, splits, [name for name in names if not rows_of[name]])
-    return splits
+    return splits if labelled.groups is None else _with_whole_groups(splits, labelled.groups)
+
+
+def _with_whole_groups(splits: list[Split], groups: np.ndarray) -> list[Split]:
+    """The same folds, without training on a group or patient that the fold scores."""
+    whole = [
+        each._replace(train=each.train[~np.isin(groups[each.train], groups[each.test])]) for each in splits
+    ]
+    for split in whole:
+        if not len(split.train):
+            raise InputError(f"{split.name}: all its training groups or patients are among those to score")
+    shared = {name for split in splits for name in np.intersect1d(groups[split.train], groups[split.test])}
+    if shared:
+        warnings.warn(
+            f"--splits has {len(shared)} groups or patients on both sides of a fold, such as "
+            f"{listing(sorted(shared), 3)}; that fold scores them, and does not train on them",
+            stacklevel=2,
+        )
+    return whole
 
 
 def _rows_of(names: list[str], source: Source, labelled: Labelled) -> dict[str, list[int]]:
@@ -91,12 +109,3 @@ def _warn_of_gaps(labelled: Labelled, splits: list[Split], absent: list[str]) ->
     if len(unused := np.setdiff1d(np.arange(len(labelled.positions)), used)):
         names = listing((labelled.labels.images[row] for row in unused), 2)
         warnings.warn(f"--splits leaves out {len(unused)} of the labelled inputs: {names}", stacklevel=2)
-    if (groups := labelled.groups) is None:
-        return
-    shared = {name for split in splits for name in np.intersect1d(groups[split.train], groups[split.test])}
-    if shared:
-        warnings.warn(
-            f"--splits has {len(shared)} groups on both sides of a fold, which flatters the model: "
-            f"{listing(sorted(shared), 3)}",
-            stacklevel=2,
-        )

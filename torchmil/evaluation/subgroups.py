@@ -7,9 +7,9 @@ import numpy as np
 from torchmil.errors import InputError
 from torchmil.evaluation.bootstrap import FEWEST_UNITS, Bootstrap
 from torchmil.io.labels import Labels, term_key
-from torchmil.io.labels.numbers import is_gap
+from torchmil.io.missing import missing_cells
 from torchmil.measures.scores import as_scores
-from torchmil.measures.weighted import Answers, Measures
+from torchmil.measures.weighted import Answers, Measures, is_called
 from torchmil.runtime.arrays import to_numpy
 from torchmil.tasks import Task
 
@@ -19,7 +19,8 @@ def subgroup_values(by: Any, count: int) -> np.ndarray:
     values = to_numpy(by).astype(str)
     if values.shape != (count,):
         raise InputError(f"by must have one entry for each of the {count} images, got shape {values.shape}")
-    spellings = {term_key(value): "unknown" if is_gap(value) else value for value in values[::-1].tolist()}
+    missing = missing_cells(values.tolist())
+    spellings = {term_key(value): "unknown" if value in missing else value for value in values[::-1].tolist()}
     return np.array([spellings[term_key(value)] for value in values.tolist()])
 
 
@@ -49,4 +50,5 @@ def score_subgroups(task: Task, answers: Answers, by: np.ndarray, whole: Bootstr
         bootstrap = Bootstrap(len(rows), whole.unit_of[rows], whole.resamples, whole.seed)
         intervals = bootstrap.intervals(measure) if bootstrap.units >= FEWEST_UNITS else dict.fromkeys(scores)
         found[name] = {"images": int((~np.isnan(part.truth)).any(1).sum()), **scores, "intervals": intervals}
+        found[name]["no_call"] = int((~is_called(part.confidence)).sum())
     return found

@@ -14,7 +14,9 @@ from torchmil.annotator.predicting import Predictor
 from torchmil.decisions.suggestion import most_useful
 from torchmil.drawing.captions import answer_text
 from torchmil.errors import InputError, OnError, check_count, reraise
+from torchmil.io.missing import NO_CALL
 from torchmil.learners.core.base import Learner
+from torchmil.measures.weighted import is_called
 
 
 class Suggestion(NamedTuple):
@@ -68,7 +70,7 @@ def suggest(
     for batch in source.stream(range(len(source)), on_error or reraise, "scoring"):
         predictor.check(source, batch)
         positions += batch.positions
-        parts.append(predictor.confidences(batch.bags, batch.positions))
+        parts.append(predictor.confidences_of(batch))
         looks.append(predictor.looks(batch.bags))
         seen += predictor.seen_in_training(batch).tolist()
     done = np.logical_or(seen, np.isin(positions, list(labelled)))
@@ -76,7 +78,7 @@ def suggest(
         return []
     confidences = np.concatenate(parts)[free]
     vectors = torch.cat(looks)
-    doubt = predictor.task.uncertainty(torch.from_numpy(confidences))
+    doubt = predictor.task.uncertainty(torch.from_numpy(confidences)).nan_to_num(1)  # no call
     rows = most_useful(doubt, vectors[free], count, vectors[np.flatnonzero(done)])
     return [
         Suggestion(positions[free[row]], source.names[positions[free[row]]], float(doubt[row]), terms)
@@ -89,4 +91,5 @@ def _as_words(predictor: Predictor, confidences: np.ndarray) -> list[list[str]]:
     if columns := predictor.answer_columns(confidences):
         return [[answer_text(dict(zip(columns, row)))] for row in zip(*columns.values())]
     model = predictor.model
-    return [list(compress(model.terms, marks)) for marks in decide(model, confidences)]
+    terms = [list(compress(model.terms, marks)) for marks in decide(model, confidences)]
+    return [each if called else [NO_CALL] for each, called in zip(terms, is_called(confidences))]

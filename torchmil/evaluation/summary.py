@@ -11,7 +11,7 @@ from torchmil.evaluation.bootstrap import RESAMPLES, Bootstrap
 from torchmil.evaluation.sensitivity import sensitivities
 from torchmil.evaluation.subgroups import score_subgroups, subgroup_values
 from torchmil.measures.scores import as_decisions, as_matrices, as_scores
-from torchmil.measures.weighted import Answers, Measures, set_measures, top_k_measures
+from torchmil.measures.weighted import Answers, Measures, is_called, set_measures, top_k_measures
 from torchmil.runtime.arrays import to_numpy
 from torchmil.tasks import OFFERED, Ordinal, Outcome, Task, as_outcome
 
@@ -24,7 +24,7 @@ def summarize(
     *,
     task: str | Task = "terms",
     top_k: int | None = None,
-    sets: Sequence[Sequence[str]] | None = None,
+    sets: Sequence[Sequence[str] | None] | None = None,
     groups: Any = None,
     resamples: int = RESAMPLES,
     seed: int = 0,
@@ -34,7 +34,7 @@ def summarize(
 
     Args:
         truth: ``(images, terms)`` of 1, 0 and NaN for unknown.
-        confidence: ``(images, terms)`` in 0..1.
+        confidence: ``(images, terms)`` in 0..1, with a row of NaN for no call.
         terms: the names of the columns.
         predicted: ``(images, terms)`` decisions, as ``Annotator.decide`` gives them. By default they are
             the ``top_k`` most confident terms, or the most confident class, or the terms that reach 0.5.
@@ -101,7 +101,8 @@ def further_scores(
 ) -> dict[str, Any]:
     """The scores that ``compare`` takes over all its folds together."""
     return {
-        **task.pooled_scores(answers, terms),
+        **task.pooled_scores(answers, terms, bootstrap.unit_of),
+        "no_call": int((~is_called(answers.confidence)).sum()),
         "per_term": {} if task.is_outcome else sensitivities(answers, terms, bootstrap),
         **({} if by is None else {"by": score_subgroups(task, answers, by, bootstrap)}),
     }
@@ -126,12 +127,14 @@ def _term_answers(
 def _outcome_answers(task: Outcome, truth: Any, confidence: Any, predicted: Any) -> Answers:
     grades = None if task.classes is None else task.classes.tolist()
     labels = as_outcome(truth, task.name, grades)
-    if grades is not None and predicted is None and np.isin(to_numpy(confidence), grades).all():
+    given = to_numpy(confidence).ravel().tolist()
+    called = [value for value in given if value is not None and value == value]
+    if grades is not None and predicted is None and set(called) <= set(grades):
         confidence = task.read(confidence, grades).matrix
     values = to_numpy(confidence).astype(np.float64)
-    if values.shape not in ((len(labels),), (len(labels), 1)) or not np.isfinite(values).all():
+    if values.shape not in ((len(labels),), (len(labels), 1)) or np.isinf(values).any():
         raise InputError(
-            f"need one finite prediction for each of the {len(labels)} images, got {values.shape}"
+            f"need one prediction, or NaN, for each of the {len(labels)} images, got {values.shape}"
         )
     values = values.reshape(-1, 1)
     verdicts = task.default_verdicts(values) if predicted is None else to_numpy(predicted)
@@ -142,7 +145,9 @@ def _outcome_answers(task: Outcome, truth: Any, confidence: Any, predicted: Any)
     )
 
 
-def _members(sets: Sequence[Sequence[str]], terms: Sequence[str], images: int) -> np.ndarray:
+def _members(given: Sequence[Sequence[str] | None], terms: Sequence[str], images: int) -> np.ndarray:
+    """An image with no call has no set, and so holds none of its terms."""
+    sets = [chosen or () for chosen in given]
     if len(sets) != images or not all(set(chosen) <= set(terms) for chosen in sets):
         raise InputError(f"sets must have a list of some of the terms for each of the {images} images")
     return np.array([[term in chosen for term in terms] for chosen in map(set, sets)], dtype=bool)

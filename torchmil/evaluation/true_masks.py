@@ -38,12 +38,16 @@ class TrueMasks:
         named = set(map(term_key, self._folder.values.values()))
         any_term = any(map(has_shapes, self._files.values()))
         self.values = {t: term for t, term in enumerate(terms) if any_term or term_key(term) in named}
-        self.values |= {len(terms): "\0none", len(terms) + 1: "\0other"}
+        self.values[self._folder.unlabelled] = "unlabelled"
 
     def read(self, annotation: Annotation) -> np.ndarray:
         """The values for one input, as a picture of its whole image or slide."""
+        marked = self._marked(annotation)
+        return np.where(marked < 0, self._folder.unmarked, marked)
+
+    def _marked(self, annotation: Annotation) -> np.ndarray:
         slide = annotation.slide_map
-        drawn = self._folder.read(self._files[annotation.name])
+        drawn = self._folder.read(self._files[annotation.name], 0 if slide is None else slide.tiles.plane)
         if slide is not None:
             slide.geometry.require_pixels(annotation.name, "masks")
             drawn = drawn.on(slide.geometry)

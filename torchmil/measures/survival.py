@@ -30,8 +30,13 @@ def concordance(time: np.ndarray, event: np.ndarray, risk: np.ndarray, weights: 
     return ratio(right, pairs)
 
 
-def risk_groups(time: np.ndarray, event: np.ndarray, is_high: np.ndarray) -> dict[str, Any]:
-    """The Kaplan-Meier curves of the low and the high risks, and the log-rank test between them."""
+def risk_groups(
+    time: np.ndarray, event: np.ndarray, is_high: np.ndarray, units: np.ndarray
+) -> dict[str, Any]:
+    """The Kaplan-Meier curves of the low and the high risks, and the log-rank test between them.
+
+    Rows of the same one of the ``units``, such as a patient's slides, are not taken as independent.
+    """
     from scipy import stats
 
     members = {name: rows for name, rows in (("low", ~is_high), ("high", is_high)) if rows.any()}
@@ -42,7 +47,22 @@ def risk_groups(time: np.ndarray, event: np.ndarray, is_high: np.ndarray) -> dic
     curves = {name: _curve(samples[name], time[rows], event[rows]) for name, rows in members.items()}
     with np.errstate(invalid="ignore", divide="ignore"):
         p = stats.logrank(*samples.values()).pvalue if len(samples) == 2 and event.any() else np.nan
+        if not np.isnan(p) and len(np.unique(units)) < len(units):
+            p = max(p, _clustered_log_rank(time, event, is_high, units))
     return {"risk_groups": curves, "log_rank_p": None if np.isnan(p) else float(p)}
+
+
+def _clustered_log_rank(time: np.ndarray, event: np.ndarray, is_high: np.ndarray, units: np.ndarray) -> float:
+    """The p-value with Lin and Wei's robust variance, from each unit's sum of score residuals."""
+    from scipy import stats
+
+    moments, deaths = np.unique(time[event == 1], return_counts=True)
+    at_risk = time[:, None] >= moments
+    dying = (time[:, None] == moments) & (event[:, None] == 1)
+    excess = is_high[:, None] - is_high.astype(float) @ at_risk / at_risk.sum(0)
+    residuals = (excess * (dying - at_risk * deaths / at_risk.sum(0))).sum(1)
+    by_unit = np.bincount(units, residuals)
+    return float(stats.chi2.sf(by_unit.sum() ** 2 / (by_unit @ by_unit), 1))
 
 
 def _curve(sample: Any, time: np.ndarray, event: np.ndarray) -> dict[str, Any]:

@@ -14,7 +14,11 @@ BINS = 10
 
 
 class Answers(NamedTuple):
-    """``(images, terms)`` matrices: the truth as 1, 0 and NaN, the confidences, and boolean decisions."""
+    """``(images, terms)`` matrices: the truth as 1, 0 and NaN, the confidences, and boolean decisions.
+
+    An image that got no call has NaN as its confidences. It is a miss for the measures of decisions, and is
+    left out of those of confidences and of outcomes.
+    """
 
     truth: np.ndarray
     confidence: np.ndarray
@@ -22,6 +26,16 @@ class Answers(NamedTuple):
 
     def select(self, rows: np.ndarray) -> "Answers":
         return Answers(*(matrix[rows] for matrix in self))
+
+    @property
+    def comparable(self) -> np.ndarray:
+        """``(images,)`` booleans: those that have a whole label and a call."""
+        return ~np.isnan(self.truth).any(1) & is_called(self.confidence)
+
+
+def is_called(confidence: np.ndarray) -> np.ndarray:
+    """``(images,)`` booleans: the rows that are not wholly NaN, which stands for no call."""
+    return ~np.asarray(np.isnan(confidence).all(1))
 
 
 def ratio(above: np.ndarray, below: np.ndarray, otherwise: float = np.nan) -> np.ndarray:
@@ -54,8 +68,8 @@ def _ranking(truth: np.ndarray, confidence: np.ndarray, weights: np.ndarray) -> 
 
     Both change only at the confidences of the positive images, so the negative ones are summed between those.
     """
-    positive = np.flatnonzero(truth == 1)
-    negative = np.flatnonzero(truth == 0)
+    positive = np.flatnonzero((truth == 1) & ~np.isnan(confidence))
+    negative = np.flatnonzero((truth == 0) & ~np.isnan(confidence))
     rank = -confidence
     steps, step_of = np.unique(rank[positive], return_inverse=True)
     hits = totals(step_of, positive, len(steps), weights)
@@ -76,7 +90,7 @@ def _ranking(truth: np.ndarray, confidence: np.ndarray, weights: np.ndarray) -> 
 def _counts(answers: Answers, weights: np.ndarray) -> list[np.ndarray]:
     """``(terms, resamples)`` each: the positives, the known images that were given the term, and the hits."""
     true = answers.truth == 1
-    claimed = answers.predicted & ~np.isnan(answers.truth)
+    claimed = answers.predicted & ~np.isnan(answers.truth + answers.confidence)
     return [marks.T.astype(np.float64) @ weights for marks in (true, claimed, true & claimed)]
 
 
@@ -104,13 +118,15 @@ def term_means(per_term: Measures) -> Measures:
 def error_measures(answers: Answers, weights: np.ndarray) -> Measures:
     """The measures that pool all known labels."""
     truth, confidence, predicted = answers
-    known = ~np.isnan(truth)
+    labelled = ~np.isnan(truth)
+    known = labelled & ~np.isnan(confidence)
     labels = known.sum(1) @ weights
+    wrong = labelled & ~(known & (predicted == truth))
     gap = np.where(known, confidence - truth, 0)
     by_bin = np.zeros((len(truth), BINS))
     np.add.at(by_bin, (np.arange(len(truth))[:, None], confidence_bins(np.where(known, confidence, 0))), gap)
     return {
-        "hamming_loss": ratio((known & (predicted != truth)).sum(1) @ weights, labels),
+        "hamming_loss": ratio(wrong.sum(1) @ weights, labelled.sum(1) @ weights),
         "calibration_error": ratio(np.abs(by_bin.T @ weights).sum(0), labels),
         "brier": ratio((gap**2).sum(1) @ weights, labels),
     }
@@ -125,7 +141,7 @@ def class_measures(truth: np.ndarray, confidence: np.ndarray, weights: np.ndarra
     """The accuracy and the balanced accuracy of the most confident class."""
     true = true_classes(truth)
     having = np.flatnonzero(true >= 0)
-    right = np.flatnonzero(true == confidence.argmax(1))
+    right = np.flatnonzero((true == confidence.argmax(1)) & is_called(confidence))
     images, hits = (totals(true[rows], rows, truth.shape[1], weights) for rows in (having, right))
     return {
         "accuracy": ratio(hits.sum(0), images.sum(0)),

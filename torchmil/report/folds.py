@@ -8,6 +8,7 @@ import numpy as np
 
 from torchmil.evaluation.ranking import Comparison
 from torchmil.io.atomic import PathLike
+from torchmil.io.missing import NO_CALL
 from torchmil.report.writers import ScoreTable, as_cell, as_list, as_text, text_file
 
 
@@ -47,12 +48,13 @@ def write_folds(comparison: Comparison, path: PathLike) -> None:
 
 
 def _numbers(*values: float) -> list[str]:
-    return ["" if np.isnan(value) else f"{value:.9g}" for value in values]
+    return [as_cell(value, 9) for value in values]
 
 
 def _term_cells(comparison: Comparison, truth: Any, confidence: Any, predicted: Any) -> list[str]:
-    lists = (list(compress(comparison.terms, marks)) for marks in (truth == 1, np.isnan(truth), predicted))
-    return [*map(as_list, lists), *_numbers(*confidence)]
+    marks = (truth == 1, np.isnan(truth), predicted)
+    true, unknown, given = (as_list(list(compress(comparison.terms, each))) for each in marks)
+    return [true, unknown, NO_CALL if np.isnan(confidence).all() else given, *_numbers(*confidence)]
 
 
 def _number_cells(comparison: Comparison, truth: Any, confidence: Any, predicted: Any) -> list[str]:
@@ -60,12 +62,14 @@ def _number_cells(comparison: Comparison, truth: Any, confidence: Any, predicted
 
 
 def _grade_cells(comparison: Comparison, truth: Any, confidence: Any, predicted: Any) -> list[str]:
+    predicted = np.where(np.isnan(confidence), np.nan, predicted)
     grades = ["" if np.isnan(i) else as_cell(comparison.grades[int(i)]) for i in (*truth, *predicted)]
     return [*grades, *_numbers(*confidence)]
 
 
 def _survival_cells(comparison: Comparison, truth: Any, confidence: Any, predicted: Any) -> list[str]:
-    return [*_numbers(*truth, *confidence), "high" if predicted[0] else "low"]
+    group = "" if np.isnan(confidence[0]) else "high" if predicted[0] else "low"
+    return [*_numbers(*truth, *confidence), group]
 
 
 _OUTCOME_COLUMNS = {

@@ -28,6 +28,7 @@ from torchmil.report.page.destinations import (
     size_text,
 )
 from torchmil.report.page.entries import Entry, entry_of, mapped_terms, truth_row
+from torchmil.report.page.names import short_names, without_folders
 from torchmil.report.page.pictures import Kept, Spool
 from torchmil.report.page.pyramid import SIDE, Pyramid
 from torchmil.report.page.results import Scores, results
@@ -145,8 +146,8 @@ class Report:
         model = model_of(self.annotator)
         items = []
         with progress_bar(len(self._items), "writing the report", self.annotator.progress, "file") as bar:
-            for item in self._items:
-                items.append(item | {"pyramid": _zoomable(item.get("pyramid"), destination)})
+            for item, name in zip(self._items, short_names([item["name"] for item in self._items])):
+                items.append(item | {"name": name, "pyramid": _zoomable(item.get("pyramid"), destination)})
                 bar.update()
         return {
             "terms": model.terms,
@@ -182,9 +183,9 @@ class Report:
         columns: Sequence[np.ndarray] = [np.stack(column) for column in zip(*self._labelled)]
         return {
             "title": self.title,
-            "about": self.about | self._facts(),
+            "about": {name: without_folders(str(fact)) for name, fact in self.about.items()} | self._facts(),
             "version": __version__,
-            "notes": list(dict.fromkeys(self.notes)),
+            "notes": list(dict.fromkeys(map(without_folders, self.notes))),
             "headings": HEADINGS,
             "results": results(model, columns[0], columns[1], columns[2], scores) if columns else None,
             "curves": history and data_address(encode(training_curves(history), "PNG"), "png"),

@@ -1,9 +1,9 @@
 """The files that are written for each input: its overlay, its mask and its outlines."""
 
+import io
 import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from itertools import count
 from pathlib import Path
 
 from torchmil.annotation import Annotation, overlay
@@ -12,9 +12,9 @@ from torchmil.errors import InputError
 from torchmil.io.atomic import write_bytes
 from torchmil.io.images.masks import VALUES_FILE, encode_mask
 from torchmil.io.images.pixels import encode
-from torchmil.localization.mask_folder import is_own_export
+from torchmil.io.own_files import back_up, check_own, is_foreign, write_own
 from torchmil.report.file_names import overlay_names
-from torchmil.report.writers import ScoreTable, as_text, text_file
+from torchmil.report.writers import ScoreTable, as_text
 from torchmil.sources import Source
 
 _SUFFIXES = {"overlays": ".png", "masks": ".png", "outlines": ".geojson"}
@@ -26,9 +26,14 @@ class ImageFiles:
     Args:
         folders: for "overlays", "masks" and "outlines", a folder or None.
         side: the longer side of overlays, or None for each image's own size.
+
+    Attributes:
+        paths: all the files that it will write.
     """
 
-    def __init__(self, source: Source, folders: Mapping[str, Path | None], side: int | None) -> None:
+    def __init__(
+        self, source: Source, folders: Mapping[str, Path | None], side: int | None, terms: Sequence[str]
+    ) -> None:
         self._folders = {kind: folder for kind, folder in folders.items() if folder}
         self._side = side
         self._paths: dict[str, dict[str, Path]] = {}
@@ -46,6 +51,18 @@ class ImageFiles:
                     "choose another folder"
                 )
             taken |= mine
+        self.paths = [path for each in self._paths.values() for path in each.values()]
+        check_own(self.paths)
+        self._values = _values_table(terms)
+        self._values_file = self._folders["masks"] / VALUES_FILE if "masks" in self._folders else None
+        if self._values_file is not None:
+            self.paths.append(self._values_file)
+            if self._replaces_other_values() and any(map(is_foreign, self._folders["masks"].rglob("*.png"))):
+                check_own([self._values_file])  # it explains those masks
+
+    def _replaces_other_values(self) -> bool:
+        path = self._values_file
+        return path is not None and path.is_file() and path.read_bytes() != self._values
 
     def write(self, result: Annotation) -> list[InputError]:
         """Write one input's files, and return the errors of those that could not be."""
@@ -57,35 +74,26 @@ class ImageFiles:
         errors = []
         for kind, paths in self._paths.items():
             try:
-                content = contents[kind]()
-                if kind == "outlines":
-                    keep_corrections(paths[result.name])
-                write_bytes(paths[result.name], content)
+                write_own(paths[result.name], contents[kind]())
             except InputError as error:
                 errors.append(error)
         return errors
 
-    def write_values(self, terms: Sequence[str]) -> None:
+    def write_values(self) -> None:
         """Beside the masks goes the table of their values, so that ``evaluate`` can read them back."""
-        if "masks" in self._folders:
-            with text_file(self._folders["masks"] / VALUES_FILE) as file:
-                table = ScoreTable(file, ["value", "term"], ())
-                for value, term in enumerate(terms, 1):
-                    table.add([value, as_text(term)])
+        if (path := self._values_file) is None:
+            return
+        if self._replaces_other_values():
+            warnings.warn(f"{path}: named other terms, and is kept as {back_up(path).name}", stacklevel=2)
+        write_bytes(path, self._values)
 
 
-def keep_corrections(path: Path) -> None:
-    """Move outlines that somebody has edited out of the way of new ones."""
-    if not path.is_file() or is_own_export(path):
-        return
-    names = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
-    backup = next(name for name in names if not name.exists())
-    path.rename(backup)
-    warnings.warn(
-        f"{path}: was edited, so it is kept as {backup.name}; "
-        "write new outlines to another folder than your corrected ones",
-        stacklevel=2,
-    )
+def _values_table(terms: Sequence[str]) -> bytes:
+    text = io.StringIO()
+    table = ScoreTable(text, ["value", "term"], ())
+    for value, term in enumerate(terms, 1):
+        table.add([value, as_text(term)])
+    return text.getvalue().encode(errors="backslashreplace")
 
 
 def _mask(result: Annotation) -> bytes:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,10 +12,11 @@ from typing import Any, TextIO
 
 from torchmil.annotation import Annotation
 from torchmil.io.atomic import atomic_path
+from torchmil.io.missing import NO_CALL
 from torchmil.io.tables import header_key
 
 Writer = Callable[[Annotation], object]
-SetOf = Callable[[Annotation], list[str]]
+SetOf = Callable[[Annotation], list[str] | None]
 
 
 def as_text(cell: str) -> str:
@@ -86,9 +88,10 @@ def csv_writer(
 
     def write(result: Annotation) -> None:
         lists = [result.terms, set_of(result)] if set_of else [result.terms]
+        calls = [NO_CALL if result.unfamiliar else as_list(each or ()) for each in lists]
         figures = [result.scores, *([result.areas] if areas else []), *([result.areas_mm2] if mm2 else [])]
-        scores = (f"{each[term]:.6g}" if each else "" for each in figures for term in result.scores)
-        table.add([as_text(result.name), *map(as_list, lists), *scores])
+        scores = (as_cell(each and each[term], 6) for each in figures for term in result.scores)
+        table.add([as_text(result.name), *calls, *scores])
 
     return write
 
@@ -106,19 +109,23 @@ def answer_writer(file: TextIO, columns: Sequence[str], name: str, areas: bool, 
     return write
 
 
-def as_cell(value: Any) -> str:
-    """A number to seven digits, or text that stays text."""
-    return as_text(value) if isinstance(value, str) else f"{value:.7g}"
+def as_cell(value: Any, digits: int = 7) -> str:
+    """A number, or text that stays text. None and NaN are blank."""
+    if isinstance(value, str):
+        return as_text(value)
+    return "" if value is None or math.isnan(value) else f"{value:.{digits}g}"
 
 
 def jsonl_writer(
     file: TextIO, terms: Sequence[str], set_of: SetOf | None = None, areas: bool = False, mm2: bool = False
 ) -> Writer:
-    """One object per image, with each predicted term's best region, and every region's scores."""
+    """One object per image, with each predicted term's best region, and every region's scores.
+
+    An image with no call has null for all of those.
+    """
 
     def write(result: Annotation) -> None:
-        record = {
-            "image": result.name,
+        call = {
             **({"answer": result.answer} if result.answer else {}),
             "terms": result.terms,
             **({"set": set_of(result)} if set_of else {}),
@@ -126,14 +133,13 @@ def jsonl_writer(
             **({"areas": result.areas} if areas else {}),
             **({"areas_mm2": result.areas_mm2} if mm2 else {}),
             **({"not_outlined": result.not_outlined} if areas and result.not_outlined else {}),
-            **({"unfamiliar": True} if result.unfamiliar else {}),
             "top_regions": {term: result.top_region(term) for term in result.terms},
             "region_scores": result.region_scores.astype(float).round(5).tolist(),
         }
-        file.write(
-            json.dumps(record if result.coords is None else record | {"coords": result.coords.tolist()})
-            + "\n"
-        )
+        if result.unfamiliar:
+            call = dict.fromkeys(call) | {"unfamiliar": True}
+        coords = {} if result.coords is None else {"coords": result.coords.tolist()}
+        file.write(json.dumps({"image": result.name} | call | coords) + "\n")
 
     return write
 
@@ -145,6 +151,6 @@ def instance_writer(file: TextIO, terms: Sequence[str]) -> Writer:
     def write(result: Annotation) -> None:
         places = [["", ""]] * len(result.region_scores) if result.centres is None else result.centres.tolist()
         for i, (place, scores) in enumerate(zip(places, result.region_scores.tolist())):
-            table.add([as_text(result.name), i, *place, *(f"{score:.5g}" for score in scores)])
+            table.add([as_text(result.name), i, *place, *(as_cell(score, 5) for score in scores)])
 
     return write

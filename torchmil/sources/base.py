@@ -1,6 +1,7 @@
 """What every kind of input can do."""
 
 import copy
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +12,7 @@ from torchmil.extraction import Batch, Stages
 from torchmil.extraction.files import origin_of
 from torchmil.identity import Origin, common_origin
 from torchmil.io.bags.on_disk import Gathered
+from torchmil.io.images.scale import PixelScale
 from torchmil.io.labels import Labels
 from torchmil.released import InputsMethods
 from torchmil.runtime import MIB
@@ -75,9 +77,17 @@ class Source(InputsMethods):
         flag = "--slide-mpp" if folder is None else "--slide-folder"
         raise InputError(f"{self.where}: {flag} does not apply, since these are not feature files; omit it")
 
-    def new_extractor(self, stages: Stages) -> Any:
-        """The extractor for a new model of these inputs. None for plain bags."""
-        return stages.build() if self.has_pixels else None
+    def new_extractor(self, stages: Stages, positions: Sequence[int]) -> Any:
+        """The extractor for a new model of the inputs at some positions. None for plain bags."""
+        if not self.has_pixels:
+            return None
+        extractor = stages.build()
+        extractor.scale = self.pixel_scale(positions, extractor.size).told(stages.bits)
+        return extractor
+
+    def pixel_scale(self, positions: Sequence[int], size: int) -> PixelScale:
+        """The scale that suits some inputs that have pixels, if they are worked on at that size."""
+        raise NotImplementedError
 
     def through(self, extractor: Any, progress: Progress) -> Self:
         """The same inputs, ready to be read for a model that has this extractor, or none."""
@@ -116,7 +126,7 @@ class Source(InputsMethods):
         return self._origin
 
     def common_origin(self, positions: Sequence[int]) -> Origin:
-        """That of most of some inputs. A warning names the others."""
+        """That of most of some inputs. Others that do not agree with it are an error."""
         return common_origin({self.names[i]: self.origin(i) for i in positions})
 
     def read(self, positions: Sequence[int], on_error: OnError) -> Iterator[Batch]:
@@ -143,3 +153,15 @@ class Source(InputsMethods):
             kept += batch.positions
             parts.append(batch.bags)
         return Gathered(kept, Bags.cat(parts) if parts else Bags([]))
+
+
+def digest_of(files: Sequence[Path]) -> str:
+    """A hash of every byte of some files."""
+    digests = []
+    try:
+        for path in files:
+            with path.open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    except OSError:
+        return "unreadable"  # opening it will name the cause
+    return " ".join(digests)

@@ -26,7 +26,6 @@ class FeatureFiles(base.Source):
     """Files as CLAM, TRIDENT and STAMP write them, or plain matrices."""
 
     most_per_block = 1
-    _opening: dict[str, Any] = {}  # noqa: RUF012  # older pickles lack it
 
     def __init__(self, paths: list[Path], names: list[str], where: object) -> None:
         self.files = paths

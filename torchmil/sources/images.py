@@ -1,6 +1,6 @@
 """Images, whose instances are regions."""
 
-import hashlib
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
@@ -8,9 +8,11 @@ from typing import Any
 from torchmil.errors import OnError
 from torchmil.extraction import Batch
 from torchmil.extraction.streaming import stream, window_size
+from torchmil.io.images.reading import has_deep_pixels, read_header, read_peak
+from torchmil.io.images.scale import PixelScale
 from torchmil.runtime import spans
 from torchmil.slides.tiling import Tiling
-from torchmil.sources.base import Source
+from torchmil.sources.base import Source, digest_of
 from torchmil.sources.slides import Slides
 
 
@@ -31,6 +33,23 @@ class Images(Source):
     def tiled(self, tiling: Tiling | None) -> Source:
         return self if tiling is None else Slides(self, tiling)
 
+    def pixel_scale(self, positions: Sequence[int], size: int) -> PixelScale:
+        peaks = []
+        scales = []
+        for position in positions:
+            item = self.items[position]
+            image = item[0] if isinstance(item, tuple) and item else item  # it may be (image, label)
+            if isinstance(image, str | os.PathLike):
+                mpp, side, is_deep = read_header(image)
+                scales.append(mpp and mpp * max(1, side / size))
+            else:
+                is_deep = has_deep_pixels(image)
+                if not (is_deep or peaks or isinstance(self.items, list | tuple)):
+                    break  # each image of a Dataset may be costly, and they are of one kind
+            if is_deep:
+                peaks.append(read_peak(image, size) or 0)
+        return PixelScale.of(peaks, scales)
+
     def read(self, positions: Sequence[int], on_error: OnError) -> Iterator[Batch]:
         windows = [positions[span] for span in spans(len(positions), window_size(self.extractor))]
         return chain.from_iterable(self.read_blocks(windows, on_error))
@@ -40,11 +59,7 @@ class Images(Source):
 
     def digest(self, position: int) -> str:
         """A hash that changes when the image's file does."""
-        try:
-            with self.files[position].open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-        except OSError:
-            return "unreadable"  # decoding will name the cause
+        return digest_of([self.files[position]])
 
     def cost(self, position: int) -> int:
         """The time that extraction takes, beside the others. It is about the same for every image."""

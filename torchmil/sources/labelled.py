@@ -10,7 +10,6 @@ import numpy as np
 from torchmil.errors import InputError
 from torchmil.io.folders import match_names
 from torchmil.io.labels import Labels, read_labels
-from torchmil.sources.patient_ids import group_names
 from torchmil.tasks import as_outcome
 
 
@@ -36,7 +35,7 @@ def pair(names: list[str], named: bool, where: object, terms: Any, groups: Any, 
     """As `Source.pair`, for the inputs of those names."""
     labels = as_labels(terms, task)
     table = labels.path or "the labels"
-    groups = group_names(groups, len(labels), table)
+    groups = labels.groups(groups)
     if named and labels.named and labels.images != names:
         positions = match_names(labels.images, names, where, table)
         return Labelled(positions, labels, groups).select(np.argsort(positions))

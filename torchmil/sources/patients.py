@@ -15,12 +15,12 @@ from torchmil.identity import Origin
 from torchmil.io.bags.on_disk import Gathered
 from torchmil.io.folders import match_names
 from torchmil.io.labels import Labels
+from torchmil.io.labels.patients import check_ids
 from torchmil.runtime import spans
 from torchmil.runtime.progress import Progress
 from torchmil.slides.tiling import Tiling
 from torchmil.sources.base import Source
 from torchmil.sources.opening import as_source
-from torchmil.sources.patient_ids import check_ids
 
 
 class Patients(Source):
@@ -56,8 +56,8 @@ class Patients(Source):
     def through(self, extractor: Any, progress: Progress) -> "Patients":
         return Patients(self.parts.through(extractor, progress), self.names, self.members)
 
-    def new_extractor(self, stages: Stages) -> Any:
-        return self.parts.new_extractor(stages)
+    def new_extractor(self, stages: Stages, positions: Sequence[int]) -> Any:
+        return self.parts.new_extractor(stages, self._files(positions))
 
     def part_positions(self, position: int) -> list[int]:
         return self.members[position]

@@ -14,6 +14,7 @@ from torchmil.extraction.files import fingerprint, origin_of, read_extractor
 from torchmil.identity import differences
 from torchmil.io.bags.on_disk import Gathered, open_shards
 from torchmil.io.bags.shards import EXTRACTOR_FILE, ShardFolder
+from torchmil.io.images.scale import PixelScale
 from torchmil.io.slides.opening import open_slide
 from torchmil.runtime.progress import Progress
 from torchmil.sources import base
@@ -40,7 +41,7 @@ class Shards(base.Source):
     def has_places(self) -> bool:
         return True
 
-    def new_extractor(self, stages: Stages) -> Extractor:
+    def new_extractor(self, stages: Stages, positions: Sequence[int]) -> Extractor:
         """The stored one. Stages that were named must be the same."""
         stored = self.extractor
         asked = stages._replace(
@@ -50,21 +51,34 @@ class Shards(base.Source):
             tiling=stored.tiling and (stages.tiling or stored.tiling),
             stain=stages.stain or stored.stain,
         ).build()
-        if how := differences(origin_of(stored), origin_of(asked), exact=True):
+        asked.scale = stored.scale.told(stages.bits)
+        if how := differences(origin_of(stored), origin_of(asked), exact=True).harmful:
             raise InputError(f"{self.where}: extracted with {how} as you ask for; leave out {how.options}")
         return asked
 
     def through(self, extractor: Any, progress: Progress) -> Self:
         # Another release may describe the same extractor in other words, and so with another fingerprint.
         unlike = extractor is not None and fingerprint(extractor) != self.folder.fingerprint
-        if unlike and (how := differences(origin_of(self.extractor), origin_of(extractor), exact=True)):
+        if unlike and (
+            how := differences(origin_of(self.extractor), origin_of(extractor), exact=True).harmful
+        ):
             on_colour = "segmenter" in how.keys and getattr(extractor.segmenter, "affinity", None) == "colour"
             options = "--affinity colour" if on_colour else how.options
             raise InputError(
                 f"{self.where}: extracted with {how} as the model's training inputs were; give the pictures "
                 f"themselves, or extract them as those were ({options})"
             )
+        if extractor is not None:
+            self._check_scale(extractor.scale)
         return super().through(extractor, progress)
+
+    def _check_scale(self, scale: PixelScale) -> None:
+        for mpp in self.extractor.scale.mpp or ():
+            if (wanted := scale.nearest_mpp(mpp)) != mpp:
+                raise InputError(
+                    f"{self.where}: has images at {mpp:.3g} microns per pixel, and the model works at "
+                    f"{wanted:.3g}; give the pictures themselves, which are then resampled"
+                )
 
     def read(self, positions: Sequence[int], on_error: OnError) -> Iterator[Batch]:
         extracted = self._extracted(positions, on_error)
@@ -85,8 +99,9 @@ class Shards(base.Source):
         count = len(self.folder.names)
         for position in positions:
             if position >= count:
-                message = f"{self.where}: {self.names[position]!r} could not be read for extraction"
-                on_error(position, InputError(message))
+                name = self.names[position]
+                cause = self.folder.causes.get(name, "run torchmil extract again to see why")
+                on_error(position, InputError(f"{self.where}: {name!r} could not be extracted: {cause}"))
         return sorted(position for position in positions if position < count)
 
 

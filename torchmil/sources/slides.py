@@ -1,8 +1,8 @@
 """Whole slides, whose instances are tiles or fields."""
 
-import hashlib
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,15 +10,14 @@ from typing import Any
 
 from torchmil.errors import InputError, OnError, reporting
 from torchmil.extraction import Batch
+from torchmil.io.geojson import is_own_export
+from torchmil.io.images.reading import read_header
+from torchmil.io.images.scale import PixelScale
 from torchmil.io.slides.opening import open_slide, slide_files
-from torchmil.localization.mask_folder import is_own_export
 from torchmil.localization.tissue_outlines import find_tissue_outlines, outlined_tissue
 from torchmil.slides.slide import Slide
 from torchmil.slides.tiling import Tiling
-from torchmil.sources.base import Source
-
-_BLOCK = 2**16
-_BLOCKS = 128
+from torchmil.sources.base import Source, digest_of
 
 
 class Slides(Source):
@@ -52,7 +51,18 @@ class Slides(Source):
     def _extract(self, position: int) -> Batch:
         with self.open(position) as slide:
             bag, view = self.extractor.extract_slide(slide, self.tiling, self.progress)
+        if slide.peak is not None:  # so that it is read on the same scale again
+            opening = view.layout.opening | {"bits": self.extractor.scale.bits}
+            view = view._replace(layout=replace(view.layout, opening=opening))
         return Batch([position], bag, [view])
+
+    def pixel_scale(self, positions: Sequence[int], size: int) -> PixelScale:
+        peaks = []
+        for position in positions:
+            if isinstance(self.items[position], str | os.PathLike) and read_header(self.items[position])[2]:
+                with suppress(InputError), self.open(position) as slide:
+                    peaks.append(slide.peak or 0)
+        return PixelScale.of(peaks, [])
 
     def open(self, position: int) -> Slide:
         """One slide, as the tiling says to read it."""
@@ -61,9 +71,10 @@ class Slides(Source):
             raise InputError(
                 f"input {position}: a tiling needs the paths of slides, got {type(path).__name__}"
             )
-        slide = open_slide(path, self.tiling.slide_mpp, **self.tiling.opening)
+        bits = None if self.extractor is None else self.extractor.scale.bits
+        slide = open_slide(path, self.tiling.slide_mpp, **self.tiling.opening, bits=bits)
         if file := self.tissue_file(position):
-            slide.mend_tissue = partial(outlined_tissue, file, slide.geometry)
+            slide.mend_tissue = partial(outlined_tissue, file, slide.geometry, self.tiling.plane or 0)
         return slide
 
     def tissue_file(self, position: int) -> Path | None:
@@ -74,30 +85,14 @@ class Slides(Source):
     def digest(self, position: int) -> str:
         """A hash that changes when the slide does, or anything that is said of its file."""
         tiling = self.tiling
-        parts = [_sampled_digest(slide_files(Path(self.files[position]))), str(tiling.slide_mpp)]
+        parts = [digest_of(slide_files(Path(self.files[position]))), str(tiling.slide_mpp)]
         if tiling.scene is not None or tiling.plane is not None:
             parts.append(f"scene {tiling.scene} plane {tiling.plane}")
         if file := self.tissue_file(position):
-            parts.append(_sampled_digest([file]))
+            parts.append(digest_of([file]))
         return " ".join(parts)
 
     def cost(self, position: int) -> int:
         """The time that extraction takes. It follows the file's size, since glass compresses to little."""
         parts = slide_files(Path(self.files[position]))
         return 1 + sum(part.stat().st_size for part in parts if part.is_file())
-
-
-def _sampled_digest(files: list[Path]) -> str:
-    """A hash of each file's length and of 8 MB spread over it, so that resuming reads little."""
-    digest = hashlib.sha256()
-    try:
-        for path in files:
-            length = path.stat().st_size
-            digest.update(str(length).encode())
-            with path.open("rb") as file:
-                for start in [*range(0, length, max(_BLOCK, length // _BLOCKS)), max(0, length - _BLOCK)]:
-                    file.seek(start)
-                    digest.update(file.read(_BLOCK))
-    except OSError:
-        return "unreadable"  # opening it will name the cause
-    return digest.hexdigest()

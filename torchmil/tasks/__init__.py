@@ -15,7 +15,18 @@ from torchmil.tasks.regression import Regression
 from torchmil.tasks.survival import Survival
 from torchmil.tasks.terms import Terms
 
-__all__ = ["OFFERED", "OUTCOMES", "TASKS", "Ordinal", "Outcome", "Scale", "Survival", "Task", "Terms"]
+__all__ = [
+    "OFFERED",
+    "OUTCOMES",
+    "TASKS",
+    "Classes",
+    "Ordinal",
+    "Outcome",
+    "Scale",
+    "Survival",
+    "Task",
+    "Terms",
+]
 
 OUTCOMES: dict[str, type[Outcome]] = {task.name: task for task in (Regression, Ordinal, Survival)}
 # Those that a user may name. "auto" takes the last one that suits the labels.

@@ -160,10 +160,6 @@ class Task(ABC):
         """As `decide`, for the sets that conformal prediction has found this cut for."""
 
     @abstractmethod
-    def discount(self, confidences: np.ndarray, unfamiliar: np.ndarray) -> np.ndarray:
-        """The confidences, given ``(B,)`` booleans for the bags that are unlike any in training."""
-
-    @abstractmethod
     def pool(self, fields: np.ndarray) -> np.ndarray:
         """A slide's ``(T,)`` confidences, from the ``(N, T)`` of its fields."""
 
@@ -195,8 +191,11 @@ class Task(ABC):
     def measures(self, answers: Answers, weights: np.ndarray) -> Measures:
         """The overall `scores`, for each weighting of the bags."""
 
-    def pooled_scores(self, answers: Answers, terms: Sequence[str]) -> dict[str, Any]:
-        """Further scores, which ``compare`` takes over all its folds together instead of averaging."""
+    def pooled_scores(self, answers: Answers, terms: Sequence[str], units: np.ndarray) -> dict[str, Any]:
+        """Further scores, which ``compare`` takes over all its folds together instead of averaging.
+
+        ``units`` numbers each bag's patient or group.
+        """
         return {}
 
     def pooled_measures(self, answers: Answers, weights: np.ndarray) -> Measures:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchmil.errors import InputError
 from torchmil.measures.scores import score_classes
-from torchmil.measures.weighted import Answers, Measures, class_measures
+from torchmil.measures.weighted import Answers, Measures, class_measures, is_called
 from torchmil.tasks.base import Task
 from torchmil.tasks.terms import Terms
 
@@ -59,10 +59,6 @@ class OneVersusRest(Terms):
         """A bag has some class, so an empty set could only be wrong."""
         return confidences >= np.minimum(np.float32(cut), confidences.max(1, keepdims=True))
 
-    def discount(self, confidences: np.ndarray, unfamiliar: np.ndarray) -> np.ndarray:
-        """Even an unfamiliar bag has some class."""
-        return confidences
-
     def pool(self, fields: np.ndarray) -> np.ndarray:
         """A slide's class goes by all its fields."""
         return fields.mean(0)
@@ -74,9 +70,10 @@ class OneVersusRest(Terms):
         """The accuracy on the bags whose class is known."""
         known = (y == 1).any(1) | (y == 0).all(1)
         right = y[np.arange(len(y)), probabilities.argmax(1)] == 1
+        right &= is_called(probabilities)
         return float(right[known].mean()) if known.any() else float("nan")
 
-    def pooled_scores(self, answers: Answers, terms: Sequence[str]) -> dict[str, Any]:
+    def pooled_scores(self, answers: Answers, terms: Sequence[str], units: np.ndarray) -> dict[str, Any]:
         """These are pooled, because a fold of a few patients may lack a class."""
         return score_classes(answers.truth, answers.confidence, terms)
 

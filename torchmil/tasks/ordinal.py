@@ -141,8 +141,8 @@ class Ordinal(Outcome):
             "mae": weighted_mean(np.abs(chosen - truth), weights),
         } | (interval_measures(truth, ends, weights) if ends.shape[1] else {})
 
-    def pooled_scores(self, answers: Answers, terms: Sequence[str]) -> dict[str, Any]:
-        known = answers.select(~np.isnan(answers.truth[:, 0]))
+    def pooled_scores(self, answers: Answers, terms: Sequence[str], units: np.ndarray) -> dict[str, Any]:
+        known = answers.select(answers.comparable)
         confusion = np.zeros((len(self.grades),) * 2, dtype=np.int64)
         np.add.at(confusion, (known.truth[:, 0].astype(int), known.predicted[:, 0].astype(int)), 1)
         return {"classes": self.grades, "confusion_matrix": confusion.tolist()}

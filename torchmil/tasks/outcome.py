@@ -191,9 +191,6 @@ class Outcome(Task):
     def sets(self, confidences: np.ndarray, cut: float) -> NoReturn:
         raise InputError(f"sets hold terms or classes, and do not apply to {self.name}")
 
-    def discount(self, confidences: np.ndarray, unfamiliar: np.ndarray) -> np.ndarray:
-        return confidences
-
     def pool(self, fields: np.ndarray) -> np.ndarray:
         return fields.mean(0)
 
@@ -216,11 +213,10 @@ class Outcome(Task):
 
     @abstractmethod
     def measures_of_known(self, answers: Answers, weights: np.ndarray) -> Measures:
-        """`measures`, of bags that all have a label."""
+        """`measures`, of bags that all have a label and a call."""
 
     def measures(self, answers: Answers, weights: np.ndarray) -> Measures:
-        known = ~np.isnan(answers.truth).any(1)
-        return self.measures_of_known(answers.select(known), weights[known])
+        return self.measures_of_known(answers.select(answers.comparable), weights[answers.comparable])
 
     def scores(self, answers: Answers, terms: Sequence[str]) -> dict[str, Any]:
         measures = self.measures(answers, np.ones((len(answers.truth), 1)))

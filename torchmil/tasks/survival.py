@@ -30,6 +30,7 @@ class HazardScale(Scale):
         times: those of the training events, rising.
         counts: the events at each of them.
         usual, baseline: the cumulative hazard there, of all bags together and of one with the score 0.
+        follow_up: the longest time that any training bag was followed for.
         median: the score that parts the high risks from the low ones.
     """
 
@@ -37,12 +38,13 @@ class HazardScale(Scale):
     counts: Tensor
     usual: Tensor
     baseline: Tensor
+    follow_up: Tensor
     median: Tensor
 
     @classmethod
     def of(cls, y: Tensor, levels: int) -> Self:
         times, counts = y[y[:, 1] == 1, 0].unique(return_counts=True)
-        scale = cls({"times": times, "counts": counts.to(y.dtype)})
+        scale = cls({"times": times, "counts": counts.to(y.dtype), "follow_up": y[:, 0].max()})
         scale.settle(torch.zeros_like(y[:, :1]), y)
         scale.register_buffer("usual", scale.baseline.clone())
         return scale
@@ -70,12 +72,14 @@ class HazardScale(Scale):
         self.register_buffer("median", scores.quantile(0.5))
 
     def survival(self, values: Tensor, times: Tensor) -> Tensor:
-        return (-self._at(self.baseline, times) * values.clamp_max(_HIGHEST_SCORE).exp()).exp()
+        """NaN past the follow-up, of which training says nothing."""
+        curves = (-self._at(self.baseline, times) * values.clamp_max(_HIGHEST_SCORE).exp()).exp()
+        return curves.where(times.float() <= self.follow_up, torch.nan)
 
     def usual_times(self) -> list[float]:
         """The quartiles of the events' times, rounded."""
         quartiles = np.quantile(self.times.cpu(), (0.25, 0.5, 0.75))
-        return sorted({float(f"{time:.2g}") for time in quartiles})
+        return sorted({min(float(f"{time:.2g}"), float(self.follow_up)) for time in quartiles})
 
     def verdicts(self, values: Tensor, cut: float) -> Tensor:
         return (values > self.median).long()
@@ -145,7 +149,7 @@ class Survival(Outcome):
         return columns | {f"survival:{time:g}": column for time, column in zip(times, curves)}
 
     def default_verdicts(self, values: np.ndarray) -> np.ndarray:
-        return values > np.median(values)
+        return values > np.nanmedian(values)
 
     def score(self, y: np.ndarray, probabilities: np.ndarray) -> float:
         """Harrell's C-index."""
@@ -156,7 +160,8 @@ class Survival(Outcome):
         time, event = answers.truth.T
         return {"c_index": concordance(time, event, answers.confidence[:, 0], weights)}
 
-    def pooled_scores(self, answers: Answers, terms: Sequence[str]) -> dict[str, Any]:
-        known = answers.select(~np.isnan(answers.truth).any(1))
+    def pooled_scores(self, answers: Answers, terms: Sequence[str], units: np.ndarray) -> dict[str, Any]:
+        known = answers.select(answers.comparable)
         time, event = known.truth.T
-        return {"events": int(event.sum())} | risk_groups(time, event, known.predicted[:, 0] == 1)
+        is_high = known.predicted[:, 0] == 1
+        return {"events": int(event.sum())} | risk_groups(time, event, is_high, units[answers.comparable])

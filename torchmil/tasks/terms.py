@@ -68,9 +68,6 @@ class Terms(Task):
     def sets(self, confidences: np.ndarray, cut: float) -> np.ndarray:
         return confidences >= np.float32(cut)
 
-    def discount(self, confidences: np.ndarray, unfamiliar: np.ndarray) -> np.ndarray:
-        return confidences * ~unfamiliar[:, None]
-
     def pool(self, fields: np.ndarray) -> np.ndarray:
         """A slide has a term if its most confident fields do."""
         count = max(_FEWEST_FIELDS, round(_TOP_SHARE * len(fields)))

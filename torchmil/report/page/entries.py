@@ -32,7 +32,8 @@ def entry_of(annotation: Annotation, truth: np.ndarray | None, model: Model) -> 
     confidence = np.array(list(annotation.scores.values()))
     entry: Entry = {
         "name": annotation.name,
-        "scores": [float(f"{value:.5g}") for value in confidence],
+        "noCall": annotation.unfamiliar,
+        "scores": [] if annotation.unfamiliar else [float(f"{value:.5g}") for value in confidence],
         "terms": [model.terms.index(term) for term in annotation.terms],
         "warnings": _warnings(annotation),
         "trainedOn": annotation.seen_in_training,
@@ -43,13 +44,14 @@ def entry_of(annotation: Annotation, truth: np.ndarray | None, model: Model) -> 
         return entry | (_outcome_truth(annotation.answer, truth, model) if is_known else {})
     if truth is not None:
         entry["truth"] = "".join("?" if np.isnan(value) else str(int(value)) for value in truth)
+    if truth is not None and not annotation.unfamiliar:
         entry["cell"] = [int(true_classes(truth[None])[0]), int(confidence.argmax())]
     return entry
 
 
 def _warnings(annotation: Annotation) -> list[str]:
     if annotation.unfamiliar:
-        return ["It is blank or unlike the training data, so its answer means little."]
+        return ["It is blank or unlike the training data, so the model makes no call."]
     return [f"{term} is called, but not outlined." for term in annotation.not_outlined]
 
 
@@ -58,8 +60,10 @@ def _outcome_truth(answer: dict[str, Any], truth: Any, model: Model) -> Entry:
         return {"trueAnswer": f"{'an event' if truth[1] else 'censored'} at {truth[0]:g}"}
     given = next(iter(answer.values()))
     if model.kind.classes is None:
-        return {"trueAnswer": f"{truth[0]:g}", "error": abs(given - truth[0])}
+        return {"trueAnswer": f"{truth[0]:g}", "error": given if given is None else abs(given - truth[0])}
     grades = model.kind.classes.tolist()
+    if given is None:
+        return {"trueAnswer": str(grades[int(truth[0])])}
     true, predicted = int(truth[0]), grades.index(given)
     return {"trueAnswer": str(grades[true]), "error": abs(predicted - true), "cell": [true, predicted]}
 

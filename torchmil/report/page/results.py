@@ -9,6 +9,7 @@ from torchmil.annotator.deciding import verdicts
 from torchmil.annotator.model import Model
 from torchmil.evaluation.summary import summarize
 from torchmil.io.labels import Labels
+from torchmil.measures.weighted import is_called
 from torchmil.report.outcome_plots import kaplan_meier, predicted_against_true
 from torchmil.report.page.destinations import data_address
 from torchmil.report.page.term_plots import TermPlots
@@ -28,7 +29,7 @@ def results(
     plots = TermPlots()
     pictures = {}
     for t, (term, row) in enumerate(scores["per_term"].items()):
-        known = ~np.isnan(truth[:, t])
+        known = ~np.isnan(truth[:, t] + confidence[:, t])
         if row["roc_auc"] is not None:
             drawn = plots.draw(truth[known, t], confidence[known, t], predicted[known, t])
             pictures[term] = data_address(drawn, "png")
@@ -42,7 +43,12 @@ def _of_outcome(model: Model, truth: np.ndarray, values: np.ndarray, scores: Sco
     scores = scores or summarize(labels, values, model.terms, verdicts(model, values), task=task)
     if "confusion_matrix" in scores:
         return scores
-    figure = kaplan_meier(scores) if "risk_groups" in scores else predicted_against_true(truth, values)
+    called = is_called(values)
+    figure = (
+        kaplan_meier(scores)
+        if "risk_groups" in scores
+        else predicted_against_true(truth[called], values[called])
+    )
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=110)
     return scores | {"outcome_plot": data_address(picture.getvalue(), "png")}

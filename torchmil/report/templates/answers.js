@@ -38,12 +38,13 @@ const isMistaken = (item, t) => ["wrong", "missed"].includes(verdict(item, t));
 
 // How bad the worst mistake among some terms is, or null if there is none.
 function fault(item, among) {
+  if (item.noCall) return item.truth || item.trueAnswer ? 0 : null;
   if (rule === "outcome") return item.error || null;
   const wrong = among.filter((t) => isMistaken(item, t));
   return wrong.length ? Math.max(...wrong.map((t) => margin(item, t))) : null;
 }
 
-const byConfidence = (item) => [...every].sort((a, b) => item.scores[b] - item.scores[a]);
+const byConfidence = (item) => (item.noCall ? [] : [...every]).sort((a, b) => item.scores[b] - item.scores[a]);
 
 function swatch(t) {
   const element = make("span", "swatch");
@@ -55,10 +56,10 @@ function swatch(t) {
 function statements(item) {
   const listed = (names) => names.join(", ") || "no term";
   const line = (label, text) => make("p", "", make("span", "quiet", `${label} `), text);
-  const lines = [line("Predicted", item.answer ?? listed(item.terms.map((t) => terms[t])))];
+  const lines = [line("Predicted", item.noCall ? "no call" : item.answer ?? listed(item.terms.map((t) => terms[t])))];
   if (item.trueAnswer) lines.push(line("Observed", item.trueAnswer));
   if (/[01]/.test(item.truth ?? "")) lines.push(line("True", listed(terms.filter((_, t) => item.truth[t] === "1"))));
-  if (sets) lines.push(line(`${figures(100 * sets.coverage)}% set`, listed(sets.of[item.input])));
+  if (sets && !item.noCall) lines.push(line(`${figures(100 * sets.coverage)}% set`, listed(sets.of[item.input])));
   if (item.trainedOn) lines.push(make("p", "quiet", "The model was trained on this one."));
   return [...lines, ...item.warnings.map((text) => make("p", "warning", text))];
 }

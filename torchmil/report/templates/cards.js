@@ -2,7 +2,7 @@
 const PAGE = 24;
 const natural = new Intl.Collator("en", { numeric: true });
 
-// The numbers of the items that the filters let through, in their order.
+// The numbers of the items that the filters let through, in their order. Those with no call come first.
 function listed(state) {
   const chosen = state.term === "" ? null : Number(state.term);
   const among = chosen === null ? every : [chosen];
@@ -10,7 +10,7 @@ function listed(state) {
   const wanted = (item) => {
     if (state.cell) return item.cell?.join("-") === state.cell;
     if (inMistakes) return fault(item, among) !== null;
-    return chosen === null || state.near === "1" || item.terms.includes(chosen) || item.truth?.[chosen] === "1";
+    return item.noCall || chosen === null || state.near === "1" || item.terms.includes(chosen) || item.truth?.[chosen] === "1";
   };
   const keys = {
     doubt: (item) => Math.min(...among.map((t) => margin(item, t))),
@@ -20,8 +20,8 @@ function listed(state) {
   const key = inMistakes ? (item) => -fault(item, among) : keys[state.order] ?? (() => 0);
   const search = state.search.toLowerCase();
   return items
-    .flatMap((item, i) => (wanted(item) && item.name.toLowerCase().includes(search) ? [[key(item), i]] : []))
-    .sort(([a, i], [b, j]) => a - b || natural.compare(items[i].name, items[j].name))
+    .flatMap((item, i) => (wanted(item) && item.name.toLowerCase().includes(search) ? [[item.noCall ? 0 : key(item), i]] : []))
+    .sort(([a, i], [b, j]) => items[j].noCall - items[i].noCall || a - b || natural.compare(items[i].name, items[j].name))
     .map(([, i]) => i);
 }
 
@@ -37,6 +37,7 @@ function thumbnail(item) {
   const frame = svg("svg", { viewBox: item.box.join(" "), class: "thumbnail", "aria-hidden": true });
   const layer = (href, opacity) => svg("image", { href, opacity, x, y, width, height, preserveAspectRatio: "none" });
   frame.append(layer(item.picture, 1));
+  if (item.noCall) return frame;
   if (rule === "outcome") {
     frame.append(layer(item.heat[0], DEFAULTS.opacity));
     return frame;
@@ -61,7 +62,7 @@ function termBar(item, t) {
 
 // The chosen term, the given and the true ones, and the closest call.
 function notableTerms(item, state) {
-  if (rule === "outcome") return [];
+  if (rule === "outcome" || item.noCall) return [];
   const ranked = byConfidence(item);
   const closest = rule === "likeliest" ? ranked[1] : ranked.reduce((a, b) => (margin(item, b) < margin(item, a) ? b : a));
   const notable = ranked.filter((t) => verdict(item, t) || String(t) === state.term || (t === closest && margin(item, t) < 0.5));

@@ -41,6 +41,7 @@ function describe(item) {
   const others = byConfidence(item).filter((t) => !mapped.includes(t)).slice(0, 5);
   $("terms").replaceChildren(make("tr", "", ...columns.filter(Boolean).map((text) => make("th", "", text))),
     ...[...mapped, ...others].map((t) => termRow(item, t)));
+  $("terms").hidden = item.noCall;
   const unlisted = terms.length - mapped.length - others.length;
   const more = unlisted ? `And ${unlisted} with less confidence. ` : "";
   $("unlisted").textContent = others.length ? `${more}Only the given, the true and the likeliest terms can be chosen.` : "";
@@ -76,7 +77,7 @@ function showViewer(found, state) {
   opened = item;
   if (isNew) describe(item);
   const t = shownTerm(item, state);
-  $("terms").querySelector(`[value="${t}"]`).checked = true;
+  if (!item.noCall) $("terms").querySelector(`[value="${t}"]`).checked = true;
   setControls(LAYERS, state);
   $("heat-key").hidden = state.heat !== "1";
   showBest(item, t, state);
