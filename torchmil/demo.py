@@ -118,16 +118,18 @@ def make_slides(
     ...     make_slides(folder, 2)[1]
     [[], ['lesion']]
     """
+    from torchmil.io.atomic import atomic_path
+    from torchmil.io.own_files import check_own, writing_own
     from torchmil.slides.composed import compose_slide, paint_tissue, write_pyramid
 
-    rng, partial = np.random.default_rng([seed, unseen]), Path(folder, ".slide.partial")
+    rng = np.random.default_rng([seed, unseen])
     paths = [Path(folder, f"{'test' if unseen else 'train'}_{i:02}.tif") for i in range(count)]
-    partial.parent.mkdir(parents=True, exist_ok=True)
+    check_own(paths)
     for i, path in enumerate(paths):
         tissue, lesion = ([paint_tissue(crowded, rng) for _ in range(4)] for crowded in (False, True))
         pixels = compose_slide(tissue, lesion if i % 2 else [], (1792, 1344), rng).pixels
-        write_pyramid(partial, pixels, 0.5, enlarge=1 + i // 2 % 2)
-        partial.replace(path)
+        with writing_own(path), atomic_path(path) as partial:
+            write_pyramid(partial, pixels, 0.5, enlarge=1 + i // 2 % 2)
     return paths, [["lesion"] * (i % 2) for i in range(count)]
 
 
@@ -153,20 +155,24 @@ def make_cohort(folder: str | PathLike[str], count: int, *, seed: int = 0) -> tu
     """
     import torch
 
+    from torchmil.io.own_files import check_own, write_own, writing_own
+
     rng = np.random.default_rng(seed)
     features = Path(folder, "features")
+    table = Path(folder, "patients.csv")
+    paths = [features / f"patient{number:03}.pt" for number in range(count)]
+    check_own([table, *paths])
     features.mkdir(parents=True, exist_ok=True)
     grid = np.indices((8, 8)).reshape(2, -1).T
     lines = ["slide,site,age,stage,share,grade,days,status"]
-    for number in range(count):
+    for number, path in enumerate(paths):
         patch = np.linalg.norm(grid - rng.uniform(2, 5, 2), axis=1) < rng.uniform(0.5, 3.5)
         tiles = rng.normal(size=(len(grid), 8)) + 2 * patch[:, None] * (np.arange(8) < 3)
-        name = f"patient{number:03}"
         content = {"features": torch.from_numpy(tiles).float(), "coords": torch.from_numpy(224 * grid)}
-        torch.save(content, features / f"{name}.pt")
-        lines.append(",".join([name, f"site {'ABC'[number % 3]}", *_clinical_cells(patch.mean(), rng)]))
-    table = Path(folder, "patients.csv")
-    table.write_text("\n".join(lines) + "\n")
+        with writing_own(path):
+            torch.save(content, path)
+        lines.append(",".join([path.stem, f"site {'ABC'[number % 3]}", *_clinical_cells(patch.mean(), rng)]))
+    write_own(table, ("\n".join(lines) + "\n").encode())
     return features, table
 
 

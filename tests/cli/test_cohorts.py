@@ -69,11 +69,11 @@ def test_images_merge_into_patients(tmp_path):
     assert found == {"a": ["dark"], "b": ["red"], "c": ["dark"], "d": ["red"]}
 
 
-def test_fit_says_what_it_read_and_warns_of_split_patients(cohort, capsys):
+def test_fit_says_what_it_read_and_that_patients_stay_whole(cohort, capsys):
     main(FIT.split())
     out, err = capsys.readouterr()
     assert "12 bags from the column 'status': 'high' 4, 'low' 6; unknown for 2" in err
-    assert "--groups patient" in err and "Task: classes" in out
+    assert "each 'patient' stays whole" in err and "Task: classes" in out
     main(f"{FIT} --bag-by patient --task terms".split())
     out, err = capsys.readouterr()
     assert "'high' 2, 'low' 3" in err and "--groups" not in err and "Task: terms" in out

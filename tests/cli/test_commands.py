@@ -106,7 +106,7 @@ def test_broken_images_are_listed_and_the_others_saved(cli, folder, model, tmp_p
         ("fit {images} --labels {labels} --out {labels}/m.safetensors", "cannot write"),
         ("annotate {labels} {images}", "not a torchmil file"),
         ("annotate {model} {images} --out p.xlsx", ".csv or .jsonl"),
-        ("annotate {model} {images} --overlays {images} --out p.csv", "replace the images"),
+        ("annotate {model} {images} --overlays {images} --out p.csv", "lies among the inputs"),
         ("annotate {model} {images} --report {labels}/r.html", "cannot write"),
         ("evaluate {model} {images} --labels {labels} --masks {images}", "need --mask-values"),
         ("evaluate {model} {images} --labels {labels} --groups ward", "no column 'ward'"),
@@ -253,7 +253,9 @@ def test_the_images_folders_can_be_named_when_masks_lie_beside_them(cli, folder,
     advised = (
         cli("compare", "data", *options).err.partition("own folders, as in ")[2].partition(";")[0].split()
     )
-    assert json.loads(cli("compare", *advised, *options, "--json").out)[0]["bootstrap"]["units"] == 30
+    assert (
+        json.loads(cli("compare", *advised, *options, "--json").out)[0]["bootstrap"]["units"] == 10
+    )  # patients
     assert "from 30 images" in cli("fit", *advised, *options).out
     model = torchmil.load("model.safetensors")
     np.testing.assert_allclose(
@@ -265,9 +267,9 @@ def test_the_images_folders_can_be_named_when_masks_lie_beside_them(cli, folder,
     ("header", "values", "options", "status", "said"),
     [
         ("months", [3.5, 12, 40.2, 7, 9, 18, 22, 61] + [3.5] * 4, "", 2, True),
-        ("months", [3, 12, 40, 7, 9, 18, 22] * 2, "", 0, True),
+        ("months", [3, 12, 40, 7, 9, 18, 22] * 2, "", 2, True),
         ("months", [3, 12, 40, 7, 9, 18, 22] * 2, "--task classes", 0, False),
-        ("purity", [0.25, 0.5] * 4, "", 0, True),
+        ("purity", [0.25, 0.5] * 4, "", 2, True),
         ("grade", [1, 2, 3] * 3, "", 0, False),
         ("class", list(range(8)) * 2, "", 0, False),
     ],

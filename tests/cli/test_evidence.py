@@ -62,11 +62,9 @@ def test_evaluate_agrees_with_what_annotate_wrote(cli, study, tmp_path):
     assert "malignant {} {} {}".format(*scores["confusion_matrix"][2]) in lines
 
 
-def test_evaluate_warns_of_training_images_and_of_patients(cli, study):
+def test_evaluate_warns_of_training_images(cli, study):
     result = cli("evaluate", study / "model", study / "slides", "--labels", study / "train.csv", "--json")
-    assert (
-        "warning: the model was trained on 60 of these 60" in result.err and "--groups patient" in result.err
-    )
+    assert "warning: the model was trained on 60 of these 60" in result.err
     assert (result.status, json.loads(result.out)["seen_in_training"]) == (0, 60)
 
 
@@ -105,7 +103,7 @@ def test_compare_writes_the_predictions_that_it_scored(cli, study, tmp_path):
         "compare", study / "slides", *options[:2], "--learner", "linear-probe", "--task", "terms", "--json"
     )
     (row,) = json.loads(result.out)
-    assert "accuracy" not in row and "--groups" in result.err
+    assert "accuracy" not in row and row["bootstrap"]["units"] == 30
 
 
 def test_one_bag_per_patient(cli, study, tmp_path):

@@ -86,7 +86,11 @@ def test_an_image_that_failed_extraction_is_left_out_of_fitting(cli, folder, tmp
     assert cli("extract", images, "--out", bags, *OPTIONS).status == 2
     options = ("--labels", folder / "labels.csv", "--learner", "citation-knn", "--out", tmp_path / "m")
     fitted = cli("fit", bags, *options)
-    assert fitted.status == 2 and "'m03.png' could not be read" in fitted.err and "from 29 bags" in fitted.out
+    assert (
+        fitted.status == 2
+        and "'m03.png' could not be extracted" in fitted.err
+        and "from 29 bags" in fitted.out
+    )
     with pytest.raises(torchmil.InputError, match="the encoder 'dwt', not 'lbp'"):
         torchmil.Annotator(features="lbp").fit(bags, folder / "labels.csv")
 

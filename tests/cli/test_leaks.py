@@ -73,9 +73,9 @@ def test_a_missing_id_is_not_one_patient(cli, missing):
 def test_two_spellings_of_an_id_never_sit_on_both_sides(cli, spellings):
     write("train.csv", range(16), [*spellings, *(f"q{i}" for i in range(14))])
     result = cli("compare", *FIT[1:], "--groups", "patient", "--json")
-    assert "'{}', '{}'".format(*spellings) in result.err
     assert json.loads(result.out)[0]["bootstrap"]["units"] == 15
-    assert "a bag for each of" in cli(*FIT, "--bag-by", "patient").err
+    merged = cli(*FIT, "--bag-by", "patient")
+    assert merged.status == 2 and all(repr(spelling) in merged.err for spelling in spellings)
 
 
 def test_a_patient_with_a_training_file_counts_as_seen(cli):

@@ -51,7 +51,7 @@ def annotate(
 ) -> None:
     """Give new images their terms, or their number, grade or risk. Also runs under torchrun."""
     from torchmil.cli.opening import load_model, placing, set_up, warn_of_no_effect
-    from torchmil.cli.outputs import Failures, check_outputs, check_suffix, warn_if_among_images
+    from torchmil.cli.outputs import Failures, check_apart, check_outputs, check_suffix
     from torchmil.cli.reporting import new_report, report_page
     from torchmil.cli.tables import covariate_names, open_with_covariates
     from torchmil.io import check_writable
@@ -60,10 +60,10 @@ def annotate(
 
     check_suffix(out, ".csv", ".jsonl")
     check_outputs([out, instances, report_page(report, inputs)], model, *inputs.paths)
-    for folder in filter(None, (overlays, masks, outlines)):
-        check_writable(folder, folder=True)
-        if folder != outlines:
-            warn_if_among_images(folder, inputs.images)
+    for folder in filter(None, (overlays, masks)):
+        check_apart(folder, inputs.images)
+    if outlines is not None:
+        check_writable(outlines, folder=True)
     if full_size and overlays is None:
         warn_of_no_effect(["--full-size"], "without --overlays DIR")
     if seed:

@@ -41,7 +41,7 @@ for command, without in (
     (fit.fit, ()),
     (annotate.annotate, _ANSWERS),
     (evaluate.evaluate, ()),
-    (preview.preview, (*_TABLES, "skip_missing", "slide_folder", "batch_size", "stain")),
+    (preview.preview, (*_TABLES, "skip_missing", "slide_folder", "batch_size", "stain", "bits")),
     (extract.extract, (*_TABLES, "skip_missing", "slide_folder")),
     (compare.compare, ("slide_folder",)),
     (suggest.suggest, ("slide_folder",)),

@@ -60,13 +60,14 @@ def compare(
     """Cross-validate features x learners on your data. Also runs under torchrun."""
     from torchmil.cli.opening import stage_settings
     from torchmil.cli.outputs import Failures, check_curves, check_outputs, check_suffix, write_curves
-    from torchmil.cli.tables import FLATTERING_FOLDS, groups_of, open_labelled
+    from torchmil.cli.tables import open_labelled
     from torchmil.evaluation import comparison
+    from torchmil.io.splits import split_files
     from torchmil.report import write_folds
     from torchmil.runtime.ranks import join_ranks
 
     check_suffix(out, ".csv")
-    check_outputs([out, kaplan_meier], splits, *inputs.paths)
+    check_outputs([out, kaplan_meier], *(split_files(splits) if splits else ()), *inputs.paths)
     if folds and splits:
         raise InputError("--splits gives the folds, so --folds does not apply; leave it out")
     with join_ranks(device) as ranks:
@@ -82,7 +83,7 @@ def compare(
             labels,
             **stages,
             learners=_listed(learner),
-            groups=groups_of(labels, groups, FLATTERING_FOLDS),
+            groups=groups and labels.column(groups),
             folds=folds or 5,
             splits=splits,
             by=by,

@@ -22,6 +22,7 @@ def demo(
     from torchmil.cli.demo_files import write_mosaics, write_slides
     from torchmil.evaluation.assessment import assess
     from torchmil.io import check_writable, read_labels
+    from torchmil.io.own_files import check_own, writing_own
     from torchmil.jobs.annotate import Outputs, write_annotations
     from torchmil.report import Report
     from torchmil.runtime import resolve_device
@@ -29,6 +30,15 @@ def demo(
     from torchmil.slides.tiling import Tiling
 
     check_writable(out, folder=True)
+    names = (
+        "model.safetensors",
+        "report.html",
+        "predictions.csv",
+        "train.csv",
+        "test.csv",
+        "mask_values.csv",
+    )
+    check_own(out / name for name in names)
     annotator = Annotator(device=device, seed=seed, progress=True)
     outputs = Outputs(out / "predictions.csv", overlays=out / "overlays")
     ranks = Ranks(resolve_device(device))
@@ -50,11 +60,15 @@ def demo(
         )
         masks = (out / "masks", out / "mask_values.csv")
         hint = f"See which region earned each term: {outputs.overlays} and {out / 'report.html'}"
-    annotator.fit(train, out / "train.csv").save(out / "model.safetensors")
+    annotator.fit(train, out / "train.csv")
+    with writing_own(out / "model.safetensors") as path:
+        annotator.save(path)
     page = Report(annotator, f"torchmil demo: composed {'slides' if slides else 'mosaics'}")
     print_scores(
         assess(annotator, test, read_labels(out / "test.csv"), masks, None, page.add, observes_masks=True)
     )
-    page.write(out / "report.html")
-    write_annotations(annotator, test, outputs, ranks, reraise)
+    with writing_own(out / "report.html") as path:
+        page.write(path)
+    with writing_own(out / "predictions.csv"):
+        write_annotations(annotator, test, outputs, ranks, reraise)
     print("\n" + plain(hint))

@@ -8,8 +8,8 @@ from typing import Any
 from PIL import Image
 
 from torchmil.demo import TERMS, make_mosaics, make_slides
-from torchmil.io.atomic import write_bytes
 from torchmil.io.images.pixels import encode
+from torchmil.io.own_files import check_own, write_own, writing_own
 from torchmil.report.writers import text_file
 from torchmil.sources import Images
 
@@ -17,11 +17,12 @@ from torchmil.sources import Images
 def write_mosaics(out: Path, split: str, count: int, seed: int) -> Images:
     mosaics = make_mosaics(count, unseen=split == "test", seed=seed)
     paths = [out / split / f"{split}_{i:03}.jpg" for i in range(count)]
-    for path, image, mask in zip(paths, mosaics.images, mosaics.masks):
-        write_bytes(path, encode(Image.fromarray(image), "JPEG", quality=92))
-        if split == "test":
-            picture = Image.fromarray(mask.astype("uint8") + 1)
-            write_bytes(out / "masks" / f"{path.stem}.png", encode(picture, "PNG"))
+    masks = [out / "masks" / f"{path.stem}.png" for path in paths if split == "test"]
+    check_own([*paths, *masks])
+    for path, image in zip(paths, mosaics.images):
+        write_own(path, encode(Image.fromarray(image), "JPEG", quality=92))
+    for path, mask in zip(masks, mosaics.masks):
+        write_own(path, encode(Image.fromarray(mask.astype("uint8") + 1), "PNG"))
     _write_table(out / "mask_values.csv", [("value", "term"), *enumerate(TERMS, 1)])
     return _with_table(out / split, paths, mosaics.terms)
 
@@ -37,5 +38,5 @@ def _with_table(folder: Path, paths: list[Path], terms: list[list[str]]) -> Imag
 
 
 def _write_table(path: Path, rows: Iterable[Any]) -> None:
-    with text_file(path) as file:
+    with writing_own(path), text_file(path) as file:
         csv.writer(file, lineterminator="\n").writerows(rows)

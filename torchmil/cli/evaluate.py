@@ -50,12 +50,12 @@ def evaluate(
     from torchmil.cli.opening import load_model, placing, set_up, warn_of_no_effect
     from torchmil.cli.outputs import Failures, check_curves, check_outputs, write_curves
     from torchmil.cli.reporting import new_report, report_page
-    from torchmil.cli.tables import covariate_names, groups_of, open_labelled
+    from torchmil.cli.tables import covariate_names, open_labelled
     from torchmil.evaluation.assessment import assess
 
     if mask_values and not masks:
         raise InputError("--masks and --mask-values go together")
-    check_outputs([report_page(report, inputs), kaplan_meier], model, mask_values, *inputs.paths)
+    check_outputs([report_page(report, inputs), kaplan_meier], model, masks, mask_values, *inputs.paths)
     annotator = load_model(model)
     check_curves(kaplan_meier, annotator.task_)
     covariate_names(annotator, inputs)
@@ -72,7 +72,7 @@ def evaluate(
         (masks, mask_values) if masks else None,
         failures,
         page.add if report else None,
-        groups=groups_of(labels, groups, "intervals that take them as independent are too narrow"),
+        groups=groups and labels.column(groups),
         coverage=coverage,
         seed=seed,
         by=by,

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from torchmil.cli.options import ModelFile, file_option
-from torchmil.cli.printing import plain, say
+from torchmil.cli.printing import plain
 
 
 def export(
@@ -26,5 +26,3 @@ def export(
     record = job.export(loaded, out, tiles=tiles)
     inputs = ", ".join(f"{name} {tuple(shape)}".replace("'", "") for name, shape in record["inputs"].items())
     print(plain(f"Wrote {out}, which takes {inputs}, and gives {' and '.join(record['outputs'])}"))
-    if getattr(loaded, "learner_", loaded).holds_training_features():
-        say("note: the file holds features of the training bags; a model of --learner attention-mil has none")

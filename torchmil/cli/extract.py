@@ -46,8 +46,9 @@ def extract(
     if seed and stages.tiling is not None:
         warn_of_no_effect(["--seed"], "with --mpp, since tiles lie on a grid")
     with join_ranks(device) as ranks:
-        extractor = stages._replace(device=ranks.device).build()
-        source = source.tiled(stages.tiling).through(extractor, progress=ranks.rank == 0)
+        source = source.tiled(stages.tiling)
+        extractor = source.new_extractor(stages._replace(device=ranks.device), range(len(source)))
+        source = source.through(extractor, progress=ranks.rank == 0)
         failures = Failures(quiet=ranks.rank > 0)
         total, reused = extract_to_folder(source, out, ranks, failures, kind)
     if ranks.rank == 0:

@@ -32,7 +32,9 @@ def fit(
     inputs: InputOptions,
     cut: CutOptions,
     training: TrainingOptions,
-    out: Annotated[Path, file_option("The model file to write.")] = Path("model.safetensors"),
+    out: Annotated[
+        Path | None, file_option("The model file. [default: model.safetensors; an earlier one gets a backup]")
+    ] = None,
     learner: Annotated[str, Option(help=f"{', '.join(LEARNERS)}.")] = "ensemble",
     features: Features = None,
     task: TaskName = "auto",
@@ -56,11 +58,15 @@ def fit(
     from torchmil.annotator import Annotator
     from torchmil.cli.opening import locate_slides, stage_settings
     from torchmil.cli.outputs import Failures, check_outputs
-    from torchmil.cli.tables import FLATTERING_FOLDS, groups_of, open_labelled
+    from torchmil.cli.tables import open_labelled
+    from torchmil.io.model_files import check_private_file
     from torchmil.runtime.ranks import join_ranks
     from torchmil.tasks import TASKS
 
-    check_outputs([out, training.checkpoint], training.table, mask_values, *inputs.paths)
+    keeps_earlier = out is None
+    out = out or Path("model.safetensors")
+    check_outputs([training.checkpoint], training.table, masks, mask_values, *inputs.paths, model=out)
+    check_private_file(out)
     model = learner_named(learner).set_params(seed=seed)
     training.configure(model)
     with join_ranks(device) as ranks:
@@ -88,7 +94,7 @@ def fit(
         annotator.fit(
             source,
             labels,
-            groups=groups_of(labels, groups, FLATTERING_FOLDS),
+            groups=groups and labels.column(groups),
             covariates=inputs.covariate,
             masks=masks,
             mask_values=mask_values,
@@ -97,12 +103,25 @@ def fit(
         )
     if not leader:
         return
+    if keeps_earlier and out.is_file():
+        _keep_earlier(out)
     annotator.save(out)
     conclude(annotator.learner_, arguments)
     used = len(labels) - failures.count
     print(plain(f"Learned {listing(annotator.terms_, 30)} from {used} {unit}s; wrote {out}"))
     print(f"Task: {TASKS[annotator.task_].description}")
     failures.finish()
+
+
+def _keep_earlier(model: Path) -> None:
+    from torchmil.io.model_files import private_file
+    from torchmil.io.own_files import back_up
+
+    private = private_file(model)
+    backup = back_up(model)
+    if private.exists():
+        private.rename(private_file(backup))
+    say(f"Kept the earlier {model} as {backup}; --out names a file to replace")
 
 
 def _check_apart(training: tuple["Source", "Labels"], validation: tuple["Source", "Labels"]) -> None:
@@ -132,7 +151,8 @@ def _summary(table: "Labels", unit: str) -> str:
         counts[50:] = [f"and {len(counts) - 50} more terms"]
     gaps = table.matrix != table.matrix
     unknown = int(gaps.any(1).sum() if table.task else gaps.all(1).sum()) if table.terms else 0
+    patients = "".join(f"; each {header!r} stays whole" for header in table.patient_columns()[:1])
     return (
         f"Read the labels of {len(table)} {unit}s{source if table.label_columns else ''}: "
-        f"{', '.join(counts) or 'no terms'}{f'; unknown for {unknown}' if unknown else ''}"
+        f"{', '.join(counts) or 'no terms'}{f'; unknown for {unknown}' if unknown else ''}{patients}"
     )

@@ -41,7 +41,7 @@ def asked_tiling(source: Source, options: InputOptions, fitted: Tiling | None = 
     flags = given(options, *_TILING) + ["--no-srgb"] * (options.srgb is False)
     if not source.has_pixels:
         _refuse_for_bags(source, flags)
-        warn_of_no_effect(given(options, "batch_size"), "on bags, which are already extracted")
+        warn_of_no_effect(given(options, "batch_size", "bits"), "on bags, which are already extracted")
     if fitted is None and options.mpp is None:
         if tiled := [each for each in flags if each != "--stain"]:
             raise InputError(f"{tiled[0]} needs --mpp, the scale to cut tiles at, such as --mpp 0.5")
@@ -69,6 +69,7 @@ def stage_settings(
         "tiling": tiling,
         "features": features or "classic",
         "batch_size": options.batch_size,
+        "bits": options.bits,
         "seed": seed,
     }
     if not source.has_pixels:
@@ -116,7 +117,7 @@ def locate_slides(source: Source, options: InputOptions) -> InputOptions:
 def load_model(path: Path) -> Annotator:
     """A model file as an Annotator on the CPU, even if a learner was saved on its own."""
     model = load(path, "cpu")
-    return model if isinstance(model, Annotator) else Annotator.from_model(Model(model, model.terms_))
+    return model if isinstance(model, Annotator) else Annotator.from_model(Model.of_learner(model))
 
 
 def set_up(
@@ -133,6 +134,7 @@ def set_up(
     if options.stain and tiling is None and not model.stain:
         raise InputError("the model was fitted without --stain, so it cannot use it; leave that option out")
     model.set_params(tiling=tiling, top_k=top_k or model.top_k, batch_size=options.batch_size, progress=True)
+    model.set_params(bits=options.bits if source.has_pixels else None)
     if sensitivity is not None:
         model.set_params(sensitivity=sensitivity)
     if lesion is not None:

@@ -101,11 +101,9 @@ class InputOptions:
     stain: Annotated[
         bool, Option("--stain", help="Normalise each slide's or image's haematoxylin and eosin.")
     ] = False
-    keep_ink: Annotated[
-        bool, Option("--keep-ink", help="Keep what looks like pen, for a blue or green stain.")
-    ] = False
+    keep_ink: Annotated[bool, Option("--keep-ink", help="Keep what looks like pen.")] = False
     min_tissue: Annotated[
-        float | None, Option(min=0, max=1, help="The share of a tile that must be tissue. [default: 0.25]")
+        float | None, Option(min=0, max=1, help="The share of a tile that must be tissue. [default: any]")
     ] = None
     tissue: Annotated[
         Path | None, Option(metavar="DIR", help="Your own outlines of the tissue, named like the slides.")
@@ -123,6 +121,10 @@ class InputOptions:
         Path | None,
         Option(metavar="DIR", help="The slides that feature files came from, for their pixels and size."),
     ] = None
+    bits: Annotated[
+        int | None,
+        Option(min=1, max=32, help="The depth of 16-bit files that do not declare it, such as 12."),
+    ] = None
     batch_size: Annotated[
         int | None, Option(min=1, help="Images or tiles per batch. [default: to suit the device]")
     ] = None
@@ -130,7 +132,7 @@ class InputOptions:
     @property
     def paths(self) -> list[Path | None]:
         """What is read, and so must not be written."""
-        return [*self.images, self.labels, self.slides]
+        return [*self.images, self.labels, self.slides, self.tissue, self.slide_folder]
 
 
 @dataclass(frozen=True)
@@ -152,7 +154,9 @@ class CutOptions:
 
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A file that fit wrote.")]
 Features = Annotated[str | None, Option(help=f"{FEATURES} [default: classic]")]
-Groups = Annotated[str | None, _column("A column, such as the patient, that no fold or resample may split.")]
+Groups = Annotated[
+    str | None, _column("A column, such as the hospital, that folds keep whole, as they do patients.")
+]
 TaskName = Annotated[
     str,
     Option(

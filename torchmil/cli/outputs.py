@@ -9,6 +9,10 @@ import typer
 from torchmil.cli.printing import say
 from torchmil.errors import InputError
 from torchmil.io.atomic import atomic_path, check_writable
+from torchmil.io.bags.shards import EXTRACTOR_FILE, SHARD_NAME, is_shard_folder
+from torchmil.io.folders import FEATURE_SUFFIXES, IMAGE_SUFFIXES
+from torchmil.io.images.masks import VALUES_FILE
+from torchmil.localization.mask_folder import SHAPE_SUFFIXES
 
 
 class Failures:
@@ -25,25 +29,47 @@ class Failures:
 
     def finish(self) -> None:
         if self.count and not self.quiet:
-            say(f"Left out {self.count} that could not be read; see above")
+            say(f"Left out {self.count}; each is named above, with the cause")
             raise typer.Exit(2)
 
 
-def check_outputs(outputs: Sequence[Path | None], *used: Path | None) -> None:
-    """Each output must be writable, and none of the other outputs or of the ``used`` files."""
-    taken = {path.resolve() for path in used if path is not None}
-    for path in filter(None, outputs):
-        if path.resolve() in taken:
+def check_outputs(outputs: Sequence[Path | None], *used: Path | None, model: Path | None = None) -> None:
+    """Each output must be writable, and replace no other output, no model, and nothing that is ``used``.
+
+    Those may be folders. ``model`` is the one output that is a model.
+    """
+    inputs = list(filter(None, used))
+    taken = set()
+    for path in filter(None, [*outputs, model]):
+        if path.resolve() in taken or any(_is_read(path, each) for each in inputs):
             raise InputError(
                 f"{path}: is also another input or output of this command, and would be replaced"
             )
+        if path != model and path.suffix.lower() == ".safetensors" and path.is_file():
+            raise InputError(f"{path}: is a model, and would be replaced; name another file")
         taken.add(path.resolve())
         check_writable(path)
 
 
-def warn_if_among_images(folder: Path, images: Sequence[Path]) -> None:
-    if any(path.resolve() in folder.resolve().parents for path in images):
-        say(f"warning: {folder} lies among the images, so later runs will read its pictures too")
+def _is_read(path: Path, used: Path) -> bool:
+    """Whether a file is an input, or one of the files that are read from a folder."""
+    if not path.is_file() or not used.exists():
+        return False
+    if not used.is_dir():
+        return path.samefile(used)
+    is_readable = path.suffix.lower() in IMAGE_SUFFIXES | FEATURE_SUFFIXES | SHAPE_SUFFIXES
+    is_named = path.name in (VALUES_FILE, EXTRACTOR_FILE) or SHARD_NAME.fullmatch(path.name)
+    return bool(is_readable or is_named) and path.resolve().is_relative_to(used.resolve())
+
+
+def check_apart(folder: Path, images: Sequence[Path]) -> None:
+    """Refuse a folder for pictures that later runs would read as inputs."""
+    check_writable(folder, folder=True)
+    searched = (path for path in images if not is_shard_folder(path))
+    if any(folder.resolve().is_relative_to(path.resolve()) for path in searched):
+        raise InputError(
+            f"{folder}: lies among the inputs, where its pictures would pass for some; choose another"
+        )
 
 
 def check_suffix(out: Path | None, *suffixes: str) -> None:

@@ -17,22 +17,17 @@ def preview(
 ) -> None:
     """Show which tissue of each slide will be used, before a long extraction."""
     from torchmil.cli.opening import asked_tiling
-    from torchmil.cli.outputs import Failures
+    from torchmil.cli.outputs import Failures, check_apart
     from torchmil.cli.tables import open_unlabelled
-    from torchmil.io import check_writable
     from torchmil.jobs.preview import write_previews
     from torchmil.report.writers import ScoreTable, as_text
     from torchmil.sources.slides import Slides
 
-    check_writable(out, folder=True)
+    check_apart(out, inputs.images)
     source = open_unlabelled(inputs)
     tiling = asked_tiling(source, inputs)
     if tiling is None:
         raise InputError("preview needs slides and --mpp, the scale to cut tiles at, such as --mpp 0.5")
-    if any(path.resolve() in (out.resolve(), *out.resolve().parents) for path in inputs.images):
-        raise InputError(
-            f"{out}: lies among the slides, where its pictures would pass for some; choose another"
-        )
     failures = Failures()
     table = ScoreTable(sys.stdout, ["image", "tiles", "tissue_mm2", "left_out"], [])
     for each in write_previews(Slides(source, tiling), out, failures):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from torchmil.annotator import Annotator
 from torchmil.cli.options import InputOptions
-from torchmil.cli.outputs import warn_if_among_images
+from torchmil.cli.outputs import check_apart
 from torchmil.cli.printing import NOTES
 from torchmil.report import Report
 from torchmil.report.page.destinations import check_destination, is_folder, page_of
@@ -16,14 +16,15 @@ def report_page(path: str | None, inputs: InputOptions) -> Path | None:
         return None
     check_destination(path)
     if is_folder(path):
-        warn_if_among_images(Path(path), inputs.images)
+        check_apart(Path(path), inputs.images)
     return page_of(path)
 
 
 def new_report(annotator: Annotator, model: Path, inputs: InputOptions, coverage: float | None) -> Report:
     """One that names the command's files, and will carry its warnings."""
     first, *others = inputs.images
-    about = {"Model": str(model), "Data": f"{first} and {len(others)} more" if others else str(first)}
+    data = first.resolve().name + f" and {len(others)} more" * bool(others)
+    about = {"Model": model.name, "Data": data}
     if inputs.labels is not None:
-        about["Labels"] = str(inputs.labels)
+        about["Labels"] = inputs.labels.resolve().name
     return Report(annotator, about=about, notes=NOTES, coverage=coverage)

@@ -84,8 +84,24 @@ def _print_subgroups(scores: Scores, of: str) -> None:
     print_table([["value", "images", *map(HEADINGS.get, keys)], *rows])
 
 
+def _print_uncalled(scores: Scores, of: str) -> None:
+    if scores["no_call"]:
+        print(
+            f"\nNo call{of} for {scores['no_call']}. They count as misses where a measure judges calls, and "
+            "are left out where it judges numbers."
+        )
+    if scores.get("unusable"):
+        print(f"\nLeft out of every measure, since their files could not be used: {scores['unusable']}")
+
+
 def _print_details(scores: Scores, of: str = "") -> None:
-    for show in (_print_sensitivities, _print_risk_groups, _print_subgroups, _print_confusion):
+    for show in (
+        _print_uncalled,
+        _print_sensitivities,
+        _print_risk_groups,
+        _print_subgroups,
+        _print_confusion,
+    ):
         show(scores, of)
 
 

@@ -1,6 +1,5 @@
 """From the options about tables to a source and its labels, groups and covariates."""
 
-import shlex
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +16,6 @@ from torchmil.io.labels import Labels, add_slide_columns, read_columns, read_lab
 from torchmil.io.tables import header_key
 from torchmil.sources import Source, bag_by, open_paths, skip_missing
 
-FLATTERING_FOLDS = "folds that split them flatter the model"
 _TABLE = ("image_column", "encoding", "sheet")
 _FOLLOW_UP = ("time_column", "event_column", "censored_column")
 _ANSWERS = ("label_column", *_FOLLOW_UP, "grades")
@@ -146,16 +144,3 @@ def _arrange(source: Source, labels: Labels, options: InputOptions) -> tuple[Sou
     if options.skip_missing:
         labels = skip_missing(source, labels)
     return (source, labels) if options.bag_by is None else bag_by(source, labels, options.bag_by)
-
-
-def groups_of(labels: Labels, column: str | None, harm: str) -> list[str] | None:
-    """The column's values. Without a column, a warning names one that looks like a patient's."""
-    if column is not None:
-        return labels.column(column)
-    if found := labels.patient_columns():
-        warnings.warn(
-            f"{labels.path or 'the labels'}: several images share a value of {found[0]!r}, and {harm}; "
-            f"keep them together with --groups {shlex.quote(found[0])}",
-            stacklevel=2,
-        )
-    return None

@@ -83,7 +83,12 @@ def write_annotations(
     coverage = None if answer else coverage  # an outcome's intervals are among its answer
     report = report or Report(annotator, coverage=coverage)
     folders = {"overlays": outputs.overlays, "masks": outputs.masks, "outlines": outputs.outlines}
-    files = ImageFiles(source.parts, folders, outputs.overlay_side)
+    files = ImageFiles(source.parts, folders, outputs.overlay_side, annotator.terms_)
+    named = {
+        Path(path).resolve() for path in (outputs.predictions, outputs.instances, outputs.report) if path
+    }
+    if clashing := [path for path in files.paths if path.resolve() in named]:
+        raise InputError(f"{clashing[0]}: would be written twice; give that output another name")
     if outputs.areas and not source.has_places():
         raise InputError(f"{source.where}: bags without coordinates have no areas; leave out --areas")
 
@@ -106,7 +111,7 @@ def write_annotations(
     unfamiliar: list[str] = []
     not_outlined: list[str] = []
     unscaled: list[str] = []
-    sets: dict[Annotation, list[str]] = {}
+    sets: dict[Annotation, list[str] | None] = {}
     set_of = None if coverage is None else sets.pop
     mm2 = outputs.areas and not source.parts.has_regions
     with (
@@ -133,7 +138,7 @@ def write_annotations(
             done += len(results)
             bar.update(len(results) + len(failures))
         if not ranks.first(lambda: done):
-            raise InputError(f"{source.where}: nothing could be read")
+            raise InputError(f"{source.where}: none of these could be used")
     warn_of_unfamiliar(unfamiliar, done)
     if not_outlined:
         warnings.warn(
@@ -148,7 +153,7 @@ def write_annotations(
             stacklevel=2,
         )
     if leader:
-        files.write_values(annotator.terms_)
+        files.write_values()
     if outputs.report:
         of_ranks = ranks.everyone(lambda: list(report.notes))
         report.notes += [*chain.from_iterable(of_ranks[1:]), *map(str, errors)]
@@ -170,7 +175,7 @@ def _for_rank_zero(result: Annotation, outputs: Outputs) -> Annotation:
     elif result.slide_map is not None:
         light = replace(light, located=None, swept=result.slide_map)
     if outputs.show_masks:
-        light.not_outlined = [] if result.unfamiliar else result.not_outlined
+        light.not_outlined = result.not_outlined
     if outputs.areas:
         light.areas = result.areas
         light.areas_mm2 = result.areas_mm2

@@ -18,6 +18,7 @@ from torchmil.errors import InputError, import_extra
 from torchmil.features.backbones import Backbone
 from torchmil.io.atomic import PathLike, check_writable, write_bytes
 from torchmil.learners.core.base import Learner
+from torchmil.learners.core.files import warn_of_training_data
 from torchmil.learners.core.single_bag import answer_one, example_inputs
 from torchmil.runtime.tracing import export_program, traced
 from torchmil.version import __version__
@@ -46,7 +47,7 @@ def export(model: Annotator | Learner, path: PathLike, *, tiles: bool = False) -
     if path.suffix.lower() not in _WRITERS:
         raise InputError(f"{path}: must end in .pt2 or .onnx")
     check_writable(path)
-    parts = model_of(model) if isinstance(model, Annotator) else _of_learner(model)
+    parts = model_of(model) if isinstance(model, Annotator) else Model.of_learner(model)
     if not isinstance(learner := parts.learner, Learner):
         raise InputError(f"{type(learner).__name__} is no torchmil learner, so it cannot be exported")
     examples = example_inputs(learner, areas=parts.region_model is not None, coords=learner.uses_coords())
@@ -66,13 +67,8 @@ def export(model: Annotator | Learner, path: PathLike, *, tiles: bool = False) -
     program = export_program(traced(answer, nn.ModuleList([learner, backbones]), inputs), inputs)
     record = _describe(parts, examples)
     write_bytes(path, _WRITERS[path.suffix.lower()](program, record))
+    warn_of_training_data(path, learner)
     return record
-
-
-def _of_learner(learner: Learner) -> Model:
-    task = learner.task
-    terms = learner.terms_ if task.classes is None or task.is_outcome else list(map(str, task.classes))
-    return Model(learner, terms, task=task.name)
 
 
 def _backbones(model: Model) -> list[Backbone]:

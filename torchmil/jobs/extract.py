@@ -52,7 +52,11 @@ def extract_to_folder(
                 on_error(position, error)
             bar.update(len(outcome.names) + len(outcome.failures))
         written = {outcome.key: outcome.names for outcome in outcomes if outcome.names}
-        unreadable = [source.names[position] for outcome in outcomes for position, _ in outcome.failures]
+        unreadable = {
+            source.names[position]: str(error).removeprefix(f"{source.files[position]}: ")
+            for outcome in outcomes
+            for position, error in outcome.failures
+        }
         ranks.first(lambda: writer.finish(written, unreadable))
     total = sum(len(outcome.names) for outcome in outcomes)
     return total, sum(len(outcome.names) for outcome in outcomes if outcome.reused)

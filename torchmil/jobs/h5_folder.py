@@ -14,6 +14,7 @@ from torchmil.identity import differences
 from torchmil.io.atomic import PARTIAL, write_bytes
 from torchmil.io.bags.shards import is_shard_folder
 from torchmil.io.model_files import to_json
+from torchmil.io.own_files import back_up
 from torchmil.jobs.h5_layouts import LAYOUTS, Extracted
 from torchmil.runtime.ranks import Ranks
 
@@ -79,9 +80,13 @@ class H5Writer:
                 file.attrs["level0_bounds"] = tiles.geometry.bounds
             features = batch.bags.instances.cpu().numpy()
             LAYOUTS[self.layout](file, Extracted(path.stem, features, tiles, self.origin))
+        if (
+            path.is_file() and self._recorded(path, "torchmil_extractor") is None
+        ):  # so whose it is, is unknown
+            warnings.warn(f"{path}: could not be read, so it is kept as {back_up(path).name}", stacklevel=2)
         write_bytes(path, content.getvalue())
 
-    def finish(self, written: dict[str, list[str]], unreadable: list[str]) -> None:
+    def finish(self, written: dict[str, list[str]], unreadable: dict[str, str]) -> None:
         """Remove what kills left behind, and let no outdated file pass for a result of this run."""
         for path in self.folder.glob(f".*.h5.*{PARTIAL}"):
             path.unlink()

@@ -60,7 +60,7 @@ class ShardWriter:
         layouts = [layout for batch in batches for layout in batch.layouts]
         shards.write_shard(self.folder / key, bags, layouts, self.fingerprint)
 
-    def finish(self, written: dict[str, list[str]], unreadable: list[str]) -> None:
+    def finish(self, written: dict[str, list[str]], unreadable: dict[str, str]) -> None:
         """Switch to the new list in one step; only then remove outdated shards and partial files."""
         if not written:
             raise InputError(f"none of the {self.source.unit}s could be read")
@@ -84,11 +84,14 @@ def _claim(folder: Path, extractor: Extractor) -> str:
     """Record the configuration in a new folder, or check the one that is there. Returns its fingerprint."""
     if (folder / EXTRACTOR_FILE).exists():
         stored = files.read_extractor(folder / EXTRACTOR_FILE)
-        if how := differences(files.origin_of(stored.extractor), files.origin_of(extractor), exact=True):
+        theirs, ours = ({"bits": 16} | files.origin_of(each) for each in (stored.extractor, extractor))
+        if how := differences(theirs, ours, exact=True):
             raise InputError(
                 f"{folder}: holds bags of another configuration, with {how}; "
                 f"use the same options ({how.options}), or another folder"
             )
+        if stored.extractor.scale != extractor.scale:  # the images have changed
+            files.write_scale(folder / EXTRACTOR_FILE, extractor.scale)
         return stored.fingerprint
     if (folder / MANIFEST_FILE).exists():
         raise InputError(

@@ -77,15 +77,16 @@ def read_shard(path: Path, fingerprint: str) -> tuple[Bags, Sequence[Layout | No
 
 
 def write_manifest(
-    folder: Path, fingerprint: str, shards: dict[str, list[str]], unreadable: list[str]
+    folder: Path, fingerprint: str, shards: dict[str, list[str]], unreadable: dict[str, str]
 ) -> None:
-    """List each shard's images, and the unreadable ones. Written last, it marks the folder complete."""
+    """List each shard's images, and why the others failed. Written last, it marks the folder complete."""
     listed = [{"file": file, "images": images} for file, images in shards.items()]
     manifest = {
         "format_version": FORMAT_VERSION,
         "extractor": fingerprint,
         "shards": listed,
-        "unreadable": unreadable,
+        "unreadable": list(unreadable),
+        "causes": unreadable,
     }
     write_bytes(folder / MANIFEST_FILE, to_json(manifest).encode())
 
@@ -110,6 +111,7 @@ class ShardFolder:
             self.fingerprint: str = manifest["extractor"]
             self.shards: dict[str, list[str]] = {s["file"]: list(s["images"]) for s in manifest["shards"]}
             self.unreadable = list(map(str, manifest["unreadable"]))
+            self.causes = dict(manifest.get("causes", {}))
             if not all(map(SHARD_NAME.fullmatch, self.shards)):
                 raise ValueError("it lists a file that is not a shard")
         except InputError:
