@@ -1,7 +1,6 @@
 """The part of a release's record that shows where terms are: models of images and slides, and their masks."""
 
 import os
-import pickle
 from collections.abc import Iterator
 from contextlib import chdir
 from pathlib import Path
@@ -14,7 +13,6 @@ from PIL import Image
 import torchmil
 from torchmil import Annotation, Annotator, LinearProbe, Tiling
 from torchmil.cli import main
-from torchmil.inputs import bag_by
 from torchmil.slides.composed import compose_slide, paint_tissue, write_pyramid
 
 FEATURES = "color_moments"
@@ -31,7 +29,7 @@ def annotations() -> Iterator[tuple[str, Annotation]]:
         yield inputs, tiles.annotate(inputs)[0]
 
 
-def _fit_models(scratch: Path) -> Annotator:
+def _fit_models(scratch: Path) -> None:
     """Write a model of tiles, one of fields, and a new slide and field for them. Returns the first."""
     rng = np.random.default_rng(0)
     stroma, lesion = ([paint_tissue(crowded, rng, 128) for _ in range(4)] for crowded in (False, True))
@@ -48,23 +46,18 @@ def _fit_models(scratch: Path) -> Annotator:
     Path("slides").mkdir()
     write_pyramid("slides/new.tif", compose_slide(stroma, lesion, (448, 320), rng).pixels, 0.5)
     Image.fromarray(np.vstack([stroma[0][-32:, -64:], lesion[0][-32:, -64:]])).save("field.png")
-    return tiles
 
 
 def record(folder: Path) -> None:
-    """Write the models, their inputs, bags extracted from those, and the answers, also as pickles."""
+    """Write the models, their inputs, bags extracted from those, and the answers."""
     with chdir(folder), TemporaryDirectory() as scratch:
-        tiles = _fit_models(Path(scratch))
+        _fit_models(Path(scratch))
         # Shards and annotations keep their slide's path, which has to hold in every checkout.
         with mock.patch("os.path.abspath", os.fspath):
             for kind in ("shards", "h5"):
                 main([*EXTRACT, "--format", kind, "--out", kind, "--device", "cpu"])
                 Path(kind, ".lock").unlink(missing_ok=True)
             results = dict(annotations())
-            kept = {"annotator": tiles, "annotations": results, "store": torchmil.io.open_bags("h5")}
-            table = torchmil.Labels(["new"], ["lesion"], [[1]], {"patient": ["p"]})
-            kept["patients"] = [bag_by(inputs, table, "patient")[0] for inputs in ("slides", "shards", "h5")]
-            Path("slides.pickle").write_bytes(pickle.dumps(kept))
         answers = {}
         for name, result in results.items():
             answers[f"{name} scores"] = np.array(list(result.scores.values()))

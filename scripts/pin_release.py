@@ -1,4 +1,4 @@
-"""Record what a release promises: its public names, signatures and flags, some pickles, and its masks.
+"""Record what a release promises: its public names, signatures and flags, and its masks.
 
     python scripts/pin_release.py tests/fixtures/release-N
 
@@ -7,7 +7,6 @@ Run it once for each release, with that release's torchmil on the path. Earlier 
 
 import inspect
 import json
-import pickle
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -16,11 +15,9 @@ from typing import Any
 import pin_masks
 import typer
 
-import torchmil
 from torchmil.cli.app import app
 
 _MODULES = ("", ".functional", ".nn", ".io", ".evaluation", ".report", ".demo", ".inputs")
-_IMAGES = Path(__file__).parents[1] / "tests" / "fixtures" / "format-1" / "images"
 
 
 def _parameters(function: Any) -> list[list[Any]] | None:
@@ -54,34 +51,10 @@ def flags() -> dict[str, list[str]]:
     }
 
 
-def _pickles() -> dict[str, Any]:
-    """Fitted objects, each with an input and its answer."""
-    paths = torchmil.io.find_images(_IMAGES)
-    terms = [["a", "b"], ["a"], ["b"], []] * 2
-    members = [torchmil.SetKernelGP(), torchmil.GPMIL(inducing=4), torchmil.EBMIL(4), torchmil.CitationKNN()]
-    annotator = torchmil.Annotator(torchmil.NCut(3), "dwt", torchmil.Ensemble(members), device="cpu")
-    bags = torchmil.io.read_bags(_IMAGES.parent / "bags")[0]
-    learners = [
-        torchmil.AttentionMIL(hidden=4).fit(bags, [0, 1] * 4),
-        torchmil.DiverseDensity().fit(bags, list("abcabcab")),
-        torchmil.MIBoosting(4).fit(bags, torchmil.Labels.from_terms(terms).matrix),
-        torchmil.OneNormSVM().fit(bags, [0, 1] * 4),
-    ]
-    return {
-        "annotator": (annotator.fit(_IMAGES, terms), annotator.predict_proba(paths)),
-        "learners": [
-            (learner, bags, learner.predict_proba(bags), learner.predict(bags)) for learner in learners
-        ],
-        "unfitted": torchmil.Annotator(torchmil.NCut(3), "dwt", torchmil.SetKernelGP()),
-        "labels": torchmil.Labels.from_terms(terms),
-    }
-
-
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir(exist_ok=True)
     for file, record in (("names.json", public_names()), ("flags.json", flags())):
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in record.items())
         (folder / file).write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    (folder / "fitted.pickle").write_bytes(pickle.dumps(_pickles()))
     pin_masks.record(folder)

@@ -1,4 +1,4 @@
-"""What only the programs, pickles and model files of earlier releases need."""
+"""What only the programs and model files of earlier releases need."""
 
 import sys
 from collections.abc import Iterator
@@ -29,12 +29,6 @@ MOVED = {
 }
 # The classes in those modules that have new names.
 RENAMED = {"Grid": "CellGrid", "MergedBags": "Patients"}
-# The same for a pickled Annotator's attributes.
-RENAMED_ATTRIBUTES = {
-    "_extractor": "extractor_",
-    "_exemplars": "exemplars_",
-    "_by_threshold": "by_threshold_",
-}
 
 
 class _Redirect:

@@ -1,17 +1,13 @@
 """What each release promised still holds. `scripts/pin_release.py` recorded it."""
 
 import json
-import pickle
 import runpy
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pin_release
 import pytest
 import torch
-from samples import numpy
-from sklearn.base import clone
 
 import torchmil
 
@@ -50,26 +46,6 @@ def test_no_name_argument_or_flag_has_gone(release):
         assert set(options) <= set(flags[command]) and options.count("ARGUMENT") == flags[command].count(
             "ARGUMENT"
         )
-
-
-@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
-def test_pickles_predict_as_they_did_and_can_be_saved_and_fitted_again(release, tmp_path):
-    kept = pickle.loads((release / "fitted.pickle").read_bytes())
-    paths = torchmil.io.find_images(IMAGES)
-    for learner, bags, probabilities, answers in kept["learners"]:
-        learner.save(tmp_path / "learner")
-        for model in (learner, torchmil.load(tmp_path / "learner", "cpu")):
-            torch.testing.assert_close(model.predict_proba(bags), probabilities)
-            assert numpy(model.predict(bags)).tolist() == numpy(answers).tolist()
-        assert clone(learner).get_params() == learner.get_params()
-    annotator, expected = kept["annotator"]
-    annotator.save(tmp_path / "annotator")
-    for model in (annotator, torchmil.load(tmp_path / "annotator", "cpu")):
-        found = [list(result.scores.values()) for result in model.annotate(paths)]
-        assert (
-            np.isclose(found, expected, atol=2e-3).all(1).sum() >= 7
-        )  # rounding may flip a near-tie in a cut
-    assert kept["unfitted"].fit(paths, kept["labels"]).terms_ == ["a", "b"]
 
 
 def test_the_released_training_script_runs(folder, tmp_path, capsys):

@@ -1,6 +1,5 @@
 """Released models of images and slides keep their masks. `scripts/pin_masks.py` recorded them."""
 
-import pickle
 import shutil
 from pathlib import Path
 
@@ -36,20 +35,13 @@ def test_model_files_give_the_recorded_masks(answers):
     assert_as_recorded(dict(pin_masks.annotations()), answers)
 
 
-def test_pickled_models_annotations_and_stores_still_work(answers):
-    kept = pickle.loads(Path("slides.pickle").read_bytes())
-    assert_as_recorded(kept["annotations"], answers)
-    assert all(
-        result._repr_png_() and result.outlines()["features"] for result in kept["annotations"].values()
-    )
-    assert kept["store"].names == ["new.h5"]  # it refuses to read, since the file's date has changed
-    for inputs in ("slides", torchmil.io.open_bags("h5"), *kept["patients"]):
-        assert kept["annotator"].predict_proba(inputs)[0] == pytest.approx(answers["slides scores"], abs=0.01)
-
-
 @pytest.mark.parametrize("kind", ["shards", "h5"])
-def test_extracted_slides_need_not_be_extracted_again(answers, cli, kind):
-    assert "0 extracted now, 1 already there" in cli(*pin_masks.EXTRACT, "--format", kind, "--out", kind).out
+def test_released_bags_are_not_mixed_with_tiles_of_todays_default(answers, cli, kind):
+    extract = *pin_masks.EXTRACT, "--format", kind, "--out", kind
+    assert "holds bags of another configuration" in cli(*extract).err
+    assert cli(*extract, "--min-tissue", 0.25).status == 0
+    scores = torchmil.load("tiles.safetensors", "cpu").predict_proba(kind)
+    assert scores[0] == pytest.approx(answers["slides scores"], abs=0.01)
 
 
 def test_inputs_take_an_extractor_as_they_did(answers):
