@@ -11,7 +11,7 @@ from bench.accuracy import accuracy, cuts
 from bench.bag_sets import bags
 from bench.cohorts import patients, rare_terms, sets
 from bench.datasets import Extractions
-from bench.familiarity import familiarity
+from bench.familiarity import calls, familiarity
 from bench.mask_ablations import mask_ablations
 from bench.masks import mask_backbones, masks
 from bench.neural import neural
@@ -40,6 +40,7 @@ PARTS = (
     mask_ablations,
     picture,
     familiarity,
+    calls,
     rare_terms,
     sets,
     patients,

@@ -9,7 +9,7 @@ from bench import datasets
 from bench.accuracy import DINO
 from bench.datasets import Extractions
 from bench.tables import heading, row
-from torchmil import Annotator
+from torchmil import Annotator, Labels
 from torchmil.evaluation import compare, summarize
 from torchmil.io import read_bags
 from torchmil.segmentation.ncut import default_cut
@@ -49,11 +49,16 @@ def sets(extractions: Extractions, repeats: int | None) -> None:
         row(name, *(f"{held[truth == 1].mean():.3f} ({held.sum(1).mean():.1f})" for held in found))
 
 
+def specimens(labels: Labels) -> list[str]:
+    """The UCSB images' names start with their microarray and its date."""
+    return [re.match(r"[^_]+_[^_]+", name)[0] for name in labels.images]
+
+
 def patients(extractions: Extractions, repeats: int | None) -> None:
     """Benign or malignant on the UCSB breast images, with each specimen on one side of the folds."""
     heading("UCSB breast, by specimen", "Learner", "ROC AUC", "Accuracy")
     labels = datasets.labels("ucsb_breast", "labels")
-    groups = [re.match(r"[^_]+_[^_]+", name)[0] for name in labels.images]
+    groups = specimens(labels)
     shards = extractions.shards("ucsb_breast", "classic", default_cut())
     for found in compare(shards, labels, learners=["ensemble"], groups=groups, device=extractions.device):
         row(found["learner"], f"{found['roc_auc']:.3f} ± {found['roc_auc_std']:.3f}", found["accuracy"])

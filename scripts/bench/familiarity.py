@@ -1,4 +1,4 @@
-"""How often slides and feature files are flagged as unfamiliar, rightly and wrongly."""
+"""How often inputs are flagged as unfamiliar, rightly and wrongly."""
 
 import csv
 from pathlib import Path
@@ -8,25 +8,36 @@ from skimage import data
 from sklearn.model_selection import GroupKFold
 
 from bench import datasets
+from bench.cohorts import specimens
 from bench.datasets import Extractions
 from bench.slide_accuracy import COUNTS, compose
 from bench.tables import heading, row
 from torchmil import Annotator, Bags, LinearProbe, Tiling
+from torchmil.io import read_bags
+from torchmil.segmentation.ncut import default_cut
 from torchmil.slides.composed import write_pyramid
+from torchmil.sources import as_source
 
 _ORGANS = {"lung": ("LUAD", "LUSC"), "kidney": ("KIRC", "KIRP", "KICH")}
 _LEAST_SLIDES = 20  # of a hospital, for its own rate to mean something
+_SPLIT_SETS = ("corel1000", "msrc", "lung_he", "skin", "glands", "ultrasound", "defects")
+_BAG_FILES = ("musk1.arff", "elephant.mat", "corel2000.mat", "birds_train.arff")
 
 
 def _flags(annotator: Annotator, inputs: Bags | Path | list[Path]) -> np.ndarray:
     return np.array([result.unfamiliar for result in annotator.annotate(inputs)])
 
 
-def _new_hospitals(work: Extractions) -> None:
+def _tcga() -> tuple[Bags, list[dict[str, str]]]:
     root = datasets.folder("tcga")
     with (root / "slides.csv").open() as file:
         rows = list(csv.DictReader(file))
-    bags = Bags([np.load(root / "features" / f"{each['slide']}.npy").astype(np.float32) for each in rows])
+    features = [np.load(root / "features" / f"{each['slide']}.npy").astype(np.float32) for each in rows]
+    return Bags(features), rows
+
+
+def _new_hospitals(work: Extractions) -> None:
+    bags, rows = _tcga()
     cancers, sites, patients = (
         np.array([each[key] for each in rows]) for key in ("cancer", "site", "patient")
     )
@@ -62,6 +73,45 @@ def _other_pictures(work: Extractions) -> None:
     }.items():
         flags = _flags(annotator, inputs)
         row(name, f"{flags.sum()} of {len(flags)}")
+
+
+def _called(train: Bags, test: Bags, groups: np.ndarray | None, work: Extractions) -> np.ndarray:
+    """What is familiar does not depend on the labels, so any will do."""
+    annotator = Annotator(learner=LinearProbe(), mask_steps=0, device=work.device)
+    return ~_flags(annotator.fit(train, [["a"] * (i % 2) for i in range(len(train))], groups=groups), test)
+
+
+def _called_in_folds(bags: Bags, groups: np.ndarray, work: Extractions) -> np.ndarray:
+    folds = GroupKFold(5).split(groups, groups=groups)
+    return np.concatenate([_called(bags[train], bags[test], groups[train], work) for train, test in folds])
+
+
+def calls(work: Extractions, repeats: int | None) -> None:
+    """The share of ordinary new inputs that get a call, in every data set."""
+    heading("Calls", "Data", "New inputs", "With a call")
+
+    def report(name: str, called: np.ndarray) -> None:
+        row(name, len(called), f"{called.mean():.1%}")
+
+    for name in _SPLIT_SETS:
+        shards = work.shards(name, "classic", default_cut())
+        annotator = Annotator(mask_steps=0, device=work.device).fit(shards, datasets.labels(name, "train"))
+        flagged = {result.name: result.unfamiliar for result in annotator.annotate(shards)}
+        report(name, ~np.array([flagged[image] for image in datasets.labels(name, "test").images]))
+    # These have no test split. Each patient or specimen is held out once, or else each bag.
+    bags = read_bags(work.shards("corel5k", "classic", default_cut()))[0]
+    report("corel5k", _called_in_folds(bags, np.arange(len(bags)), work))
+    for name, split in (("glands", "train"), ("ucsb_breast", "labels")):
+        labels = datasets.labels(name, split)
+        shards = work.shards(name, "classic", default_cut())
+        groups = labels.groups() if name == "glands" else specimens(labels)
+        bags = read_bags(shards)[0][as_source(shards).pair(labels).positions]
+        report(f"{name}, by patient", _called_in_folds(bags, np.array(groups), work))
+    bags, rows = _tcga()
+    report("tcga, by patient", _called_in_folds(bags, np.array([each["patient"] for each in rows]), work))
+    for file in _BAG_FILES:
+        bags = read_bags(datasets.folder("bags") / file)[0]
+        report(file, _called_in_folds(bags, np.arange(len(bags)), work))
 
 
 def familiarity(work: Extractions, repeats: int | None) -> None:

@@ -78,6 +78,7 @@ class Sweep(Predictor):
                     rows.append(list(field.scores.values()))
         by_field = np.array(rows, dtype=np.float32)
         called = is_called(by_field)
+        assert layout.tissue is not None and layout.extent is not None
         tissue = tissue_shares(layout.tissue, slide.size, layout.coords, layout.extent)
         unfamiliar = tissue[called].sum() < tissue.sum() / 2 or not called.any()
         pooled = np.zeros(by_field.shape[1]) if unfamiliar else self._pool(by_field, tissue, layout)

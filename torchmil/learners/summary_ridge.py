@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 import torch
@@ -77,7 +78,8 @@ class SummaryRidge(Learner):
 
         def kernel(extremes: float, bags: Index, inducing: Index) -> Tensor:
             shares = _shares(extremes, len(parts))
-            return sum(share * part[bags][:, inducing].double() for share, part in zip(shares, parts))
+            weighted = (share * part[bags][:, inducing].double() for share, part in zip(shares, parts))
+            return reduce(Tensor.add_, weighted)
 
         fitted = fit_mixture(kernel, rows, y, groups, self.task, self.noise, self.seed)
         shares = _shares(fitted.share, len(parts))

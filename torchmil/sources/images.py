@@ -34,7 +34,7 @@ class Images(Source):
         return self if tiling is None else Slides(self, tiling)
 
     def pixel_scale(self, positions: Sequence[int], size: int) -> PixelScale:
-        peaks = []
+        peaks: list[int] = []
         scales = []
         for position in positions:
             item = self.items[position]
