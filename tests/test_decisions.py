@@ -165,3 +165,25 @@ def test_sets_count_patients_and_not_their_images():
     assert conformal_cut(record, 0.9) == pytest.approx(0.1)
     with pytest.warns(UserWarning, match="fitted on 9 images or patients, and --coverage 0.95 needs 19"):
         assert conformal_cut(record, 0.95) == 0
+
+
+def test_a_misspelt_task_is_refused():
+    with pytest.raises(InputError, match="regression"):
+        torchmil.LinearProbe().fit([np.ones((1, 2))] * 4, [0, 1, 0, 1], task="regresion")
+
+
+def test_refused_thresholds_change_nothing():
+    bags, y = planted(40)
+    model = Annotator(learner=torchmil.LinearProbe(), sensitivity=0.8)
+    before = model.fit(Bags(bags), [["a"] * row[0] for row in y]).thresholds_
+    with pytest.raises(InputError, match="thresholds"):
+        model.thresholds_ = 2
+    assert model.sensitivity == 0.8 and model.thresholds_ == before
+
+
+def test_a_learner_that_was_saved_alone_keeps_its_task(cli, tmp_path):
+    bags = [np.full((2, 1), value, np.float32) for value in range(12)]
+    torchmil.LinearProbe().fit(bags, 10 * np.arange(12.0), task="regression").save(tmp_path / "learner")
+    np.save(tmp_path / "new.npy", bags[4])
+    row = cli("annotate", tmp_path / "learner", tmp_path / "new.npy").out.splitlines()[1]
+    assert float(row.split(",")[1]) == pytest.approx(40, abs=2)

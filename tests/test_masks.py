@@ -227,3 +227,11 @@ def test_plain_bags_have_no_mask():
     assert (annotation.mask, annotation.areas) == (None, None)
     with pytest.raises(InputError, match="bag of features"):
         annotation.term_map("a")
+
+
+def test_a_true_mask_of_the_lesion_alone_counts_what_is_drawn_beside_it():
+    layout = RegionMap(torch.tensor([[0, 0, 0, 0, 1]]), (1, 5))
+    annotation = Annotation("x", ["lesion"], {"lesion": 1}, np.array([[0.9], [0.0]]), None, layout)
+    scorer = MaskScorer(["lesion"], {1: "lesion"})
+    scorer.add(annotation, np.array([[1, 0, 0, 0, 0]]), np.array([1]))
+    assert (scorer.overlaps()["miou"], scorer.result()["pixel_accuracy"]) == (1 / 4, 2 / 5)

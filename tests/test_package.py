@@ -27,6 +27,10 @@ def test_every_public_name_resolves():
         assert all(hasattr(found, inner) for inner in getattr(found, "__all__", ()))
 
 
+def test_the_module_of_inputs_needs_no_import_of_its_own():
+    assert "inputs" in torchmil.__all__
+
+
 def test_help_and_import_do_not_load_torch():
     code = "import sys, torchmil.cli; torchmil.cli.main(['fit', '--help']); print(sorted(sys.modules))"
     out = python("-c", code)

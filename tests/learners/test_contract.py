@@ -1,5 +1,6 @@
 """What every learner promises."""
 
+import inspect
 import pickle
 from functools import cache
 
@@ -202,3 +203,9 @@ def test_training_needs_only_the_store_interface(name, device):
     packed = Bags(bags).to(device)
     found, expected = (quick(name).fit(given, y).predict_proba(packed) for given in (Sealed(packed), packed))
     np.testing.assert_allclose(numpy(found), numpy(expected), atol=1e-3)
+
+
+def test_a_notebook_can_list_and_show_a_fitted_one(name, device):
+    learner = fitted(name, device)
+    assert "predict_proba" in dict(inspect.getmembers(learner))
+    assert name in learner._repr_html_()

@@ -101,3 +101,9 @@ def test_j_equals_its_definition(device):
     assert j_image(classes.to(device), 3, 5)[0, 4, 3].item() == pytest.approx(
         (total - within) / within, rel=1e-4
     )
+
+
+def test_the_default_cut_gives_the_same_regions_alone_and_in_a_batch(mosaics, device):
+    images = torch.from_numpy(np.stack(mosaics.images[:16])).permute(0, 3, 1, 2).to(device)
+    cut = NCut(16, affinity="features")
+    assert torch.equal(cut(images), torch.cat([cut(image[None]) for image in images]))

@@ -2,6 +2,7 @@
 
 import io
 import os
+import pickle
 from pathlib import Path
 
 import imagecodecs
@@ -11,6 +12,7 @@ import pytest
 import tifffile
 import torch
 from PIL import Image, ImageCms
+from torch.utils.data import DataLoader
 
 from torchmil import InputError, Tiling
 from torchmil.io import open_slide
@@ -202,3 +204,15 @@ def test_a_colour_profile_is_applied_or_named(tmp_path, pieces, name):
         assert (open_slide(tmp_path / name).overview(128) == stored).all()
     assert np.abs(open_slide(tmp_path / name, srgb=True).overview(128) - true.astype(int)).max() <= 2
     assert np.abs(np.asarray(stored) - true.astype(int)).max() > 10
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_slide_gives_its_true_pixels_in_workers_and_after_pickling(tmp_path):
+    tifffile.imwrite(tmp_path / "slide.tif", NOISE, tile=(16, 16), description="|MPP = 0.5")
+    corners = [(x, y) for x in range(0, 400, 16) for y in range(0, 280, 16)]
+    expected = np.stack([NOISE[y : y + 16, x : x + 16] for x, y in corners]).transpose(0, 3, 1, 2)
+    with open_slide(tmp_path / "slide.tif", 0.5) as slide:
+        loader = DataLoader(corners, None, num_workers=2, collate_fn=lambda at: slide.read(*at, 16, 16))
+        np.testing.assert_array_equal(np.stack(list(loader)), expected)
+        with pickle.loads(pickle.dumps(slide)) as copy:
+            np.testing.assert_array_equal(copy.read(0, 0, 16, 16), expected[0])

@@ -174,12 +174,10 @@ def test_a_model_of_feature_files_refuses_another_encoder_or_scale(cli, cohort, 
         file["features"].attrs["encoder"] = "uni_v1"
     with h5py.File(tmp_path / "f/4.h5", "r+") as file:
         file["coords"].attrs["level0_mpp"] = 1.0
-    done = cli("annotate", tmp_path / "m", tmp_path / "f")
-    assert done.status == 2 and "0.h5" in done.out and "3.h5" not in done.out and "4.h5" not in done.out
-    first, second = [line for line in done.err.splitlines() if "extracted with" in line]
-    assert "3.h5" in first and "'uni_v1', not 'color_moments'" in first
-    assert "4.h5" in second and "2 microns per pixel, not 1" in second
-    assert first in cli("suggest", tmp_path / "m", tmp_path / "f").err
+    for name, cause in ("3.h5", "'uni_v1', not 'color_moments'"), ("4.h5", "2 microns per pixel, not 1"):
+        for command in ("annotate", "suggest"):
+            done = cli(command, tmp_path / "m", tmp_path / "f" / name)
+            assert done.status == 2 and cause in done.err and name not in done.out
 
 
 def test_an_extraction_never_loses_another_ones_bags(cli, cohort, tmp_path):

@@ -12,6 +12,7 @@ from PIL import Image
 import torchmil
 from torchmil import Annotator, InputError, LinearProbe, NCut, Tiling
 from torchmil.identity import differences
+from torchmil.sources import as_source
 
 OPTIONS = ("--mpp", 1, "--tile", 32, "--features", "color_moments")
 
@@ -138,3 +139,16 @@ def test_a_model_of_tiles_may_keep_more_of_a_slide_than_it_did(slide_model, coho
     for tiling in (Tiling(1, 32), Tiling(1, 32, keep_ink=True)):
         counts.append(len(model.set_params(tiling=tiling).annotate([cohort / "new/0.tif"])[0].coords))
     assert counts[1] > counts[0]
+
+
+def test_one_changed_byte_anywhere_makes_a_slide_stale(tmp_path):
+    path = tmp_path / "slide.tif"
+    content = bytearray(20_000_000)
+    path.touch()
+    slides = as_source([path]).tiled(Tiling())
+    digests = set()
+    for place in (0, 100_000, 12_345_678):
+        content[place] = 1
+        path.write_bytes(content)
+        digests.add(slides.digest(0))
+    assert len(digests) == 3
