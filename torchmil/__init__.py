@@ -7,11 +7,9 @@ import warnings
 
 import lazy_loader
 
-from torchmil import released
 from torchmil.version import __version__ as __version__
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-released.install()
 
 # gpytorch's linear_operator sets this off on import; no user of ours can act on it.
 warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")

@@ -105,17 +105,16 @@ class Annotator(BaseEstimator):
     terms_: list[str]
     extractor_: Any
     exemplars_: list[Exemplar]
-    # Pickles of earlier releases lack some of these.
-    task_ = "terms"
-    covariates_: Sequence[Covariate] = ()
-    read_with_: dict[str, Any] | None = None
-    label_columns_: Sequence[str] = ()
-    by_threshold_ = False
-    origin_: Origin | None = None
-    region_model_: RegionModel | None = None
-    patients_: KnownPatients | None = None
-    mask_model_: MaskModel | None = None
-    known_instances_: KnownInstances | None = None
+    task_: str
+    covariates_: Sequence[Covariate]
+    read_with_: dict[str, Any] | None
+    label_columns_: Sequence[str]
+    by_threshold_: bool
+    origin_: Origin | None
+    region_model_: RegionModel | None
+    patients_: KnownPatients | None
+    mask_model_: MaskModel | None
+    known_instances_: KnownInstances | None
 
     def __init__(
         self,

@@ -11,8 +11,7 @@ from torchmil.bags import Bags
 from torchmil.learners.core.minibatches import Minibatches
 from torchmil.learners.core.neural import NeuralLearner
 from torchmil.nn.attention import AttentionNetwork
-from torchmil.released import move_attention_modules, rename_attention_weights
-from torchmil.runtime import seeded
+from torchmil.released import rename_attention_weights
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -64,13 +63,6 @@ class AttentionMIL(NeuralLearner):
 
     def _floats_per_instance(self) -> int:
         return self.n_features_in_ + 5 * self.network_.encoder.out_features + 6 * len(self.learned_)
-
-    def _upgrade(self) -> None:
-        super()._upgrade()
-        if "encoder_" in self._modules:
-            with seeded(0):
-                self.network_ = AttentionNetwork(1, 1, dropout=self.dropout).eval()
-            move_attention_modules(self._modules, self.network_)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
