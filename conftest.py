@@ -42,10 +42,17 @@ def data():
 
 @pytest.fixture(scope="session", autouse=True)
 def _short_mask_training():
-    """A test that needs good masks asks for its own ``mask_steps``."""
+    """A test that needs good masks asks for `good_maps`."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("torchmil.localization.head.training._MOST_STEPS", 40)
-        patch.setattr("torchmil.localization.head.training._MOST_STEPS_WITH_MAPS", 40)
+        patch.setattr("torchmil.localization.mask_training._MOST_STEPS", 16)
+        yield
+
+
+@pytest.fixture(scope="module")
+def good_maps():
+    """For the tests of what the head finds."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torchmil.localization.mask_training._MOST_STEPS", 60)
         yield
 
 

@@ -12,6 +12,7 @@ from bench.bag_sets import bags
 from bench.cohorts import patients, rare_terms, sets
 from bench.datasets import Extractions
 from bench.familiarity import calls, familiarity
+from bench.findings import findings
 from bench.mask_ablations import mask_ablations
 from bench.masks import mask_backbones, masks
 from bench.neural import neural
@@ -20,10 +21,11 @@ from bench.outlined import outlined
 from bench.papers import paper1, paper2
 from bench.picture import picture
 from bench.precision import half_precision
-from bench.slide_accuracy import slide_backbone, slide_fields, slides
+from bench.slide_accuracy import slide_backbone, slide_fields, slides, small_lesions
 from bench.suggest import suggest
 from bench.tcga import neural_subtypes, numbers, subtypes, survival, survival_cost
 from bench.timing import hardware
+from bench.witnesses import witnesses
 
 from torchmil.runtime import resolve_device
 
@@ -36,6 +38,8 @@ PARTS = (
     accuracy,
     masks,
     mask_backbones,
+    findings,
+    witnesses,
     outlined,
     mask_ablations,
     picture,
@@ -50,6 +54,7 @@ PARTS = (
     bags,
     suggest,
     slides,
+    small_lesions,
     slide_backbone,
     slide_fields,
     half_precision,

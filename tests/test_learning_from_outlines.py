@@ -13,6 +13,8 @@ import torchmil
 from torchmil import Annotator, InputError
 from torchmil.localization.outlines import outlines
 
+pytestmark = pytest.mark.usefixtures("good_maps")
+
 RED = (190, 50, 70)
 TERMS = [[], ["tumour"]] * 8
 OUTLINED = (1, 3, 5)

@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 GUIDES = [page for page in PAGES if page.parent.name == "guides"]
 # What conftest.py does for the other tests, for a notebook's own process.
-SHORT_MASK_TRAINING = "from torchmil.localization.head import training; training._MOST_STEPS = 40"
+SHORT_MASK_TRAINING = "from torchmil.localization import mask_training; mask_training._MOST_STEPS = 16"
 
 
 def blocks(page, language):

@@ -1,6 +1,7 @@
 import csv
 import json
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import shapely
 import torch
 from PIL import Image
 from samples import iou, photos, quick, section
+from scipy import ndimage
 from sklearn.base import clone
 
 import torchmil
@@ -19,12 +21,13 @@ from torchmil.io.geojson import read_shapes
 from torchmil.localization.filling import rasterize
 from torchmil.localization.mask_model import MaskModel
 from torchmil.localization.outlines import outlines
-from torchmil.localization.refining import bare_stretches
 from torchmil.report import heat_map, overlay
+
+pytestmark = pytest.mark.usefixtures("good_maps")
 
 
 @pytest.fixture(scope="module")
-def lesions(device):
+def lesions(device, good_maps):
     images = [section(i, 0.25 * (i % 2))[0] for i in range(24)]
     return Annotator(learner=quick("GPMIL"), size=64, device=device).fit(images, [[], ["tumour"]] * 12)
 
@@ -72,18 +75,6 @@ def test_a_gland_keeps_its_lumen_while_bare_glass_gets_no_term(device):
     assert (result.mask[:, :46] == -1).all() and (result.mask[:, 56:] >= 0).mean() > 0.95
 
 
-def test_none_spreads_over_open_glass_up_to_the_tissue_but_not_into_a_lumen():
-    white = np.zeros((20, 30), bool)
-    white[:, :10] = True  # beside the section
-    white[9, 10:15] = True  # a crack
-    white[6:14, 15:22] = True  # the lumen that it leads to
-    white[:5, 25:] = True  # a lumen that the picture's edge cuts
-    none = np.zeros_like(white)
-    none[:, :4] = none[8:12, 17:20] = True
-    assert (bare_stretches(none, white) == (np.arange(30) < 10)).all()
-    assert not bare_stretches(none, np.zeros_like(white)).any()
-
-
 def test_a_term_in_few_images_is_still_outlined(device):
     images = [section(i, 0.2 * (i < 4))[0] for i in range(40)]
     annotator = Annotator(learner=quick("Ensemble"), device=device)
@@ -96,7 +87,7 @@ def test_a_term_in_few_images_is_still_outlined(device):
 def test_mask_steps_buys_a_head_or_none_and_leaves_the_terms_alone(lesions, steps, has_head):
     images = [section(i, 0.25 * (i % 2))[0] for i in range(24)]
     annotator = clone(lesions).set_params(mask_steps=steps).fit(images, [[], ["tumour"]] * 12)
-    assert (annotator.mask_model_.network is not None) == has_head
+    assert (annotator.mask_model_.head is not None) == has_head
     assert annotator.predict_proba(images[:4]) == pytest.approx(lesions.predict_proba(images[:4]), abs=1e-5)
     image, disc = section(99, 0.25)
     assert iou(annotator.annotate([image])[0].mask == 0, disc) > 0.7
@@ -235,3 +226,109 @@ def test_a_true_mask_of_the_lesion_alone_counts_what_is_drawn_beside_it():
     scorer = MaskScorer(["lesion"], {1: "lesion"})
     scorer.add(annotation, np.array([[1, 0, 0, 0, 0]]), np.array([1]))
     assert (scorer.overlaps()["miou"], scorer.result()["pixel_accuracy"]) == (1 / 4, 2 / 5)
+
+
+def speckled(seed, marked):
+    """Grey noise of 96 x 96 pixels, with a dark speck of 5 x 5 if it is ``marked``. Also the speck's mask."""
+    rng = np.random.default_rng(seed)
+    grey = ndimage.gaussian_filter(rng.normal(size=(96, 96)), 2) * 90 + rng.uniform(110, 170)
+    speck = np.zeros(grey.shape, bool)
+    y, x = rng.integers(8, 84, 2)
+    speck[y : y + 5, x : x + 5] = marked
+    return np.where(speck, grey - 80, grey).clip(0, 255).astype(np.uint8), speck
+
+
+@pytest.fixture(scope="module")
+def specks(tmp_path_factory, device, good_maps):
+    """A folder with images/ and labels.csv, and the default model of those."""
+    root = tmp_path_factory.mktemp("specks")
+    (root / "images").mkdir()
+    for i in range(48):
+        Image.fromarray(speckled(i, i % 2)[0]).save(root / f"images/{i:02}.png")
+    (root / "labels.csv").write_text(
+        "image,terms\n" + "".join(f"{i:02},{'speck' * (i % 2)}\n" for i in range(48))
+    )
+    return root, Annotator(NCut(4), "color_moments", device=device).fit(root / "images", root / "labels.csv")
+
+
+NEW = [speckled(100 + i, i % 2) for i in range(16)]
+
+
+def test_the_map_finds_a_speck_and_votes_for_it(specks, tmp_path):
+    specks[1].save(tmp_path / "model")
+    model = torchmil.load(tmp_path / "model", specks[1].device)
+    results = model.annotate([image for image, _ in NEW])
+    assert model.vote_ is not None and [each.terms for each in results] == [[], ["speck"]] * 8
+    assert np.mean([iou(each.mask == 0, speck) for each, (_, speck) in zip(results[1::2], NEW[1::2])]) > 0.25
+    assert all(each.mask.max() == -1 for each in results[::2])
+
+
+def test_extracted_bags_give_what_their_images_do_until_those_are_gone(specks, cli, tmp_path):
+    root, model = specks
+    images = shutil.copytree(root / "images", tmp_path / "images")
+    options = ("--features", "color_moments", "--regions", 4, "--affinity", "colour")
+    cli("extract", images, *options, "--out", tmp_path / "bags")
+    of_bags = clone(model).fit(tmp_path / "bags", root / "labels.csv")
+    for found, expected in zip(of_bags.annotate(tmp_path / "bags")[:4], model.annotate(images)):
+        assert found.scores == pytest.approx(expected.scores, abs=0.02)
+        assert (found.mask == expected.mask).mean() > 0.995
+    shutil.rmtree(images)
+    with pytest.warns(UserWarning, match="map cannot vote"):
+        assert np.isfinite(model.predict_proba(tmp_path / "bags")).all()
+    blind = clone(model).set_params(learner=quick("LinearProbe")).fit(tmp_path / "bags", root / "labels.csv")
+    with pytest.raises(InputError, match="fit-masks"):
+        blind.annotate([NEW[1][0]])[0].outlines()
+
+
+def test_fit_masks_leaves_every_confidence_as_it_was(specks, cli, tmp_path):
+    root, model = specks
+    model.save(tmp_path / "first")
+    (tmp_path / "drawn").mkdir()
+    for i in (1, 3, 5):
+        shapes = outlines(speckled(i, True)[1] - 1, ["speck"])["features"]
+        (tmp_path / f"drawn/{i:02}.geojson").write_text(json.dumps(shapes))
+    given = (root / "images", "--labels", root / "labels.csv", "--masks", tmp_path / "drawn")
+    assert cli("fit-masks", tmp_path / "first", *given, "--out", tmp_path / "second").status == 0
+    images = [image for image, _ in NEW[:4]]
+    second = torchmil.load(tmp_path / "second", model.device)
+    assert (
+        second.predict_proba(images) == torchmil.load(tmp_path / "first", model.device).predict_proba(images)
+    ).all()
+    assert not torch.equal(second.mask_model_.head.hidden, model.mask_model_.head.hidden)
+
+
+def test_predict_maps_gives_a_batch_for_the_predicted_or_the_known_terms(lesions, device):
+    pictures = [section(98, 0)[0], section(99, 0.25)[0]]
+    images = torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2).to(device) / 255
+    maps = lesions.predict_maps(images)
+    assert (maps.shape, maps.device) == ((2, 1, 64, 64), device) and not maps[0].any()
+    assert iou(maps[1, 0].cpu().numpy() > 0.5, section(99, 0.25)[1]) > 0.8
+    assert torch.equal(lesions.predict_maps(images, [[], ["tumour"]]) > 0.5, maps > 0.5)
+    assert not lesions.predict_maps(images, torch.zeros(2, 1)).any()
+    with pytest.raises(InputError, match="some of 'tumour'"):
+        lesions.predict_maps(images, [["stroma"], []])
+
+
+def test_a_class_named_normal_is_the_background_of_the_others(device):
+    images = [section(i, 0.25 * (i % 2))[0] for i in range(16)]
+    model = Annotator(learner=quick("LinearProbe"), device=device).fit(images, ["normal", "tumour"] * 8)
+    healthy, diseased = model.annotate([section(98, 0)[0], section(99, 0.25)[0]])
+    assert healthy.areas["normal"] == 1 and iou(diseased.mask == 1, section(99, 0.25)[1]) > 0.8
+
+
+def test_glass_and_black_corners_get_no_term_in_any_stain(device):
+    radius = np.hypot(*(np.mgrid[:128, :128] - 63.5)) / 2
+    cores = [section(i, 0.2 * (i % 2), 128)[0][..., [1, 0, 2]] for i in range(13)]  # green, as in trichrome
+    for core in cores:
+        core[radius > 24] = 240
+        core[radius > 34] = 0
+    model = Annotator(learner=quick("LinearProbe"), device=device)
+    with pytest.warns(UserWarning, match="no negative example"):
+        model.fit(cores[1:], [["gland", "stroma"], ["stroma"]] * 6)
+    mask = model.annotate(cores[:1])[0].mask
+    assert (mask[radius > 26] >= 0).mean() < 0.1 and (mask[radius < 22] >= 0).mean() > 0.95
+
+
+def test_a_long_image_is_not_shrunk_like_a_square_one(lesions):
+    (result,) = lesions.annotate([np.tile(section(99, 0.25)[0], (1, 5, 1))])
+    assert result.layout.ids.shape == (43, 213)

@@ -28,6 +28,7 @@ from .learners.one_norm_svm import OneNormSVM as OneNormSVM
 from .learners.set_kernel_gp import SetKernelGP as SetKernelGP
 from .learners.summary_ridge import SummaryRidge as SummaryRidge
 from .learners.transmil import TransMIL as TransMIL
+from .learners.witness_probe import WitnessProbe as WitnessProbe
 from .runtime import local_device as local_device
 from .segmentation.jseg import JSEG as JSEG
 from .segmentation.ncut import NCut as NCut

@@ -1,7 +1,7 @@
 """What the Annotator says about one image, slide or patient."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,12 +13,12 @@ from torchmil.drawing.captions import Caption
 from torchmil.drawing.overlays import image_heat_map, image_overlay
 from torchmil.drawing.slides import slide_overlay, slide_panels
 from torchmil.errors import InputError
+from torchmil.extraction import View
 from torchmil.io.images.pixels import encode
 from torchmil.io.images.reading import Picture
-from torchmil.localization.picture_map import PictureMap
-from torchmil.localization.rule_masks import Localizer
-from torchmil.localization.slide_maps import SlideMap, map_tiles
-from torchmil.localization.tile_map import TileMapper
+from torchmil.localization.locating import Locator
+from torchmil.localization.mask_model import MaskModel
+from torchmil.localization.score_map import ImageMap, ScoreMap, SlideMap
 
 
 @dataclass(eq=False)
@@ -36,10 +36,9 @@ class Annotation:
         source: the image as it was read, if it was one.
         seen_in_training: whether the model was fitted on this very image.
         exclusive: whether the terms are classes, of which each place has one.
-        swept: the joined maps of a slide's fields, if a model of images went across it.
         unfamiliar: whether the input is blank, or unlike anything in training. It then gets no call: it has
             no terms and an empty mask, its scores and areas are NaN, and its answers are None.
-        located: what draws its masks, if the model has more to go on than ``region_scores``.
+        located: its `score_map`, or what will make that.
         parts: for a patient, an annotation for each file. Each has the patient's terms, and its own maps.
         answer: for an outcome, the number, grade or risk, and then its interval, probabilities or survival.
             Its one term is then the outcome's name. Regions that score above 0.5 raise the answer and make
@@ -55,48 +54,60 @@ class Annotation:
     source: Picture | None = field(default=None, repr=False)
     seen_in_training: bool = field(default=False, repr=False)
     exclusive: bool = field(default=False, repr=False, kw_only=True)
-    swept: SlideMap | None = field(default=None, repr=False, kw_only=True)
     unfamiliar: bool = field(default=False, repr=False, kw_only=True)
-    located: PictureMap | TileMapper | None = field(default=None, repr=False, kw_only=True)
+    located: Locator | ScoreMap | None = field(default=None, repr=False, kw_only=True)
     parts: tuple["Annotation", ...] = field(default=(), repr=False, kw_only=True)
     answer: dict[str, Any] | None = field(default=None, repr=False, kw_only=True)
 
-    @cached_property
-    def _map(self) -> PictureMap | SlideMap | None:
-        """The one source of the mask, the areas, the outlines and the heat maps. None for plain bags."""
-        if isinstance(self.located, PictureMap):
-            return self.located
-        scores = np.nan_to_num(self.region_scores, nan=0.5 if self.answer else 0.0)
-        if isinstance(self.layout, RegionMap):
-            columns = [_caption(self).column(term) for term in self.terms]
-            return Localizer(self.layout, scores, columns, self.source)
-        if self.layout is None or not self.layout.are_places():
-            return None
-        if self.swept is not None and not self.unfamiliar:
-            return self.swept
-        if self.located is not None:
-            return self.located(self.layout)
-        earned = np.array([term in self.terms for term in self.scores])
-        return map_tiles(self.layout, scores, earned, self.exclusive)
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle the map, without the networks that made it."""
+        return vars(self) | {"located": self.score_map}
 
-    def _required_map(self) -> PictureMap | SlideMap:
-        if self._map is not None:
-            return self._map
+    def locator_for(
+        self, view: View, model: MaskModel | None = None, prior: np.ndarray | None = None
+    ) -> Locator:
+        """What makes this input's map, from what is known of it beside its bag."""
+        instances = np.nan_to_num(self.region_scores, nan=0.5 if self.answer else 0.0)
+        confidences = np.array(list(self.scores.values()))
+        return Locator(view, instances, confidences, self.exclusive, bool(self.answer), model, prior)
+
+    def with_terms(self, terms: list[str]) -> "Annotation":
+        """The same input, as if it were known to have just these terms. Its mask is then a pseudo-mask."""
+        scores = {term: float(term in terms) for term in self.scores}
+        located = self.located if isinstance(self.located, Locator) else None
+        located = located and replace(located, confidences=np.array(list(scores.values())))
+        return replace(self, terms=list(terms), scores=scores, unfamiliar=False, located=located)
+
+    @cached_property
+    def score_map(self) -> ScoreMap | None:
+        """The one source of the mask, the areas, the outlines and the heat maps. None for plain bags."""
+        if isinstance(self.located, ScoreMap):
+            return self.located
+        locator = self.located or self.locator_for(View(self.layout, self.source))
+        return locator(sorted(map(_caption(self).column, self.terms)))
+
+    def _required_map(self) -> ScoreMap:
+        if self.score_map is not None:
+            return self.score_map
         if self.parts:
             raise InputError(f"{self.name} is a bag of several files; take the map of each of its parts")
         raise InputError(f"{self.name} is a bag of features, so it has no pixels")
 
     @property
-    def localizer(self) -> PictureMap:
+    def localizer(self) -> ImageMap:
         """What gives the mask and the maps of an image, at any size."""
-        if not isinstance(found := self._required_map(), PictureMap):
+        if not isinstance(found := self._required_map(), ImageMap):
             raise InputError(f"{self.name} is a slide, and has a slide_map instead")
         return found
 
     @property
     def slide_map(self) -> SlideMap | None:
         """The scores over a slide, or over a bag's coordinates. None for anything else."""
-        return self._map if isinstance(self._map, SlideMap) else None
+        return (
+            self.score_map
+            if isinstance(self.layout, Tiles) and isinstance(self.score_map, SlideMap)
+            else None
+        )
 
     @cached_property
     def mask(self) -> np.ndarray | None:
@@ -111,7 +122,7 @@ class Annotation:
                 "not fit its slide; give --slide-folder or --slide-mpp",
                 stacklevel=2,
             )
-        return None if self._map is None else self._map.full_mask
+        return None if self.score_map is None else self.score_map.full_mask
 
     def term_map(self, term: str) -> np.ndarray:
         """``(H, W)`` float32 in 0..1: how much each pixel looks like a term, present or not."""
@@ -121,7 +132,7 @@ class Annotation:
     @cached_property
     def areas(self) -> dict[str, float] | None:
         """Every term's share of the image, or of a slide's or a patient's tissue. None for plain bags."""
-        maps: list[Any] = [each._map for each in self.parts or [self]]  # noqa: SLF001
+        maps: list[Any] = [each.score_map for each in self.parts or [self]]
         if any(found is None for found in maps):
             return None
         if self.unfamiliar:
@@ -175,7 +186,7 @@ class Annotation:
         return self.localizer.canvas(side)
 
     def _repr_png_(self) -> bytes | None:
-        return None if self._map is None else encode(overlay(self, side=420), "PNG")
+        return None if self.score_map is None else encode(overlay(self, side=420), "PNG")
 
 
 def overlay(annotation: Annotation, *, side: int | None = 640) -> Image.Image:

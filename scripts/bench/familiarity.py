@@ -28,7 +28,7 @@ def _flags(annotator: Annotator, inputs: Bags | Path | list[Path]) -> np.ndarray
     return np.array([result.unfamiliar for result in annotator.annotate(inputs)])
 
 
-def _tcga() -> tuple[Bags, list[dict[str, str]]]:
+def tcga_slides() -> tuple[Bags, list[dict[str, str]]]:
     root = datasets.folder("tcga")
     with (root / "slides.csv").open() as file:
         rows = list(csv.DictReader(file))
@@ -37,7 +37,7 @@ def _tcga() -> tuple[Bags, list[dict[str, str]]]:
 
 
 def _new_hospitals(work: Extractions) -> None:
-    bags, rows = _tcga()
+    bags, rows = tcga_slides()
     cancers, sites, patients = (
         np.array([each[key] for each in rows]) for key in ("cancer", "site", "patient")
     )
@@ -107,7 +107,7 @@ def calls(work: Extractions, repeats: int | None) -> None:
         groups = labels.groups() if name == "glands" else specimens(labels)
         bags = read_bags(shards)[0][as_source(shards).pair(labels).positions]
         report(f"{name}, by patient", _called_in_folds(bags, np.array(groups), work))
-    bags, rows = _tcga()
+    bags, rows = tcga_slides()
     report("tcga, by patient", _called_in_folds(bags, np.array([each["patient"] for each in rows]), work))
     for file in _BAG_FILES:
         bags = read_bags(datasets.folder("bags") / file)[0]

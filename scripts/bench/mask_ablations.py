@@ -1,16 +1,17 @@
 """What each part of the masks' method is worth, on a third of each training split that is held out."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 from unittest import mock
 
 import numpy as np
+import torch
 
 from bench import datasets
-from bench.accuracy import DINO
 from bench.datasets import Extractions
-from bench.masks import RESNET, mask_path, true_values
+from bench.findings import SETS, finding_scores
+from bench.masks import mask_path, true_values
 from bench.tables import heading, row
 from torchmil import Annotator
 from torchmil.annotator.estimator import prepare
@@ -18,80 +19,93 @@ from torchmil.annotator.predicting import Predictor
 from torchmil.errors import reraise
 from torchmil.evaluation import MaskScorer
 from torchmil.io.images.masks import read_mask
-from torchmil.localization.mask_model import MaskModel, resized
+from torchmil.localization.cells import resized
+from torchmil.localization.mask_model import MaskModel
 from torchmil.localization.mask_training import fit_mask_model
 
-_RUNS = [
-    ("skin", "classic"),
-    ("lung_he", "classic"),
-    ("msrc", "classic"),
-    ("glands", RESNET),
-    ("lung_he", DINO),
-    ("msrc", DINO),
-]
-_NAME_PARTS = {"skin": 3, "glands": 2, "lung_he": 1, "msrc": None}  # that name an image's field
+_NAME_PARTS = {"skin": 3, "lung_he": 1}  # that name an image's field
 
 # What to put in the place of which name, to do without something.
-_IN_TRAINING: dict[str, tuple[str, Any]] = {
-    "the regions as teacher": ("head.loss.cross_entropy", lambda log_p, targets: 0.0),
-    "whitening": ("head.training.whitened", lambda layer, pixels: nullcontext()),
-    "revising the teacher": ("head.training._REVISIONS", ()),
+_IN_TRAINING: dict[str, dict[str, Any]] = {
+    "the permission": {"head._PERMISSION": 0},
+    "the extent": {"head._EXTENT": 0},
+    "the growth": {"head._GROWTH": 0},
+    "the halo": {"head._HALO": 0},
+    "favouring unusual cells": {"head._NOVELTY": 0},
+    "the teacher": {"head.teacher_loss": lambda *given: 0},
+    "revising the teacher": {"head._TEACHER_ALONE": 1},
+    "learning the shares": {"head.Head.pool": lambda head, by_share: by_share.mean(-1)},
+    "dropout": {"head._DROPPED": 0},
+    "restaining": {"examples._STAIN_SPREAD": 0},
 }
-_IN_DRAWING: dict[str, tuple[str, Any]] = {
-    "smoothing by a backbone": ("image_map.smooth_by_features", lambda scores, maps: scores),
-    "weighing by colour": ("image_map.weigh_by_colour", lambda scores, colour, stride: scores),
-    "taking off a halo": ("image_map._without_halo", lambda scores, colour: scores),
-    "spreading none over glass": ("image_map._without_bare_glass", lambda scores, is_glass: scores),
-    "following edges": ("image_map.follow_edges", lambda grey, scores: resized(scores, *grey.shape)),
+_IN_DRAWING: dict[str, dict[str, Any]] = {
+    "the walk": {"edges._STEPS": 0},
+    "choosing the cut": {"edges._LEVELS": torch.tensor([0.5])},
+    "the temperature": {"mask_model._TEMPERATURE": 1},
+    "following edges": {"score_map.follow_edges": lambda grey, scores: resized(scores, *grey.shape)},
 }
 
 
-def _replaced(name: str, value: Any) -> Any:
-    return mock.patch(f"torchmil.localization.{name}", value)
+def replaced(values: dict[str, Any]) -> ExitStack:
+    stack = ExitStack()
+    for name, value in values.items():
+        stack.enter_context(mock.patch(f"torchmil.localization.{name}", value))
+    return stack
 
 
-def _held_out(name: str, images: list[str]) -> np.ndarray:
-    fields = np.array(["_".join(image.split("_")[: _NAME_PARTS[name]]) for image in images])
-    shuffled = np.random.default_rng(0).permutation(np.unique(fields))
-    return np.isin(fields, shuffled[: len(shuffled) // 3])
+class Trial:
+    """A model of two thirds of a training split's groups, and the images of the others."""
 
+    def __init__(self, name: str, features: str, device: torch.device) -> None:
+        self.name = name
+        labels = datasets.labels(name, "train")
+        fields = ["_".join(image.split("_")[: _NAME_PARTS.get(name)]) for image in labels.images]
+        groups = np.array(labels.columns.get("group") or labels.columns.get("patient") or fields)
+        shuffled = np.random.default_rng(0).permutation(np.unique(groups))
+        held = np.isin(groups, shuffled[: len(shuffled) // 3])
+        images = datasets.folder(name) / "images"
+        with mock.patch("torchmil.annotator.mask_fitting.fit_mask_model", wraps=fit_mask_model) as spy:
+            annotator = Annotator(features=features, device=device)
+            annotator.fit(images, labels.select(np.flatnonzero(~held)), groups=groups[~held])
+        self.cases, self.training = spy.call_args.args
+        self.held = labels.select(np.flatnonzero(held))
+        self.source, predictor = prepare(annotator, self.held.paths_in(images))
+        self.model = predictor.model
+        self.batches = list(self.source.read(range(len(self.held)), reraise))
 
-def _column(name: str, features: str, work: Extractions) -> dict[str, float]:
-    root = datasets.folder(name)
-    labels = datasets.labels(name, "train")
-    held = _held_out(name, labels.images)
-    with mock.patch("torchmil.annotator.mask_fitting.fit_mask_model", wraps=fit_mask_model) as spy:
-        annotator = Annotator(features=features, device=work.device)
-        annotator.fit(root / "images", labels.select(np.flatnonzero(~held)))
-    cases, training = spy.call_args.args
-    paths = labels.select(np.flatnonzero(held)).paths_in(root / "images")
-    source, predictor = prepare(annotator, paths)
-    batches = list(source.read(range(len(paths)), reraise))
+    def refit(self, **changes: Any) -> MaskModel:
+        return fit_mask_model(self.cases, self.training._replace(**changes)).model
 
-    def miou(masks: MaskModel | None) -> float:
-        scorer = MaskScorer(annotator.terms_, true_values(name))
-        for i, result in Predictor(predictor.model._replace(mask_model=masks)).annotate(source, batches):
-            scorer.add(result, read_mask(mask_path(name, paths[i].name)), None)
+    def score(self, masks: MaskModel | None) -> float:
+        """Dice for findings, and otherwise mIoU."""
+        predictor = Predictor(self.model._replace(mask_model=masks))
+        results = [result for _, result in predictor.annotate(self.source, self.batches)]
+        if self.name in SETS:
+            return finding_scores(self.name, self.held.images, results, self.held.matrix)["dice"]
+        scorer = MaskScorer(self.model.terms, true_values(self.name))
+        for image, result in zip(self.held.images, results):
+            scorer.add(result, read_mask(mask_path(self.name, image)), None)
         return scorer.overlaps()["miou"]
 
-    found = {"nothing": miou(annotator.mask_model_)}
-    found["the head"] = miou(fit_mask_model(cases, training._replace(steps=0)))
-    for part, replacement in _IN_TRAINING.items():
-        with _replaced(*replacement):
-            found[part] = miou(fit_mask_model(cases, training))
-    for part, replacement in _IN_DRAWING.items():
-        with _replaced(*replacement):
-            found[part] = miou(annotator.mask_model_)
-    masks = annotator.mask_model_
+
+def _column(trial: Trial) -> dict[str, float]:
+    masks = trial.model.mask_model
     assert masks is not None
+    found = {"nothing": trial.score(masks), "the head": trial.score(trial.refit(steps=0))}
+    for part, values in _IN_TRAINING.items():
+        with replaced(values):
+            found[part] = trial.score(trial.refit())
+    for part, values in _IN_DRAWING.items():
+        with replaced(values):
+            found[part] = trial.score(masks)
     masks.settings = replace(masks.settings, prior_power=0.0)
-    found["the regions as prior"] = miou(masks)
-    return found
+    return found | {"the regions as prior": trial.score(masks)}
 
 
 def mask_ablations(work: Extractions, repeats: int | None) -> None:
-    """mIoU without each part of the masks' method, on held-out training images."""
-    columns = [_column(name, features, work) for name, features in _RUNS]
-    heading("mIoU on held-out training images", "Without", *(", ".join(run) for run in _RUNS))
+    """Dice or mIoU without each part of the masks' method, on held-out training images."""
+    names = *SETS, "glands", "lung_he"
+    columns = [_column(Trial(name, "classic", work.device)) for name in names]
+    heading("Held-out training images", "Without", *names)
     for part in columns[0]:
         row(part, *(column[part] for column in columns))

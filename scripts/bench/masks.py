@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
@@ -15,7 +14,6 @@ from bench.accuracy import DINO
 from bench.datasets import Extractions
 from bench.tables import duration, heading, row
 from torchmil import Annotator
-from torchmil.annotator.mask_fitting import MaskFit
 from torchmil.evaluation.assessment import assess
 from torchmil.io.images.masks import read_mask_values
 
@@ -43,43 +41,60 @@ def true_values(name: str) -> dict[int, str]:
     return read_mask_values(datasets.folder(name) / "mask_values.csv") | {0: "unlabelled"}
 
 
-def pick_outlined(name: str, count: int) -> list[str]:
-    """Training images at random. A larger pick includes each smaller one."""
-    return np.random.default_rng(0).permutation(datasets.labels(name, "train").images)[:count].tolist()
+def pick_outlined(name: str, count: int, seed: int = 0) -> list[str]:
+    """Training images that have a term, at random. A larger pick includes each smaller one."""
+    labels = datasets.labels(name, "train")
+    return (
+        np.random.default_rng(seed)
+        .permutation(np.compress(labels.matrix.any(1), labels.images))[:count]
+        .tolist()
+    )
 
 
-def fit_and_score(name: str, features: str, outlined: Sequence[str], device: Any) -> dict[str, Any]:
-    """The scores on the test split, and under "seconds" how much of the fit went into the masks."""
+def fitted(name: str, features: str, device: Any) -> tuple[Annotator, float]:
+    """The default model of a training split, with its groups kept whole, and the seconds that it took."""
+    labels = datasets.labels(name, "train")
+    start = time.perf_counter()
+    annotator = Annotator(features=features, device=device)
+    annotator.fit(datasets.folder(name) / "images", labels, groups=labels.columns.get("group"))
+    return annotator, time.perf_counter() - start
+
+
+def correct(annotator: Annotator, name: str, outlined: Sequence[str]) -> float:
+    """Learn the masks again with the true ones of some training images. Returns the seconds."""
     root = datasets.folder(name)
-    values = root / "mask_values.csv"
-    fit_masks = MaskFit.fit
-    seconds = []
-
-    def timed(*arguments: Any) -> Any:
-        start = time.perf_counter()
-        fitted = fit_masks(*arguments)
-        seconds.append(time.perf_counter() - start)
-        return fitted
-
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(MaskFit, "fit", timed):
+    with tempfile.TemporaryDirectory() as folder:
         for image in outlined:
             shutil.copy(mask_path(name, image), folder)
-        outlines: dict[str, Any] = {"masks": folder, "mask_values": values} if outlined else {}
-        annotator = Annotator(features=features, device=device)
-        annotator.fit(root / "images", datasets.labels(name, "train"), **outlines)
+        start = time.perf_counter()
+        annotator.fit_masks(
+            root / "images", datasets.labels(name, "train"), folder, mask_values=root / "mask_values.csv"
+        )
+        return time.perf_counter() - start
+
+
+def mask_scores(name: str, annotator: Annotator) -> dict[str, Any]:
+    """The scores on the test split."""
+    root = datasets.folder(name)
+    with tempfile.TemporaryDirectory() as folder:
         declared = Path(folder, "declared.csv")
         declared.write_text("".join(f"{value},{term}\n" for value, term in true_values(name).items()))
-        truth = root / "masks", declared
-        scores = assess(annotator, root / "images", datasets.labels(name, "test"), truth, None)
-    return scores | {"seconds": sum(seconds)}
+        return assess(
+            annotator, root / "images", datasets.labels(name, "test"), (root / "masks", declared), None
+        )
 
 
 def _table(features: Sequence[str], work: Extractions) -> None:
-    heading("Masks", "Data", "Outlined", "Features", *_MEASURES.values(), "Learning the masks")
+    heading("Masks", "Data", "Outlined", "Features", *_MEASURES.values(), "The fit")
+    annotator: Any = None
     for spec in features:
         for name, count in _RUNS[spec]:
-            scores = fit_and_score(name, spec, pick_outlined(name, count), work.device)
-            row(name, count, spec, *(scores[key] for key in _MEASURES), duration(scores["seconds"]))
+            if count:  # its model is that of the row before
+                seconds = correct(annotator, name, pick_outlined(name, count))
+            else:
+                annotator, seconds = fitted(name, spec, work.device)
+            scores = mask_scores(name, annotator)
+            row(name, count, spec, *(scores[key] for key in _MEASURES), duration(seconds))
 
 
 def masks(work: Extractions, repeats: int | None) -> None:

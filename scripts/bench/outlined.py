@@ -11,12 +11,14 @@ from sklearn.metrics import jaccard_score
 
 from bench import datasets
 from bench.datasets import Extractions
-from bench.masks import fit_and_score, mask_path, pick_outlined
-from bench.tables import heading, row
+from bench.findings import SETS, on_test_split
+from bench.masks import correct, fitted, mask_path, mask_scores, pick_outlined
+from bench.tables import duration, heading, row, spread
+from torchmil import Annotator
 from torchmil.io.images.masks import read_mask
 
 _DATA = "glands"
-_COUNTS = (1, 3, 10, 30, 100)
+_COUNTS = (1, 3, 10, 30)
 _TRAINING_PIXELS = 60_000
 _STRIDE = 3  # between the pixels that the forest is scored on
 
@@ -54,16 +56,31 @@ def _plot(ours: Sequence[float], theirs: Sequence[float]) -> Figure:
     return figure
 
 
-def outlined(work: Extractions, repeats: int | None) -> None:
-    """mIoU on the glands against the number of outlined tiles. It draws outlined.png in --cache."""
-    heading("Outlined tiles of the glands", "Outlined", "torchmil", "Pixel classifier")
-    test = _pixels(datasets.labels(_DATA, "test").images, _STRIDE)
-    ours = []
-    theirs = []
+def _score(name: str, annotator: Annotator) -> float:
+    return on_test_split(name, annotator)["dice"] if name in SETS else mask_scores(name, annotator)["miou"]
+
+
+def _by_count(name: str, seeds: range, work: Extractions) -> list[list[float]]:
+    """For no outlines and for each count, the score with each seed's images. It prints a row."""
+    annotator, _ = fitted(name, "classic", work.device)
+    scores = [[_score(name, annotator)]]
+    seconds = []
     for count in _COUNTS:
-        chosen = pick_outlined(_DATA, count)
-        ours.append(fit_and_score(_DATA, "classic", chosen, work.device)["miou"])
-        theirs.append(_forest_miou(chosen, test))
-        row(count, ours[-1], theirs[-1])
+        scores.append([])
+        for seed in seeds:
+            seconds.append(correct(annotator, name, pick_outlined(name, count, seed)))
+            scores[-1].append(_score(name, annotator))
+    row(name, scores[0][0], *map(spread, scores[1:]), duration(max(seconds)))
+    return scores
+
+
+def outlined(work: Extractions, repeats: int | None) -> None:
+    """The masks against the number of outlined images. It draws outlined.png in --cache."""
+    heading("Outlined images", "Data", "0", *map(str, _COUNTS), "The longest fit_masks")
+    ours = [float(np.mean(each)) for each in _by_count(_DATA, range(repeats or 3), work)[1:]]
+    _by_count("ultrasound", range(repeats or 3), work)
+    test = _pixels(datasets.labels(_DATA, "test").images, _STRIDE)
+    theirs = [_forest_miou(pick_outlined(_DATA, count), test) for count in _COUNTS]
+    row("glands, pixel classifier", "", *theirs, "")
     work.cache.mkdir(parents=True, exist_ok=True)
     _plot(ours, theirs).savefig(work.cache / "outlined.png", dpi=110)

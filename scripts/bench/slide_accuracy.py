@@ -64,7 +64,7 @@ def shift_stain(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return (glass * np.exp(np.log(np.maximum(pixels, 1) / glass) @ change)).clip(0, 255).astype(np.uint8)
 
 
-def compose(cache: Path, name: str, split: str) -> Path:
+def compose(cache: Path, name: str, split: str, radii: tuple[float, float] = (0.15, 0.26)) -> Path:
     """Every second slide has a tumour. "shifted" is the test set again, with other stains."""
     out = cache / "composed" / name / split
     if not (out / "done").exists():
@@ -72,12 +72,23 @@ def compose(cache: Path, name: str, split: str) -> Path:
         tissue, tumour = pieces(name, "train" if split == "train" else "test")
         for i in range(COUNTS[split]):
             rng = np.random.default_rng([i, split == "train"])
-            pixels, mask = compose_slide(tissue, tumour if i % 2 else [], SIZE, rng)
+            pixels, mask = compose_slide(tissue, tumour if i % 2 else [], SIZE, rng, radii=radii)
             pixels = shift_stain(pixels, rng) if split == "shifted" else pixels
             write_pyramid(out / f"{i:02}.tif", pixels, 0.5, enlarge=SCANNERS[i % 4])
             (out / f"{i:02}.truth").write_text(json.dumps((mask[4::8, 4::8] == 1).astype(int).tolist()))
         (out / "done").touch()
     return out
+
+
+def small_lesions(work: Extractions, repeats: int | None) -> None:
+    """Composed lung slides of about 160 tiles, whose lesions are two to three tiles wide."""
+    heading("Small lesions on composed slides", "ROC AUC", "IoU")
+    train, test = (
+        compose(work.cache / "small", "lung_he", split, (0.06, 0.09)) for split in ("train", "test")
+    )
+    annotator = Annotator(tiling=Tiling(0.5, 112), device=work.device)
+    annotator.fit(train, [["tumour"] * (i % 2) for i in range(COUNTS["train"])])
+    row(*scores(annotator.annotate(test), test))
 
 
 def outlined(result: Annotation, term: str, shape: tuple[int, ...]) -> np.ndarray:

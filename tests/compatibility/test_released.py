@@ -12,7 +12,7 @@ import torch
 import torchmil
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-RELEASES = sorted(FIXTURES.glob("release-*"))
+RELEASES = sorted(path.parent for path in FIXTURES.glob("release-*/names.json"))
 FIRST, IMAGES = FIXTURES / "release-1", FIXTURES / "format-1" / "images"
 
 

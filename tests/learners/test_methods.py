@@ -12,6 +12,7 @@ from scipy.optimize import linprog
 from scipy.spatial.distance import cdist
 from sklearn.metrics import roc_auc_score
 
+import torchmil
 from torchmil import EBMIL, GPMIL, Bags, CitationKNN, Ensemble, InputError, OneNormSVM, SetKernelGP
 from torchmil.decisions.calibration import Calibrator
 from torchmil.decisions.folds import assign_folds
@@ -291,3 +292,13 @@ def test_on_a_cohort_gpmil_gets_folds_only_if_it_can_add_to_the_terms(votes, mon
     assert (len(fits), bool(model.weights_[1] > 0)) == (3 if votes else 1, votes)
     assert float(model.weights_.sum()) == pytest.approx(1)
     assert model.instance_scores(bags[:1])[0].isfinite().all()
+
+
+def test_the_default_learner_finds_three_marked_rows_among_a_thousand(device):
+    rng = np.random.default_rng(0)
+    bags = rng.normal(size=(48, 1000, 16)).astype(np.float32)
+    bags[1::2, :3] += 2 * rng.choice([-1, 1], 16)
+    y = np.arange(24) % 2
+    learner = torchmil.Ensemble(device=device).fit(list(bags[:24]), y)
+    assert (learner.predict(list(bags[24:])) == y).mean() > 0.9
+    assert learner.instance_scores([bags[25]])[0][:, 1].argmax() < 3

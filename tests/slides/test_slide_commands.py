@@ -21,7 +21,7 @@ from torchmil.features.backbones import Backbone
 from torchmil.inputs import bag_by
 from torchmil.io import open_slide
 from torchmil.localization.outlines import outlines
-from torchmil.localization.slide_maps import Blend, map_tiles
+from torchmil.localization.slide_grid import field_grid, join_fields
 from torchmil.slides.composed import GLASS, write_pyramid
 from torchmil.tasks import Classes, Terms
 
@@ -122,10 +122,10 @@ def test_a_model_of_fields_goes_across_a_slide(cli, cohort, fields, tmp_path, de
 
 def test_fields_that_disagree_blend_without_a_step():
     corners = np.array([[0, 0], [32, 0]])
-    blend = Blend(Tiles(corners, 64, SlideGeometry((96, 64))), 64, 1)
-    for corner, value in zip(corners, (0, 1)):
-        blend.add(corner, *np.full((2, 1, blend.side, blend.side), value, np.float32))
-    line = blend.result().scores[0, 10]
+    tiles = Tiles(corners, 64, SlideGeometry((96, 64)))
+    grid, side = field_grid(tiles, 64, 1)
+    fields = [np.full((2, side, side), value, np.float32) for value in (0, 1)]
+    line = join_fields(tiles, grid, 2, fields).scores[0, 10]
     assert (line[0], line[-1]) == (0, 1) and np.abs(np.diff(line)).max() < 0.11
 
 
@@ -134,7 +134,8 @@ def test_a_tile_goes_to_its_best_class_if_the_slide_has_it():
         Tiles(np.array([[0, 0], [10, 0], [30, 0]])),
         np.array([[0.9, 0.4], [0.6, 0.9], [0.4, 0.1]]),
     )
-    assert map_tiles(tiles, scores, np.array([True, False]), True).mask(1, 4).tolist() == [[0, -1, -1, -1]]
+    result = torchmil.Annotation("x", ["a"], {"a": 0.6, "b": 0.4}, scores, None, tiles, exclusive=True)
+    assert result.slide_map.mask(1, 4).tolist() == [[0, -1, -1, -1]]
 
 
 @pytest.mark.parametrize("kind", ["shards", "h5", "stamp"])

@@ -13,6 +13,8 @@ from torchmil.localization.filling import rasterize
 from torchmil.localization.outlines import outlines
 from torchmil.slides.composed import compose_slide
 
+pytestmark = pytest.mark.usefixtures("good_maps")
+
 OPTIONS = ("--mpp", 1, "--tile", 32, "--features", "color_moments")
 
 

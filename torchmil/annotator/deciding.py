@@ -23,7 +23,7 @@ def thresholds(model: Model) -> np.ndarray:
     """The confidence that each term needs. A learner of the user's own may have none, and gets 0.5."""
     if model.sensitivity is not None:
         return _for_sensitivity(model, model.sensitivity)
-    found = getattr(model.learner, "thresholds_", np.full(len(model.terms), 0.5))
+    found = getattr(model.decider, "thresholds_", np.full(len(model.terms), 0.5))
     return np.resize(to_numpy(found).astype(np.float32), len(model.terms))
 
 
@@ -32,11 +32,11 @@ def _for_sensitivity(model: Model, sensitivity: float) -> np.ndarray:
         raise InputError(f"--sensitivity is for terms and classes, and not for {model.task}; leave it out")
     if model.top_k is not None:
         raise InputError("--sensitivity and --top-k each choose the terms; give only one of them")
-    learner = model.learner
-    if not hasattr(learner, "conformal_columns_"):
+    decider = model.decider
+    if not hasattr(decider, "conformal_columns_"):
         raise InputError(f"--sensitivity needs {_HELD_OUT}")
-    scores = np.stack([to_numpy(learner.conformal_)[:, 0], to_numpy(learner.conformal_shares_)], 1)
-    columns = to_numpy(learner.conformal_columns_)
+    scores = np.stack([to_numpy(decider.conformal_)[:, 0], to_numpy(decider.conformal_shares_)], 1)
+    columns = to_numpy(decider.conformal_columns_)
     positives = {term: scores[columns == column] for column, term in enumerate(model.terms)}
     return sensitive_thresholds(positives, sensitivity)
 
@@ -58,7 +58,7 @@ def decide(model: Model, confidences: Any) -> np.ndarray:
 
 def sets(model: Model, confidences: Any, coverage: float) -> list[list[str] | None]:
     """For each bag, the terms that hold the truth at that rate, by conformal prediction; None for no call."""
-    record = getattr(model.learner, "conformal_", None)
+    record = getattr(model.decider, "conformal_", None)
     if record is None and not model.kind.is_outcome:
         raise InputError(f"sets need {_HELD_OUT}")
     scores = np.asarray(confidences, dtype=np.float32).reshape(-1, len(model.terms))

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import NotFittedError
+from torch import Tensor
 
 from torchmil.annotation import Annotation
 from torchmil.annotator import deciding, fitting
@@ -24,9 +25,11 @@ from torchmil.annotator.mask_fitting import MaskFit
 from torchmil.annotator.model import Model, read_model, write_model
 from torchmil.annotator.predicting import Predictor, warn_of_unfamiliar
 from torchmil.annotator.preparing import prepare_for, slide_tiling
+from torchmil.annotator.voting import Vote
 from torchmil.decisions.known_instances import KnownInstances
 from torchmil.errors import InputError, OnError, check_count, listing, reraise
 from torchmil.extraction import Batch, Stages
+from torchmil.functional.checks import check_images
 from torchmil.identity import Origin, check_bags
 from torchmil.io.atomic import PathLike
 from torchmil.io.labels import Labels, read_labels
@@ -73,9 +76,10 @@ class Annotator(BaseEstimator):
         lesion: a class that a slide gets if one solid patch of it has that class, whatever the majority says.
             It applies when a model that was fitted on images goes across slides. By default the classes'
             names, such as "benign" and "malignant", settle it, and a slide for which they do not is refused.
-        mask_steps: how long the head that draws the masks is trained. By default it suits the data.
-            With 0 there is no head, and masks follow the regions or tiles.
-        size: images are worked on with their longer side at most this.
+        mask_steps: how long the head learns to draw the masks. By default it suits the data. With 0 there is
+            no head, so masks follow the regions or tiles, and no map votes on the terms.
+        size: images are worked on with their longer side at most this, by a backbone too. An image that is
+            more oblong than 3 to 2 may be up to four times as long.
         bits: how many bits are in use in 16-bit images that do not declare it, such as 12. By default,
             ``fit`` settles it from the training images.
         batch_size: images per batch, by default to suit the device. It shrinks if memory runs out.
@@ -96,6 +100,7 @@ class Annotator(BaseEstimator):
         region_model_: which regions are familiar, or None if the instances are no regions.
         known_instances_: the same for tiles and plain bags.
         mask_model_: what draws the masks, or None for bags without coordinates.
+        vote_: the map's vote on the terms, or None if it had nothing to add to the default learner.
         exemplars_: the training regions that an `EBMIL` chose as prototypes.
         patients_: hashes of the training patients' ids, by which ``evaluate`` warns of a leak; or None.
             They are saved beside the model file, and not in it.
@@ -115,6 +120,7 @@ class Annotator(BaseEstimator):
     patients_: KnownPatients | None
     mask_model_: MaskModel | None
     known_instances_: KnownInstances | None
+    vote_: Vote | None
 
     def __init__(
         self,
@@ -220,11 +226,35 @@ class Annotator(BaseEstimator):
         if weight_of:
             training["sample_weight"] = [weight_of[image] for image in labels.images]
         model = fitting.fit_model(learner, bags, labels, groups, task, self.seed, extractor, **training)
-        model = model._replace(mask_model=mask_fit.fit(model, positions))
+        model = mask_fit.fit(model, positions, votes=fitting.takes_vote(learner, labels, sample_weight))
         exemplars = find_exemplars(learner, source, positions)
         return self._keep(
             model._replace(exemplars=exemplars, origin=origin, patients=patients, covariates=columns)
         )
+
+    def fit_masks(
+        self,
+        images: Any,
+        terms: Any,
+        masks: PathLike | None = None,
+        *,
+        mask_values: PathLike | None = None,
+        on_error: OnError | None = None,
+    ) -> Self:
+        """Learn the maps again, as after correcting some outlines. Every confidence stays as it was.
+
+        The arguments are as in `fit`, and ``images`` should be the training images.
+        """
+        model = model_of(self)
+        tiling = getattr(model.extractor, "tiling", None) and slide_tiling(model.extractor, self.tiling)
+        source = as_source(images).tiled(tiling).through(model.extractor, self.progress)
+        labelled = source.pair(fitting.in_terms_of(model, _read_like(model, terms)))
+        if not source.has_places() or not isinstance(model.learner, Learner):
+            raise InputError(f"{source.where}: masks need a torchmil learner, and instances that have places")
+        check_bags(source.where, source.common_origin(labelled.positions), model.origin or {})
+        mask_fit = MaskFit(source, labelled, model.learner, masks, mask_values, self.mask_steps, self.seed)
+        positions = source.gather(labelled.positions, on_error or reraise).positions
+        return self._keep(mask_fit.fit(model, positions))
 
     @classmethod
     def from_model(cls, model: Model) -> Self:
@@ -254,8 +284,9 @@ class Annotator(BaseEstimator):
         given = np.asarray(values, dtype=np.float32)
         if given.shape not in ((), (count,)) or not ((given >= 0) & (given <= 1)).all():
             raise InputError(f"thresholds must be one number in 0..1, or {count} of them; got {values!r}")
-        device = getattr(getattr(self.learner_, "thresholds_", None), "device", "cpu")
-        self.learner_.thresholds_ = torch.tensor(np.resize(given, count), device=device)
+        for part in {self.learner_, model_of(self).decider}:
+            device = getattr(getattr(part, "thresholds_", None), "device", "cpu")
+            part.thresholds_ = torch.tensor(np.resize(given, count), device=device)
         self.by_threshold_ = True
         self.sensitivity = None
 
@@ -302,8 +333,32 @@ class Annotator(BaseEstimator):
         """``(images, terms)`` of 0 and 1, as `decide` chooses; or each image's number, grade or risk."""
         if model_of(self).kind.is_outcome:
             return self._read(images, covariates, self.learner_.reading.answers, calibrated=False)
-        confidences = self.predict_values(images, covariates=covariates)
-        return np.where(np.isnan(confidences), np.int64(-1), self.decide(confidences))
+        source, predictor = prepare(self, images, covariates)
+        confidences = self._confidences(source, predictor, range(len(source)))
+        return np.where(np.isnan(confidences), np.int64(-1), deciding.decide(predictor.model, confidences))
+
+    def predict_maps(self, images: Tensor, terms: Any = None) -> Tensor:
+        """``(B, terms, H, W)`` probabilities for a ``(B, 3, H, W)`` tensor, on that tensor's device.
+
+        A term that an image does not have is zero throughout.
+
+        Args:
+            images: uint8, or floats in 0..1.
+            terms: the images' known terms, for making pseudo-masks: a list of terms for each, or a
+                ``(B, terms)`` matrix. By default the predicted terms count, and an image with no call is NaN.
+        """
+        check_images(images)
+        known = None if terms is None else fitting.known_terms(self.terms_, terms, len(images))
+        maps = torch.zeros(
+            len(images), len(self.terms_), *images.shape[2:], device="cpu", dtype=torch.float32
+        )
+        for i, result in enumerate(self.iter_annotate(list(images))):
+            if result.unfamiliar and known is None:
+                maps[i] = torch.nan
+            found = (result if known is None else result.with_terms(known[i])).localizer
+            for column in found.earned:
+                maps[i, column] = torch.from_numpy(found.term_map(column, *found.picture_shape))
+        return maps.to(images.device)
 
     def predict_interval(self, images: Any, coverage: float = 0.9, *, covariates: Any = None) -> np.ndarray:
         """``(images, 2)``: the lowest and the highest number or grade, with the truth between that often."""
@@ -324,7 +379,9 @@ class Annotator(BaseEstimator):
         self.sets_from(np.zeros((0, len(model_of(self).terms))), coverage)
         source, predictor = prepare(self, images, covariates)
         predictor.ask_for(coverage)
-        return self.sets_from(self._confidences(source, predictor, range(len(source))), coverage)
+        return deciding.sets(
+            predictor.model, self._confidences(source, predictor, range(len(source))), coverage
+        )
 
     def score(self, images: Any, terms: Any, *, covariates: Any = None) -> float:
         """As a learner's ``score``, such as the accuracy or the C-index. The arguments are as in `fit`."""
@@ -438,15 +495,21 @@ def prepare_labelled(
 ) -> tuple[Source, Predictor, Labelled]:
     """As `prepare`, for the images that have labels. Named covariates are by default the labels' columns."""
     model = model_of(annotator)
-    if isinstance(terms, str | os.PathLike):
-        terms = read_labels(terms, **model.reading_of_tables)
-    labels = as_labels(terms, model.task, model.reading_of_tables.get("grades"))
-    _check_column(model, labels)
+    labels = _read_like(model, terms)
     source = as_source(images)
     labelled = source.pair(
         labels_with_covariates(labels, covariates, model.covariates, model.covariate_width), groups
     )
     return (*prepare(annotator, source, by_position(labelled, len(source))), labelled)
+
+
+def _read_like(model: Model, terms: Any) -> Labels:
+    """Labels for a fitted model. A table is read as its training table was."""
+    if isinstance(terms, str | os.PathLike):
+        terms = read_labels(terms, **model.reading_of_tables)
+    labels = as_labels(terms, model.task, model.reading_of_tables.get("grades"))
+    _check_column(model, labels)
+    return labels
 
 
 def _check_column(model: Model, labels: Labels) -> None:

@@ -3,6 +3,7 @@
 import inspect
 import re
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,13 @@ from torchmil.errors import InputError, listing, reraise
 from torchmil.extraction import Extractor
 from torchmil.io.labels import Labels
 from torchmil.io.labels.headers import TERM_HEADERS
+from torchmil.io.labels.marks import term_key
 from torchmil.io.tables import header_key
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.weighting import as_sample_weights
 from torchmil.learners.ensemble import Ensemble
 from torchmil.localization.region_model import fit_region_model, learner_factor
+from torchmil.runtime.arrays import to_numpy
 from torchmil.sources import Labelled, Source
 from torchmil.tasks import Outcome, Task, task_of_labels
 
@@ -119,6 +122,34 @@ def gather_validation(
     if isinstance(matrix, np.ndarray) and not (matrix == 1).any():
         raise InputError(f"validation: none of its images has any of the terms {listing(training.terms)}")
     return source.gather(labelled.positions, reraise).bags, matrix
+
+
+def takes_vote(learner: Any, labels: Labels, sample_weight: Any) -> bool:
+    """Whether the map may join the learner: the default one, on terms or classes alone."""
+    if not isinstance(learner, Ensemble) or learner.held_out_confidences is None:
+        return False
+    return all(
+        each is None for each in (learner.members, learner.class_weight, sample_weight, labels.covariates)
+    )
+
+
+def in_terms_of(model: Model, labels: Labels) -> Labels:
+    """The labels with the model's terms as their columns."""
+    if model.kind.is_outcome:
+        raise InputError(f"masks show where terms are, and cannot be learned for {model.task}")
+    if foreign := set(map(term_key, labels.terms)) - set(map(term_key, model.terms)):
+        raise InputError(f"the model does not know {listing(sorted(foreign))}; new terms need a new fit")
+    return replace(labels, terms=model.terms, matrix=labels.matrix_for(model.terms))
+
+
+def known_terms(names: list[str], terms: Any, count: int) -> list[list[str]]:
+    """Each of ``count`` images' terms, from lists of them, from single classes, or from a matrix."""
+    if isinstance(terms, np.ndarray | torch.Tensor) and terms.shape == (count, len(names)):
+        return [list(compress(names, row)) for row in to_numpy(terms) == 1]
+    lists = [[each] if isinstance(each, str) else list(each) for each in terms]
+    if len(lists) != count or not all(set(each) <= set(names) for each in lists):
+        raise InputError(f"terms must list, for each of the {count} images, some of {listing(names)}")
+    return lists
 
 
 def _by_position(labels: Labels) -> Labels:

@@ -2,26 +2,36 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from torchmil.annotator.model import Model
 from torchmil.annotator.outlined import Outlined
+from torchmil.annotator.voting import Vote
 from torchmil.bags.layouts import Tiles
+from torchmil.decisions.folds import assign_folds, encode_groups
 from torchmil.errors import InputError, check_count, reraise
 from torchmil.extraction import Batch, View
 from torchmil.learners.core.base import Learner
-from torchmil.localization.lessons.cases import Case, make_case, thinned
-from torchmil.localization.mask_model import MaskModel
-from torchmil.localization.mask_training import Training, fit_mask_model
-from torchmil.runtime import MIB
+from torchmil.localization.cases import Case, make_case, thinned
+from torchmil.localization.head import FOLDS
+from torchmil.localization.mask_model import any_finding
+from torchmil.localization.mask_training import Fitted, Training, fit_mask_model
+from torchmil.runtime import MIB, upload
 from torchmil.sources import Labelled, Source
 
 _MOST_IMAGES = 1500
 _MOST_SLIDES = 160
 _MOST_TILES = 24_000  # of all those slides together
-_MAP_BYTES = 512 * MIB  # for the images' backbone maps
+_CLEAN = 0.85  # of the images without a finding, that get no outline even if they are called
+_FEWEST_CLEAN = 20
+_SURE = 0.9  # a finding that is called with this confidence is always outlined
+_MAP_BYTES = 1024 * MIB  # for the images' backbone maps
 
 
 class MaskFit:
@@ -30,7 +40,7 @@ class MaskFit:
     Args:
         source: ready to be read. From now on, what it extracts is shown to this object too.
         masks, table: a folder of outlines for some inputs, and the table of their values; or None.
-        steps: of the head's training, or None to suit the data.
+        steps: of the head's second round, or None to suit the data.
     """
 
     def __init__(
@@ -52,6 +62,7 @@ class MaskFit:
         if outcome and (masks is not None or steps):
             raise InputError(f"--masks and --mask-steps teach where terms are, and do not apply to {outcome}")
         self.source = source
+        self.labelled = labelled
         self.steps = steps
         self.rng = np.random.default_rng(seed)
         self.rows = dict(zip(labelled.positions, labelled.labels.matrix))
@@ -62,6 +73,15 @@ class MaskFit:
         has_masks = isinstance(learner, Learner) and source.has_places() and not outcome
         self.order = self._choose() if has_masks else {}
         self.kept: list[Batch] = []
+        groups = encode_groups(labelled.groups, len(labelled.labels))
+        folds = (
+            np.zeros(len(self.rows), int)
+            if outcome
+            else assign_folds(labelled.labels.matrix, groups, FOLDS, seed)
+        )
+        self.folds = {
+            i: fold for each, fold in zip(self.rows, folds.tolist()) for i in source.part_positions(each)
+        }
         source.parts.watch = self._keep
 
     def _choose(self) -> dict[int, int]:
@@ -88,24 +108,72 @@ class MaskFit:
 
     def _light(self, view: View, rank: int) -> View:
         """An image whose maps would take too much memory teaches only by its regions."""
+        view = view if self.steps == 0 else view.with_picture()
         size = sum(maps.nbytes for maps in (view.cells or {}).values())
-        return View(view.layout) if self.steps == 0 or rank * size > _MAP_BYTES else view
+        if self.steps == 0:
+            return view._replace(cells=None)
+        return View(view.layout) if rank * size > _MAP_BYTES else view
 
-    def fit(self, model: Model, positions: list[int]) -> MaskModel | None:
-        """``positions`` are those of the inputs that could be read. None for bags that have no places."""
+    def fit(self, model: Model, positions: list[int], votes: bool = False) -> Model:
+        """The model with its masks, if its bags have places. If it ``votes``, the map may join the learner.
+
+        ``positions`` are those of the inputs that could be read.
+        """
         self.source.parts.watch = None
         readable = {i for position in positions for i in self.source.part_positions(position)}
         cases = dict(self._cases(model.learner, sorted(readable & set(self.order))))
         if not cases:
-            return None
+            return model
         for position in positions:
             files = [cases[i] for i in self.source.part_positions(position) if i in cases]
             _require_somewhere(files, self.rows[position])
         features = None if model.extractor is None else model.extractor.features
-        networks = len(getattr(features, "networks", [features])) > 0
-        progress = self.source.progress
-        training = Training(model.learner, model.region_model, networks, self.steps, model.seed, progress)
-        return fit_mask_model(list(cases.values()), training)
+        training = Training(
+            model.learner,
+            model.terms,
+            model.region_model,
+            len(getattr(features, "networks", [features])) > 0,
+            np.array([self.folds[i] for i in cases]),
+            self.steps,
+            model.seed,
+            self.source.progress,
+        )
+        fitted = fit_mask_model(list(cases.values()), training)
+        vote = model.vote
+        if model.mask_model is None:
+            vote, held_out = self._held_out(model, fitted, list(cases), positions, votes)
+            least = 0.0 if held_out is None else _least_confidence(*held_out, fitted.model.settings.healthy)
+        else:  # the confidences have not changed
+            least = model.mask_model.settings.least_confidence
+        fitted.model.settings = replace(fitted.model.settings, least_confidence=least)
+        return model._replace(mask_model=fitted.model, vote=vote)
+
+    def _held_out(
+        self, model: Model, fitted: Fitted, cases: list[int], positions: list[int], votes: bool
+    ) -> tuple[Vote | None, tuple[Tensor, Tensor] | None]:
+        """The vote if it helps, and the model's held-out confidences and the labels of a random sample."""
+        confidences = model.learner.held_out_confidences
+        if confidences is None or len(confidences) != len(positions):
+            return None, None
+        _, labels, groups = self.labelled.only(positions)
+        rows = np.sort(self.rng.permutation(np.flatnonzero(~np.isnan(labels.matrix).all(1)))[:_MOST_IMAGES])
+        y = upload(model.kind.encode(labels.matrix)[rows], confidences.device).float()
+        confidences = confidences[upload(rows, confidences.device)]
+        if votes and self.source.has_pictures() and fitted.voter and fitted.model.projection:
+            vote = Vote(fitted.model.settings, deepcopy(fitted.model.projection), fitted.voter)
+            known = {cases[i]: each for i, each in (fitted.votes or {}).items()}
+            found = self._votes(vote, known, [positions[row] for row in rows])
+            joined = vote.weigh(model.kind, confidences, found, y, None if groups is None else groups[rows])
+            if joined is not None:
+                return vote, (joined, y)
+        return None, (confidences, y)
+
+    def _votes(self, vote: Vote, known: dict[int, Tensor], sample: list[int]) -> Tensor:
+        """Each image's votes, by the network that has not seen its fold. Some may be read again."""
+        for batch in self.source.read(sorted(set(sample) - set(known)), reraise):
+            for position, view in zip(batch.positions, batch.views):
+                known[position] = vote.of_image(view.with_picture())[self.folds[position]]
+        return torch.stack([known[position] for position in sample])
 
     def _cases(self, learner: Learner, positions: list[int]) -> Iterator[tuple[int, Case]]:
         wanted = set(positions)
@@ -124,10 +192,17 @@ class MaskFit:
                 if drawn and isinstance(view.layout, Tiles):
                     drawn = drawn.on(view.layout.geometry)
                 if position in wanted and placed:
+                    view = view if self.source.has_pixels else self._light(view, self.order[position])
                     case = make_case(
                         batch.bags[row : row + 1], view, scores[row], self.labels[position], drawn
                     )
                     yield position, thinned(case, _MOST_TILES // len(positions), self.rng)
+
+
+def _least_confidence(confidences: Tensor, y: Tensor, healthy: int | None) -> float:
+    """The confidence in any finding that few of the held-out images without a finding reach."""
+    without = any_finding(confidences, healthy)[any_finding(y, healthy) == 0]
+    return float(without.quantile(_CLEAN).clamp_max(_SURE)) if len(without) >= _FEWEST_CLEAN else 0.0
 
 
 def _labels_of_files(source: Source, rows: dict[int, np.ndarray]) -> dict[int, np.ndarray]:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from torchmil.annotator.covariates import Covariate
+from torchmil.annotator.earlier_masks import ConvolutionalMasks, masks_of_format_2
 from torchmil.annotator.exemplars import Exemplar
 from torchmil.annotator.known_patients import KnownPatients
+from torchmil.annotator.voting import Vote
 from torchmil.decisions.known_instances import KnownInstances
 from torchmil.errors import InputError, one_line
 from torchmil.extraction import Extractor, files
@@ -43,13 +45,14 @@ class Model(NamedTuple):
     origin: dict[str, Any] | None = None  # how its training bags were made
     region_model: RegionModel | None = None
     patients: KnownPatients | None = None
-    mask_model: MaskModel | None = None  # without one, masks follow the rules of format 2
+    mask_model: MaskModel | None = None  # without one, masks follow the learner's scores
     known_instances: KnownInstances | None = None  # for bags whose instances are no regions
     lesion: str | None = None
     sensitivity: float | None = None
     covariates: Sequence[Covariate] = ()  # if they came as named columns
     read_with: dict[str, Any] | None = None  # as in `Labels`
     label_columns: Sequence[str] = ()  # the same
+    vote: Vote | None = None  # the map's, if it adds to the learner
 
     @classmethod
     def of_learner(cls, learner: Any) -> "Model":
@@ -63,6 +66,11 @@ class Model(NamedTuple):
         """The task. That of an outcome is the learner's own, which knows the grades."""
         task = TASKS[self.task]()
         return self.learner.task if task.is_outcome else task
+
+    @property
+    def decider(self) -> Any:
+        """The part that gives the confidences, and so has their thresholds and their held-out scores."""
+        return self.learner if self.vote is None else self.vote
 
     @property
     def reading_of_tables(self) -> dict[str, Any]:
@@ -79,7 +87,12 @@ class Model(NamedTuple):
     @property
     def modules(self) -> dict[str, torch.nn.Module]:
         """The parts that have weights, beside the learner and the extractor, by their prefixes in a file."""
-        parts = {"regions.": self.region_model, "masks.": self.mask_model, "known.": self.known_instances}
+        parts = {
+            "regions.": self.region_model,
+            "masks.": self.mask_model,
+            "known.": self.known_instances,
+            "vote.": self.vote,
+        }
         return {prefix: part for prefix, part in parts.items() if part is not None}
 
 
@@ -102,7 +115,8 @@ def write_model(path: PathLike, model: Model) -> None:
         "learner": LEARNERS.describe(model.learner),
         "extractor": model.extractor and files.describe(model.extractor),
         "exemplars": [exemplar._replace(picture=None)._asdict() for exemplar in model.exemplars],
-        "masks": model.mask_model and asdict(model.mask_model.settings),
+        "masks": getattr(model.mask_model, "stored", model.mask_model and asdict(model.mask_model.settings)),
+        "vote": model.vote and asdict(model.vote.settings),
         "covariates": [list(each) for each in model.covariates],
         "patient_columns": model.patients and model.patients.columns,
     }
@@ -131,14 +145,24 @@ def _within(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
+def _mask_model(record: Record, state: dict[str, Tensor], regions: dict[str, Tensor]) -> MaskModel | None:
+    settings = record.get("masks")
+    if not settings:
+        return masks_of_format_2(regions, len(record["terms"])) if "head" in regions else None
+    if "width" in settings:
+        return ConvolutionalMasks(settings, state)
+    return MaskModel.restore(MaskSettings(**settings), state)
+
+
 def _model(record: Record, tensors: dict[str, Tensor], segmenter: Any, features: Any, learner: Any) -> Model:
     pictures = {int(i): tensor.numpy().tobytes() for i, tensor in _within(tensors, "exemplar.").items()}
     patients = None
     if "patients" in tensors:
         patients = KnownPatients(record["patient_columns"], tensors["patients"].numpy())
-    mask_model = None
-    if record.get("masks"):
-        mask_model = MaskModel.restore(MaskSettings(**record["masks"]), _within(tensors, "masks."))
+    regions = _within(tensors, "regions.")
+    if "limit" in regions:
+        regions.setdefault("image_limit", regions["limit"].clone())  # formats 2 and 3 have one limit
+    mask_model = _mask_model(record, _within(tensors, "masks."), regions)
     return Model(
         restore_learner(record["learner"], _within(tensors, "learner."), learner),
         record["terms"],
@@ -146,9 +170,10 @@ def _model(record: Record, tensors: dict[str, Tensor], segmenter: Any, features:
         and files.restore(record["extractor"], _within(tensors, "extractor."), segmenter, features),
         [Exemplar(**saved)._replace(picture=pictures.get(i)) for i, saved in enumerate(record["exemplars"])],
         **{name: record[name] for name in _SETTINGS if name in record},
-        region_model=RegionModel(state) if (state := _within(tensors, "regions.")) else None,
+        region_model=RegionModel(regions) if regions else None,
         patients=patients,
         covariates=[Covariate(*saved) for saved in record.get("covariates", ())],
         mask_model=mask_model,
+        vote=record.get("vote") and Vote.restore(MaskSettings(**record["vote"]), _within(tensors, "vote.")),
         known_instances=KnownInstances(state) if (state := _within(tensors, "known.")) else None,
     )

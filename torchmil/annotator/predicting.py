@@ -14,18 +14,12 @@ from torchmil.annotation import Annotation
 from torchmil.annotator.deciding import answer_columns, decide, ranked, sets, verdicts
 from torchmil.annotator.model import Model
 from torchmil.bags import Bags, BagStore
-from torchmil.bags.layouts import RegionMap
 from torchmil.errors import InputError, listing
 from torchmil.extraction import Batch, View
 from torchmil.extraction.files import origin_of
 from torchmil.identity import Origin, check_bags
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.reading import as_times
-from torchmil.localization.image_map import ImageMap
-from torchmil.localization.picture_map import PictureMap
-from torchmil.localization.rule_masks import Localizer, Vote
-from torchmil.localization.signed_map import SignedMap
-from torchmil.localization.tile_map import TileMapper
 from torchmil.runtime.arrays import to_numpy
 from torchmil.sources import Source
 from torchmil.tasks import Survival
@@ -120,7 +114,7 @@ class Predictor:
 
     def confidences_of(self, batch: Batch) -> np.ndarray:
         """`confidences` of some inputs, of which each file is judged on its own."""
-        found = self.confidences(batch.bags, batch.positions)
+        found = self._with_vote(self.confidences(batch.bags, batch.positions), batch)
         if any(view.parts for view in batch.views):
             found[self._unfamiliar_inputs(batch)] = np.nan
         return found
@@ -142,7 +136,7 @@ class Predictor:
         elif prior is not None:
             instances = (instances.to(prior.device) * prior[:, :-1]).sqrt()
         unfamiliar = self._unfamiliar_inputs(batch)
-        confidences = self._link(probabilities, unfamiliar)
+        confidences = self._with_vote(self._link(probabilities, unfamiliar), batch)
         return Scores(
             confidences,
             to_numpy(instances).astype(np.float32),
@@ -199,45 +193,18 @@ class Predictor:
             part = replace(answer, name=name, region_scores=answer.region_scores[rows], coords=coords)
             parts.append(self._with_view(part, part_view, None if prior is None else prior[rows]))
             start += size
-        located = self._locate(answer, view, prior)
-        return replace(
-            answer,
-            layout=view.layout,
-            source=view.picture,
-            swept=view.swept,
-            located=located,
-            parts=tuple(parts),
-        )
+        masks = None if answer.unfamiliar else self.model.mask_model
+        located = answer.locator_for(view, masks, prior)
+        return replace(answer, layout=view.layout, source=view.picture, located=located, parts=tuple(parts))
 
-    def _locate(
-        self, answer: Annotation, view: View, prior: np.ndarray | None
-    ) -> PictureMap | TileMapper | None:
-        """What will make the input's map, when someone asks for it."""
-        if answer.unfamiliar:
-            return None
-        earned = sorted(map(self.model.terms.index, answer.terms))
-        masks = self.model.mask_model
-        if self.task.is_outcome and isinstance(view.layout, RegionMap):
-            return SignedMap(view.layout, answer.region_scores, earned, view.picture, view.original)
-        if masks is None or prior is None:
-            return self._by_rules(answer, view, earned)
-        if isinstance(view.layout, RegionMap):
-            confidences = np.array(list(answer.scores.values()))
-            return ImageMap(masks, view, prior, answer.region_scores, confidences, earned)
-        return None if view.layout is None else TileMapper(masks, prior, earned)
-
-    def _by_rules(self, answer: Annotation, view: View, earned: list[int]) -> Localizer | None:
-        if not isinstance(view.layout, RegionMap):
-            return None
-        extractor: Any = self.model.extractor
-        regions = self.model.region_model
-        vote = None
-        if view.cells is not None and regions is not None and regions.has_head:
-            vote = Vote(extractor.segmenter, extractor.features, regions, view.cells)
-        glass_counts = regions is not None and bool(regions.glass_counts)
-        return Localizer(
-            view.layout, answer.region_scores, earned, view.picture, view.original, vote, glass_counts
+    def _with_vote(self, confidences: np.ndarray, batch: Batch) -> np.ndarray:
+        """The learner's confidences, joined with the map's vote if the model has one. No call stays so."""
+        if self.model.vote is None:
+            return confidences
+        joined = to_numpy(
+            self.model.vote(self.task, torch.from_numpy(confidences).nan_to_num(0.5), batch.views)
         )
+        return np.where(np.isnan(confidences), confidences, joined)
 
     def _link(self, probabilities: Any, unfamiliar: np.ndarray) -> np.ndarray:
         linked = self.task.link(torch.from_numpy(to_numpy(probabilities).astype(np.float32)))

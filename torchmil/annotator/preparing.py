@@ -1,5 +1,6 @@
 """Get some inputs ready for a fitted model."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,13 @@ def prepare_for(
     if fitted_on_images and tiling is not None and source.has_pixels:
         sweep = Sweep(model, tiling)
         return source.through(sweep, progress), sweep
+    if model.vote is not None and not source.has_pictures():
+        warnings.warn(
+            f"{source.where}: these bags come without their images, so the model's map cannot vote, and the "
+            "answers are the learner's alone; give the images for better ones",
+            stacklevel=2,
+        )
+        model = model._replace(vote=None)
     known = prediction_covariates(covariates, model.covariates, model.covariate_width, source)
     return source.through(model.extractor, progress), Predictor(model, known)
 

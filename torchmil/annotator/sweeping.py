@@ -1,5 +1,6 @@
 """Apply a model that was fitted on images across a slide, field by field."""
 
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -19,7 +20,7 @@ from torchmil.errors import InputError, reraise
 from torchmil.extraction import Batch, View
 from torchmil.extraction.tile_laying import lay_tiles
 from torchmil.extraction.tile_reading import most_tiles, read_tiles
-from torchmil.localization.slide_maps import Blend
+from torchmil.localization.slide_grid import field_grid, join_fields
 from torchmil.measures.weighted import is_called
 from torchmil.runtime.progress import Progress
 from torchmil.slides.slide import Slide
@@ -65,17 +66,22 @@ class Sweep(Predictor):
         """Annotate each field as an image, and blend the fields' maps into the slide's."""
         tiling = replace(tiling, overlap=_OVERLAP if tiling.overlap is None else tiling.overlap)
         layout = lay_tiles(slide, tiling)
-        blend = Blend(layout, tiling.size, len(self.model.terms))
+        grid, side = field_grid(layout, tiling.size, len(self.model.terms))
         predictor = Predictor(self.model)
         rows: list[list[float]] = []
-        step = most_tiles(_FIELDS_AT_ONCE, tiling.size)
-        batches = read_tiles(slide, layout, tiling.size, step, torch.device("cpu"), progress)
-        with closing(batches):
-            for tiles in batches:
-                fields = Images(list(tiles)).through(self.model.extractor, False)
-                for _, field in predictor.annotate(fields, fields.read(range(len(fields)), reraise)):
-                    blend.add(layout.coords[len(rows)], *self._maps(field, blend.side))
-                    rows.append(list(field.scores.values()))
+
+        def maps() -> Iterator[np.ndarray]:
+            step = most_tiles(_FIELDS_AT_ONCE, tiling.size)
+            with closing(
+                read_tiles(slide, layout, tiling.size, step, torch.device("cpu"), progress)
+            ) as batches:
+                for tiles in batches:
+                    fields = Images(list(tiles)).through(self.model.extractor, False)
+                    for _, field in predictor.annotate(fields, fields.read(range(len(fields)), reraise)):
+                        rows.append(list(field.scores.values()))
+                        yield _own_scores(field, side)
+
+        swept = join_fields(layout, grid, len(self.model.terms) + 1, maps())
         by_field = np.array(rows, dtype=np.float32)
         called = is_called(by_field)
         assert layout.tissue is not None and layout.extent is not None
@@ -84,7 +90,7 @@ class Sweep(Predictor):
         pooled = np.zeros(by_field.shape[1]) if unfamiliar else self._pool(by_field, tissue, layout)
         of_slide = np.tile(np.append(pooled, unfamiliar), (len(rows), 1))
         table = np.hstack([np.nan_to_num(by_field), of_slide], dtype=np.float32)
-        return Bags([table], coords=[layout.coords]), View(layout, swept=blend.result())
+        return Bags([table], coords=[layout.coords]), View(layout, swept=swept)
 
     def _pool(self, fields: np.ndarray, tissue: np.ndarray, layout: Tiles) -> np.ndarray:
         """The slide's confidences. Among classes the majority decides, unless a solid patch is a lesion.
@@ -144,18 +150,12 @@ class Sweep(Predictor):
     def seen_in_training(self, batch: Batch) -> np.ndarray:
         return np.zeros(len(batch.bags), dtype=bool)
 
-    def _maps(self, field: Annotation, side: int) -> tuple[np.ndarray, np.ndarray]:
-        """A field's ``(terms, side, side)`` scores, and its votes for the slide's mask."""
-        found = field.localizer
-        terms = len(self.model.terms)
-        drawn = max(side, _SMALLEST_MAP)
-        if self.model.mask_model is None and not field.unfamiliar:
-            scores = np.stack([found.term_map(column, drawn, drawn) for column in range(terms)])
-            votes = found.mask(drawn, drawn) == np.arange(terms)[:, None, None]
-        else:
-            scores = np.zeros((terms, drawn, drawn))
-            for column in found.earned:
-                scores[column] = found.term_map(column, drawn, drawn)
-            votes = scores
-        both = F.adaptive_avg_pool2d(torch.from_numpy(np.stack([scores, votes], dtype=np.float32)), side)
-        return both[0].numpy(), both[1].numpy()
+
+def _own_scores(field: Annotation, side: int) -> np.ndarray:
+    """A field's ``(terms + 1, side, side)`` scores, with zeros for the terms that it has not earned."""
+    found = field.localizer
+    drawn = max(side, _SMALLEST_MAP)
+    scores = np.zeros((len(found.scores), drawn, drawn), np.float32)
+    for column in (*found.earned, -1):
+        scores[column] = found.term_map(column, drawn, drawn)
+    return F.adaptive_avg_pool2d(torch.from_numpy(scores), side).numpy()

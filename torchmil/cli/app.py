@@ -14,7 +14,7 @@ from typing import Annotated, NoReturn
 import typer
 from typer import Option
 
-from torchmil.cli import annotate, compare, demo, evaluate, export, extract, fit, preview, suggest
+from torchmil.cli import annotate, compare, demo, evaluate, export, extract, fit, fit_masks, preview, suggest
 from torchmil.cli.groups import with_groups
 from torchmil.cli.printing import NOTES, say
 from torchmil.errors import InputError, one_line
@@ -39,6 +39,7 @@ _TABLES = (
 for command, without in (
     (demo.demo, ()),
     (fit.fit, ()),
+    (fit_masks.fit_masks, (*_ANSWERS[1:], "covariate")),
     (annotate.annotate, _ANSWERS),
     (evaluate.evaluate, ()),
     (preview.preview, (*_TABLES, "skip_missing", "slide_folder", "batch_size", "stain", "bits")),

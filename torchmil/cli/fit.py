@@ -13,7 +13,9 @@ from torchmil.cli.options import (
     Features,
     Groups,
     InputOptions,
+    MaskSteps,
     MaskValues,
+    Outlines,
     Seed,
     TaskName,
     file_option,
@@ -39,18 +41,9 @@ def fit(
     features: Features = None,
     task: TaskName = "auto",
     groups: Groups = None,
-    masks: Annotated[
-        Path | None,
-        Option(
-            metavar="DIR",
-            help="Outlines for any few of the inputs, named like them: PNG, GeoJSON or ASAP XML.",
-        ),
-    ] = None,
+    masks: Outlines = None,
     mask_values: MaskValues = None,
-    mask_steps: Annotated[
-        int | None,
-        Option(min=0, help="Steps of training for the head that draws masks; 0 for none. [default: by size]"),
-    ] = None,
+    mask_steps: MaskSteps = None,
     device: Device = "auto",
     seed: Seed = 0,
 ) -> None:

@@ -148,7 +148,10 @@ class CutOptions:
     ] = None
     segmenter: Annotated[str | None, Option(help=f"{' or '.join(SEGMENTERS)}. [default: ncut]")] = None
     size: Annotated[
-        int | None, Option(min=1, help="Work on images with their longer side at most this. [default: 384]")
+        int | None,
+        Option(
+            min=1, help="Work on images with their longer side at most this, unless oblong. [default: 384]"
+        ),
     ] = None
 
 
@@ -156,6 +159,16 @@ ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A file that fit wrot
 Features = Annotated[str | None, Option(help=f"{FEATURES} [default: classic]")]
 Groups = Annotated[
     str | None, _column("A column, such as the hospital, that folds keep whole, as they do patients.")
+]
+Outlines = Annotated[
+    Path | None,
+    Option(
+        metavar="DIR", help="Outlines for any few of the inputs, named like them: PNG, GeoJSON or ASAP XML."
+    ),
+]
+MaskSteps = Annotated[
+    int | None,
+    Option(min=0, help="Steps of training for the head that draws masks; 0 for none. [default: by size]"),
 ]
 TaskName = Annotated[
     str,

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torchmil.bags.layouts import enlarge
 from torchmil.colors import Color, gradient, term_color
 from torchmil.drawing.captions import NO_CALL_TEXT, Caption, answer_text, shorten
-from torchmil.localization.picture_map import PictureMap
+from torchmil.localization.score_map import ImageMap
 
 _MOST_LABELS = 8
 _HEAT_OPACITY, _PAPER = 0.6, (255, 255, 255, 215)
@@ -34,7 +34,7 @@ def _borders(labels: np.ndarray, thickness: int) -> np.ndarray:
     return np.asarray(np.any([labels != neighbour for neighbour in neighbours], axis=0))
 
 
-def image_overlay(found: PictureMap, caption: Caption, side: int | None) -> Image.Image:
+def image_overlay(found: ImageMap, caption: Caption, side: int | None) -> Image.Image:
     """The mask as a light fill with bold borders, a dot on each term's best region, and a legend."""
     picture, regions = found.canvas(side)
     mask = enlarge(torch.from_numpy(found.full_mask), picture.height, picture.width).numpy()
@@ -59,7 +59,7 @@ def image_overlay(found: PictureMap, caption: Caption, side: int | None) -> Imag
     return picture
 
 
-def image_heat_map(found: PictureMap, caption: Caption, term: str, side: int | None) -> Image.Image:
+def image_heat_map(found: ImageMap, caption: Caption, term: str, side: int | None) -> Image.Image:
     """The image coloured by one term's scores, with a colour bar."""
     column = caption.column(term)
     picture = found.canvas(side)[0]

@@ -11,7 +11,8 @@ from PIL import Image
 from torchmil.colors import term_color
 from torchmil.drawing.captions import NO_CALL_TEXT, Caption, answer_text, shorten
 from torchmil.errors import InputError
-from torchmil.localization.slide_maps import SlideMap, reopened
+from torchmil.localization.score_map import SlideMap
+from torchmil.localization.slide_grid import reopened
 from torchmil.slides.slide import Slide
 
 _MOST_PANELS = 5

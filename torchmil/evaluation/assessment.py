@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from torchmil.annotator import Annotator
-from torchmil.annotator.deciding import verdicts
+from torchmil.annotator.deciding import sets, thresholds, verdicts
 from torchmil.annotator.estimator import prepare_labelled
 from torchmil.annotator.predicting import warn_of_unfamiliar
 from torchmil.decisions.folds import encode_groups
@@ -86,13 +86,13 @@ def assess(
         verdicts(predictor.model, confidence, coverage),
         task=task,
         top_k=annotator.top_k,
-        sets=None if coverage is None or task.is_outcome else annotator.sets_from(confidence, coverage),
+        sets=None if coverage is None or task.is_outcome else sets(predictor.model, confidence, coverage),
         groups=encode_groups(read.groups, len(confidence)),
         seed=seed,
         by=subgroup_of and [subgroup_of[image] for image in read.labels.images],
     )
     if annotator.sensitivity is not None:
-        for term, threshold in zip(terms, annotator.thresholds_.tolist()):
+        for term, threshold in zip(terms, thresholds(predictor.model).tolist()):
             scores["per_term"][term]["threshold"] = threshold
     unusable = len(labelled.positions) - len(confidences)
     scores |= {"not_in_model": unknown, "unusable": unusable, **_count_leaks(annotator, read, np.array(seen))}

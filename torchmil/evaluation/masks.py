@@ -10,8 +10,9 @@ from torchmil.annotation import Annotation
 from torchmil.bags.layouts import nearest_indices
 from torchmil.errors import InputError
 from torchmil.io.labels.marks import term_key
+from torchmil.localization.locating import Locator
 from torchmil.localization.mask_folder import UNLABELLED
-from torchmil.localization.slide_maps import SlideMap
+from torchmil.localization.score_map import SlideMap
 from torchmil.segmentation.base import bounded_size
 
 _SLIDE_PIXELS = 2**22  # slides are scored at about this size
@@ -118,7 +119,13 @@ def _aligned(annotation: Annotation, mask: np.ndarray) -> tuple[Any, np.ndarray,
                 "or give --slide-folder"
             )
         tiles = replace(found.tiles, geometry=replace(found.geometry, size=size))
-        return _aligned(replace(annotation, layout=tiles), mask)
+        located = annotation.located
+        located = (
+            replace(located, view=located.view._replace(layout=tiles))
+            if isinstance(located, Locator)
+            else None
+        )
+        return _aligned(replace(annotation, layout=tiles, located=located), mask)
     if np.ptp(np.divide(size, found.grid.size)) > 2 / min(found.grid.size):
         raise InputError(
             f"the mask of {annotation.name} is {size[0]}x{size[1]}, which is not the shape of the slide, "

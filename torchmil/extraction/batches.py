@@ -1,5 +1,6 @@
 """What every source yields: bags, and what is known of each input beside its bag."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -17,8 +18,9 @@ class View(NamedTuple):
         picture: an image at the working size.
         original: that image's file or array, for borders at its own resolution.
         cells: its networks' last maps and the first backbone's early ones, where the cut shared them.
-        swept: the `SlideMap` of a slide that a model of images went across.
+        swept: the `GridScores` of a slide that a model of images went across.
         parts: a patient's files, in the order of their instances in the bag.
+        look_again: for a bag that was extracted from an image, what gives that image's own view.
     """
 
     layout: Layout | None = None
@@ -27,6 +29,12 @@ class View(NamedTuple):
     cells: dict[str, Tensor] | None = None
     swept: Any = None
     parts: tuple["Part", ...] = ()
+    look_again: "Callable[[], View | None] | None" = None
+
+    def with_picture(self) -> "View":
+        """The view with the image's pixels and maps, if it lacks them and the image is still there."""
+        again = self.look_again and self.look_again()
+        return self if again is None else again._replace(layout=self.layout)
 
 
 class Part(NamedTuple):

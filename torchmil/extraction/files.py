@@ -20,6 +20,7 @@ from torchmil.segmentation.ncut import NCut
 from torchmil.slides.tiling import Tiling
 
 _LIBRARYS_OWN = {"name", "architecture", "arguments"}  # settings whose wording varies between versions
+_NOT_IN_FINGERPRINT = ("scale", "exact_ties", "keeps_oblongs")
 
 
 class StoredExtractor(NamedTuple):
@@ -45,6 +46,7 @@ def describe(extractor: Extractor) -> Description:
         "features": features,
         "size": extractor.size,
         "exact_ties": getattr(extractor.segmenter, "exact_ties", True),
+        "keeps_oblongs": extractor.keeps_oblongs,
         **scale,
     } | ({"stain": True} if extractor.stain else {})
 
@@ -64,7 +66,7 @@ def fingerprint(extractor: Extractor) -> str:
 
 def _fingerprint(description: Description, state: dict[str, Tensor]) -> str:
     """The ties are a matter of rounding. Of the scale, only a depth below 16 changes a bag."""
-    settings = {name: value for name, value in description.items() if name not in ("scale", "exact_ties")}
+    settings = {name: value for name, value in description.items() if name not in _NOT_IN_FINGERPRINT}
     bits = description.get("scale", {}).get("bits")
     return checksum(settings if bits in (None, 16) else settings | {"bits": bits}, state)
 
@@ -120,6 +122,7 @@ def restore(
     extractor.load_state_dict(state)
     if isinstance(extractor.segmenter, NCut):
         extractor.segmenter.exact_ties = description.get("exact_ties", False)
+    extractor.keeps_oblongs = description.get("keeps_oblongs", False)
     scale = PixelScale(**description.get("scale", {}))
     extractor.scale = scale._replace(mpp=scale.mpp and (scale.mpp[0], scale.mpp[1]))
     return extractor

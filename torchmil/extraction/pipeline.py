@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchmil.bags import Bags
 from torchmil.errors import InputError, check_count
+from torchmil.features.backbones import Backbone
 from torchmil.features.region_features import RegionFeatures
 from torchmil.io.images.scale import PixelScale
 from torchmil.segmentation.base import Segmenter
@@ -20,6 +21,7 @@ class Extractor(nn.Module):
 
     tiling: Any = None  # only an extractor of slides has one
     scale = PixelScale()
+    keeps_oblongs = False  # see `keep_detail`
     stain_reference: Tensor
 
     def __init__(self, segmenter: Any, features: Any, size: int, stain: bool = False) -> None:
@@ -44,6 +46,18 @@ class Extractor(nn.Module):
         self.device = device
         self.batch_size = batch_size or (max(16, torch.get_num_threads()) if device.type == "cpu" else 64)
         return self.to(device)
+
+    def keep_detail(self) -> None:
+        """Let an oblong image be longer than the working size, and run backbones at that size too.
+
+        Extractors that were stored without this go on without it, so that their bags keep their meaning.
+        """
+        if self.tiling is not None:
+            return
+        self.keeps_oblongs = True
+        for backbone in self.features.modules():
+            if isinstance(backbone, Backbone):
+                backbone.settings = backbone.settings | {"follows_image": True}
 
     @property
     def feature_names(self) -> list[str]:

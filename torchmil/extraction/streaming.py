@@ -31,7 +31,9 @@ def stream(
     """The batches of each block of positions. Decoding runs ahead, from one block into the next."""
     step = window_size(extractor)
     ahead, behind = tee([block[span] for span in spans(len(block), step)] for block in blocks)
-    load = partial(load_with_picture, size=extractor.size, scale=extractor.scale)
+    load = partial(
+        load_with_picture, size=extractor.size, scale=extractor.scale, keeps_oblongs=extractor.keeps_oblongs
+    )
     windows = prefetch(images, chain.from_iterable(ahead), load, extractor.device, on_error)
     with closing(windows):
         for block in behind:

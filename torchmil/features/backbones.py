@@ -22,7 +22,8 @@ class Backbone(nn.Module):
     """A frozen network with its own preprocessing: ``(B, 3, H, W)`` in 0..1 to ``(B, C, h, w)``.
 
     The image is resized so that its shorter side is the network's input size, and is never cropped,
-    since every region needs features. ``settings`` rebuild the architecture without a download.
+    since every region needs features. In an `Annotator`, a larger image keeps its size. ``settings`` rebuild
+    the architecture without a download.
     """
 
     def __init__(self, network: nn.Module, settings: Settings) -> None:
@@ -82,7 +83,11 @@ class Backbone(nn.Module):
         size, stride = self.settings["size"], self.settings["stride"]
         if self.settings["fixed"] or "shape" in self.settings:
             return tuple(self.settings.get("shape", (size, size)))
-        rows, columns = (min(3.0, side / min(height, width)) * size / stride for side in (height, width))
+        longest = 3.0  # times the shorter side
+        if self.settings.get("follows_image"):
+            size = max(size, min(height, width))
+            longest = max(longest, max(height, width) / size)
+        rows, columns = (min(longest, side / min(height, width)) * size / stride for side in (height, width))
         return max(1, round(rows)) * stride, max(1, round(columns)) * stride
 
     def forward(self, images: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torchmil.features.backbones import Backbone
 
 _STRIDES = (4, 8, 16)  # of the stages of a convolutional network that are kept
-_KEPT_STRIDE = 14  # they are averaged down to about this, to bound their memory
 
 
 @contextmanager
@@ -47,10 +46,8 @@ def early_maps(features: nn.Module, height: int, width: int) -> Iterator[dict[st
             if name.count(".") < 3:
                 stack.enter_context(module.register_forward_hook(keep))
         yield found
-    kept = [max(1, side // _KEPT_STRIDE) for side in size]
-    for name, cells in found.items():
-        if cells.shape[2] > kept[0]:
-            found[name] = F.adaptive_avg_pool2d(cells, (kept[0], kept[1]))
+    if "stride 4" in found:  # no finer than the cells
+        found["stride 4"] = F.avg_pool2d(found["stride 4"], 2, ceil_mode=True)
 
 
 def _middle_block(network: nn.Module) -> nn.Module | None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchmil.annotation import Annotation
-from torchmil.annotator import Annotator
+from torchmil.annotator import Annotator, deciding
 from torchmil.annotator.estimator import prepare
 from torchmil.annotator.predicting import warn_of_unfamiliar
 from torchmil.errors import InputError, OnError, listing
@@ -124,7 +124,7 @@ def write_annotations(
                 on_error(*failure)
             if coverage is not None and leader:  # a block at a time, since each call finds the cut again
                 confidences = [list(result.scores.values()) for result in results]
-                sets.update(zip(results, annotator.sets_from(confidences, coverage)))
+                sets.update(zip(results, deciding.sets(predictor.model, confidences, coverage)))
             unfamiliar += [result.name for result in results if result.unfamiliar]
             if mm2:
                 unscaled += [result.name for result in results if result.areas_mm2 is None]
@@ -171,9 +171,9 @@ def _for_rank_zero(result: Annotation, outputs: Outputs) -> Annotation:
     parts = tuple(_for_rank_zero(part, outputs) for part in result.parts) if outputs.report else ()
     light = replace(result, parts=parts)
     if not outputs.report:
-        light = replace(light, located=None, layout=None, source=None, swept=None)
-    elif result.slide_map is not None:
-        light = replace(light, located=None, swept=result.slide_map)
+        light = replace(light, located=None, layout=None, source=None)
+    else:
+        light = replace(light, located=result.score_map)
     if outputs.show_masks:
         light.not_outlined = result.not_outlined
     if outputs.areas:

@@ -48,6 +48,9 @@ def export(model: Annotator | Learner, path: PathLike, *, tiles: bool = False) -
         raise InputError(f"{path}: must end in .pt2 or .onnx")
     check_writable(path)
     parts = model_of(model) if isinstance(model, Annotator) else Model.of_learner(model)
+    if parts.vote is not None:
+        warnings.warn(f"{path}: holds the learner without the map's vote, which needs pixels", stacklevel=2)
+        parts = parts._replace(vote=None)
     if not isinstance(learner := parts.learner, Learner):
         raise InputError(f"{type(learner).__name__} is no torchmil learner, so it cannot be exported")
     examples = example_inputs(learner, areas=parts.region_model is not None, coords=learner.uses_coords())

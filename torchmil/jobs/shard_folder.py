@@ -5,6 +5,7 @@ is up to date, a changed image renames its shard, and no order of kills or ranks
 """
 
 import hashlib
+import os
 import warnings
 import zlib
 from pathlib import Path
@@ -30,6 +31,9 @@ class ShardWriter:
         self.source = source
         self.folder = folder
         self.fingerprint = ranks.first(lambda: _claim(folder, source.extractor))
+        # A folder goes on as it was begun.
+        stored = read_file(folder / EXTRACTOR_FILE, "extractor")[0]["extractor"]
+        source.extractor.keeps_oblongs = stored.get("keeps_oblongs", False)
         ranks.first(lambda: _check_dropped(folder, source.names))
 
     def runs(self) -> list[range]:
@@ -64,7 +68,10 @@ class ShardWriter:
         """Switch to the new list in one step; only then remove outdated shards and partial files."""
         if not written:
             raise InputError(f"none of the {self.source.unit}s could be read")
-        shards.write_manifest(self.folder, self.fingerprint, written, unreadable)
+        paths = map(os.path.abspath, self.source.files if self.source.has_regions else ())
+        shards.write_manifest(
+            self.folder, self.fingerprint, written, unreadable, dict(zip(self.source.names, paths))
+        )
         for path in self.folder.iterdir():
             ours = path.name.startswith((".shard-", f".{EXTRACTOR_FILE}", f".{MANIFEST_FILE}"))
             outdated = SHARD_NAME.fullmatch(path.name) and path.name not in written

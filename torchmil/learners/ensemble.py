@@ -23,6 +23,7 @@ from torchmil.tasks import Task, Terms
 _GPMIL = {"inducing": 64, "alpha": 1.0, "kl_weight": 0.2, "tolerance": 0.05}
 _ATTENTION = {"hidden": 64, "epochs": 5, "min_steps": 50, "dropout": 0.5}
 _COHORT_BAGS, _COHORT_BAG_SIZE = 200, 32  # from here on, attention learns which instances to pass over
+_LARGE_BAG = 128  # instances on average, from which the other members miss a few marked ones
 _CLEARLY_BELOW = 0.8
 
 
@@ -36,7 +37,8 @@ class Ensemble(Learner):
 
     Args:
         members: unfitted learners. None of the three defaults keeps anything of a training bag. For terms
-            and classes, a cohort of slides adds a small `AttentionMIL` to them.
+            and classes, a cohort of slides adds a small `AttentionMIL` to them, and large bags add a
+            `WitnessProbe`.
         folds: for the members that have no leave-one-out prediction in closed form. By default three, or
             two for a cohort of slides.
         weigh_sources: whether to learn how much each feature source counts, with groups kept apart.
@@ -206,8 +208,12 @@ def _is_cohort(data: ScaledBags) -> bool:
 
 
 def _default_members(data: ScaledBags | None, task: Task | None) -> dict[str, dict[str, Any]]:
-    """Each one's settings, by its name. Attention pays only for the terms and classes of a cohort."""
+    """Each one's settings, by its name. The further ones pay only for the terms and classes of slides."""
     members: dict[str, dict[str, Any]] = {"summary-ridge": {}, "gpmil": _GPMIL, "linear-probe": {}}
-    if data is None or task is None or task.is_outcome or not _is_cohort(data):
+    if data is None or task is None or task.is_outcome:
         return members
-    return members | {"attention-mil": _ATTENTION}
+    if _is_cohort(data):
+        members["attention-mil"] = _ATTENTION
+    if data.total > _LARGE_BAG * len(data):
+        members["witness-probe"] = {}
+    return members

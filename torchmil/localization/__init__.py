@@ -1,7 +1,5 @@
-"""From instance scores to masks, areas and outlines.
+"""Where each term lies: from an input's cells to its one `ScoreMap`, and from that to masks and outlines.
 
-A `MaskModel` gives each cell of a picture its scores. It learns from the ``lessons``, and its network is
-the ``head``. An image's scores make a `PictureMap`, and a slide's a `SlideMap`. Those two answer to the same
-names: ``picture_shape``, ``mask``, ``full_mask``, ``term_map``, ``shares``, ``area``, ``tissue_mm2``,
-``outlines`` and ``covered_by``.
+`cells` describes a picture densely, the `head` scores each cell, and the `MaskModel` joins that with the
+scores of the regions or tiles. `mask_training` fits them.
 """

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torchmil.bags import Bags
 from torchmil.bags.segments import bag_sum
 from torchmil.learners.core.scaling import area_means, area_shares
-from torchmil.localization.labelling import lifts_against_none
 
 # Chosen by cross-validation on the training splits of MSRC and of the lung tiles.
 _C = 0.015
@@ -18,6 +17,7 @@ _STEPS = 30
 _AXES = 200
 _REGIONS = 2400  # fewer count as this many. A network's count as no more, or it learns the labels' errors
 _MOST_BOOST = 30  # of an outlined instance's weight
+_MOST_LIFT = 20
 _FAIR_SHARE = 0.8  # each of an image's n terms gets at least this over n of its area
 
 
@@ -41,20 +41,19 @@ class InstanceClassifier(nn.Module):
         for name, values in state.items():
             self.register_buffer(name, values)
 
+    @classmethod
+    def restore(cls, state: dict[str, Tensor], prefix: str) -> "InstanceClassifier":
+        return cls({name: state[prefix + name] for name in ("centre", "factor", "context", "weight", "bias")})
+
     def inputs(self, bags: Bags) -> Bags:
         """The bags as the regression takes them, on its device."""
         bags = bags.to(self.centre.device, torch.float32)
         scaled = bags.with_instances((bags.instances - self.centre) * self.factor)
-        return scaled.with_instances(in_context(scaled, self.context))
+        return scaled.with_instances(scaled.instances - self.context * area_means(scaled)[scaled.bag_index])
 
     def forward(self, bags: Bags) -> Tensor:
         """``(total, K)`` probabilities."""
         return (self.inputs(bags).instances @ self.weight + self.bias).softmax(1)
-
-
-def in_context(scaled: Bags, share: Tensor) -> Tensor:
-    """The instances, less a share of their bags' means."""
-    return scaled.instances - share * area_means(scaled)[scaled.bag_index]
 
 
 class Evidence(NamedTuple):
@@ -100,7 +99,7 @@ def train_classifier(bags: Bags, evidence: Evidence, networks: bool) -> tuple[Te
     beliefs = scores
     for _ in range(_ROUNDS):
         guesses = _assign(beliefs.square() * scores, bags, allowed, required, areas)
-        lifts = lifts_against_none((guesses * weights).sum(0))
+        lifts = _lifts_against_none((guesses * weights).sum(0))
         targets = torch.lerp(guesses * lifts, outlines, sure) * weights
         counted = targets.sum(1, keepdim=True)
         # Along the principal axes this bounds the curvature, so Nesterov's steps need no line search.
@@ -115,6 +114,16 @@ def train_classifier(bags: Bags, evidence: Evidence, networks: bool) -> tuple[Te
     head = axes @ theta[:-1]
     labels = torch.lerp(_assign(beliefs, bags, allowed, required, areas), outlines, sure)
     return head * bags.width**0.5, theta[-1] - origin @ head, labels
+
+
+def _lifts_against_none(areas: Tensor) -> Tensor:
+    """How much more each of K columns counts, from their ``(K,)`` areas.
+
+    A model that learns from its own labels gives every doubtful place to the larger class, round after
+    round, until a rare term has vanished. So a term that is smaller than none is lifted, by the root of
+    their ratio. With the whole ratio, a lesion would spread over the tissue around it.
+    """
+    return (areas[-1] / areas.clamp_min(1e-9)).sqrt().clamp(1, _MOST_LIFT)
 
 
 def _assign(beliefs: Tensor, bags: Bags, allowed: Tensor, required: Tensor, areas: Tensor) -> Tensor:

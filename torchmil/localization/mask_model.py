@@ -1,23 +1,32 @@
 """The part of a model that gives each cell of a picture a term or none."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchmil.bags import Bags
 from torchmil.bags.layouts import enlarge
-from torchmil.localization.head.backbone_maps import MapProjection
-from torchmil.localization.head.network import CELL, MULTIPLE, MaskNetwork
+from torchmil.errors import InputError
+from torchmil.features.glass import white_and_stained
+from torchmil.localization.blank import blank_places
+from torchmil.localization.cells import CellProjection, cell_grid, dense_maps, resized
+from torchmil.localization.edges import PixelGraph, halo, smooth_by_features, weigh_by_colour
+from torchmil.localization.head import Head
 from torchmil.localization.instance_classifier import InstanceClassifier
 from torchmil.localization.region_model import RegionModel
 from torchmil.runtime import full_precision
 
+FINER = 2  # the map has this many places along the side of a cell
 _LEAST = 1e-4
-_LEAST_NONE = 0.05  # the instances seldom know of glass, so they may not rule it out
 _GLASS_IS_NONE = 0.6  # a region of glass may be a lumen, which only the head can tell
+_TEMPERATURE = 2.0  # of a finding's log-odds, so that its doubtful parts spread too
+_HIGHEST_FLOOR = 0.4
+_FAINTEST = 0.1  # a map that stays below this everywhere outlines nothing
+Maps = Mapping[str, Tensor] | None
 
 
 @dataclass(frozen=True)
@@ -25,59 +34,65 @@ class MaskSettings:
     """What a model file says of a `MaskModel`, beside its weights.
 
     Attributes:
-        scale: the head sees an image at this multiple of its working size. Tiles have one size for it.
-        width: of the head's hidden layers, or 0 if there is no head.
-        weight: how much the head counts, from 0 to 1.
-        prior_power: how much the classifier counts beside it.
-        glass_is_none: whether the head was taught that bare glass has no term.
+        zoom: small pictures are enlarged by this before they are divided into cells.
+        maps: the names of the backbone's maps that the cells hold.
+        head_power, prior_power: how much the head and the classifier count.
+        background: whether an image's terms are findings on a background, or else share all of it.
+        healthy: the column of a class such as "normal", which is that background.
+        blank: the kinds of blank that have no term.
+        least_confidence: what the confidences in an image's findings must add up to, for any to be outlined.
+        lacks_pictures: whether it was fitted on bags whose images were gone, and so has no head.
     """
 
-    scale: float = 1.0
-    width: int = 0
-    weight: float = 0.0
-    prior_power: float = 0.4
-    glass_is_none: bool = False
-
-    def grid(self, height: int, width: int) -> tuple[int, int]:
-        """The rows and columns of the head's cells over an image of that working size."""
-        rows, columns = (max(1, round(side * self.scale / MULTIPLE)) for side in (height, width))
-        return rows * MULTIPLE // CELL, columns * MULTIPLE // CELL
+    zoom: int = 1
+    maps: Sequence[str] = ()
+    head_power: float = 0.0
+    prior_power: float = 1.0
+    background: bool = False
+    healthy: int | None = None
+    blank: Sequence[str] = ()
+    least_confidence: float = 0.0
+    lacks_pictures: bool = False
 
 
 class MaskModel(nn.Module):
-    """A classifier of regions or tiles, whose answer is the prior, and a dense head if one was trained.
+    """A classifier of regions or tiles, whose answer is the prior, and a head on cells if one was trained.
 
     Both give K columns: the terms, and then none.
     """
 
     def __init__(
-        self, settings: MaskSettings, classifier: InstanceClassifier, projection: MapProjection | None = None
+        self,
+        settings: MaskSettings,
+        classifier: InstanceClassifier,
+        projection: CellProjection | None = None,
+        head: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.settings = settings
         self.classifier = classifier
         self.projection = projection
-        self.network = None
-        if settings.width:
-            channels = 0 if projection is None else projection.axes.shape[1]
-            self.network = MaskNetwork(len(classifier.bias), channels, settings.width).float()
+        self.head = head
+        self.requires_grad_(False).eval()
 
     @classmethod
     def restore(cls, settings: MaskSettings, state: dict[str, Tensor]) -> "MaskModel":
         """From a ``state_dict``."""
-        names = ("centre", "factor", "context", "weight", "bias")
-        classifier = InstanceClassifier({name: state[f"classifier.{name}"] for name in names})
-        projection = None
-        if "projection.axes" in state:
-            projection = MapProjection(state["projection.centre"], state["projection.axes"])
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            model = cls(settings, classifier, projection)
+        classifier = InstanceClassifier.restore(state, "classifier.")
+        if "head.hidden" not in state:
+            return cls(settings, classifier)
+        projection = CellProjection(state["projection.axes"], state["projection.offset"])
+        model = cls(settings, classifier, projection, Head(len(projection.axes), len(classifier.bias)))
         model.load_state_dict(state)
-        return model.requires_grad_(False).eval()
+        return model
 
     @property
     def device(self) -> torch.device:
         return self.classifier.bias.device
+
+    @property
+    def reads_backbone(self) -> bool:
+        return bool(self.settings.maps)
 
     @full_precision
     def prior(self, bags: Bags, regions: RegionModel | None) -> Tensor:
@@ -89,32 +104,142 @@ class MaskModel(nn.Module):
         doubt = torch.maximum(regions.strange(scaled).float(), _GLASS_IS_NONE * regions.bare(scaled).float())
         return shares * (1 - doubt) + F.pad(doubt, (shares.shape[1] - 1, 0))
 
-    def maps(self, cells: Mapping[str, Tensor] | None, grid: tuple[int, int]) -> Tensor:
-        """A picture's backbone maps as the head takes them. Without a backbone, they have no channels."""
-        if self.projection is None:
-            return torch.empty(0, *grid, device=self.device, dtype=torch.float32)
-        return self.projection(cells, grid)
-
-    def logits(self, pixels: Tensor, maps: Tensor) -> Tensor:
-        """The head's ``(K, h, w)`` logits for one picture's ``(3, H, W)`` uint8 pixels and its `maps`."""
-        assert self.network is not None
-        return self.network(pixels[None].to(self.device, torch.float32) / 255, maps[None])[0]
+    def logits(self, pixels: Tensor, maps: Maps) -> Tensor:
+        """The head's ``(K, h, w)`` logits for a ``(3, H, W)`` uint8 picture and its backbone's maps."""
+        assert self.projection is not None and self.head is not None
+        cells = self.projection(maps_of(pixels.to(self.device), maps, self.settings))
+        return self.head(cells).mean(0).unflatten(1, cell_grid(pixels.shape[1:], self.settings.zoom))
 
     def join(self, prior: Tensor, logits: Tensor) -> Tensor:
-        """``(K, h, w)`` probabilities on the prior's grid: the product of a power of it and of the head's."""
-        floored = torch.cat([prior[:-1].clamp_min(_LEAST), prior[-1:].clamp_min(_LEAST_NONE)])
-        evidence = self.settings.weight * resized(logits, *prior.shape[1:])
-        return (evidence + self.settings.prior_power * floored.log()).softmax(0)
+        """``(K, h, w)`` logits on the prior's grid: of the product of a power of it and of the head's."""
+        evidence = self.settings.head_power * resized(logits, *prior.shape[1:])
+        return evidence + self.settings.prior_power * prior.clamp_min(_LEAST).log()
+
+    @full_precision
+    @torch.no_grad()
+    def image_scores(
+        self,
+        ids: Tensor,
+        prior: Tensor,
+        pixels: Tensor | None,
+        maps: Maps,
+        confidences: Tensor,
+        earned: list[int],
+    ) -> Tensor:
+        """An image's ``(K, h, w)`` scores on the CPU. Only none and the ``earned`` columns can be highest.
+
+        Args:
+            ids, prior: its regions, and their ``(regions, K)`` from `prior`.
+            pixels, maps: its ``(3, H, W)`` uint8 pixels and its backbone's maps, if they are at hand.
+            confidences: ``(K - 1,)`` of the image as a whole.
+        """
+        settings = self.settings
+        if settings.lacks_pictures and pixels is not None:
+            raise InputError(
+                "this model was fitted on bags whose images were gone, so it has not learned to draw masks; "
+                "give it those images with torchmil fit-masks, or fit with --mask-steps 0 for rough ones"
+            )
+        grid = map_grid(ids.shape, settings.zoom)
+        scores = paint(prior, ids, grid)
+        if pixels is None:
+            return self._shared(scores, confidences, earned, None)
+        small = resized(pixels, *grid).float()
+        blank = blank_places(small, settings.blank)
+        if self.head is None:
+            scores = self._shared(_without_halo(scores, small), confidences, earned, small)
+        else:
+            logits = self.join(as_background(scores, settings.healthy, 0), self.logits(pixels, maps).cpu())
+            if settings.background:
+                scores = self._findings(logits, small, blank, confidences, earned)
+            else:
+                scores = logits.softmax(0)
+                # To a backbone, one tissue looks much like the next, so smoothing would blur their border.
+                if maps and not white_and_stained(small[None] / 255)[1]:
+                    scores = smooth_by_features(scores, next(iter(maps.values())))
+                scores = self._shared(_without_halo(scores, small), confidences, earned, small)
+        return _with_none(scores, blank)
+
+    def _shared(self, scores: Tensor, confidences: Tensor, earned: list[int], small: Tensor | None) -> Tensor:
+        """Share each place among none and the image's terms."""
+        none = scores[-1:]
+        if self.reads_backbone:  # only a backbone is sure enough to leave a place unnamed
+            lacking = confidences.index_fill(0, confidences.new_tensor(earned, dtype=torch.int64), 0)
+            none = none + (scores[:-1] * lacking[:, None, None]).sum(0)
+        rivals = torch.cat([scores[earned] * confidences[earned, None, None].sqrt(), none])
+        rivals = F.normalize(rivals, 1, 0, 1e-30)
+        # Regions and a backbone's maps blur the borders, while a head on filters finds them itself.
+        if small is not None and (self.head is None or self.reads_backbone):
+            rivals = weigh_by_colour(rivals, small)
+        return _with_others(rivals, scores, confidences, earned)
+
+    def _findings(
+        self, logits: Tensor, small: Tensor, blank: Tensor, confidences: Tensor, earned: list[int]
+    ) -> Tensor:
+        """Spread the places that have any term over the picture's graph, and cut them out along an edge."""
+        found = [column for column in earned if column != self.settings.healthy]
+        rivals = torch.cat([torch.zeros_like(logits[found]), torch.ones_like(logits[:1])])
+        any_term = ((logits[:-1].logsumexp(0) - logits[-1]) / _TEMPERATURE).sigmoid()
+        floor = any_term.flatten().quantile(0.25).clamp_max(_HIGHEST_FLOOR)  # what all of the picture has
+        any_term = (any_term - floor).relu() * ~blank
+        is_sure = any_finding(confidences, self.settings.healthy) >= self.settings.least_confidence
+        if found and is_sure and any_term.max() > _FAINTEST:
+            graph = PixelGraph(small)
+            spread = graph.walk(any_term * logits[found].softmax(0))
+            total = spread.sum(0)
+            inside = (total / (2 * graph.best_cut(total))).clamp_max(1)
+            terms = spread / spread.amax(0).clamp_min(1e-20) * inside
+            rivals = _without_halo(torch.cat([terms, 1 - inside[None]]), small)
+        scores = _with_others(rivals, logits.softmax(0), confidences, found)
+        if self.settings.healthy in earned:
+            scores[self.settings.healthy] = scores[-1]
+            scores[-1] = 0
+        return scores
 
 
-def resized(planes: Tensor, height: int, width: int) -> Tensor:
-    """``(C, H, W)`` pixels or scores at another size."""
-    shrinks = height < planes.shape[1] or width < planes.shape[2]
-    return F.interpolate(planes[None], (height, width), mode="bilinear", antialias=shrinks)[0]
+def any_finding(confidences: Tensor, healthy: int | None) -> Tensor:
+    """The sum of the ``(..., terms)`` confidences, but for that of the ``healthy`` class."""
+    return confidences.sum(-1) - (0 if healthy is None else confidences[..., healthy])
+
+
+def _with_none(scores: Tensor, places: Tensor) -> Tensor:
+    return torch.cat([scores[:-1] * ~places, scores[-1:].maximum(places)])
+
+
+def _without_halo(scores: Tensor, small: Tensor) -> Tensor:
+    found = scores[-1] < 0.5
+    return scores if found.all() else _with_none(scores, halo(found, small))
+
+
+def _with_others(rivals: Tensor, probabilities: Tensor, confidences: Tensor, earned: list[int]) -> Tensor:
+    """All K columns, from those of the image's terms and none. The other terms stay below them."""
+    scores = (probabilities * F.pad(confidences, (0, 1))[:, None, None]).minimum(rivals.amax(0))
+    scores[[*earned, -1]] = rivals
+    return scores
+
+
+def as_background(shares: Tensor, healthy: int | None, dim: int) -> Tensor:
+    """The shares of the K columns, with that of the ``healthy`` class given to none."""
+    if healthy is None:
+        return shares
+    moved = shares.movedim(dim, 0).clone()
+    moved[-1] += moved[healthy]
+    moved[healthy] = 0
+    return moved.movedim(0, dim)
+
+
+def maps_of(pixels: Tensor, maps: Maps, settings: MaskSettings) -> list[Tensor]:
+    """A picture's `dense_maps`, as a model with those settings reads them."""
+    return dense_maps(pixels, settings.zoom, maps and {name: maps[name] for name in settings.maps})
+
+
+def map_grid(shape: Sequence[int], zoom: int) -> tuple[int, int]:
+    """The rows and columns of the map over an image of that working size."""
+    rows, columns = np.multiply(cell_grid(shape, zoom), FINER).tolist()
+    return rows, columns
 
 
 def paint(values: Tensor, ids: Tensor, grid: tuple[int, int]) -> Tensor:
-    """The ``(regions, K)`` values of an image's regions, as ``(K, *grid)`` means over the cells."""
+    """The ``(regions, K)`` values of an image's regions, as ``(K, *grid)`` means over the places."""
     fine = enlarge(ids, 2 * grid[0], 2 * grid[1]).to(values.device, torch.int64)
     corners = F.pixel_unshuffle(fine[None], 2).flatten(1).T
     return F.embedding_bag(corners, values, mode="mean").T.unflatten(1, grid)

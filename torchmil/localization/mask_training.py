@@ -1,5 +1,7 @@
-"""Fit a `MaskModel`: first the classifier of instances, and then the head, which that one teaches."""
+"""Fit a `MaskModel`: first the classifier of instances, and then the head on cells."""
 
+import copy
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,36 +12,31 @@ from torch import Tensor
 
 from torchmil.bags import Bags
 from torchmil.bags.layouts import RegionMap, Tiles
-from torchmil.extraction import View
 from torchmil.features.glass import white_and_stained
+from torchmil.io.labels.marks import term_key
 from torchmil.learners.core.base import Learner
-from torchmil.localization.head.backbone_maps import MapProjection
-from torchmil.localization.head.examples import Lesson
-from torchmil.localization.head.training import default_steps, train
+from torchmil.localization.blank import blank_places, termless_kinds
+from torchmil.localization.cases import Case
+from torchmil.localization.cells import resized
+from torchmil.localization.examples import fit_projection, make_examples, shown_images, shown_tiles
+from torchmil.localization.head import Examples, Head, train
 from torchmil.localization.instance_classifier import Evidence, InstanceClassifier, train_classifier
-from torchmil.localization.lessons.cases import Case
-from torchmil.localization.lessons.glass import with_bare_glass
-from torchmil.localization.lessons.pictures import image_examples, tile_examples
-from torchmil.localization.mask_model import MaskModel, MaskSettings
+from torchmil.localization.mask_model import MaskModel, MaskSettings, map_grid
 from torchmil.localization.region_model import RegionModel, is_glass
-from torchmil.runtime import full_precision, upload
-from torchmil.runtime.draws import seeded
+from torchmil.runtime import Draws, full_precision, upload
 from torchmil.runtime.progress import Progress
 
-_WIDTH = 32
-_SIDES = (64, 128)  # the least and the most pixels at which the head sees an image's shorter side
+_MOST_STEPS = 300  # of each of the head's two rounds
+_STEPS_PER_PICTURE = 4
+_SMALL = 96  # pixels along the shorter side, below which pictures are enlarged
 _CONTEXT = 0.5  # see `InstanceClassifier`
-_TEACHER_PER_TERM = 0.1  # an image's terms alone say less of each cell, the more terms there are
-_TEACHER_POWER = 0.5
-_LESS_TRUST = 0.3  # in a backbone's regions, which are coarse, and in any regions once there are outlines
-_CHANNELS_PER_COLUMN = 16
-_MOST_CHANNELS = 128
 _LEAST_TERMLESS = 0.05  # of the images; a stray few without terms do not show that there is a background
+_HEALTHY = r"(normal|healthy|negative|background|none|not?|ok|good|intact|clean)(\W.*|_.*)?|non\W?.+|0"
 _BLANK = 0.98
-_FEW_TERMS = 3  # up to this many, a head on bare pixels counts in full
-_TERMS_AT_HALF_WEIGHT = 8
-_WEAK_PRIOR = 0.15  # among so few terms, and no background, the head is far surer than the regions
-_LEAST_WEIGHT = 0.25  # below which it is not worth training
+_JUDGED_FOR_BLANKS = 128  # pictures
+_TERMS_AT_HALF_POWER = 8  # of a head on filters alone
+_LEAST_POWER = 0.25  # below which it is not worth training
+_PRIOR_POWER = 0.3  # at least, where the regions teach
 
 
 class Training(NamedTuple):
@@ -47,38 +44,81 @@ class Training(NamedTuple):
 
     Attributes:
         networks: whether the instances' features come from a network.
-        steps: of the head's training, or None to suit the data.
+        folds: for each case, the fold in which the head's vote is tested.
+        steps: of the head's second round, or None to suit the data.
     """
 
     learner: Learner
+    terms: list[str]
     regions: RegionModel | None
     networks: bool
+    folds: np.ndarray
     steps: int | None
     seed: int
     progress: Progress
 
 
+class Fitted(NamedTuple):
+    """A model, and its head as it was after the first round, with that round's votes on unseen pictures.
+
+    Attributes:
+        votes: ``(K,)`` by the position of each case that had a picture.
+    """
+
+    model: MaskModel
+    voter: Head | None = None
+    votes: dict[int, Tensor] | None = None
+
+
 @full_precision
-def fit_mask_model(cases: Sequence[Case], training: Training) -> MaskModel:
+@torch.no_grad()
+def fit_mask_model(cases: Sequence[Case], training: Training) -> Fitted:
     """Without pixels, or with no steps, the model is the classifier alone."""
-    with torch.no_grad():
-        classifier, labels, allowed = _fit_classifier(cases, training)
-    settings = MaskSettings(_scale(cases))
-    pictured = [i for i, case in enumerate(cases) if _has_pixels(case)]
-    if not pictured or training.steps == 0:
-        return MaskModel(settings, classifier).eval()
-    shown = [cases[i] for i in pictured]
-    model = _fit_head(settings, classifier, shown, [labels[i] for i in pictured], allowed[pictured], training)
-    return (model or MaskModel(settings, classifier)).eval()
+    background = _has_background(cases)
+    classifier, labels = _fit_classifier(cases, background, training)
+    rng = np.random.default_rng(training.seed)
+    are_tiles = isinstance(cases[0].view.layout, Tiles)
+    settings = MaskSettings() if are_tiles else _settings_for_images(cases, background, training)
+    with_head = _with_head(settings, cases, training)
+    if with_head is None:
+        return Fitted(MaskModel(settings, classifier))
+    shown = list(shown_tiles(cases, labels, rng) if are_tiles else shown_images(cases, labels, with_head))
+    if not shown:
+        return Fitted(MaskModel(replace(settings, lacks_pictures=not are_tiles), classifier))
+
+    projection = fit_projection(shown, with_head, classifier.bias.device)
+    truth, allowed = _head_labels(cases, with_head, are_tiles)
+    # Regions are too coarse to teach where a finding is.
+    teaches = not with_head.background
+    examples = make_examples(shown, truth, allowed, training.folds, teaches, with_head, projection, rng)
+    head = Head(len(projection.axes), allowed.shape[1]).to(projection.axes.device)
+    draws = Draws(training.seed, projection.axes.device)
+    head.initialize(with_head.background, draws)
+    steps = min(_MOST_STEPS, max(_MOST_STEPS // 2, _STEPS_PER_PICTURE * len(shown)))
+    voter = votes = None
+    if not are_tiles:  # a slide's terms say next to nothing of one tile
+        train(head, examples, steps, False, training.seed, training.progress)
+        voter = copy.deepcopy(head)
+        votes = dict(zip([each.case for each in shown], _held_out_votes(voter, examples)))
+    if teaches:  # what tells a picture's terms is a poor start for sharing out all of it
+        head.initialize(are_tiles, draws)
+        steps *= 2  # such steps look for no best cells, and cost far less
+    train(head, examples, training.steps or steps, True, training.seed, training.progress)
+    return Fitted(MaskModel(with_head, classifier, projection, head), voter, votes)
+
+
+def _held_out_votes(head: Head, examples: Examples) -> list[Tensor]:
+    return [
+        head.votes(cells[0].float())[fold] for cells, fold in zip(examples.cells, examples.folds.tolist())
+    ]
 
 
 def _fit_classifier(
-    cases: Sequence[Case], training: Training
-) -> tuple[InstanceClassifier, list[Tensor], Tensor]:
-    """The classifier, its labels for each case's instances, and the ``(cases, K)`` allowed columns."""
+    cases: Sequence[Case], background: bool, training: Training
+) -> tuple[InstanceClassifier, list[Tensor]]:
+    """The classifier, and its labels for each case's instances."""
     centre = training.learner.centre_.float()
     factor = (training.learner.factor_ if training.regions is None else training.regions.factor).float()
-    background = _has_background(cases)
     # Against "none", a context would let the healthy part of an image borrow from the lesion beside it.
     context = 0.0 if background or training.networks else _CONTEXT
     scaling = {"centre": centre, "factor": factor, "context": centre.new_tensor(context)}
@@ -86,6 +126,10 @@ def _fit_classifier(
     allowed = np.array([[*case.allowed, background or not case.allowed.any()] for case in cases], np.float32)
     required = np.array([[*case.required, False] for case in cases], np.float32)
     outlined = np.concatenate([case.outlined for case in cases])
+    if (
+        not background
+    ):  # a few places without a term would otherwise take the term from all that are like them
+        outlined *= outlined[:, -1:] == 0
     evidence = Evidence(
         upload(allowed, bags.device),
         upload(required, bags.device),
@@ -93,109 +137,94 @@ def _fit_classifier(
         torch.cat([case.scores for case in cases]).to(bags.device),
     )
     weight, bias, labels = train_classifier(bags, evidence, training.networks)
-    classifier = InstanceClassifier(scaling | {"weight": weight, "bias": bias})
-    return classifier, bags.split(labels), evidence.allowed
+    return InstanceClassifier(scaling | {"weight": weight, "bias": bias}), bags.split(labels)
 
 
 def _has_background(cases: Sequence[Case]) -> bool:
-    """Whether more than glass may have no term. It may on any slide, and where labels or outlines show it."""
+    """Whether more than glass may have no term. It may on any slide, and where the labels show it."""
     if len(cases[0].allowed) == 1 or isinstance(cases[0].view.layout, Tiles):
         return True
-    termless = 0
-    for case in cases:
-        solid = ~is_glass(case.bag)[:, 0].cpu().numpy()
-        if (case.outlined[solid, -1] > 0.5).any():
-            return True
-        if solid.any() and not case.allowed.any() and not _is_blank(case):
-            termless += 1
+    termless = sum(not case.allowed.any() and not _is_blank(case) for case in cases)
     return termless >= _LEAST_TERMLESS * len(cases)
 
 
 def _is_blank(case: Case) -> bool:
     """Whether an image is white but for some dust."""
     if case.view.picture is None:
-        return False
+        return bool(is_glass(case.bag).all())
     white, _ = white_and_stained(case.view.picture.pixels()[None])
     return bool(white.float().mean() > _BLANK)
 
 
-def _has_pixels(case: Case) -> bool:
-    layout = case.view.layout
-    return layout.slide is not None if isinstance(layout, Tiles) else case.view.picture is not None
+def _settings_for_images(cases: Sequence[Case], background: bool, training: Training) -> MaskSettings:
+    shapes = [case.view.layout.ids.shape for case in cases if isinstance(case.view.layout, RegionMap)]
+    zoom = 2 if np.median(np.min(shapes, 1)) < _SMALL else 1
+    healthy = [i for i, term in enumerate(training.terms) if re.fullmatch(_HEALTHY, term_key(term))]
+    has_healthy = training.learner.task.exclusive and len(healthy) == 1
+    blank = _termless_blanks(cases, zoom)
+    if training.regions is not None and training.regions.glass_counts:
+        blank = [kind for kind in blank if kind != "white"]
+    return MaskSettings(
+        zoom, background=background or has_healthy, healthy=healthy[0] if has_healthy else None, blank=blank
+    )
 
 
-def _scale(cases: Sequence[Case]) -> float:
-    """The head sees the usual image at a quarter of its own size, within bounds."""
-    layouts = [case.view.layout for case in cases if isinstance(case.view.layout, RegionMap)]
-    if not layouts:
-        return 1.0
-    own, working = np.median([[min(layout.size), min(layout.ids.shape)] for layout in layouts], 0)
-    return float(min(1, np.clip(own / 4, *_SIDES) / working))
+def _termless_blanks(cases: Sequence[Case], zoom: int) -> list[str]:
+    """The kinds of blank that neither the labels nor the outlines give a term."""
+    # Those that are all glass say most, and cost nothing to find.
+    step = -(-len(cases) // _JUDGED_FOR_BLANKS)
+    some = [case for i, case in enumerate(cases) if case.drawn or i % step == 0 or is_glass(case.bag).all()]
+    pictured = [(case, case.view.picture.pixels()) for case in some if case.view.picture is not None]
+    pictures = [resized(pixels, *map_grid(pixels.shape[1:], zoom)).float() for _, pixels in pictured]
+    if not pictures:
+        return []
+    kinds = termless_kinds(pictures, np.array([case.required for case, _ in pictured]))
+    for kind in list(kinds):
+        marks = np.concatenate([_marks_on(case, small, kind) for (case, _), small in zip(pictured, pictures)])
+        if ((marks >= 0) & (marks < len(cases[0].allowed))).sum() > len(marks) / 2:
+            kinds.remove(kind)
+    return kinds
 
 
-def _with_head(settings: MaskSettings, view: View, allowed: Tensor) -> MaskSettings:
-    """The settings with a head, which counts for less the more terms it must tell from bare pixels."""
-    terms = allowed.shape[1] - 1
-    few_terms = terms <= _FEW_TERMS
-    weight = 1.0 if view.cells or few_terms else 1 / (1 + (terms / _TERMS_AT_HALF_WEIGHT) ** 2)
-    has_background = bool(allowed[:, -1].all())
-    prior_power = _WEAK_PRIOR if few_terms and not has_background else settings.prior_power
-    return replace(settings, width=_WIDTH, weight=weight, prior_power=prior_power)
+def _marks_on(case: Case, small: Tensor, kind: str) -> np.ndarray:
+    """The outlines' labels on one kind of blank."""
+    if case.drawn is None or not isinstance(case.view.layout, RegionMap):
+        return np.zeros(0)
+    height, width = case.view.layout.size
+    marks = case.drawn.draw((0, 0, width, height), small.shape[1:], (width, height))
+    return marks[blank_places(small, [kind]).numpy()]
 
 
-def _fit_projection(settings: MaskSettings, cases: Sequence[Case], allowed: Tensor) -> MapProjection | None:
-    """None unless the cases are images with a backbone's maps."""
-    first = cases[0].view
-    if not first.cells or not isinstance(first.layout, RegionMap):
+def _with_head(settings: MaskSettings, cases: Sequence[Case], training: Training) -> MaskSettings | None:
+    """The settings with a head, or None if there is to be none.
+
+    On filters alone it counts for less the more terms it must tell apart, since the regions then do better.
+    """
+    if training.steps == 0:
         return None
-    maps = [case.view.cells or {} for case in cases]
-    channels = min(_MOST_CHANNELS, _CHANNELS_PER_COLUMN * allowed.shape[1])
-    return MapProjection.fit(maps, settings.grid(*first.layout.ids.shape), channels, allowed.device)
-
-
-def _make_lesson(
-    model: MaskModel, cases: Sequence[Case], labels: Sequence[Tensor], allowed: Tensor, training: Training
-) -> Lesson | None:
-    """None if the slides have gone."""
-    if isinstance(cases[0].view.layout, Tiles):
-        examples = tile_examples(model, cases, labels, allowed, np.random.default_rng(training.seed))
-        trust = 1.0
-        teacher_weight = 1.0  # a slide's terms say next to nothing of one tile
-    else:
-        examples = image_examples(model, cases, labels, allowed)
-        trust = _LESS_TRUST if training.networks or any(case.drawn for case in cases) else 1.0
-        # Images without terms pull every cell towards none, and the teacher has to match them.
-        termless = float((allowed[:, :-1].sum(1) == 0).float().mean())
-        teacher_weight = trust * max(_TEACHER_PER_TERM * (allowed.shape[1] - 1), termless)
-    if examples is None:
+    maps = next((case.view.cells for case in cases if case.view.cells), {})
+    # A convolutional network's last map is too coarse to place a term.
+    names = [name for name in maps if name.startswith("stride")] or list(maps)
+    power = 1.0 if names else 1 / (1 + (len(training.terms) / _TERMS_AT_HALF_POWER) ** 2)
+    if power < _LEAST_POWER and training.steps is None and not any(case.drawn for case in cases):
         return None
-    glass_counts = training.regions is not None and bool(training.regions.glass_counts)
-    examples, glass_is_none = with_bare_glass(examples, glass_counts)
-    return Lesson(examples, teacher_weight, trust * _TEACHER_POWER, glass_is_none)
+    if training.steps is not None:  # a head with little training has little to say
+        power *= min(1, training.steps / _MOST_STEPS)
+    if not settings.background:
+        return replace(settings, maps=names, head_power=power, prior_power=max(1 - power, _PRIOR_POWER))
+    # Regions blur a finding, so they count only where the head knows less than they do.
+    power = min(1, 2 * power)
+    return replace(settings, maps=names, head_power=power, prior_power=1 - power)
 
 
-def _fit_head(
-    settings: MaskSettings,
-    classifier: InstanceClassifier,
-    cases: Sequence[Case],
-    labels: Sequence[Tensor],
-    allowed: Tensor,
-    training: Training,
-) -> MaskModel | None:
-    """None if the head is not worth training, or if the slides have gone."""
-    settings = _with_head(settings, cases[0].view, allowed)
-    asked_for = training.steps is not None or any(case.drawn for case in cases)
-    if settings.weight < _LEAST_WEIGHT and not asked_for:
-        return None
-    projection = _fit_projection(settings, cases, allowed)
-    with seeded(training.seed), torch.device("cpu"):
-        model = MaskModel(settings, classifier, projection)
-    lesson = _make_lesson(model.to(allowed.device), cases, labels, allowed, training)
-    if lesson is None:
-        return None
-    model.settings = replace(settings, glass_is_none=lesson.paint_glass)
-    steps = training.steps or default_steps(lesson.examples)
-    assert model.network is not None
-    with torch.enable_grad():
-        train(model.network, lesson, steps, training.seed, training.progress)
-    return model
+def _head_labels(
+    cases: Sequence[Case], settings: MaskSettings, are_tiles: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The ``labels`` and the ``allowed`` columns of `Examples`, with a row for each case."""
+    allowed = np.array([case.allowed for case in cases])
+    required = np.array([case.required & (not are_tiles) for case in cases])
+    if settings.healthy is not None:
+        allowed[:, settings.healthy] = required[:, settings.healthy] = False
+    has_any = allowed.any(1, keepdims=True)
+    labels = np.where(np.c_[required, required.any(1)], 1, np.where(np.c_[allowed, has_any], np.nan, 0))
+    return labels.astype(np.float32), np.c_[allowed, ~has_any | settings.background | are_tiles]

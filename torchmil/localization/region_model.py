@@ -13,7 +13,6 @@ from torchmil.functional.shared_centres import owners_of, shared_centres
 from torchmil.kernels.tiles import squared_distance
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.scaling import area_shares
-from torchmil.localization.instance_classifier import in_context
 from torchmil.runtime import full_precision, upload
 
 _MOST_REGIONS = 24_000  # that it is fitted on, or takes at once
@@ -32,7 +31,6 @@ class RegionModel(nn.Module):
         known, limit: a region is familiar within this squared distance of one of these cluster centres.
         image_limit: a familiar image has a tenth within this one, which a few odd regions do not widen.
         glass_counts: whether blank training images had terms, such as "fat" or "background".
-        head, bias, context: only in a model of format 2, where they stand in for an `InstanceClassifier`.
     """
 
     centre: Tensor
@@ -41,20 +39,11 @@ class RegionModel(nn.Module):
     limit: Tensor
     image_limit: Tensor
     glass_counts: Tensor
-    head: Tensor
-    bias: Tensor
-    context: Tensor
 
     def __init__(self, state: dict[str, Tensor]) -> None:
         super().__init__()
         for name, values in state.items():
             self.register_buffer(name, values)
-        if "limit" in state and "image_limit" not in state:  # formats 2 and 3
-            self.register_buffer("image_limit", state["limit"])
-
-    @property
-    def has_head(self) -> bool:
-        return hasattr(self, "head")
 
     def scaled(self, bags: Bags) -> Bags:
         """The bags in the learner's units, on this model's device."""
@@ -76,10 +65,6 @@ class RegionModel(nn.Module):
         """``(total, 1)`` booleans: regions of glass, unless glass has a term."""
         return is_glass(bags) & ~self.glass_counts
 
-    def shares(self, scaled: Bags) -> Tensor:
-        """``(total, terms)``, or one more column for "none": the head's probabilities."""
-        return (in_context(scaled, self.context) @ self.head + self.bias).softmax(1)
-
     @full_precision
     def unfamiliar(self, bags: BagStore) -> np.ndarray:
         """``(B,)`` booleans: the bags in which next to nothing is familiar."""
@@ -95,8 +80,6 @@ class RegionModel(nn.Module):
         """The learner's ``(total, terms)`` scores, joined with a classifier's; zero on unfamiliar regions."""
         scaled = self.scaled(bags)
         scores = scores.to(self.centre.device)
-        if self.has_head:
-            shares = self.shares(scaled)
         if shares is not None:
             # Between regions that score alike, the larger is the better witness.
             areas = area_shares(scaled)

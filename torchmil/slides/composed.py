@@ -69,14 +69,18 @@ def compose_slide(
     rng: np.random.Generator,
     *,
     pen: bool = True,
+    radii: tuple[float, float] = (0.15, 0.26),
 ) -> Composed:
-    """A section made of ``tissue`` pieces, with one patch of the ``lesion`` pieces if there are any."""
+    """A section made of ``tissue`` pieces, with one patch of the ``lesion`` pieces if there are any.
+
+    The patch's radius lies between the ``radii``, which are shares of the slide's sides.
+    """
     shape = size[1], size[0]
     section = _blob(shape, (0.5, 0.5), 0.41, rng)
     pixels = np.where(section[..., None], patchwork(tissue, shape, rng), np.array(GLASS, np.uint8))
     mask = section.astype(np.int8) - 1
     if len(lesion):
-        inside = section & _blob(shape, rng.uniform(0.35, 0.65, 2).tolist(), rng.uniform(0.15, 0.26), rng)
+        inside = section & _blob(shape, rng.uniform(0.35, 0.65, 2).tolist(), rng.uniform(*radii), rng)
         pixels[inside], mask[inside] = patchwork(lesion, shape, rng)[inside], 1
     if pen:
         mark = _blob(shape, (0.07, 0.08), 0.06, rng) & ~section

@@ -83,6 +83,7 @@ class Source(InputsMethods):
             return None
         extractor = stages.build()
         extractor.scale = self.pixel_scale(positions, extractor.size).told(stages.bits)
+        extractor.keep_detail()
         return extractor
 
     def pixel_scale(self, positions: Sequence[int], size: int) -> PixelScale:
@@ -118,6 +119,10 @@ class Source(InputsMethods):
     def has_places(self) -> bool:
         """Whether the instances can be drawn: as regions, or as tiles with coordinates."""
         return self.has_pixels
+
+    def has_pictures(self) -> bool:
+        """Whether each bag is one image, whose pixels are at hand."""
+        return self.has_pixels and self.has_regions
 
     def origin(self, position: int) -> Origin:
         """How an input's bag is made, or was made, as far as that is known."""

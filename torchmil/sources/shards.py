@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
-from torchmil.bags.layouts import Layout, Tiles
+from torchmil.bags.layouts import Layout, RegionMap, Tiles
 from torchmil.errors import InputError, OnError
 from torchmil.extraction import Batch, Extractor, Stages, View
 from torchmil.extraction.files import fingerprint, origin_of, read_extractor
+from torchmil.extraction.streaming import stream
 from torchmil.identity import differences
 from torchmil.io.bags.on_disk import Gathered, open_shards
 from torchmil.io.bags.shards import EXTRACTOR_FILE, ShardFolder
@@ -41,6 +42,10 @@ class Shards(base.Source):
     def has_places(self) -> bool:
         return True
 
+    def has_pictures(self) -> bool:
+        paths = [self.folder.paths.get(name) for name in self.folder.names]
+        return all(path is not None and path.is_file() for path in paths)
+
     def new_extractor(self, stages: Stages, positions: Sequence[int]) -> Extractor:
         """The stored one. Stages that were named must be the same."""
         stored = self.extractor
@@ -51,6 +56,9 @@ class Shards(base.Source):
             tiling=stored.tiling and (stages.tiling or stored.tiling),
             stain=stages.stain or stored.stain,
         ).build()
+        asked.keeps_oblongs = stored.keeps_oblongs
+        if any(getattr(each, "settings", {}).get("follows_image") for each in stored.features.modules()):
+            asked.keep_detail()
         asked.scale = stored.scale.told(stages.bits)
         if how := differences(origin_of(stored), origin_of(asked), exact=True).harmful:
             raise InputError(f"{self.where}: extracted with {how} as you ask for; leave out {how.options}")
@@ -88,8 +96,15 @@ class Shards(base.Source):
             yield Batch(
                 [next(remaining) for _ in rows],
                 bags[rows],
-                [View(_with_bounds(layouts[row])) for row in rows],
+                [self._view(self.folder.shards[file][row], layouts[row]) for row in rows],
             )
+
+    def _view(self, name: str, layout: Layout | None) -> View:
+        if isinstance(layout, RegionMap) and name in self.folder.paths:
+            return View(
+                layout, look_again=partial(_look_again, self.extractor, self.folder.paths[name], layout)
+            )
+        return View(_with_bounds(layout))
 
     def gather(self, positions: Sequence[int], on_error: OnError) -> Gathered:
         return open_shards(self.folder, self._extracted(positions, on_error), base.IN_MEMORY, self.progress)
@@ -103,6 +118,16 @@ class Shards(base.Source):
                 cause = self.folder.causes.get(name, "run torchmil extract again to see why")
                 on_error(position, InputError(f"{self.where}: {name!r} could not be extracted: {cause}"))
         return sorted(position for position in positions if position < count)
+
+
+def _look_again(extractor: Extractor, path: Path, layout: RegionMap) -> View | None:
+    """The view of a bag's image, unless that has gone or now has another size."""
+    with suppress(InputError):
+        ((batch,),) = stream(extractor, [path], [[0]])
+        (view,) = batch.views
+        if isinstance(view.layout, RegionMap) and view.layout.ids.shape == layout.ids.shape:
+            return view
+    return None
 
 
 def _with_bounds(layout: Layout | None) -> Layout | None:

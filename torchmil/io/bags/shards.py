@@ -77,9 +77,13 @@ def read_shard(path: Path, fingerprint: str) -> tuple[Bags, Sequence[Layout | No
 
 
 def write_manifest(
-    folder: Path, fingerprint: str, shards: dict[str, list[str]], unreadable: dict[str, str]
+    folder: Path,
+    fingerprint: str,
+    shards: dict[str, list[str]],
+    unreadable: dict[str, str],
+    paths: dict[str, str],
 ) -> None:
-    """List each shard's images, and why the others failed. Written last, it marks the folder complete."""
+    """List each shard's images, why the others failed, and where images lie. It marks the folder complete."""
     listed = [{"file": file, "images": images} for file, images in shards.items()]
     manifest = {
         "format_version": FORMAT_VERSION,
@@ -87,6 +91,7 @@ def write_manifest(
         "shards": listed,
         "unreadable": list(unreadable),
         "causes": unreadable,
+        "paths": paths,
     }
     write_bytes(folder / MANIFEST_FILE, to_json(manifest).encode())
 
@@ -112,11 +117,12 @@ class ShardFolder:
             self.shards: dict[str, list[str]] = {s["file"]: list(s["images"]) for s in manifest["shards"]}
             self.unreadable = list(map(str, manifest["unreadable"]))
             self.causes = dict(manifest.get("causes", {}))
+            self.paths = {name: Path(path) for name, path in manifest.get("paths", {}).items()}
             if not all(map(SHARD_NAME.fullmatch, self.shards)):
                 raise ValueError("it lists a file that is not a shard")
         except InputError:
             raise
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"{path}: damaged: {one_line(error)}") from error
 
     @cached_property

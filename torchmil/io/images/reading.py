@@ -26,7 +26,7 @@ from torchmil.io.atomic import PathLike
 from torchmil.io.folders import SLIDE_SUFFIXES
 from torchmil.io.images.pixels import from_array, to_8_bits, upright
 from torchmil.io.images.png import without_large_metadata
-from torchmil.io.images.scale import Decoding, PixelScale, depth_of
+from torchmil.io.images.scale import Decoding, PixelScale, depth_of, stretched
 from torchmil.io.images.tiff import look_at_tiff, read_tiff
 from torchmil.limits import check_pixel_count
 
@@ -150,7 +150,9 @@ def load_image(image: Any, size: int | None) -> tuple[Tensor, tuple[int, int]]:
     return _load(image, size or sys.maxsize, PixelScale(), Decoding())
 
 
-def _load(image: Any, size: int, scale: PixelScale, decoding: Decoding) -> tuple[Tensor, tuple[int, int]]:
+def _load(
+    image: Any, size: int, scale: PixelScale, decoding: Decoding, keeps_oblongs: bool = False
+) -> tuple[Tensor, tuple[int, int]]:
     # A JPEG is not decoded at a reduced size if its resolution may call for more.
     picture, original = _open(image, size, decoding, draft=scale.mpp is None)
     where = f"{image}: " if isinstance(image, str | os.PathLike) else ""
@@ -160,7 +162,9 @@ def _load(image: Any, size: int, scale: PixelScale, decoding: Decoding) -> tuple
             f"depth; give that as --bits, such as --bits {depth_of(decoding.peak or 0)} (in Python, bits=)"
         )
     try:
-        longer = scale.working_side(max(original), decoding.mpp, size)
+        longer = scale.working_side(
+            max(original), decoding.mpp, stretched(size, original) if keeps_oblongs else size
+        )
     except InputError as error:
         raise InputError(f"{where}{error}") from error
     if longer != max(original):
@@ -194,17 +198,19 @@ class Picture:
         return Image.fromarray(self.pixels().permute(1, 2, 0).numpy())
 
 
-def load_with_picture(image: Any, size: int, scale: PixelScale) -> tuple[Tensor, tuple[int, int], Picture]:
+def load_with_picture(
+    image: Any, size: int, scale: PixelScale, keeps_oblongs: bool
+) -> tuple[Tensor, tuple[int, int], Picture]:
     """`load_image` on a model's scale, and the smaller of the file and the pixels as a `Picture`."""
     decoding = Decoding(assumed=scale.bits)
-    pixels, original = _load(image, size, scale, decoding)
+    pixels, original = _load(image, size, scale, decoding, keeps_oblongs)
     is_file = isinstance(image, str | os.PathLike)
     _warn(image if is_file else "an image in memory", decoding)
     stored: bytes | Tensor = pixels
     if is_file and scale == PixelScale():
         with suppress(OSError):
             stored = Path(image).read_bytes() if 0 < os.path.getsize(image) < pixels.numel() else pixels
-    return pixels, original, Picture(stored, size)
+    return pixels, original, Picture(stored, max(pixels.shape[1:]))
 
 
 def _to_tensor(picture: Image.Image) -> Tensor:
@@ -284,7 +290,7 @@ def _with_pillow(
         _look_at_picture(picture, decoding)
         if size is not None:
             # JPEG decodes at 1/2, 1/4 or 1/8 scale for a fraction of the cost.
-            scale = 2 * size / max(width, height)
+            scale = 2 * stretched(size, (height, width)) / max(width, height)
             picture.draft(None, (int(width * scale) + 1, int(height * scale) + 1))
         # Of 16-bit colour, Pillow keeps the high bytes only.
         deep = picture.format == "PNG" and picture.tile[0][3] in ("RGB;16B", "RGBA;16B", "LA;16B")

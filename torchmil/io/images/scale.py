@@ -11,6 +11,7 @@ from torchmil.slides.slide import believable_mpp
 
 _DEPTHS = (8, 10, 12, 14, 16, 32)
 _SAME_SCALE = 1.15
+_USUAL_ASPECT = 1.5
 _MOST_ENLARGED = 4  # times the image's own size, and times the working size
 
 
@@ -67,6 +68,15 @@ def depth_of(peak: int) -> int:
     (12, 8)
     """
     return next(bits for bits in _DEPTHS if not peak >> bits)
+
+
+def stretched(size: int, shape: tuple[int, int]) -> int:
+    """The longer side for an image of that shape. An oblong one keeps the shorter side of a usual one.
+
+    >>> stretched(384, (400, 600)), stretched(384, (400, 1200)), stretched(384, (400, 9000))
+    (384, 768, 1536)
+    """
+    return round(size * min(max(1, max(shape) / min(shape) / _USUAL_ASPECT), _MOST_ENLARGED))
 
 
 class PixelScale(NamedTuple):

@@ -56,6 +56,8 @@ class Learner(Answering):
         class_weight: "balanced", or a weight for some of the classes, or for the positives of some terms.
     """
 
+    held_out_confidences: Tensor | None = None  # of the last fit's bags. No file keeps them
+
     def fit(
         self,
         bags: BagsLike,
@@ -132,6 +134,7 @@ class Learner(Answering):
         fresh = clone(self)
         Learner._fit_problem(fresh, problem._replace(bags=bags), training)
         self._adopt(fresh)
+        self.held_out_confidences = fresh.held_out_confidences
         # A caller that made the checkpoint removes it, once it has saved the model.
         if training.checkpoint is not checkpoint and training.checkpoint is not None:
             training.checkpoint.remove()
@@ -170,6 +173,7 @@ class Learner(Answering):
         if held_out is not None:
             confidences = self.read_out(held_out, problem.covariates if self.n_covariates else None)
             held_out = task.term_columns(confidences) if self.n_covariates else held_out
+            self.held_out_confidences = confidences
             record = conformal_record(confidences, task.columns(truth), groups)
             self.conformal_ = record[:, :2].clone()
             self.conformal_columns_ = record[:, 2].long()

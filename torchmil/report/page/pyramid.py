@@ -10,7 +10,7 @@ from PIL import Image
 
 from torchmil.bags.layouts import Tiles
 from torchmil.errors import InputError
-from torchmil.localization.slide_maps import reopened
+from torchmil.localization.slide_grid import reopened
 from torchmil.report.page.pictures import as_jpeg
 from torchmil.slides.slide import Slide
 

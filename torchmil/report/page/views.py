@@ -11,7 +11,8 @@ from torchmil.bags.layouts import RegionMap
 from torchmil.colors import HEAT, SIGNED
 from torchmil.errors import InputError
 from torchmil.localization.outlines import outlines
-from torchmil.localization.slide_maps import SlideMap, reopened, tile_extent
+from torchmil.localization.score_map import SlideMap
+from torchmil.localization.slide_grid import reopened, tile_extent
 from torchmil.report.page.pictures import LARGEST_SIDE, Spool
 from torchmil.report.page.pyramid import Pyramid
 from torchmil.slides.slide import Slide

@@ -11,7 +11,7 @@ from torchmil.bags import Bags
 from torchmil.bags.layouts import RegionMap, Tiles
 from torchmil.extraction import View
 from torchmil.localization.drawn import Drawn
-from torchmil.localization.slide_maps import tile_extent
+from torchmil.localization.slide_grid import tile_extent
 
 _SAMPLES = 8  # along a tile's side, at which outlines are looked up
 
@@ -70,16 +70,11 @@ def thinned(case: Case, most: int, rng: np.random.Generator) -> Case:
     )
 
 
-def count_labels(labels: np.ndarray, owners: np.ndarray, count: int, columns: int) -> np.ndarray:
+def _count_labels(labels: np.ndarray, owners: np.ndarray, count: int, columns: int) -> np.ndarray:
     """``(count, columns)``: how many of each owner's pixels have each label. Other labels are unknown."""
     known = (labels >= 0) & (labels < columns)
     pairs = owners[known].astype(np.int64) * columns + labels[known]
     return np.bincount(pairs, minlength=count * columns).reshape(count, columns)
-
-
-def as_shares(counts: np.ndarray) -> np.ndarray:
-    """Rows that sum to one, or stay zero."""
-    return (counts / counts.sum(1, keepdims=True).clip(1e-9)).astype(np.float32)
 
 
 def _outlined_instances(drawn: Drawn, layout: RegionMap | Tiles | None, columns: int) -> np.ndarray:
@@ -88,14 +83,15 @@ def _outlined_instances(drawn: Drawn, layout: RegionMap | Tiles | None, columns:
         size = layout.size[1], layout.size[0]
         drawn.check_fit(size)
         areas = np.bincount(ids.ravel())
-        covered = count_labels(drawn.draw((0, 0, *size), ids.shape, size), ids, len(areas), columns)
+        covered = _count_labels(drawn.draw((0, 0, *size), ids.shape, size), ids, len(areas), columns)
         covered = covered / areas[:, None].clip(1)
     else:
         assert layout is not None
         covered = _covered_tiles(drawn, layout, columns)
     # An instance that a border only grazes stays unknown. A scribble covers little of all its instances.
     typical = np.array([np.median(shares[shares > 0]) if shares.any() else 1 for shares in covered.T])
-    return as_shares(covered) * (covered >= typical / 2).any(1, keepdims=True)
+    shares = covered / covered.sum(1, keepdims=True).clip(1e-9)
+    return (shares * (covered >= typical / 2).any(1, keepdims=True)).astype(np.float32)
 
 
 def _covered_tiles(drawn: Drawn, tiles: Tiles, columns: int) -> np.ndarray:
@@ -103,4 +99,4 @@ def _covered_tiles(drawn: Drawn, tiles: Tiles, columns: int) -> np.ndarray:
     size = drawn.slide_size(tiles)
     labels = np.stack([drawn.draw((x, y, extent, extent), (_SAMPLES,) * 2, size) for x, y in tiles.coords])
     owners = np.broadcast_to(np.arange(len(labels))[:, None, None], labels.shape)
-    return count_labels(labels, owners, len(labels), columns) / _SAMPLES**2
+    return _count_labels(labels, owners, len(labels), columns) / _SAMPLES**2

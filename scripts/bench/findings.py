@@ -1,0 +1,53 @@
+"""Small findings: lesions in ultrasound scans, and defects in magnetic tiles."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import average_precision_score
+
+from bench import datasets
+from bench.datasets import Extractions
+from bench.masks import RESNET, fitted, mask_path
+from bench.tables import duration, heading, row
+from torchmil import Annotation, Annotator
+from torchmil.io.images.masks import read_mask
+
+SETS = ("ultrasound", "defects")
+
+
+def finding_scores(
+    name: str, images: Iterable[str], results: Iterable[Annotation], truth: np.ndarray
+) -> dict[str, float]:
+    """MAP; the mean Dice of the images with a finding; and the share of the others that get no outline."""
+    confidences = []
+    dice = []
+    clean = []
+    for image, result, labels in zip(images, results, truth):
+        confidences.append(np.nan_to_num(list(result.scores.values())))
+        found = result.mask >= 0
+        if labels.any():
+            true = read_mask(mask_path(name, image)) > 0
+            dice.append(2 * (found & true).sum() / max(1, found.sum() + true.sum()))
+        else:
+            clean.append(not found.any())
+    return {
+        "map": average_precision_score(truth, confidences),
+        "dice": np.mean(dice),
+        "clean": np.mean(clean),
+    }
+
+
+def on_test_split(name: str, annotator: Annotator) -> dict[str, Any]:
+    test = datasets.labels(name, "test")
+    results = annotator.iter_annotate(test.paths_in(datasets.folder(name) / "images"))
+    return finding_scores(name, test.images, results, test.matrix_for(annotator.terms_))
+
+
+def findings(work: Extractions, repeats: int | None) -> None:
+    """Terms and masks of small findings, with no download and with resnet18."""
+    heading("Small findings", "Data", "Features", "MAP", "Dice", "Clean", "The fit")
+    for features in ("classic", RESNET):
+        for name in SETS:
+            annotator, seconds = fitted(name, features, work.device)
+            row(name, features, *on_test_split(name, annotator).values(), duration(seconds))

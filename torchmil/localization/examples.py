@@ -1,0 +1,187 @@
+"""The head's examples: whole images, or single tiles of slides."""
+
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmil.bags.layouts import RegionMap, Tiles
+from torchmil.localization.blank import blank_places
+from torchmil.localization.cases import Case
+from torchmil.localization.cells import OWN, CellProjection, cell_grid, resized, sample_cells
+from torchmil.localization.drawn import Box, Drawn
+from torchmil.localization.head import Examples
+from torchmil.localization.mask_model import (
+    FINER,
+    Maps,
+    MaskSettings,
+    as_background,
+    map_grid,
+    maps_of,
+    paint,
+)
+from torchmil.localization.slide_grid import TILE_SIDE, reopened
+from torchmil.runtime import upload
+
+_MOST_TILES = 768
+_SAMPLED_PICTURES, _SAMPLED_CELLS = 96, 128  # that the projection is fitted on
+_STAIN_SPREAD = 0.11  # of the logarithm of each channel's power
+_POINTS = 1024  # of each picture's outlines
+_POINTS_PER_SIDE = 4  # of a cell
+
+
+class Shown(NamedTuple):
+    """One picture, and what is known of its cells.
+
+    Attributes:
+        case: the position of its input among the cases.
+        pixels, maps: ``(3, H, W)`` uint8, and its backbone's maps.
+        used: ``(rows, columns)`` booleans: the cells that teach.
+        teacher: ``(K, rows, columns)`` from its regions or its tile.
+        marks: its outlines' labels on a finer grid, as `Drawn` gives them; or None.
+    """
+
+    case: int
+    pixels: Tensor
+    maps: Maps
+    used: Tensor
+    teacher: Tensor
+    marks: np.ndarray | None
+
+
+def filled_cells(pixels: Tensor, settings: MaskSettings) -> Tensor:
+    """``(rows, columns)`` booleans: the cells of an image that are not blank, or all if none is left."""
+    small = resized(pixels, *map_grid(pixels.shape[1:], settings.zoom)).float()
+    blank = blank_places(small, settings.blank)[::FINER, ::FINER]
+    return ~blank | blank.all()
+
+
+def shown_images(cases: Sequence[Case], labels: Sequence[Tensor], settings: MaskSettings) -> Iterator[Shown]:
+    """Each image that is at hand. ``labels`` are its regions'."""
+    for i, (case, of_regions) in enumerate(zip(cases, labels)):
+        layout = case.view.layout
+        if isinstance(layout, RegionMap) and case.view.picture is not None:
+            pixels = case.view.picture.pixels()
+            used = filled_cells(pixels, settings)
+            teacher = paint(of_regions.cpu(), layout.ids, cell_grid(pixels.shape[1:], settings.zoom))
+            size = layout.size[1], layout.size[0]
+            yield Shown(
+                i, pixels, case.view.cells, used, teacher, _marks(case.drawn, (0, 0, *size), size, used)
+            )
+
+
+def shown_tiles(cases: Sequence[Case], labels: Sequence[Tensor], rng: np.random.Generator) -> Iterator[Shown]:
+    """A sample of the slides' tiles, with more from outlined slides. Each is shown with its surroundings."""
+    rows, _ = cell_grid((2 * TILE_SIDE,) * 2, 1)
+    used = torch.zeros(rows, rows, dtype=torch.bool, device="cpu")
+    used[rows // 4 : -rows // 4, rows // 4 : -rows // 4] = True
+    quotas = np.array([1 if case.drawn is None else 4 for case in cases])
+    quotas = -(-_MOST_TILES * quotas // quotas.sum())
+    for i, (case, of_tiles, quota) in enumerate(zip(cases, labels, quotas)):
+        tiles = case.view.layout
+        assert isinstance(tiles, Tiles) and tiles.extent
+        of_tiles = of_tiles.cpu()
+        # The tiles of a small lesion would hardly ever be drawn at random.
+        telling = np.maximum(case.outlined.any(1), 1 - of_tiles[:, -1].numpy())
+        with reopened(tiles) as slide:
+            for row in np.argsort(rng.random(len(of_tiles)) - 0.5 * telling)[: 0 if slide is None else quota]:
+                assert slide is not None
+                left, top = (tiles.coords[row] - tiles.extent / 2).tolist()
+                box = left, top, 2 * tiles.extent, 2 * tiles.extent
+                pixels = torch.tensor(slide.view(box, (2 * TILE_SIDE,) * 2), device="cpu").permute(2, 0, 1)
+                teacher = of_tiles[row, :, None, None].expand(-1, rows, rows)
+                yield Shown(i, pixels, None, used, teacher, _marks(case.drawn, box, slide.size, used))
+
+
+def _marks(drawn: Drawn | None, box: Box, size: tuple[int, int], cells: Tensor) -> np.ndarray | None:
+    return (
+        None
+        if drawn is None
+        else drawn.draw(box, tuple(_POINTS_PER_SIDE * side for side in cells.shape), size)
+    )
+
+
+def fit_projection(shown: Sequence[Shown], settings: MaskSettings, device: torch.device) -> CellProjection:
+    some = shown[:: -(-len(shown) // _SAMPLED_PICTURES)]
+    maps = (maps_of(each.pixels.to(device), each.maps, settings) for each in some)
+    return CellProjection.fit(torch.cat([sample_cells(each, _SAMPLED_CELLS) for each in maps]))
+
+
+def make_examples(
+    shown: Sequence[Shown],
+    labels: np.ndarray,
+    allowed: np.ndarray,
+    folds: np.ndarray,
+    teaches: bool,
+    settings: MaskSettings,
+    projection: CellProjection,
+    rng: np.random.Generator,
+) -> Examples:
+    """``labels``, ``allowed`` and ``folds`` are as in `Examples`, but have a row for each case."""
+    device = projection.axes.device
+    cells = []
+    teacher = []
+    outlined = []
+    outlined_allowed = []
+    for each in shown:
+        pixels = each.pixels.to(device)
+        copies = [pixels, _restained(pixels, rng)] if teaches else [pixels]
+        whole = torch.stack([projection(maps_of(copy, each.maps, settings)).half() for copy in copies])
+        cells.append(whole[:, upload(each.used.flatten().nonzero()[:, 0], device)])
+        if teaches:
+            teacher.append(as_background(each.teacher[:, each.used].T, settings.healthy, 1).to(device).half())
+        if each.marks is not None:
+            rows, columns = _outlined_points(each.marks, allowed[each.case], settings.healthy, rng)
+            outlined.append(
+                whole[upload(rng.integers(len(whole), size=len(rows)), device), upload(rows, device)]
+            )
+            outlined_allowed.append(columns)
+    cases = [each.case for each in shown]
+    is_termless = (labels[cases, -1] == 0) & allowed[:, -1].all()
+    termless = [each[0, ::7] for each in compress(cells, is_termless)]
+    return Examples(
+        cells,
+        upload(labels[cases], device),
+        upload(allowed[cases], device),
+        folds[cases],
+        teacher,
+        torch.cat([cells[0][0, :0], *termless])[:, :OWN],
+        torch.cat([cells[0][0, :0], *outlined]),
+        upload(np.concatenate([allowed[:0], *outlined_allowed]), device),
+        sum(len(each) > 0 for each in outlined),
+    )
+
+
+def _restained(pixels: Tensor, rng: np.random.Generator) -> Tensor:
+    """Each channel raised to a random power, as a stronger or weaker stain would. White stays white."""
+    powers = np.exp(_STAIN_SPREAD * (rng.normal(size=(3, 1, 1)) + rng.normal()), dtype=np.float32)
+    return 255 * (pixels.float() / 255).clamp_min(1e-3).log_().mul_(upload(powers, pixels.device)).exp_()
+
+
+def _outlined_points(
+    marks: np.ndarray, allowed: np.ndarray, healthy: int | None, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The cells under some points, and the ``(points, K)`` columns that the outlines allow there.
+
+    An unmarked point shows none of what is marked elsewhere in the picture. That may be wrong beside a
+    scribble, so the points of a small mark are drawn far more often than their area would have it.
+    """
+    count = len(allowed)
+    columns = np.eye(count + 1, count, dtype=bool)  # the last row is for the unmarked
+    if healthy is not None:
+        columns[healthy] = columns[count - 1]
+    kinds = np.where(marks < 0, count, np.where(marks < count, marks, count + 1)).ravel()
+    areas = np.bincount(kinds, minlength=count + 2)
+    columns[-1] = allowed & ~columns[:count][areas[:count] > 0].any(0)
+    teaches = np.append(columns.any(1), False) & (areas > 0) & (areas[:count].sum() > 0)
+    chances = (teaches / np.sqrt(areas.clip(1)))[kinds]
+    if not chances.any():
+        return kinds[:0], columns[:0]
+    points = rng.choice(len(kinds), _POINTS, p=chances / chances.sum())
+    y, x = np.divmod(points, marks.shape[1])
+    return y // _POINTS_PER_SIDE * (marks.shape[1] // _POINTS_PER_SIDE) + x // _POINTS_PER_SIDE, columns[
+        kinds[points]
+    ]
