@@ -77,6 +77,7 @@ def test_the_readmes_python_gives_what_its_comment_says(workplace):
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
 def test_a_guide_runs_as_typed_in_an_empty_folder(page, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("torchmil.localization.mask_training._MOST_STEPS", 64)  # so that the map votes
     steps, names = re.findall(r"```(sh|python)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL), {}
     assert len(steps) >= 4
     for language, code in steps:

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 from unittest import mock
 
@@ -28,16 +29,17 @@ _NAME_PARTS = {"skin": 3, "lung_he": 1}  # that name an image's field
 # What to put in the place of which name, to do without something.
 _IN_TRAINING: dict[str, dict[str, Any]] = {
     "the permission": {"head._PERMISSION": 0},
-    "the extent": {"head._EXTENT": 0},
-    "the growth": {"head._GROWTH": 0},
     "the halo": {"head._HALO": 0},
-    "favouring unusual cells": {"head._NOVELTY": 0},
-    "the teacher": {"head.teacher_loss": lambda *given: 0},
     "revising the teacher": {"head._TEACHER_ALONE": 1},
-    "learning the shares": {"head.Head.pool": lambda head, by_share: by_share.mean(-1)},
     "dropout": {"head._DROPPED": 0},
-    "restaining": {"examples._STAIN_SPREAD": 0},
 }
+_OF_FINDINGS: dict[str, dict[str, Any]] = {
+    "favouring novel cells": {"head._NOVELTY": 0},
+    "learning the shares": {"head.Head.pool": lambda head, by_share: by_share.mean(-1)},
+    "self-training": {"self_training._ROUNDS": 0},
+    "the rule for thin findings": {"self_training._BODY": 1},
+}
+_OF_TISSUES: dict[str, dict[str, Any]] = {"restaining": {"examples._STAIN_SPREAD": 0}}
 _IN_DRAWING: dict[str, dict[str, Any]] = {
     "the walk": {"edges._STEPS": 0},
     "choosing the cut": {"edges._LEVELS": torch.tensor([0.5])},
@@ -92,7 +94,7 @@ def _column(trial: Trial) -> dict[str, float]:
     masks = trial.model.mask_model
     assert masks is not None
     found = {"nothing": trial.score(masks), "the head": trial.score(trial.refit(steps=0))}
-    for part, values in _IN_TRAINING.items():
+    for part, values in (_IN_TRAINING | (_OF_FINDINGS if masks.settings.background else _OF_TISSUES)).items():
         with replaced(values):
             found[part] = trial.score(trial.refit())
     for part, values in _IN_DRAWING.items():
@@ -107,5 +109,5 @@ def mask_ablations(work: Extractions, repeats: int | None) -> None:
     names = *SETS, "glands", "lung_he"
     columns = [_column(Trial(name, "classic", work.device)) for name in names]
     heading("Held-out training images", "Without", *names)
-    for part in columns[0]:
-        row(part, *(column[part] for column in columns))
+    for part in dict.fromkeys(chain(*columns)):
+        row(part, *(column.get(part, "") for column in columns))

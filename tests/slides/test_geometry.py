@@ -237,7 +237,7 @@ def test_a_magnification_gives_no_square_millimetres(cli, features, tmp_path):
     assert "Area \\u00b5m" not in (tmp_path / "o/a.geojson").read_text()
     told = cli(*command, "--slide-mpp", 0.4)
     assert float(mm2(told)) == pytest.approx(0.192**2, rel=0.05) and "states" not in told.err
-    assert "states about 0.357" in cli(*command, "--slide-mpp", 0.25).err
+    assert "states about 0.357" in cli(*command, "--slide-mpp", 0.18).err
     assert (
         "states 0.4 microns" in cli("annotate", tmp_path / "m", features, "--areas", "--slide-mpp", 0.5).err
     )
@@ -248,8 +248,11 @@ def test_stamps_first_files_give_true_areas_and_no_mask_in_microns(cli, features
         file["feats"] = ours["features"][:]
         file["coords"] = ours["coords"][:] // 80 * 224
     assert "tiles of 224 pixels, not 32" in cli("annotate", tmp_path / "m", tmp_path / "theirs").err
-    torchmil.load(tmp_path / "m").learner_.save(tmp_path / "alone")  # which knows nothing of tiles
-    done = cli("annotate", tmp_path / "alone", tmp_path / "theirs", "--areas", "--masks", tmp_path / "masks")
+    model = torchmil.load(tmp_path / "m")
+    model.origin_ = {}  # as if it had been fitted on files that state nothing
+    model.extractor_ = None
+    model.save(tmp_path / "bare")
+    done = cli("annotate", tmp_path / "bare", tmp_path / "theirs", "--areas", "--masks", tmp_path / "masks")
     assert done.status == 2 and "masks are in pixels; give --slide-folder" in done.err
     assert float(mm2(done)) == pytest.approx((6 * 0.256) ** 2, rel=0.05)
 

@@ -12,10 +12,11 @@ from torchmil.features.glass import white_and_stained
 KINDS = ("white", "black")
 _BLACK = 10  # of 255
 _FLAT = 5  # of 255; pale tissue has more texture
+_PLAIN = 0.4  # of a blank's places are flat, in spite of dust and noise
 _NECK = 3  # places: a blank does not reach into a lumen through a narrower gap
 _MARGIN = 4  # places: this near the edge, a blank reaches through any gap
-_LEAST_SHARE = 0.02  # of the picture, for a blank at its edge
-_LARGEST_LUMEN = 0.04
+_LEAST_SHARE = 0.01  # of the picture, for a blank at its edge
+_LARGEST_LUMEN = 0.03
 _WHOLLY = 0.98
 _FEWEST_PICTURES = 3
 
@@ -37,14 +38,13 @@ def blank_places(pixels: Tensor, kinds: Collection[str]) -> Tensor:
     if (white | black).mean() < _LEAST_SHARE:
         return torch.from_numpy(np.zeros_like(white))
     is_kind = white | ndimage.maximum_filter(black, 3)  # with the grey rim between black and glass
+    stretches, _ = ndimage.label(ndimage.minimum_filter(is_kind, _NECK))
     is_flat = ndimage.maximum_filter(low, 2) - ndimage.minimum_filter(low, 2) <= _FLAT
-    plain = is_kind & (is_flat | ndimage.maximum_filter(black, 5))
-    stretches, _ = ndimage.label(ndimage.minimum_filter(plain, _NECK))
-    shares = np.bincount(stretches.ravel()) / plain.size
-    at_edge = np.isin(
-        np.arange(len(shares)), np.concatenate([stretches[[0, -1]], stretches[:, [0, -1]]], None)
-    )
-    kept = shares >= np.where(at_edge, _LEAST_SHARE, _LARGEST_LUMEN)
+    flat_shares = np.bincount(stretches.ravel(), (is_flat | black).ravel()) / is_kind.size
+    shares = np.bincount(stretches.ravel()) / is_kind.size
+    at_edge = np.zeros(len(shares), bool)
+    at_edge[stretches[[0, -1]]] = at_edge[stretches[:, [0, -1]]] = True
+    kept = (shares >= np.where(at_edge, _LEAST_SHARE, _LARGEST_LUMEN)) & (flat_shares > _PLAIN * shares)
     kept[0] = False
     blank = ndimage.maximum_filter(kept[stretches], _NECK + 2) & is_kind
     along_edge = is_kind.copy()

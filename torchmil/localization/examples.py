@@ -29,6 +29,9 @@ from torchmil.runtime import upload
 _MOST_TILES = 768
 _SAMPLED_PICTURES, _SAMPLED_CELLS = 96, 128  # that the projection is fitted on
 _STAIN_SPREAD = 0.11  # of the logarithm of each channel's power
+_HEALTHY_CELLS = 768
+_USUAL = 0.996  # of the healthy cells
+_NOVEL = 1.5  # times their distance
 _POINTS = 1024  # of each picture's outlines
 _POINTS_PER_SIDE = 4  # of a cell
 
@@ -142,17 +145,39 @@ def make_examples(
     cases = [each.case for each in shown]
     is_termless = (labels[cases, -1] == 0) & allowed[:, -1].all()
     termless = [each[0, ::7] for each in compress(cells, is_termless)]
+    points = torch.cat([cells[0][0, :0], *outlined])
+    point_columns = np.concatenate([allowed[:0], *outlined_allowed])
+    outlined_none = points[upload(np.flatnonzero(~point_columns[:, :-1].any(1)), device)]
     return Examples(
         cells,
         upload(labels[cases], device),
         upload(allowed[cases], device),
         folds[cases],
         teacher,
+        novelty([each[0] for each in cells], is_termless, outlined_none, rng),
         torch.cat([cells[0][0, :0], *termless])[:, :OWN],
-        torch.cat([cells[0][0, :0], *outlined]),
-        upload(np.concatenate([allowed[:0], *outlined_allowed]), device),
+        points,
+        upload(point_columns, device),
         sum(len(each) > 0 for each in outlined),
     )
+
+
+def novelty(
+    cells: Sequence[Tensor], is_termless: np.ndarray, outlined_none: Tensor, rng: np.random.Generator
+) -> list[Tensor]:
+    """For each picture's ``(N, C)`` cells, the logarithm of the squared distance to the nearest healthy one.
+
+    It is shifted so that hardly any healthy cell is above zero. Only a cell's own look counts. If every
+    picture has a term, any cell serves as a healthy one.
+    """
+    healthy = np.flatnonzero(is_termless) if is_termless.any() else np.arange(len(cells))
+    known = torch.stack([cells[i][rng.integers(len(cells[i]))] for i in rng.choice(healthy, _HEALTHY_CELLS)])
+    factor = 1 / known[:, :OWN].float().std(0).clamp_min(1e-2)
+    known = torch.cat([known, outlined_none[:: 1 + len(outlined_none) // _HEALTHY_CELLS]])[:, :OWN]
+    distances = [torch.cdist(each[:, :OWN] * factor, known * factor).amin(1) for each in cells]
+    sample = torch.cat([distances[i] for i in healthy])
+    limit = _NOVEL * sample[:: 1 + len(sample) // 100_000].quantile(_USUAL).clamp_min(1e-2)
+    return [2 * (each / limit).clamp_min(1e-2).log() for each in distances]
 
 
 def _restained(pixels: Tensor, rng: np.random.Generator) -> Tensor:

@@ -1,9 +1,9 @@
-"""The head, which gives each cell a term or none, and the one loss that it learns from.
+"""The head, which gives each cell a term or none, and the losses that it learns from.
 
 Its K columns are the terms, and then none.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,16 +22,11 @@ _PER_SHARE = 4  # cells that stand for each share in a step
 _RANDOM_CELLS = 96  # of each picture in a step
 _OUTLINED_CELLS = 256
 _BATCH = 16
-_PEAK_RATE = 0.01
 _DECAY = 0.05
 _DROPPED = 0.2  # of the channels of each picture
-_NOVELTY = 2.0
+_NOVELTY = 3.0
 _PERMISSION = 0.3
-_EXTENT = 0.2
-_GROWTH = 0.3
-_NOVEL = 1.5  # times as far from the healthy cells as any other healthy cell
-_HEALTHY_CELLS = 256
-_HALO = 0.5  # for findings, times the share of their pictures that they take
+_HALO = 0.5  # times the share of the cells that have a term
 _OUTLINES = 2.0
 _HALF_TRUSTED = 5  # this many outlined pictures get half of the full weight
 _TEACHER_ALONE = 0.3  # of the steps
@@ -97,7 +92,8 @@ class Examples(NamedTuple):
         labels: ``(pictures, K)``: 1, 0 or NaN for each term, and then for having any.
         allowed: ``(pictures, K)`` booleans: the columns that a picture's cells may show.
         folds: ``(pictures,)``.
-        teacher: for each picture, ``(N, K)`` probabilities from its regions. It may be empty.
+        teacher: for each picture, ``(N, K)`` probabilities from its regions or from its own mask.
+        novelty: for each picture, ``(N,)`` from `novelty`.
         termless: ``(N, OWN)``: the own components of some cells of the pictures without any term.
         outlined, outlined_allowed: ``(P, C)`` cells under the outlines, and their ``(P, K)`` columns.
         outlined_pictures: how many pictures those come from.
@@ -108,10 +104,31 @@ class Examples(NamedTuple):
     allowed: Tensor
     folds: np.ndarray
     teacher: Sequence[Tensor]
+    novelty: Sequence[Tensor]
     termless: Tensor
     outlined: Tensor
     outlined_allowed: Tensor
     outlined_pictures: int
+
+
+class Minibatch(NamedTuple):
+    """The pictures of one step.
+
+    Attributes:
+        pictures: their ``(B,)`` positions among the examples.
+        whole: all the ``(N, C)`` cells of each.
+        rows, cells: ``(B, n)`` of those at random, and their ``(3, B, n, C)`` values for each network.
+        done: the share of the training that is over.
+    """
+
+    pictures: np.ndarray
+    whole: Sequence[Tensor]
+    rows: Tensor
+    cells: Tensor
+    done: float
+
+
+Loss = Callable[[Head, Examples, Minibatch, Draws], Tensor]
 
 
 def presence_loss(odds: Tensor, labels: Tensor) -> Tensor:
@@ -127,98 +144,79 @@ def permission_loss(log_p: Tensor, allowed: Tensor) -> Tensor:
 
 
 def teacher_loss(log_p: Tensor, teacher: Tensor, allowed: Tensor, revised: bool) -> Tensor:
-    """A cell agrees with its region. Once ``revised``, the head's own belief counts twice as much."""
+    """A cell agrees with its teacher. Once ``revised``, the head's own belief counts twice as much."""
     belief = teacher.clamp_min(1e-3).log()
     belief = belief + 2 * log_p.detach() if revised else belief
     return -(belief.masked_fill(~allowed, -1e4).softmax(-1) * log_p).sum(-1).mean()
 
 
-def train(head: Head, examples: Examples, steps: int, to_draw: bool, seed: int, progress: Progress) -> None:
-    """Lower `mask_loss` by AdamW, in one cycle.
-
-    A head first learns to vote, from the terms alone and with a fold hidden from each network. It then
-    learns ``to_draw``, from all the pictures and all that is known of them.
-    """
+def train(
+    head: Head, examples: Examples, loss: Loss, steps: int, rate: float, seed: int, progress: Progress
+) -> None:
+    """Lower a loss by AdamW, in one cycle that peaks at ``rate``."""
     rng = np.random.default_rng(seed)
     draws = Draws(seed, head.hidden.device)
     optimizer = torch.optim.AdamW(head.requires_grad_().parameters(), weight_decay=_DECAY, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, _PEAK_RATE, steps + 10, pct_start=0.15)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, steps + 10, pct_start=0.15)
     _, mixes, counts = np.unique(examples.allowed.cpu(), axis=0, return_inverse=True, return_counts=True)
     chances = counts[mixes.ravel()] ** -0.5  # rare mixes of terms come more often
     with torch.enable_grad(), progress_bar(steps, "learning maps", progress, "step") as bar:
         for step in range(steps):
             pictures = rng.choice(len(chances), _BATCH, p=chances / chances.sum())
             optimizer.zero_grad()
-            mask_loss(head, examples, pictures, to_draw, step > _TEACHER_ALONE * steps, rng, draws).backward()
+            loss(head, examples, _minibatch(examples, pictures, step / steps, rng, draws), draws).backward()
             optimizer.step()
             schedule.step()
             bar.update()
     head.requires_grad_(False).zero_grad()
 
 
-def mask_loss(
-    head: Head,
-    examples: Examples,
-    pictures: np.ndarray,
-    to_draw: bool,
-    revised: bool,
-    rng: np.random.Generator,
-    draws: Draws,
-) -> Tensor:
-    """The loss of some pictures.
-
-    - To vote, it is presence + 0.3 permission.
-    - To draw findings, it gains 0.2 extent + 0.3 growth + halo + outlines.
-    - To share a whole picture among its terms, it is teacher + 0.3 permission + halo + outlines.
-
-    The extent is the presence loss on the largest share alone, and the growth asks that a cell unlike all
-    healthy ones have a term. They let a finding spread as far as the pictures without it permit, so the data
-    choose its area.
-    """
-    parts = [examples.cells[i][rng.integers(len(examples.cells[i]))] for i in pictures]
-    batch = upload(pictures, draws.device)
-    allowed = examples.allowed[batch, None]
-    seen = upload(to_draw | (examples.folds[pictures] != np.arange(FOLDS)[:, None]), draws.device)[..., None]
-    labels = examples.labels[batch].where(seen, torch.nan)
-    sizes = np.array([len(part) for part in parts])
-    at_random = upload(rng.integers(sizes[:, None], size=(len(parts), _RANDOM_CELLS)), draws.device)
-    cells = torch.stack([part[rows] for part, rows in zip(parts, at_random)]).expand(FOLDS, -1, -1, -1)
-    log_p = _with_dropout(head, cells, draws).log_softmax(-1)
-    loss = _PERMISSION * (permission_loss(log_p, allowed) * seen).mean()
-    if to_draw and examples.outlined_pictures:
-        loss = loss + outline_loss(head, examples, draws)
-    if to_draw and examples.teacher:
-        teacher = torch.stack([examples.teacher[i][rows] for i, rows in zip(pictures, at_random)])
-        loss = loss + teacher_loss(log_p, teacher.float(), allowed, revised)
-        return loss + _HALO * halo_loss(head, cells, examples.termless, draws)
-
-    places = draws.uniform(len(parts), len(_SHARES), _PER_SHARE)
-    best = torch.stack([part[_best_cells(head, part, each)] for part, each in zip(parts, places)], 1)
-    odds = log_odds(_with_dropout(head, best, draws), -1).unflatten(2, (-1, *places.shape[1:]))
-    by_share = odds.diagonal(dim1=2, dim2=5).mean(3).mT
-    loss = loss + presence_loss(head.pool(by_share), labels)
-    if not to_draw:
-        return loss
-
-    extent = presence_loss(by_share[..., -1], labels)
-    growth = (
-        permission_loss(log_p[..., :-1], allowed[..., :-1]) * _novel(cells[0], labels[0], examples)
-    ).mean()
-    halo = halo_loss(head, torch.cat([best, cells], 2), examples.termless, draws)
-    positive = labels[..., -1] == 1
-    taken = ((1 - log_p.detach()[..., -1].exp().mean(-1)) * positive).sum() / positive.sum().clamp_min(1)
-    return loss + _EXTENT * extent + _GROWTH * (1 - _trust(examples)) * growth + _HALO * taken * halo
+def _minibatch(
+    examples: Examples, pictures: np.ndarray, done: float, rng: np.random.Generator, draws: Draws
+) -> Minibatch:
+    whole = [examples.cells[i][rng.integers(len(examples.cells[i]))] for i in pictures]
+    sizes = np.array([len(each) for each in whole])
+    rows = upload(rng.integers(sizes[:, None], size=(len(whole), _RANDOM_CELLS)), draws.device)
+    cells = torch.stack([each[chosen] for each, chosen in zip(whole, rows)]).expand(FOLDS, -1, -1, -1)
+    return Minibatch(pictures, whole, rows, cells, done)
 
 
-def _novel(cells: Tensor, labels: Tensor, examples: Examples) -> Tensor:
-    """``(B, n)`` booleans: of ``(B, n, C)`` cells, those whose own look no picture without a term has."""
-    termless = examples.termless
-    if len(termless) < 2:
-        return cells.new_zeros(cells.shape[:2], dtype=torch.bool)
-    step = 2 * (1 + len(termless) // (2 * _HEALTHY_CELLS))
-    known, others = termless[::step].float(), termless[step // 2 :: step].float()
-    limit = _NOVEL * torch.cdist(others, known).amin(1).max()
-    return (torch.cdist(cells[..., :OWN].float(), known).amin(-1) > limit) & (labels[:, -1:] == 1)
+def vote_loss(head: Head, examples: Examples, batch: Minibatch, draws: Draws) -> Tensor:
+    """Presence + 0.3 permission, from the terms alone. Each network is kept from its own fold."""
+    pictures = upload(batch.pictures, draws.device)
+    seen = upload(examples.folds[batch.pictures] != np.arange(FOLDS)[:, None], draws.device)[..., None]
+    log_p = _with_dropout(head, batch.cells, draws).log_softmax(-1)
+    permission = (permission_loss(log_p, examples.allowed[pictures, None]) * seen).mean()
+
+    places = draws.uniform(len(pictures), len(_SHARES), _PER_SHARE)
+    best = [
+        cells[_best_cells(head, cells, examples.novelty[i], each)]
+        for i, cells, each in zip(batch.pictures, batch.whole, places)
+    ]
+    odds = log_odds(_with_dropout(head, torch.stack(best, 1), draws), -1)
+    by_share = odds.unflatten(2, (-1, *places.shape[1:])).diagonal(dim1=2, dim2=5).mean(3).mT
+    presence = presence_loss(head.pool(by_share), examples.labels[pictures].where(seen, torch.nan))
+    return presence + _PERMISSION * permission
+
+
+def corrected_vote_loss(head: Head, examples: Examples, batch: Minibatch, draws: Draws) -> Tensor:
+    """`vote_loss` + 2 outlines."""
+    return vote_loss(head, examples, batch, draws) + _OUTLINES * outline_loss(head, examples, draws)
+
+
+def mask_loss(head: Head, examples: Examples, batch: Minibatch, draws: Draws) -> Tensor:
+    """Teacher + 0.3 permission + 0.5 halo + 2 outlines, from all the pictures."""
+    allowed = examples.allowed[upload(batch.pictures, draws.device), None]
+    teacher = torch.stack([examples.teacher[i][rows] for i, rows in zip(batch.pictures, batch.rows)])
+    log_p = _with_dropout(head, batch.cells, draws).log_softmax(-1)
+    return (
+        teacher_loss(log_p, teacher.float(), allowed, revised=batch.done > _TEACHER_ALONE)
+        + _PERMISSION * permission_loss(log_p, allowed).mean()
+        + _HALO
+        * (1 - teacher[..., -1].float().mean())
+        * halo_loss(head, batch.cells, examples.termless, draws)
+        + _OUTLINES * outline_loss(head, examples, draws)
+    )
 
 
 def halo_loss(head: Head, cells: Tensor, termless: Tensor, draws: Draws) -> Tensor | float:
@@ -233,16 +231,14 @@ def halo_loss(head: Head, cells: Tensor, termless: Tensor, draws: Draws) -> Tens
     return -_with_dropout(head, grafted, draws).log_softmax(-1)[..., -1].mean()
 
 
-def outline_loss(head: Head, examples: Examples, draws: Draws) -> Tensor:
-    """The permission loss under the outlines."""
+def outline_loss(head: Head, examples: Examples, draws: Draws) -> Tensor | float:
+    """The permission loss under the outlines. A very few count less, or their stain would be learned."""
+    if not examples.outlined_pictures:
+        return 0.0
     points = (draws.uniform(FOLDS, _OUTLINED_CELLS, 1) * (len(examples.outlined) - 1)).long()
     log_p = _with_dropout(head, examples.outlined[points], draws).log_softmax(-1)
-    return _OUTLINES * _trust(examples) * permission_loss(log_p, examples.outlined_allowed[points]).mean()
-
-
-def _trust(examples: Examples) -> float:
-    """How much the outlines count. With a very few, their stain would be learned, and not their tissue."""
-    return examples.outlined_pictures / (examples.outlined_pictures + _HALF_TRUSTED)
+    trust = examples.outlined_pictures / (examples.outlined_pictures + _HALF_TRUSTED)
+    return trust * permission_loss(log_p, examples.outlined_allowed[points]).mean()
 
 
 def _with_dropout(head: Head, cells: Tensor, draws: Draws) -> Tensor:
@@ -252,16 +248,15 @@ def _with_dropout(head: Head, cells: Tensor, draws: Draws) -> Tensor:
 
 
 @torch.no_grad()
-def _best_cells(head: Head, cells: Tensor, places: Tensor) -> Tensor:
+def _best_cells(head: Head, cells: Tensor, novelty: Tensor, places: Tensor) -> Tensor:
     """``(3, K * shares * n)`` rows: a sample of each share of each column's best cells in one picture.
 
-    Only these need gradients. Unusual cells are favoured, or a head that knows nothing yet would never
+    Only these need gradients. Novel cells are favoured, or a head that knows nothing yet would never
     meet a speck. ``places`` are ``(shares, n)`` numbers in 0..1.
     """
-    cells = cells.float()
-    scores = head(cells).log_softmax(1)
+    scores = head(cells.float()).log_softmax(1)
     scores[:, -1].neg_()
-    scores += _NOVELTY * cells.square().mean(1).log()
+    scores += _NOVELTY * novelty
     order = scores.topk(min(len(cells), 2 + int(_SHARES[-1] * len(cells)))).indices
     ranks = places * constant(_SHARES, places, torch.float32)[:, None] * len(cells)
     return order[..., ranks.long().flatten()].flatten(1)

@@ -24,8 +24,8 @@ FINER = 2  # the map has this many places along the side of a cell
 _LEAST = 1e-4
 _GLASS_IS_NONE = 0.6  # a region of glass may be a lumen, which only the head can tell
 _TEMPERATURE = 2.0  # of a finding's log-odds, so that its doubtful parts spread too
-_HIGHEST_FLOOR = 0.4
-_FAINTEST = 0.1  # a map that stays below this everywhere outlines nothing
+_HIGHEST_FLOOR = 0.5
+_FAINTEST = 0.1  # a map with less contrast than this outlines nothing
 Maps = Mapping[str, Tensor] | None
 
 
@@ -150,7 +150,7 @@ class MaskModel(nn.Module):
         else:
             logits = self.join(as_background(scores, settings.healthy, 0), self.logits(pixels, maps).cpu())
             if settings.background:
-                scores = self._findings(logits, small, blank, confidences, earned)
+                scores = self.findings(logits, small, blank, confidences, earned)
             else:
                 scores = logits.softmax(0)
                 # To a backbone, one tissue looks much like the next, so smoothing would blur their border.
@@ -172,17 +172,20 @@ class MaskModel(nn.Module):
             rivals = weigh_by_colour(rivals, small)
         return _with_others(rivals, scores, confidences, earned)
 
-    def _findings(
+    def findings(
         self, logits: Tensor, small: Tensor, blank: Tensor, confidences: Tensor, earned: list[int]
     ) -> Tensor:
         """Spread the places that have any term over the picture's graph, and cut them out along an edge."""
         found = [column for column in earned if column != self.settings.healthy]
         rivals = torch.cat([torch.zeros_like(logits[found]), torch.ones_like(logits[:1])])
-        any_term = ((logits[:-1].logsumexp(0) - logits[-1]) / _TEMPERATURE).sigmoid()
+        odds = logits[:-1].logsumexp(0) - logits[-1]
+        confidence = any_finding(confidences, self.settings.healthy)
+        if confidence > 0.5:  # so the finding is somewhere, though another scanner may lower the whole map
+            odds = odds - odds.max().clamp_max(0)
+        any_term = (odds / _TEMPERATURE).sigmoid()
         floor = any_term.flatten().quantile(0.25).clamp_max(_HIGHEST_FLOOR)  # what all of the picture has
         any_term = (any_term - floor).relu() * ~blank
-        is_sure = any_finding(confidences, self.settings.healthy) >= self.settings.least_confidence
-        if found and is_sure and any_term.max() > _FAINTEST:
+        if found and confidence >= self.settings.least_confidence and any_term.max() > _FAINTEST:
             graph = PixelGraph(small)
             spread = graph.walk(any_term * logits[found].softmax(0))
             total = spread.sum(0)

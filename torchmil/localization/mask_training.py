@@ -19,14 +19,16 @@ from torchmil.localization.blank import blank_places, termless_kinds
 from torchmil.localization.cases import Case
 from torchmil.localization.cells import resized
 from torchmil.localization.examples import fit_projection, make_examples, shown_images, shown_tiles
-from torchmil.localization.head import Examples, Head, train
+from torchmil.localization.head import Examples, Head, corrected_vote_loss, mask_loss, train, vote_loss
 from torchmil.localization.instance_classifier import Evidence, InstanceClassifier, train_classifier
 from torchmil.localization.mask_model import MaskModel, MaskSettings, map_grid
 from torchmil.localization.region_model import RegionModel, is_glass
+from torchmil.localization.self_training import self_train
 from torchmil.runtime import Draws, full_precision, upload
 from torchmil.runtime.progress import Progress
 
-_MOST_STEPS = 300  # of each of the head's two rounds
+_MOST_STEPS = 300  # in which the head learns to vote
+_RATE = 0.01
 _STEPS_PER_PICTURE = 4
 _SMALL = 96  # pixels along the shorter side, below which pictures are enlarged
 _CONTEXT = 0.5  # see `InstanceClassifier`
@@ -45,7 +47,7 @@ class Training(NamedTuple):
     Attributes:
         networks: whether the instances' features come from a network.
         folds: for each case, the fold in which the head's vote is tested.
-        steps: of the head's second round, or None to suit the data.
+        steps: in which the head learns to draw, or None to suit the data.
     """
 
     learner: Learner
@@ -59,7 +61,7 @@ class Training(NamedTuple):
 
 
 class Fitted(NamedTuple):
-    """A model, and its head as it was after the first round, with that round's votes on unseen pictures.
+    """A model, and its head as it was when it had learned to vote, with its votes on unseen pictures.
 
     Attributes:
         votes: ``(K,)`` by the position of each case that had a picture.
@@ -97,14 +99,18 @@ def fit_mask_model(cases: Sequence[Case], training: Training) -> Fitted:
     steps = min(_MOST_STEPS, max(_MOST_STEPS // 2, _STEPS_PER_PICTURE * len(shown)))
     voter = votes = None
     if not are_tiles:  # a slide's terms say next to nothing of one tile
-        train(head, examples, steps, False, training.seed, training.progress)
+        train(head, examples, vote_loss, steps, _RATE, training.seed, training.progress)
         voter = copy.deepcopy(head)
         votes = dict(zip([each.case for each in shown], _held_out_votes(voter, examples)))
+    model = MaskModel(with_head, classifier, projection, head)
     if teaches:  # what tells a picture's terms is a poor start for sharing out all of it
         head.initialize(are_tiles, draws)
-        steps *= 2  # such steps look for no best cells, and cost far less
-    train(head, examples, training.steps or steps, True, training.seed, training.progress)
-    return Fitted(MaskModel(with_head, classifier, projection, head), voter, votes)
+        train(head, examples, mask_loss, training.steps or 2 * steps, _RATE, training.seed, training.progress)
+    else:
+        if examples.outlined_pictures:  # so that the masks that teach have been corrected
+            train(head, examples, corrected_vote_loss, steps // 2, _RATE, training.seed, training.progress)
+        self_train(model, shown, examples, training.steps or steps, training.seed, training.progress)
+    return Fitted(model, voter, votes)
 
 
 def _held_out_votes(head: Head, examples: Examples) -> list[Tensor]:
