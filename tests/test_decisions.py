@@ -11,7 +11,7 @@ from sklearn.model_selection import GroupKFold, cross_val_score
 
 import torchmil
 from torchmil import Annotator, Bags, InputError, Labels, LinearProbe, SetKernelGP
-from torchmil.decisions.sets import conformal_cut, conformal_record
+from torchmil.tasks.conformal import conformal_cut, conformal_record
 from torchmil.tasks.thresholds import top_terms
 
 

@@ -75,7 +75,7 @@ def test_a_model_of_images_holds_no_region(cli, folder, tmp_path):
     cli("fit", tmp_path / "bags", "--labels", folder / "labels.csv", "--out", tmp_path / "model")
     regions = read_bags(tmp_path / "bags")[0].instances
     model = torchmil.load(tmp_path / "model", "cpu")
-    scaled = model.region_model_.scaled(Bags([regions])).instances
+    scaled = model.known_instances_.scaled(Bags([regions])).instances
     stored = [each for each in load_file(tmp_path / "model").values() if each.shape[-1:] == regions.shape[1:]]
     rows = torch.cat([each.reshape(-1, regions.shape[1]).float() for each in stored])
     assert torch.cdist(torch.cat([regions, scaled]), rows).min() > 0.05

@@ -119,7 +119,7 @@ class Annotation:
         if isinstance(self.layout, Tiles) and self.layout.in_microns:
             warnings.warn(
                 f"{self.name}: has coordinates in microns, so its mask has a pixel for each micron, and does "
-                "not fit its slide; give --slide-folder or --slide-mpp",
+                "not fit its slide; give `slide_folder` or `slide_mpp`",
                 stacklevel=2,
             )
         return None if self.score_map is None else self.score_map.full_mask

@@ -74,20 +74,20 @@ def _same_numbers(first: Any, second: Any) -> bool:
 
 _FACTS = {
     # Of bags
-    "instances": _Fact("{} as instances, not {}", "--mpp"),
-    "encoder": _Fact("the encoder {!r}, not {!r}", "--features", _same_encoders),
-    "weights": _Fact("other backbone weights or preprocessing", "--features"),
-    "mpp": _Fact("{:.3g} microns per pixel, not {:.3g}", "--mpp", _same_scale),
-    "size": _Fact("tiles of {} pixels, not {}", "--tile"),
-    "overlap": _Fact("an overlap of {:g}, not {:g}", "--overlap", harmless=True),
-    "min_tissue": _Fact("tiles of at least {:.0%} tissue, not {:.0%}", "--min-tissue", harmless=True),
-    "stain": _Fact("stain normalisation {}, not {}", "--stain"),
-    "keep_ink": _Fact("keeping of ink {}, not {}", "--keep-ink", harmless=True),
-    "srgb": _Fact("conversion to sRGB {}, not {}", "--srgb"),
-    "bits": _Fact("pixels of {} bits, not {}", "--bits"),
-    "segmenter": _Fact("another segmenter", "--segmenter, --regions and --affinity"),
-    "working_size": _Fact("a working size of {}, not {}", "--size"),
-    "fingerprint": _Fact("other options", "--stain or another option"),  # all that older .h5 files record
+    "instances": _Fact("{} as instances, not {}", "`Tiling.mpp`"),
+    "encoder": _Fact("the encoder {!r}, not {!r}", "`features`", _same_encoders),
+    "weights": _Fact("other backbone weights or preprocessing", "`features`"),
+    "mpp": _Fact("{:.3g} microns per pixel, not {:.3g}", "`Tiling.mpp`", _same_scale),
+    "size": _Fact("tiles of {} pixels, not {}", "`Tiling.size`"),
+    "overlap": _Fact("an overlap of {:g}, not {:g}", "`Tiling.overlap`", harmless=True),
+    "min_tissue": _Fact("tiles of at least {:.0%} tissue, not {:.0%}", "`Tiling.min_tissue`", harmless=True),
+    "stain": _Fact("stain normalisation {}, not {}", "`stain`"),
+    "keep_ink": _Fact("keeping of ink {}, not {}", "`Tiling.keep_ink`", harmless=True),
+    "srgb": _Fact("conversion to sRGB {}, not {}", "`srgb`"),
+    "bits": _Fact("pixels of {} bits, not {}", "`bits`"),
+    "segmenter": _Fact("another segmenter", "`segmenter`, `regions` and `affinity`"),
+    "working_size": _Fact("a working size of {}, not {}", "`size`"),
+    "fingerprint": _Fact("other options", "`stain` or another option"),  # all that some .h5 files record
     # Of a training run
     "learner": _Fact("another learner, or other settings of it"),
     "labels": _Fact("other labels"),

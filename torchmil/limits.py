@@ -16,5 +16,5 @@ def check_pixel_count(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
         raise InputError(
             f"{width}x{height} pixels is over the limit of {MAX_PIXELS // 10**6} megapixels; "
-            "for a slide, give --mpp to work tile by tile"
+            "for a slide, give `Tiling.mpp` to work tile by tile"
         )

@@ -13,7 +13,7 @@ from torchmil import Annotator, Labels
 from torchmil.evaluation import compare, summarize
 from torchmil.io import read_bags
 from torchmil.segmentation.ncut import default_cut
-from torchmil.sources import as_source
+from torchmil.sources import as_inputs
 
 
 def rare_terms(
@@ -23,7 +23,7 @@ def rare_terms(
     heading("Corel-5k, a held-out tenth", "Features", "Terms scored", "MAP", "Precision", "Recall", "F1")
     for spec in features:
         shards = extractions.shards("corel5k", spec, default_cut())
-        positions, labels, _ = as_source(shards).pair(datasets.labels("corel5k", "train"))
+        positions, labels, _ = as_inputs(shards).pair(datasets.labels("corel5k", "train"))
         bags, order = read_bags(shards)[0][positions], np.random.default_rng(0).permutation(len(labels))
         test, train = np.sort(order[: len(order) // 10]), np.sort(order[len(order) // 10 :])
         annotator = Annotator(top_k=5, device=extractions.device).fit(bags[train], labels.select(train))

@@ -17,7 +17,7 @@ from torchmil.extraction.files import fingerprint
 from torchmil.io import find_images, read_bags, read_image, read_labels
 from torchmil.jobs.extract import extract_to_folder
 from torchmil.runtime.ranks import Ranks
-from torchmil.sources import as_source
+from torchmil.sources import as_inputs
 
 
 def folder(name: str) -> Path:
@@ -47,7 +47,7 @@ class Extractions:
     def shards(self, name: str, features: str | Sequence[str], segmenter: Any = None) -> Path:
         extractor = Extractor(segmenter or NCut(), features, 384).place(self.device, None)
         out = self.cache / f"{name}-{fingerprint(extractor)[:12]}"
-        images = as_source(folder(name) / "images").through(extractor, None)
+        images = as_inputs(folder(name) / "images").through(extractor, None)
         extract_to_folder(images, out, Ranks(self.device), reraise)
         return out
 
@@ -56,7 +56,7 @@ class Extractions:
     ) -> list[tuple[Bags, np.ndarray]]:
         """The bags and the label matrix of the training split, and of the test split."""
         shards = self.shards(name, features, segmenter)
-        bags, inputs = read_bags(shards)[0].to(self.device), as_source(shards)
+        bags, inputs = read_bags(shards)[0].to(self.device), as_inputs(shards)
         terms = labels(name, "train").terms
         paired = [inputs.pair(labels(name, split)) for split in ("train", "test")]
         return [(bags[pair.positions], pair.labels.matrix_for(terms)) for pair in paired]

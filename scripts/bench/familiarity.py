@@ -16,7 +16,7 @@ from torchmil import Annotator, Bags, LinearProbe, Tiling
 from torchmil.io import read_bags
 from torchmil.segmentation.ncut import default_cut
 from torchmil.slides.composed import write_pyramid
-from torchmil.sources import as_source
+from torchmil.sources import as_inputs
 
 _ORGANS = {"lung": ("LUAD", "LUSC"), "kidney": ("KIRC", "KIRP", "KICH")}
 _LEAST_SLIDES = 20  # of a hospital, for its own rate to mean something
@@ -105,7 +105,7 @@ def calls(work: Extractions, repeats: int | None) -> None:
         labels = datasets.labels(name, split)
         shards = work.shards(name, "classic", default_cut())
         groups = labels.groups() if name == "glands" else specimens(labels)
-        bags = read_bags(shards)[0][as_source(shards).pair(labels).positions]
+        bags = read_bags(shards)[0][as_inputs(shards).pair(labels).positions]
         report(f"{name}, by patient", _called_in_folds(bags, np.array(groups), work))
     bags, rows = tcga_slides()
     report("tcga, by patient", _called_in_folds(bags, np.array([each["patient"] for each in rows]), work))

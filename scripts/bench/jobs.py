@@ -16,7 +16,7 @@ from torchmil import GPMIL, Bags, CitationKNN, Ensemble, NCut, RegionFeatures
 from torchmil.errors import reraise
 from torchmil.extraction import Extractor
 from torchmil.io import read_image
-from torchmil.sources import as_source
+from torchmil.sources import as_inputs
 
 
 def _compare(name: str, ours: float, other: str, theirs: float) -> None:
@@ -35,7 +35,7 @@ def _start_up(clock: Clock) -> None:
 
 
 def _fitting(clock: Clock) -> None:
-    inputs = as_source(datasets.folder("msrc") / "images")
+    inputs = as_inputs(datasets.folder("msrc") / "images")
     positions, labels, _ = inputs.pair(datasets.labels("msrc", "train"))
     extractor = Extractor(NCut(), "classic", 384).place(clock.device, None)
     extract = partial(inputs.through(extractor, False).gather, positions, reraise)

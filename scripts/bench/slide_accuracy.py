@@ -18,7 +18,7 @@ from torchmil.extraction.files import fingerprint
 from torchmil.jobs.extract import extract_to_folder
 from torchmil.runtime.ranks import Ranks
 from torchmil.slides.composed import GLASS, compose_slide, patchwork, write_pyramid
-from torchmil.sources import as_source
+from torchmil.sources import as_inputs
 
 SIZE, COUNTS = (2016, 1568), {"train": 24, "test": 20, "shifted": 20}
 SCANNERS = (1, 1, 2, 2)  # 0.5 and 0.25 microns per pixel, for both labels
@@ -114,7 +114,7 @@ def scores(results: list[Annotation], slides: Path) -> tuple[float, float]:
 def bags(work: Extractions, slides: Path, tiling: Tiling, features: str) -> Path:
     extractor = TileExtractor(tiling, features).place(work.device, None)
     out = work.cache / f"slides-{slides.parent.name}-{slides.name}-{fingerprint(extractor)[:12]}"
-    source = as_source(slides).tiled(tiling).through(extractor, None)
+    source = as_inputs(slides).tiled(tiling).through(extractor, None)
     extract_to_folder(source, out, Ranks(work.device), reraise)
     return out
 

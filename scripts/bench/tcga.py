@@ -18,7 +18,7 @@ from torchmil.evaluation import Comparison, compare
 from torchmil.inputs import bag_by
 from torchmil.io import read_labels
 from torchmil.measures.survival import concordance
-from torchmil.sources import as_source
+from torchmil.sources import as_inputs
 
 _ORGANS = {"lung": ("LUAD", "LUSC"), "kidney": ("KIRC", "KIRP", "KICH")}
 _CANCERS = ("KIRC", "KIRP", "LUAD", "BLCA", "LIHC")
@@ -33,8 +33,8 @@ def _labels(cancers: Sequence[str], **columns: Any) -> Labels:
 
 
 def _in_memory(source: Any, labels: Labels) -> tuple[Bags, Labels]:
-    positions, labels, _ = as_source(source).pair(labels)
-    stored = as_source(source).gather(positions, reraise).bags.read_bags(slice(None))
+    positions, labels, _ = as_inputs(source).pair(labels)
+    stored = as_inputs(source).gather(positions, reraise).bags.read_bags(slice(None))
     return Bags([bag.float() for bag in stored], names=labels.images), labels
 
 

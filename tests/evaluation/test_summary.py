@@ -4,7 +4,7 @@ from sklearn import metrics
 
 from torchmil import InputError
 from torchmil.evaluation import bootstrap, score_classes, score_terms, summarize
-from torchmil.evaluation.bootstrap import Bootstrap
+from torchmil.measures.bootstrap import Bootstrap
 from torchmil.measures.weighted import Answers, class_measures, term_measures, top_k_measures
 
 

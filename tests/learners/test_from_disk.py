@@ -16,7 +16,7 @@ from torchmil.evaluation import compare
 from torchmil.io import open_bags, read_bags
 from torchmil.learners.core import neural, survey
 from torchmil.learners.core.scaling import ScaledBags, fit_scaling
-from torchmil.sources import as_source, bag_by, base
+from torchmil.sources import as_inputs, bag_by, base
 
 Y = np.arange(8) % 2
 
@@ -121,7 +121,7 @@ def test_fit_and_compare_hold_one_bag_at_a_time(cohort, monkeypatch):
 
 
 def test_extracted_bags_are_fitted_from_disk(monkeypatch):
-    inputs = as_source(Path(__file__).parents[1] / "fixtures/format-1/bags")
+    inputs = as_inputs(Path(__file__).parents[1] / "fixtures/format-1/bags")
     expected = inputs.gather([1, 2, 6], reraise)
     monkeypatch.setattr(base, "IN_MEMORY", 0)
     found = inputs.gather([1, 2, 6], reraise)

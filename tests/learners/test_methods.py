@@ -15,7 +15,6 @@ from sklearn.metrics import roc_auc_score
 import torchmil
 from torchmil import EBMIL, GPMIL, Bags, CitationKNN, Ensemble, InputError, OneNormSVM, SetKernelGP
 from torchmil.decisions.calibration import Calibrator
-from torchmil.decisions.folds import assign_folds
 from torchmil.evaluation import score_terms
 from torchmil.functional import average_hausdorff
 from torchmil.learners.core.boosting import boost
@@ -24,6 +23,7 @@ from torchmil.learners.core.ridge import ridge
 from torchmil.learners.core.scaling import ScaledBags, fit_scaling
 from torchmil.learners.core.set_kernels import exact_distances, self_likeness
 from torchmil.learners.one_norm_svm import _solve
+from torchmil.runtime.folds import assign_folds
 from torchmil.tasks.thresholds import choose_thresholds
 
 

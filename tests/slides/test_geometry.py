@@ -20,7 +20,7 @@ from scanners import write_leica
 import torchmil
 from torchmil import Annotator, InputError, LinearProbe, NCut, Tiling
 from torchmil.cli import main
-from torchmil.sources import as_source
+from torchmil.sources import as_inputs
 
 GLASS, PINK, PURPLE = (243, 241, 243), (225, 150, 195), (110, 60, 150)
 SIZE = (512, 384)  # microns
@@ -127,7 +127,7 @@ def test_a_lesion_comes_back_at_its_place(models, kind, corner, mpp, tile):
             main(list(map(str, ["extract", slides, *options, *BOTH[:2], "--device", "cpu", "--out", bags])))
         if kind in THEIRS:
             write_foreign(bags / "a.h5", (bags / "a.h5").rename(Path(name, "ours.h5")), kind, mpp)
-        source = as_source(bags if bags.exists() else slides)
+        source = as_inputs(bags if bags.exists() else slides)
         if kind in THEIRS:
             source.locate(slides)
         elif kind == "stamp":

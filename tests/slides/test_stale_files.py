@@ -12,7 +12,7 @@ from PIL import Image
 import torchmil
 from torchmil import Annotator, InputError, LinearProbe, NCut, Tiling
 from torchmil.identity import differences
-from torchmil.sources import as_source
+from torchmil.sources import as_inputs
 
 OPTIONS = ("--mpp", 1, "--tile", 32, "--features", "color_moments")
 
@@ -145,7 +145,7 @@ def test_one_changed_byte_anywhere_makes_a_slide_stale(tmp_path):
     path = tmp_path / "slide.tif"
     content = bytearray(20_000_000)
     path.touch()
-    slides = as_source([path]).tiled(Tiling())
+    slides = as_inputs([path]).tiled(Tiling())
     digests = set()
     for place in (0, 100_000, 12_345_678):
         content[place] = 1

@@ -18,7 +18,7 @@ from torchmil.io.labels.numbers import is_number, read_numbers
 from torchmil.io.missing import is_missing, missing_cells
 from torchmil.io.tables import header_key
 from torchmil.learners.core.readout import as_covariates
-from torchmil.sources import Labelled, Source
+from torchmil.sources import Inputs, Labelled
 
 _MOST_CATEGORIES = 100
 
@@ -89,8 +89,8 @@ def with_covariates(labels: Labels, given: Any) -> tuple[Labels, list[Covariate]
     return replace(labels, covariates=_encoded(covariates, table) if names else None), covariates
 
 
-def prediction_covariates(given: Any, covariates: Sequence[Covariate], width: int, source: Source) -> Any:
-    """``(len(source), width)`` for a model that was fitted with these covariates, or None if it has none.
+def prediction_covariates(given: Any, covariates: Sequence[Covariate], width: int, inputs: Inputs) -> Any:
+    """``(len(inputs), width)`` for a model that was fitted with these covariates, or None if it has none.
 
     Where ``given`` is a table, its rows go to the inputs by name.
     """
@@ -98,19 +98,19 @@ def prediction_covariates(given: Any, covariates: Sequence[Covariate], width: in
     if given is None and names:
         raise InputError(
             f"this model needs the covariates {listing(names)}; give a table that has those columns, with "
-            "--labels TABLE (in Python, covariates=). A blank cell is unknown"
+            "`covariates`. A blank cell is unknown"
         )
     if isinstance(given, str | os.PathLike) and names:
         given = read_columns(Path(given), names)
     if not names or not (isinstance(given, Labels) or _has_columns(given)):
-        matrix = as_covariates(given, len(source), width)
+        matrix = as_covariates(given, len(inputs), width)
         return matrix if width else None
-    table = given if isinstance(given, Labels) else _as_table(given, len(source))
-    if source.named and table.named:
+    table = given if isinstance(given, Labels) else _as_table(given, len(inputs))
+    if inputs.named and table.named:
         advice = "give each input a row there, with blanks for what is unknown"
-        table = table.select(match_names(source.names, table.images, table.path, source.where, advice))
-    elif len(table) != len(source):
-        raise InputError(f"got {len(source)} inputs but covariates for {len(table)}")
+        table = table.select(match_names(inputs.names, table.images, table.path, inputs.where, advice))
+    elif len(table) != len(inputs):
+        raise InputError(f"got {len(inputs)} inputs but covariates for {len(table)}")
     return _encoded(covariates, table)
 
 

@@ -5,57 +5,49 @@ import html
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import compress
 from typing import Any, Self
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, clone
-from sklearn.exceptions import NotFittedError
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchmil.annotation import Annotation
-from torchmil.annotator import deciding, fitting
-from torchmil.annotator.covariates import Covariate, by_position, labels_with_covariates, with_covariates
-from torchmil.annotator.exemplars import Exemplar, find_exemplars
+from torchmil.annotator import fitting
+from torchmil.annotator.covariates import by_position, labels_with_covariates, with_covariates
+from torchmil.annotator.exemplars import find_exemplars
 from torchmil.annotator.known_patients import KnownPatients
 from torchmil.annotator.lesions import lesion_column
 from torchmil.annotator.mask_fitting import MaskFit
-from torchmil.annotator.model import Model, read_model, write_model
+from torchmil.annotator.model import Model
+from torchmil.annotator.model_file import read_model, write_model
 from torchmil.annotator.predicting import Predictor, warn_of_unfamiliar
 from torchmil.annotator.preparing import prepare_for, slide_tiling
-from torchmil.annotator.voting import Vote
-from torchmil.decisions.known_instances import KnownInstances
 from torchmil.errors import InputError, OnError, check_count, listing, reraise
-from torchmil.extraction import Batch, Stages
+from torchmil.extraction import Stages
 from torchmil.functional.checks import check_images
-from torchmil.identity import Origin, check_bags
+from torchmil.identity import check_bags
 from torchmil.io.atomic import PathLike
 from torchmil.io.labels import Labels, read_labels
 from torchmil.io.tables import header_key
 from torchmil.learners.core.base import Learner
-from torchmil.learners.core.reading import Reading
-from torchmil.localization.mask_model import MaskModel
-from torchmil.localization.region_model import RegionModel
 from torchmil.measures.weighted import is_called
 from torchmil.runtime import Device, resolve_device
+from torchmil.runtime.arrays import Array
 from torchmil.runtime.progress import Progress
 from torchmil.slides.tiling import Tiling
-from torchmil.sources import Source, as_source
+from torchmil.sources import Inputs, as_inputs
 from torchmil.sources.labelled import Labelled, as_labels
-
-_SETTINGS = ("seed", "top_k", "lesion", "sensitivity")
-# The other parts of a `Model`, which an Annotator keeps as fitted attributes, with an underscore at the end.
-_FITTED = [name for name in Model._fields if name not in _SETTINGS]
+from torchmil.tasks.decoding import Decoder
 
 
-class Annotator(BaseEstimator):
+class Annotator(Model, BaseEstimator):
     """Learns to annotate images from image-level terms, and shows which region earned each.
 
     ``images`` is a sequence or a Dataset of paths, PIL images, ``(H, W, C)`` arrays or ``(C, H, W)``
     tensors, of any sizes, and is streamed. It may also be `Bags`; a folder, or a list of folders, of images,
-    slides or feature files; extracted bags; or the patients that ``inputs.bag_by`` makes of any of these.
+    slides or feature files; extracted bags; or the patients that ``images.bag_by`` makes of any of these.
     Results are NumPy arrays on every device.
 
     An input that is blank, or unlike all the training inputs, gets no call: NaN in place of each number,
@@ -97,8 +89,7 @@ class Annotator(BaseEstimator):
         learner_: the fitted learner.
         extractor_: the module from images to bags and regions, or None after fitting on plain bags.
         origin_: how its training bags were made, as far as that is known: the encoder, the scale and so on.
-        region_model_: which regions are familiar, or None if the instances are no regions.
-        known_instances_: the same for tiles and plain bags.
+        known_instances_: what tells an unfamiliar input, or None if there were too few bags for that.
         mask_model_: what draws the masks, or None for bags without coordinates.
         vote_: the map's vote on the terms, or None if it had nothing to add to the default learner.
         exemplars_: the training regions that an `EBMIL` chose as prototypes.
@@ -106,27 +97,11 @@ class Annotator(BaseEstimator):
             They are saved beside the model file, and not in it.
     """
 
-    learner_: Any
-    terms_: list[str]
-    extractor_: Any
-    exemplars_: list[Exemplar]
-    task_: str
-    covariates_: Sequence[Covariate]
-    read_with_: dict[str, Any] | None
-    label_columns_: Sequence[str]
-    by_threshold_: bool
-    origin_: Origin | None
-    region_model_: RegionModel | None
-    patients_: KnownPatients | None
-    mask_model_: MaskModel | None
-    known_instances_: KnownInstances | None
-    vote_: Vote | None
-
     def __init__(
         self,
         segmenter: Any = None,
         features: Any = "classic",
-        learner: Any = None,
+        learner: Learner | None = None,
         *,
         tiling: Tiling | None = None,
         stain: bool = False,
@@ -194,43 +169,44 @@ class Annotator(BaseEstimator):
             training: ``validation``, ``patience``, ``callback``, ``checkpoint`` and ``distributed``, for the
                 learner's ``fit``. Here ``validation`` is a pair ``(images, terms)``, or a share.
         """
-        source = as_source(images).tiled(self.tiling)
+        inputs = as_inputs(images).tiled(self.tiling)
         labels, columns = with_covariates(as_labels(terms, self.task, grades), covariates)
-        labelled = source.pair(labels, groups)
-        if (self.tiling or self.stain) and not source.has_pixels and source.extractor is None:
+        labelled = inputs.pair(labels, groups)
+        if (self.tiling or self.stain) and not inputs.has_pixels and inputs.extractor is None:
             warnings.warn(
-                f"{source.where}: already holds bags, so tiling and stain have no effect", stacklevel=2
+                f"{inputs.where}: already holds bags, so tiling and stain have no effect", stacklevel=2
             )
         task = fitting.task_for(self.task, labelled.labels)
         check_count("top_k", self.top_k, optional=True)
         lesion_column(self.lesion, task.name, labelled.labels.terms)
         learner = fitting.new_learner(self.learner, self.seed, resolve_device(self.device))
-        fitting.check_able(learner, task, labels)
+        learner.check_task(task)
         weight_of = fitting.weights_by_image(learner, labels, sample_weight)
         fitting.check_training(learner, training)
         stages = Stages(**{name: getattr(self, name) for name in Stages._fields})
-        extractor = source.new_extractor(stages, labelled.positions)
-        source = source.through(extractor, self.progress)
-        mask_fit = MaskFit(source, labelled, learner, masks, mask_values, self.mask_steps, self.seed)
+        extractor = inputs.new_extractor(stages, labelled.positions)
+        inputs = inputs.through(extractor, self.progress)
+        mask_fit = MaskFit(inputs, labelled, masks, mask_values, self.mask_steps, self.seed)
         patients = KnownPatients.of(labelled)
-        origin = source.common_origin(labelled.positions)
+        origin = inputs.common_origin(labelled.positions)
         if isinstance(training.get("validation"), tuple | list):
             held_out, truth = training["validation"]
-            held_out = as_source(held_out).tiled(slide_tiling(extractor, self.tiling))
+            held_out = as_inputs(held_out).tiled(slide_tiling(extractor, self.tiling))
             held_out = held_out.through(extractor, self.progress)
             held = held_out.pair(as_labels(truth, labels.task or self.task, labels.grades or None))
             check_bags("the validation set", held_out.common_origin(held.positions), origin)
             training["validation"] = fitting.gather_validation(held_out, held, labelled.labels, patients)
-        positions, bags = source.gather(labelled.positions, on_error or reraise)
+        positions, bags = inputs.gather(labelled.positions, on_error or reraise)
         _, labels, groups = labelled.only(positions)
         if weight_of:
             training["sample_weight"] = [weight_of[image] for image in labels.images]
         model = fitting.fit_model(learner, bags, labels, groups, task, self.seed, extractor, **training)
-        model = mask_fit.fit(model, positions, votes=fitting.takes_vote(learner, labels, sample_weight))
-        exemplars = find_exemplars(learner, source, positions)
-        return self._keep(
-            model._replace(exemplars=exemplars, origin=origin, patients=patients, covariates=columns)
-        )
+        mask_fit.fit(model, positions, votes=fitting.takes_vote(learner, labels, sample_weight))
+        model.exemplars_ = find_exemplars(learner, inputs, positions)
+        model.origin_ = origin
+        model.patients_ = patients
+        model.covariates_ = columns
+        return self._adopt(model)
 
     def fit_masks(
         self,
@@ -245,97 +221,82 @@ class Annotator(BaseEstimator):
 
         The arguments are as in `fit`, and ``images`` should be the training images.
         """
-        model = model_of(self)
-        tiling = getattr(model.extractor, "tiling", None) and slide_tiling(model.extractor, self.tiling)
-        source = as_source(images).tiled(tiling).through(model.extractor, self.progress)
-        labelled = source.pair(fitting.in_terms_of(model, _read_like(model, terms)))
-        if not source.has_places() or not isinstance(model.learner, Learner):
-            raise InputError(f"{source.where}: masks need a torchmil learner, and instances that have places")
-        check_bags(source.where, source.common_origin(labelled.positions), model.origin or {})
-        mask_fit = MaskFit(source, labelled, model.learner, masks, mask_values, self.mask_steps, self.seed)
-        positions = source.gather(labelled.positions, on_error or reraise).positions
-        return self._keep(mask_fit.fit(model, positions))
+        self.kind.require_terms("a mask")
+        extractor = self.extractor_
+        tiling = extractor and extractor.tiling and slide_tiling(extractor, self.tiling)
+        inputs = as_inputs(images).tiled(tiling).through(extractor, self.progress)
+        labelled = inputs.pair(fitting.in_terms_of(self, _read_like(self, terms)))
+        if not inputs.has_places():
+            raise InputError(f"{inputs.where}: masks need instances that have places")
+        check_bags(inputs.where, inputs.common_origin(labelled.positions), self.origin_ or {})
+        mask_fit = MaskFit(inputs, labelled, masks, mask_values, self.mask_steps, self.seed)
+        positions = inputs.gather(labelled.positions, on_error or reraise).positions
+        mask_fit.fit(self, positions)
+        return self
 
     @classmethod
     def from_model(cls, model: Model) -> Self:
         """A fitted Annotator from its parts."""
-        names = () if model.extractor is None else ("segmenter", "features", "size", "tiling", "stain")
-        stages = {name: getattr(model.extractor, name) for name in names}
-        learner = clone(model.learner, safe=False)
-        settings = {name: getattr(model, name) for name in _SETTINGS}
-        annotator = cls(**stages, **settings, learner=learner, task=model.task)
-        return cls._keep(annotator, model)
+        names = () if model.extractor_ is None else ("segmenter", "features", "size", "tiling", "stain")
+        stages = {name: getattr(model.extractor_, name) for name in names}
+        settings = {name: getattr(model, name) for name in ("seed", "top_k", "sensitivity", "lesion")}
+        annotator = cls(**stages, **settings, learner=clone(model.learner_), task=model.task_)
+        return cls._adopt(annotator, model)
 
-    def _keep(self, model: Model) -> Self:
-        model = model._replace(terms=list(model.terms), exemplars=list(model.exemplars))
-        for name in _FITTED:
-            setattr(self, f"{name}_", getattr(model, name))
+    def _adopt(self, model: Model) -> Self:
+        """Take all the fitted attributes at once, so that a fit that fails leaves an earlier one whole."""
+        for name in Model.__annotations__:
+            if name.endswith("_"):
+                setattr(self, name, getattr(model, name))
         return self
-
-    @property
-    def thresholds_(self) -> np.ndarray:
-        return deciding.thresholds(model_of(self))
-
-    @thresholds_.setter
-    def thresholds_(self, values: Any) -> None:
-        if model_of(self).kind.is_outcome:
-            raise InputError(f"thresholds are for terms and classes, and not for {self.task_}")
-        count = len(self.terms_)
-        given = np.asarray(values, dtype=np.float32)
-        if given.shape not in ((), (count,)) or not ((given >= 0) & (given <= 1)).all():
-            raise InputError(f"thresholds must be one number in 0..1, or {count} of them; got {values!r}")
-        for part in {self.learner_, model_of(self).decider}:
-            device = getattr(getattr(part, "thresholds_", None), "device", "cpu")
-            part.thresholds_ = torch.tensor(np.resize(given, count), device=device)
-        self.by_threshold_ = True
-        self.sensitivity = None
-
-    def decide(self, confidences: Any) -> np.ndarray:
-        """Which terms the confidences earn: the ``top_k``, the best class, or those over their thresholds."""
-        return deciding.decide(model_of(self), confidences)
-
-    def sets_from(self, confidences: Any, coverage: float) -> list[list[str] | None]:
-        """`predict_sets`, for ``(images, terms)`` confidences that you already have."""
-        return deciding.sets(model_of(self), confidences, coverage)
 
     def predict_values(self, images: Any, *, covariates: Any = None) -> np.ndarray:
         """`predict_proba` for terms and classes. For an outcome, ``(images, 1)`` numbers or scores."""
-        source, predictor = prepare(self, images, covariates)
-        return self._confidences(source, predictor, range(len(source)))
+        inputs, predictor = prepare(self, images, covariates)
+        return self._confidences(inputs, predictor, range(len(inputs)))
 
-    def _confidences(self, source: Source, predictor: Predictor, positions: Sequence[int]) -> np.ndarray:
+    def _confidences(self, inputs: Inputs, predictor: Predictor, positions: Sequence[int]) -> np.ndarray:
         parts = [np.zeros((0, len(self.terms_)), dtype=np.float32)]
-        for batch in source.stream(positions, reraise, "annotating"):
-            predictor.check(source, batch)
+        for batch in inputs.stream(positions, reraise, "annotating"):
+            predictor.check(inputs, batch)
             parts.append(predictor.confidences_of(batch))
         confidences = np.concatenate(parts)
         no_call = compress(positions, ~is_called(confidences))
-        warn_of_unfamiliar([source.names[position] for position in no_call], len(positions))
+        warn_of_unfamiliar([inputs.names[position] for position in no_call], len(positions))
         return confidences
 
-    def _read(
-        self, images: Any, covariates: Any, reading: Callable[[np.ndarray], Any], *, calibrated: bool = True
+    def _decode(
+        self,
+        images: Any,
+        covariates: Any,
+        decode: Callable[[Decoder, Tensor], Array],
+        *,
+        calibrated: bool = True,
     ) -> np.ndarray:
-        """What the learner makes of the values. It is tried first, so that an error comes at once."""
-        reading(np.zeros((0, 1), dtype=np.float32))
-        source, predictor = prepare(self, images, covariates)
+        """An outcome's answers. They are tried on no input first, so that an error comes at once."""
+        inputs, predictor = prepare(self, images, covariates)
+        decode(self.learner_.reading, torch.zeros(0, 1, device="cpu", dtype=torch.float32))
         if calibrated:
             predictor.require_calibration()
-        return reading(self._confidences(source, predictor, range(len(source))))
+        values = self._confidences(inputs, predictor, range(len(inputs)))
+        found = decode(self.learner_.reading, torch.from_numpy(values))
+        return found.cpu().numpy() if isinstance(found, Tensor) else found
 
     def predict_proba(self, images: Any, *, covariates: Any = None) -> np.ndarray:
         """``(images, terms)`` confidences, or for an ordinal outcome ``(images, grades)``."""
-        if model_of(self).kind.is_outcome:
-            return self._read(images, covariates, self.learner_.reading.probabilities)
+        if self.kind.is_outcome:
+            return self._decode(images, covariates, lambda decoder, values: decoder.probabilities(values))
         return self.predict_values(images, covariates=covariates)
 
     def predict(self, images: Any, *, covariates: Any = None) -> np.ndarray:
         """``(images, terms)`` of 0 and 1, as `decide` chooses; or each image's number, grade or risk."""
-        if model_of(self).kind.is_outcome:
-            return self._read(images, covariates, self.learner_.reading.answers, calibrated=False)
-        source, predictor = prepare(self, images, covariates)
-        confidences = self._confidences(source, predictor, range(len(source)))
-        return np.where(np.isnan(confidences), np.int64(-1), deciding.decide(predictor.model, confidences))
+        if self.kind.is_outcome:
+            return self._decode(
+                images, covariates, lambda decoder, values: decoder.answers(values), calibrated=False
+            )
+        inputs, predictor = prepare(self, images, covariates)
+        confidences = self._confidences(inputs, predictor, range(len(inputs)))
+        return np.where(np.isnan(confidences), np.int64(-1), predictor.model.decide(confidences))
 
     def predict_maps(self, images: Tensor, terms: Any = None) -> Tensor:
         """``(B, terms, H, W)`` probabilities for a ``(B, 3, H, W)`` tensor, on that tensor's device.
@@ -356,17 +317,17 @@ class Annotator(BaseEstimator):
             if result.unfamiliar and known is None:
                 maps[i] = torch.nan
             found = (result if known is None else result.with_terms(known[i])).localizer
-            for column in found.earned:
+            for column in found.called:
                 maps[i, column] = torch.from_numpy(found.term_map(column, *found.picture_shape))
         return maps.to(images.device)
 
     def predict_interval(self, images: Any, coverage: float = 0.9, *, covariates: Any = None) -> np.ndarray:
         """``(images, 2)``: the lowest and the highest number or grade, with the truth between that often."""
-        return self._read(images, covariates, partial(_reading(self).intervals, coverage=coverage))
+        return self._decode(images, covariates, lambda decoder, values: decoder.intervals(values, coverage))
 
     def predict_survival(self, images: Any, times: Any, *, covariates: Any = None) -> np.ndarray:
         """``(images, len(times))``: the probability of no event by each time; NaN past the follow-up."""
-        return self._read(images, covariates, partial(_reading(self).survival, times=times))
+        return self._decode(images, covariates, lambda decoder, values: decoder.survival(values, times))
 
     def predict_sets(
         self, images: Any, coverage: float = 0.9, *, covariates: Any = None
@@ -376,19 +337,17 @@ class Annotator(BaseEstimator):
         For classes, a list holds the true one with probability ``coverage``. For terms, it holds that
         share of the true ones on average. This assumes that new images are drawn like the training images.
         """
-        self.sets_from(np.zeros((0, len(model_of(self).terms))), coverage)
-        source, predictor = prepare(self, images, covariates)
+        self.sets_from([], coverage)
+        inputs, predictor = prepare(self, images, covariates)
         predictor.ask_for(coverage)
-        return deciding.sets(
-            predictor.model, self._confidences(source, predictor, range(len(source))), coverage
-        )
+        return predictor.model.sets_from(self._confidences(inputs, predictor, range(len(inputs))), coverage)
 
     def score(self, images: Any, terms: Any, *, covariates: Any = None) -> float:
         """As a learner's ``score``, such as the accuracy or the C-index. The arguments are as in `fit`."""
-        source, predictor, labelled = prepare_labelled(self, images, terms, None, covariates)
-        confidences = self._confidences(source, predictor, labelled.positions)
+        inputs, predictor, labelled = prepare_labelled(self, images, terms, None, covariates)
+        confidences = self._confidences(inputs, predictor, labelled.positions)
         task = predictor.task
-        found = self.learner_.reading.chosen(confidences) if task.is_outcome else confidences
+        found = self.learner_.reading.chosen(confidences)
         return task.score(task.truth(labelled.labels, self.terms_), found)
 
     def annotate(
@@ -413,30 +372,24 @@ class Annotator(BaseEstimator):
         covariates: Any = None,
     ) -> Iterator[tuple[int, Annotation]]:
         """As `iter_annotate`, with each image's position, and for only the rising ``positions`` if given."""
-        source, predictor = prepare(self, images, covariates)
+        inputs, predictor = prepare(self, images, covariates)
         predictor.ask_for(None)
-        positions = range(len(source)) if positions is None else positions
-        return predictor.annotate(source, source.stream(positions, on_error or reraise, "annotating"))
+        positions = range(len(inputs)) if positions is None else positions
+        return predictor.annotate(inputs, inputs.stream(positions, on_error or reraise, "annotating"))
 
     def annotate_blocks(
         self, inputs: Any, blocks: Sequence[Sequence[int]], on_error: OnError | None
     ) -> Iterator[Iterator[tuple[int, Annotation]]]:
         """`enumerate_annotations` for each block of positions. None depends on the other blocks."""
-        source, predictor = prepare(self, inputs)
-        return (predictor.annotate(source, each) for each in source.read_blocks(blocks, on_error or reraise))
-
-    def annotate_batch(self, inputs: Source, batch: Batch) -> list[Annotation]:
-        """The annotations of bags that have already been read from ``inputs``."""
-        return [result for _, result in Predictor(model_of(self)).annotate(inputs, [batch])]
+        inputs, predictor = prepare(self, inputs)
+        return (predictor.annotate(inputs, each) for each in inputs.read_blocks(blocks, on_error or reraise))
 
     def to(self, device: Device) -> Self:
         """Move to another device."""
         resolved = resolve_device(device)
         self.device = device
         if hasattr(self, "learner_"):
-            if hasattr(self.learner_, "to"):
-                self.learner_.to(resolved)
-            for module in model_of(self).modules.values():
+            for module in self.weighted_parts.values():
                 module.to(resolved)
             if self.extractor_ is not None:
                 self.extractor_.place(resolved, self.batch_size)
@@ -448,7 +401,7 @@ class Annotator(BaseEstimator):
         That file can be shared. Beside it goes ``NAME.private``, which recognises the training inputs and
         patients for ``evaluate`` and ``suggest``, and should stay with the data.
         """
-        write_model(path, model_of(self))
+        write_model(path, self)
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, str]:
         """In a notebook, a fitted Annotator shows its stages and its terms."""
@@ -458,7 +411,7 @@ class Annotator(BaseEstimator):
         if self.extractor_ is not None:
             cut = self.extractor_.segmenter or self.tiling
             rows = {"regions": repr(cut), "features": ", ".join(self.extractor_.feature_names), **rows}
-        if model_of(self).kind.is_outcome:
+        if self.kind.is_outcome:
             rows[self.task_] = self.terms_[0]
         else:
             cuts = zip(self.terms_, self.thresholds_)
@@ -471,72 +424,60 @@ class Annotator(BaseEstimator):
         return {"text/plain": repr(self), "text/html": table}
 
 
-def model_of(annotator: Annotator) -> Model:
-    """The fitted parts of an Annotator."""
-    if not hasattr(annotator, "learner_"):
-        raise NotFittedError("this Annotator is not fitted yet: call fit first")
-    parts = {name: getattr(annotator, f"{name}_") for name in _FITTED}
-    return Model(**parts, **{name: getattr(annotator, name) for name in _SETTINGS})
-
-
-def prepare(annotator: Annotator, images: Any, covariates: Any = None) -> tuple[Source, Predictor]:
+def prepare(annotator: Annotator, images: Any, covariates: Any = None) -> tuple[Inputs, Predictor]:
     """`prepare_for` the Annotator's model."""
-    model = model_of(annotator)
+    annotator.check_fitted()
+    model = annotator
     check_count("bits", annotator.bits, optional=True)
-    if annotator.bits is not None and model.extractor is not None:
-        extractor = copy.copy(model.extractor)
+    if annotator.bits is not None and model.extractor_ is not None:
+        extractor = copy.copy(model.extractor_)
         extractor.scale = extractor.scale.told(annotator.bits)
-        model = model._replace(extractor=extractor)
+        model = copy.copy(model)
+        model.extractor_ = extractor
     return prepare_for(model, images, covariates, annotator.tiling, annotator.progress)
 
 
 def prepare_labelled(
     annotator: Annotator, images: Any, terms: Any, groups: Any = None, covariates: Any = None
-) -> tuple[Source, Predictor, Labelled]:
+) -> tuple[Inputs, Predictor, Labelled]:
     """As `prepare`, for the images that have labels. Named covariates are by default the labels' columns."""
-    model = model_of(annotator)
-    labels = _read_like(model, terms)
-    source = as_source(images)
-    labelled = source.pair(
-        labels_with_covariates(labels, covariates, model.covariates, model.covariate_width), groups
+    annotator.check_fitted()
+    labels = _read_like(annotator, terms)
+    inputs = as_inputs(images)
+    labelled = inputs.pair(
+        labels_with_covariates(labels, covariates, annotator.covariates_, annotator.learner_.n_covariates),
+        groups,
     )
-    return (*prepare(annotator, source, by_position(labelled, len(source))), labelled)
+    return (*prepare(annotator, inputs, by_position(labelled, len(inputs))), labelled)
 
 
 def _read_like(model: Model, terms: Any) -> Labels:
     """Labels for a fitted model. A table is read as its training table was."""
     if isinstance(terms, str | os.PathLike):
         terms = read_labels(terms, **model.reading_of_tables)
-    labels = as_labels(terms, model.task, model.reading_of_tables.get("grades"))
+    labels = as_labels(terms, model.task_, model.reading_of_tables.get("grades"))
     _check_column(model, labels)
     return labels
 
 
 def _check_column(model: Model, labels: Labels) -> None:
     """Refuse labels that were guessed from one column, while their table has the one that was learned."""
-    learned = set(map(header_key, model.label_columns))
+    learned = set(map(header_key, model.label_columns_))
     if learned and not labels.read_with and learned <= set(map(header_key, labels.columns)):
         raise InputError(
-            f"{labels.path}: the model learned the column {listing(model.label_columns)}, but these labels "
-            f"are from {listing(labels.label_columns)}; say which with --label-column (in Python, columns=)"
+            f"{labels.path}: the model learned the column {listing(model.label_columns_)}, but these labels "
+            f"are from {listing(labels.label_columns)}; say which with `columns`"
         )
-
-
-def _reading(annotator: Annotator) -> Reading:
-    learner = model_of(annotator).learner
-    if not isinstance(learner, Learner):
-        raise InputError(f"{type(learner).__name__} is no torchmil learner, so it has no outcome")
-    return learner.reading
 
 
 def load(
     path: PathLike,
     device: Device = "auto",
     *,
-    segmenter: Any = None,
+    segmenter: nn.Module | None = None,
     features: Any = None,
-    learner: Any = None,
-) -> Any:
+    learner: Learner | None = None,
+) -> Annotator | Learner:
     """The `Annotator` or the learner that ``save`` wrote. Nothing is unpickled or downloaded.
 
     Args:

@@ -1,6 +1,6 @@
 """The training regions that EBMIL chose as prototypes, pictured while the images are still at hand."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -8,7 +8,8 @@ from PIL import Image
 from torchmil.bags.layouts import RegionMap
 from torchmil.errors import reraise
 from torchmil.io.images.pixels import encode
-from torchmil.sources import Source
+from torchmil.learners.core.base import Learner
+from torchmil.sources import Inputs
 
 _PER_TERM = 6
 _SIDE = 112
@@ -26,7 +27,7 @@ class Exemplar(NamedTuple):
     picture: bytes | None  # a JPEG thumbnail with all but the region faded
 
 
-def find_exemplars(learner: Any, source: Source, positions: list[int]) -> list[Exemplar]:
+def find_exemplars(learner: Learner, inputs: Inputs, positions: list[int]) -> list[Exemplar]:
     """Empty unless the learner, or a member of it, can ``explain`` itself."""
     explaining = [
         model for model in (learner, *getattr(learner, "members_", ())) if hasattr(model, "explain")
@@ -39,22 +40,22 @@ def find_exemplars(learner: Any, source: Source, positions: list[int]) -> list[E
         for prototype in [prototype for prototype in prototypes if prototype.kind == kind][:count]
     ]
     pictures = {}
-    if source.has_pixels and source.has_regions:
+    if inputs.has_pixels and inputs.has_regions:
         wanted = {(position, p.instance) for _, p, position in chosen if position is not None}
-        for batch in source.read(sorted({position for position, _ in wanted}), reraise):
+        for batch in inputs.read(sorted({position for position, _ in wanted}), reraise):
             for position, (layout, picture, *_) in zip(batch.positions, batch.views):
                 assert isinstance(layout, RegionMap) and picture is not None
                 for region in (region for owner, region in wanted if owner == position):
                     inside = layout.ids.numpy() == region
                     pictures[position, region] = _spotlight(np.asarray(picture.open()), inside)
-    named = source.parts is source  # a patient's name is an id, which stays out of the model file
+    named = inputs.parts is inputs  # a patient's name is an id, which stays out of the model file
     return [
         Exemplar(
             term,
             p.source,
             p.kind,
             p.weight,
-            source.names[position] if named and position is not None else None,
+            inputs.names[position] if named and position is not None else None,
             p.instance,
             pictures.get((position, p.instance)),  # type: ignore[arg-type]
         )

@@ -1,6 +1,5 @@
 """From labelled bags to a model. `Annotator.fit` and each fold of ``compare`` come through here."""
 
-import inspect
 import re
 from dataclasses import replace
 from itertools import compress
@@ -10,12 +9,11 @@ import numpy as np
 import torch
 from sklearn.base import clone
 
+from torchmil.annotator.known_instances import fit_known_instances
 from torchmil.annotator.known_patients import KnownPatients
 from torchmil.annotator.model import Model
 from torchmil.bags import Bags
 from torchmil.bags.disk import DiskBags
-from torchmil.decisions.folds import encode_groups
-from torchmil.decisions.known_instances import fit_known_instances
 from torchmil.errors import InputError, listing, reraise
 from torchmil.extraction import Extractor
 from torchmil.io.labels import Labels
@@ -25,9 +23,9 @@ from torchmil.io.tables import header_key
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.weighting import as_sample_weights
 from torchmil.learners.ensemble import Ensemble
-from torchmil.localization.region_model import fit_region_model, learner_factor
 from torchmil.runtime.arrays import to_numpy
-from torchmil.sources import Labelled, Source
+from torchmil.runtime.folds import encode_groups
+from torchmil.sources import Inputs, Labelled
 from torchmil.tasks import Outcome, Task, task_of_labels
 
 _MOST_GRADES = 6  # more whole numbers than this look like measurements
@@ -58,8 +56,8 @@ def _check_for_measurements(labels: Labels) -> None:
             continue
         raise InputError(
             f"{labels.path}: the column {header!r} holds {len(numbers)} different numbers, such as "
-            f"{listing(numbers, 3)}, and each would become a class of its own; give --task regression for "
-            "measurements or --task ordinal for grades, or confirm with --task classes or --task terms"
+            f"{listing(numbers, 3)}, and each would become a class of its own; give `task='regression'` for "
+            "measurements or `task='ordinal'` for grades, or confirm with `task='classes'` or `task='terms'`"
         )
 
 
@@ -67,41 +65,31 @@ def _median_count(labels: Labels, terms: list[str]) -> float:
     return float(np.median((labels.matrix_for(terms) == 1).sum(0))) if terms else 0.0
 
 
-def new_learner(learner: Any, seed: int, device: torch.device) -> Any:
+def new_learner(learner: Learner | None, seed: int, device: torch.device) -> Learner:
     """An unfitted copy of the learner, or the default one."""
-    fresh = Ensemble(seed=seed) if learner is None else clone(learner, safe=False)
-    if isinstance(fresh, type) or not hasattr(fresh, "predict_proba"):
-        raise InputError(f"learner must be a learner such as GPMIL(), got {learner!r}")
-    if isinstance(fresh, Learner):
-        fresh.device = fresh.device or str(device)
+    if not isinstance(learner, Learner | None):
+        raise InputError(
+            f"learner must be a learner such as GPMIL(), or your network in a NetworkLearner; got {learner!r}"
+        )
+    fresh = Ensemble(seed=seed) if learner is None else clone(learner)
+    fresh.device = fresh.device or str(device)
     return fresh
 
 
-def check_able(learner: Any, task: Task, labels: Labels) -> None:
-    """Refuse a task or covariates that the learner cannot take, before the long work."""
-    if isinstance(learner, Learner):
-        learner.check_task(task)
-    elif task.is_outcome or labels.covariates is not None:
-        what = task.name if task.is_outcome else "covariates"
-        raise InputError(f"{type(learner).__name__} is no torchmil learner, so it cannot take {what}")
-
-
-def weights_by_image(learner: Any, labels: Labels, sample_weight: Any) -> dict[str, float]:
+def weights_by_image(learner: Learner, labels: Labels, sample_weight: Any) -> dict[str, float]:
     """Checked weights by the labels' names for their images. Empty if none were given."""
     if sample_weight is None:
         return {}
-    if isinstance(learner, Learner):
-        learner.check_training(sample_weight=True)
+    learner.check_training(sample_weight=True)
     return dict(zip(labels.images, as_sample_weights(sample_weight, len(labels)).tolist()))
 
 
-def check_training(learner: Any, training: dict[str, Any]) -> None:
+def check_training(learner: Learner, training: dict[str, Any]) -> None:
     """Refuse options for the learner's ``fit`` that it would not act on, before the long work."""
     options = ("validation", "callback", "checkpoint", "distributed")
     if unknown := set(training) - {*options, "patience"}:
         raise TypeError(f"fit() got unexpected keyword arguments: {listing(sorted(unknown))}")
-    if isinstance(learner, Learner):
-        learner.check_training(**{name: bool(training.get(name)) for name in options})
+    learner.check_training(**{name: bool(training.get(name)) for name in options})
     validation = training.get("validation")
     is_pair = isinstance(validation, tuple | list) and len(validation) == 2
     if not (is_pair or isinstance(validation, float | None)):
@@ -109,22 +97,22 @@ def check_training(learner: Any, training: dict[str, Any]) -> None:
 
 
 def gather_validation(
-    source: Source, labelled: Labelled, training: Labels, patients: KnownPatients | None
+    inputs: Inputs, labelled: Labelled, training: Labels, patients: KnownPatients | None
 ) -> tuple[Bags | DiskBags, np.ndarray | Labels]:
     """The validation inputs and their labels, as a learner takes them."""
     shared, whose = (0, "") if patients is None else patients.among(labelled)
     if shared:
         raise InputError(
-            f"{shared} of the {len(labelled.labels)} validation {source.unit}s come from {whose}, which "
-            "would flatter the model; give --validation other patients, or a share such as 0.2"
+            f"{shared} of the {len(labelled.labels)} validation {inputs.unit}s come from {whose}, which "
+            "would flatter the model; give `validation` other patients, or a share such as 0.2"
         )
     matrix = _by_position(labelled.labels) if training.task else labelled.labels.matrix_for(training.terms)
     if isinstance(matrix, np.ndarray) and not (matrix == 1).any():
         raise InputError(f"validation: none of its images has any of the terms {listing(training.terms)}")
-    return source.gather(labelled.positions, reraise).bags, matrix
+    return inputs.gather(labelled.positions, reraise).bags, matrix
 
 
-def takes_vote(learner: Any, labels: Labels, sample_weight: Any) -> bool:
+def takes_vote(learner: Learner, labels: Labels, sample_weight: Any) -> bool:
     """Whether the map may join the learner: the default one, on terms or classes alone."""
     if not isinstance(learner, Ensemble) or learner.held_out_confidences is None:
         return False
@@ -135,11 +123,9 @@ def takes_vote(learner: Any, labels: Labels, sample_weight: Any) -> bool:
 
 def in_terms_of(model: Model, labels: Labels) -> Labels:
     """The labels with the model's terms as their columns."""
-    if model.kind.is_outcome:
-        raise InputError(f"masks show where terms are, and cannot be learned for {model.task}")
-    if foreign := set(map(term_key, labels.terms)) - set(map(term_key, model.terms)):
+    if foreign := set(map(term_key, labels.terms)) - set(map(term_key, model.terms_)):
         raise InputError(f"the model does not know {listing(sorted(foreign))}; new terms need a new fit")
-    return replace(labels, terms=model.terms, matrix=labels.matrix_for(model.terms))
+    return replace(labels, terms=model.terms_, matrix=labels.matrix_for(model.terms_))
 
 
 def known_terms(names: list[str], terms: Any, count: int) -> list[list[str]]:
@@ -158,7 +144,7 @@ def _by_position(labels: Labels) -> Labels:
 
 
 def fit_model(
-    learner: Any,
+    learner: Learner,
     bags: Bags | DiskBags,
     labels: Labels,
     groups: np.ndarray | None,
@@ -168,33 +154,15 @@ def fit_model(
     **training: Any,
 ) -> Model:
     """Fit the learner, and learn which bags are familiar. The masks are left to `MaskFit`."""
-    check_able(learner, task, labels)
     numbers = encode_groups(groups, len(labels))
-    given: dict[str, Any] = {"groups": numbers, "covariates": labels.covariates}
-    options = training | {name: value for name, value in given.items() if value is not None}
-    if isinstance(learner, Learner):
-        if "task" in inspect.signature(learner.fit).parameters:
-            options["task"] = task.name
-        learner.fit(
-            bags, _by_position(labels) if labels.task else labels.matrix, terms=labels.terms, **options
-        )
-    else:
-        learner.fit(bags.read_bags(slice(None)), labels.matrix, **options)
-    marks = np.zeros_like(labels.matrix) if task.is_outcome else labels.matrix
-    regions = fit_region_model(learner, bags, marks, numbers, seed)
-    known = None
-    if regions is None and isinstance(learner, Learner):
-        known = fit_known_instances(
-            bags, learner.centre_.float(), learner_factor(learner, bags), numbers, seed
-        )
-    return Model(
-        learner,
-        task.names(labels.terms),
-        extractor,
-        seed=seed,
-        task=task.name,
-        region_model=regions,
-        known_instances=known,
-        read_with=labels.read_with or None,
-        label_columns=labels.label_columns,
+    y = _by_position(labels) if labels.task else labels.matrix
+    learner.fit(
+        bags, y, groups=numbers, terms=labels.terms, task=task.name, covariates=labels.covariates, **training
     )
+    model = Model.of_learner(learner)
+    model.seed = seed
+    model.extractor_ = extractor
+    model.known_instances_ = fit_known_instances(learner, bags, task.marks(labels.matrix), numbers, seed)
+    model.read_with_ = labels.read_with or None
+    model.label_columns_ = labels.label_columns
+    return model

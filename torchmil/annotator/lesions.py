@@ -20,10 +20,10 @@ def lesion_column(lesion: str | None, task: str, terms: list[str]) -> int | None
     if lesion is None:
         return None
     if not TASKS[task].exclusive:
-        raise InputError("--lesion is for classes; a slide gets a term from its most confident fields anyway")
+        raise InputError("`lesion` is for classes; a slide gets a term from its most confident fields anyway")
     keys = list(map(term_key, terms))
     if term_key(str(lesion)) not in keys:
-        raise InputError(f"--lesion must be one of the classes {listing(terms)}, got {lesion!r}")
+        raise InputError(f"`lesion` must be one of the classes {listing(terms)}, got {lesion!r}")
     return keys.index(term_key(str(lesion)))
 
 
@@ -59,6 +59,6 @@ def deciding_column(name: object, terms: list[str], shown: np.ndarray, lesion: i
     if len(columns) > 1:
         raise InputError(
             f"{name}: has areas of each of {listing(terms[i] for i in columns)}; say which class decides "
-            f"for a slide that has it, as in --lesion {terms[columns[-1]]!r} (in Python, lesion=)"
+            f"for a slide that has it, as in `lesion={terms[columns[-1]]!r}`"
         )
     return columns[0] if columns else None

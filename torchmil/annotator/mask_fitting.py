@@ -14,16 +14,16 @@ from torchmil.annotator.model import Model
 from torchmil.annotator.outlined import Outlined
 from torchmil.annotator.voting import Vote
 from torchmil.bags.layouts import Tiles
-from torchmil.decisions.folds import assign_folds, encode_groups
 from torchmil.errors import InputError, check_count, reraise
 from torchmil.extraction import Batch, View
 from torchmil.learners.core.base import Learner
 from torchmil.localization.cases import Case, make_case, thinned
 from torchmil.localization.head import FOLDS
 from torchmil.localization.mask_model import any_finding
-from torchmil.localization.mask_training import Fitted, Training, fit_mask_model
+from torchmil.localization.mask_training import Fitted, MaskTraining, fit_mask_model
 from torchmil.runtime import MIB, upload
-from torchmil.sources import Labelled, Source
+from torchmil.runtime.folds import assign_folds, encode_groups
+from torchmil.sources import Inputs, Labelled
 
 _MOST_IMAGES = 1500
 _MOST_SLIDES = 160
@@ -38,16 +38,15 @@ class MaskFit:
     """One fit's masks. Make it before the bags are gathered, and call `fit` once the learner is fitted.
 
     Args:
-        source: ready to be read. From now on, what it extracts is shown to this object too.
+        inputs: ready to be read. From now on, what it extracts is shown to this object too.
         masks, table: a folder of outlines for some inputs, and the table of their values; or None.
-        steps: of the head's second round, or None to suit the data.
+        steps: in which the head learns to draw, or None to suit the data.
     """
 
     def __init__(
         self,
-        source: Source,
+        inputs: Inputs,
         labelled: Labelled,
-        learner: Any,
         masks: Any,
         table: Any,
         steps: int | None,
@@ -55,22 +54,20 @@ class MaskFit:
     ) -> None:
         check_count("mask_steps", steps, 0, optional=True)
         if table is not None and masks is None:
-            raise InputError("--masks and --mask-values go together")
-        if masks is not None and not isinstance(learner, Learner):
-            raise InputError(f"masks are learned with torchmil's learners, not with {type(learner).__name__}")
+            raise InputError("`masks` and `mask_values` go together")
         outcome = labelled.labels.task
         if outcome and (masks is not None or steps):
-            raise InputError(f"--masks and --mask-steps teach where terms are, and do not apply to {outcome}")
-        self.source = source
+            raise InputError(f"`masks` and `mask_steps` teach where terms are, and do not apply to {outcome}")
+        self.inputs = inputs
         self.labelled = labelled
         self.steps = steps
         self.rng = np.random.default_rng(seed)
         self.rows = dict(zip(labelled.positions, labelled.labels.matrix))
-        self.labels = _labels_of_files(source, self.rows)
+        self.labels = _labels_of_files(inputs, self.rows)
         self.outlined = None
         if masks is not None:
-            self.outlined = Outlined(masks, table, source.parts, self.labels, labelled.labels.terms)
-        has_masks = isinstance(learner, Learner) and source.has_places() and not outcome
+            self.outlined = Outlined(masks, table, inputs.parts, self.labels, labelled.labels.terms)
+        has_masks = inputs.has_places() and not outcome
         self.order = self._choose() if has_masks else {}
         self.kept: list[Batch] = []
         groups = encode_groups(labelled.groups, len(labelled.labels))
@@ -80,9 +77,9 @@ class MaskFit:
             else assign_folds(labelled.labels.matrix, groups, FOLDS, seed)
         )
         self.folds = {
-            i: fold for each, fold in zip(self.rows, folds.tolist()) for i in source.part_positions(each)
+            i: fold for each, fold in zip(self.rows, folds.tolist()) for i in inputs.part_positions(each)
         }
-        source.parts.watch = self._keep
+        inputs.parts.watch = self._keep
 
     def _choose(self) -> dict[int, int]:
         """The chosen files and their ranks: those with outlines, and then each mix of terms in turn."""
@@ -94,8 +91,8 @@ class MaskFit:
             mix = self.rows[position].tobytes()
             turns[position] = counts[mix]
             counts[mix] += 1
-        files = [i for each in sorted(turns, key=turns.__getitem__) for i in self.source.part_positions(each)]
-        most = _MOST_IMAGES if self.source.parts.has_regions else _MOST_SLIDES
+        files = [i for each in sorted(turns, key=turns.__getitem__) for i in self.inputs.part_positions(each)]
+        most = _MOST_IMAGES if self.inputs.parts.has_regions else _MOST_SLIDES
         chosen = dict.fromkeys(outlined + files[:most])
         return {position: rank for rank, position in enumerate(chosen)}
 
@@ -114,52 +111,51 @@ class MaskFit:
             return view._replace(cells=None)
         return View(view.layout) if rank * size > _MAP_BYTES else view
 
-    def fit(self, model: Model, positions: list[int], votes: bool = False) -> Model:
-        """The model with its masks, if its bags have places. If it ``votes``, the map may join the learner.
+    def fit(self, model: Model, positions: list[int], votes: bool = False) -> None:
+        """Give the model its masks, if its bags have places. If it ``votes``, the map may join the learner.
 
         ``positions`` are those of the inputs that could be read.
         """
-        self.source.parts.watch = None
-        readable = {i for position in positions for i in self.source.part_positions(position)}
-        cases = dict(self._cases(model.learner, sorted(readable & set(self.order))))
+        self.inputs.parts.watch = None
+        readable = {i for position in positions for i in self.inputs.part_positions(position)}
+        cases = dict(self._cases(model.learner_, sorted(readable & set(self.order))))
         if not cases:
-            return model
+            return
         for position in positions:
-            files = [cases[i] for i in self.source.part_positions(position) if i in cases]
+            files = [cases[i] for i in self.inputs.part_positions(position) if i in cases]
             _require_somewhere(files, self.rows[position])
-        features = None if model.extractor is None else model.extractor.features
-        training = Training(
-            model.learner,
-            model.terms,
-            model.region_model,
+        features = None if model.extractor_ is None else model.extractor_.features
+        training = MaskTraining(
+            model.learner_,
+            model.terms_,
+            model.known_regions,
             len(getattr(features, "networks", [features])) > 0,
             np.array([self.folds[i] for i in cases]),
             self.steps,
             model.seed,
-            self.source.progress,
+            self.inputs.progress,
         )
         fitted = fit_mask_model(list(cases.values()), training)
-        vote = model.vote
-        if model.mask_model is None:
-            vote, held_out = self._held_out(model, fitted, list(cases), positions, votes)
+        if model.mask_model_ is None:
+            model.vote_, held_out = self._held_out(model, fitted, list(cases), positions, votes)
             least = 0.0 if held_out is None else _least_confidence(*held_out, fitted.model.settings.healthy)
         else:  # the confidences have not changed
-            least = model.mask_model.settings.least_confidence
+            least = model.mask_model_.settings.least_confidence
         fitted.model.settings = replace(fitted.model.settings, least_confidence=least)
-        return model._replace(mask_model=fitted.model, vote=vote)
+        model.mask_model_ = fitted.model
 
     def _held_out(
         self, model: Model, fitted: Fitted, cases: list[int], positions: list[int], votes: bool
     ) -> tuple[Vote | None, tuple[Tensor, Tensor] | None]:
         """The vote if it helps, and the model's held-out confidences and the labels of a random sample."""
-        confidences = model.learner.held_out_confidences
+        confidences = model.learner_.held_out_confidences
         if confidences is None or len(confidences) != len(positions):
             return None, None
         _, labels, groups = self.labelled.only(positions)
         rows = np.sort(self.rng.permutation(np.flatnonzero(~np.isnan(labels.matrix).all(1)))[:_MOST_IMAGES])
         y = upload(model.kind.encode(labels.matrix)[rows], confidences.device).float()
         confidences = confidences[upload(rows, confidences.device)]
-        if votes and self.source.has_pictures() and fitted.voter and fitted.model.projection:
+        if votes and self.inputs.has_pictures() and fitted.voter and fitted.model.projection:
             vote = Vote(fitted.model.settings, deepcopy(fitted.model.projection), fitted.voter)
             known = {cases[i]: each for i, each in (fitted.votes or {}).items()}
             found = self._votes(vote, known, [positions[row] for row in rows])
@@ -170,7 +166,7 @@ class MaskFit:
 
     def _votes(self, vote: Vote, known: dict[int, Tensor], sample: list[int]) -> Tensor:
         """Each image's votes, by the network that has not seen its fold. Some may be read again."""
-        for batch in self.source.read(sorted(set(sample) - set(known)), reraise):
+        for batch in self.inputs.read(sorted(set(sample) - set(known)), reraise):
             for position, view in zip(batch.positions, batch.views):
                 known[position] = vote.of_image(view.with_picture())[self.folds[position]]
         return torch.stack([known[position] for position in sample])
@@ -178,7 +174,7 @@ class MaskFit:
     def _cases(self, learner: Learner, positions: list[int]) -> Iterator[tuple[int, Case]]:
         wanted = set(positions)
         # Bags that came from files were not extracted, and are read again.
-        batches = self.kept if self.source.has_pixels else self.source.parts.read(positions, reraise)
+        batches = self.kept if self.inputs.has_pixels else self.inputs.parts.read(positions, reraise)
         for batch in batches:
             scores = batch.bags.split(learner.score_instances_by_term(batch.bags))
             for row, (position, view) in enumerate(zip(batch.positions, batch.views)):
@@ -192,7 +188,7 @@ class MaskFit:
                 if drawn and isinstance(view.layout, Tiles):
                     drawn = drawn.on(view.layout.geometry)
                 if position in wanted and placed:
-                    view = view if self.source.has_pixels else self._light(view, self.order[position])
+                    view = view if self.inputs.has_pixels else self._light(view, self.order[position])
                     case = make_case(
                         batch.bags[row : row + 1], view, scores[row], self.labels[position], drawn
                     )
@@ -205,11 +201,11 @@ def _least_confidence(confidences: Tensor, y: Tensor, healthy: int | None) -> fl
     return float(without.quantile(_CLEAN).clamp_max(_SURE)) if len(without) >= _FEWEST_CLEAN else 0.0
 
 
-def _labels_of_files(source: Source, rows: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+def _labels_of_files(inputs: Inputs, rows: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
     """Each file's row of labels. Which of a patient's several files shows a term is unknown."""
     labels: dict[int, np.ndarray] = {}
     for position, row in rows.items():
-        files = source.part_positions(position)
+        files = inputs.part_positions(position)
         labels |= dict.fromkeys(files, row if len(files) == 1 else np.where(row == 0, row, np.nan))
     return labels
 

@@ -1,179 +1,186 @@
-"""What a fitted Annotator is made of, and its model file."""
+"""What a fitted Annotator is made of, and how it gets from confidences to answers."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import Any, Self
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import ArrayLike
+from sklearn.exceptions import NotFittedError
 
 from torchmil.annotator.covariates import Covariate
-from torchmil.annotator.earlier_masks import ConvolutionalMasks, masks_of_format_2
 from torchmil.annotator.exemplars import Exemplar
+from torchmil.annotator.known_instances import KnownInstances
 from torchmil.annotator.known_patients import KnownPatients
 from torchmil.annotator.voting import Vote
-from torchmil.decisions.known_instances import KnownInstances
-from torchmil.errors import InputError, one_line
-from torchmil.extraction import Extractor, files
-from torchmil.io.atomic import PathLike
-from torchmil.io.model_files import Record, read_model_file, write_model_file
-from torchmil.learners import LEARNERS
-from torchmil.learners.core.files import restore_learner, warn_of_training_data
-from torchmil.localization.mask_model import MaskModel, MaskSettings
-from torchmil.localization.region_model import RegionModel
-from torchmil.runtime import is_out_of_memory
-from torchmil.tasks import TASKS, Classes, Task
+from torchmil.errors import InputError, check_count
+from torchmil.extraction import Extractor
+from torchmil.identity import Origin
+from torchmil.learners.core.base import Learner
+from torchmil.localization.mask_model import MaskModel
+from torchmil.measures.weighted import is_called
+from torchmil.runtime.arrays import to_numpy
+from torchmil.tasks import Classes, Task, Terms, task_named
+from torchmil.tasks.conformal import conformal_cut, sensitive_thresholds
 
-# Format 1 has only the first.
-_SETTINGS = (
-    *("seed", "task", "top_k", "by_threshold", "origin", "lesion", "sensitivity"),
-    *("read_with", "label_columns"),
+_HELD_OUT = (
+    "held-out scores, which this model lacks. "
+    "Fit it again with the default learner, or with Ensemble([your learner])"
 )
 
 
-class Model(NamedTuple):
-    """The fitted parts of an Annotator. One without an extractor takes bags, and no images."""
+class Model:
+    """The fitted side of an `Annotator`, whose docstring describes these attributes.
 
-    learner: Any
-    terms: list[str]
-    extractor: Extractor | None = None
-    exemplars: Sequence[Exemplar] = ()
+    One without an extractor takes bags, and no images.
+    """
+
+    learner_: Learner
+    terms_: list[str]
+    task_: str
+    extractor_: Extractor | None = None
+    origin_: Origin | None = None
+    known_instances_: KnownInstances | None = None
+    mask_model_: MaskModel | None = None  # without one, masks follow the learner's scores
+    vote_: Vote | None = None
+    exemplars_: Sequence[Exemplar] = ()
+    patients_: KnownPatients | None = None
+    covariates_: Sequence[Covariate] = ()
+    by_threshold_: bool = False
+    read_with_: dict[str, Any] | None = None  # as in `Labels`
+    label_columns_: Sequence[str] = ()  # the same
+    # The settings that hold after a fit too.
     seed: int = 0
-    task: str = "terms"
     top_k: int | None = None
-    by_threshold: bool = False  # whether the user has assigned thresholds
-    origin: dict[str, Any] | None = None  # how its training bags were made
-    region_model: RegionModel | None = None
-    patients: KnownPatients | None = None
-    mask_model: MaskModel | None = None  # without one, masks follow the learner's scores
-    known_instances: KnownInstances | None = None  # for bags whose instances are no regions
-    lesion: str | None = None
     sensitivity: float | None = None
-    covariates: Sequence[Covariate] = ()  # if they came as named columns
-    read_with: dict[str, Any] | None = None  # as in `Labels`
-    label_columns: Sequence[str] = ()  # the same
-    vote: Vote | None = None  # the map's, if it adds to the learner
+    lesion: str | None = None
 
-    @classmethod
-    def of_learner(cls, learner: Any) -> "Model":
-        """The model of a learner that was fitted on its own."""
-        task = learner.task
-        terms = learner.terms_ if task.classes is None or task.is_outcome else list(map(str, task.classes))
-        return cls(learner, terms, task=Classes.name if task.exclusive else task.name)
+    @staticmethod
+    def of_learner(learner: Learner) -> "Model":
+        """The model that consists of a fitted learner alone."""
+        model = Model()
+        model.learner_ = learner
+        model.terms_ = learner.task.column_names(learner.terms_)
+        model.task_ = Classes.name if learner.task.exclusive else learner.task.name
+        model.exemplars_ = []
+        model.covariates_ = []
+        return model
+
+    def without_vote(self) -> Self:
+        """A copy whose confidences are its learner's, for inputs that have no pixels."""
+        model = copy.copy(self)
+        model.vote_ = None
+        return model
+
+    def check_fitted(self) -> None:
+        if not hasattr(self, "learner_"):
+            raise NotFittedError("this Annotator is not fitted yet: call fit first")
 
     @property
     def kind(self) -> Task:
-        """The task. That of an outcome is the learner's own, which knows the grades."""
-        task = TASKS[self.task]()
-        return self.learner.task if task.is_outcome else task
+        """The task that `task_` names."""
+        self.check_fitted()
+        return task_named(self.task_, self.learner_.task.grades)
 
     @property
-    def decider(self) -> Any:
-        """The part that gives the confidences, and so has their thresholds and their held-out scores."""
-        return self.learner if self.vote is None else self.vote
+    def known_regions(self) -> KnownInstances | None:
+        """The `known_instances_`, if those are regions."""
+        known = self.known_instances_
+        return known if known is not None and known.of_regions else None
 
     @property
     def reading_of_tables(self) -> dict[str, Any]:
         """The arguments with which `read_labels` reads a table as it read the training table."""
-        task = self.kind
-        grades = {"grades": task.classes.tolist()} if task.is_outcome and task.classes is not None else {}
-        return {"task": self.task, **(self.read_with or {}), **grades}
+        grades = {} if self.kind.grades is None else {"grades": self.kind.grades}
+        return {"task": self.task_, **(self.read_with_ or {}), **grades}
 
     @property
-    def covariate_width(self) -> int:
-        """How many numbers its covariates make."""
-        return getattr(self.learner, "n_covariates", 0)
-
-    @property
-    def modules(self) -> dict[str, torch.nn.Module]:
-        """The parts that have weights, beside the learner and the extractor, by their prefixes in a file."""
+    def weighted_parts(self) -> dict[str, torch.nn.Module]:
+        """The parts that have weights, by their prefixes in a file."""
         parts = {
-            "regions.": self.region_model,
-            "masks.": self.mask_model,
-            "known.": self.known_instances,
-            "vote.": self.vote,
+            "learner.": self.learner_,
+            "extractor.": self.extractor_,
+            "known.": self.known_instances_,
+            "masks.": self.mask_model_,
+            "vote.": self.vote_,
         }
         return {prefix: part for prefix, part in parts.items() if part is not None}
 
+    @property
+    def _decider(self) -> Learner | Vote:
+        """The part that gives the confidences, and so has their thresholds and their held-out scores."""
+        self.check_fitted()
+        return self.learner_ if self.vote_ is None else self.vote_
 
-def write_model(path: PathLike, model: Model) -> None:
-    if not isinstance(model.learner, torch.nn.Module):
-        raise InputError(f"{type(model.learner).__name__} is not a torch module, so it cannot be saved")
-    tensors = dict(model.learner.state_dict(prefix="learner."))
-    if model.extractor is not None:
-        tensors |= model.extractor.state_dict(prefix="extractor.")
-    for prefix, module in model.modules.items():
-        tensors |= module.state_dict(prefix=prefix)
-    if model.patients is not None:
-        tensors["patients"] = torch.from_numpy(model.patients.digests)
-    for i, exemplar in enumerate(model.exemplars):
-        if exemplar.picture:
-            tensors[f"exemplar.{i}"] = torch.frombuffer(bytearray(exemplar.picture), dtype=torch.uint8)
-    record = {
-        "terms": model.terms,
-        **{name: getattr(model, name) for name in _SETTINGS},
-        "learner": LEARNERS.describe(model.learner),
-        "extractor": model.extractor and files.describe(model.extractor),
-        "exemplars": [exemplar._replace(picture=None)._asdict() for exemplar in model.exemplars],
-        "masks": getattr(model.mask_model, "stored", model.mask_model and asdict(model.mask_model.settings)),
-        "vote": model.vote and asdict(model.vote.settings),
-        "covariates": [list(each) for each in model.covariates],
-        "patient_columns": model.patients and model.patients.columns,
-    }
-    write_model_file(path, "annotator", record, tensors)
-    warn_of_training_data(path, model.learner)
+    @property
+    def rule(self) -> str:
+        """How an input gets its terms: as the "top-k", or by one of the tasks' rules."""
+        if self.top_k is not None:
+            return "top-k"
+        return Terms.rule if self.by_threshold_ or self.sensitivity is not None else self.kind.rule
 
+    @property
+    def thresholds_(self) -> np.ndarray:
+        if self.sensitivity is not None:
+            return self._thresholds_for(self.sensitivity)
+        return np.resize(to_numpy(self._decider.thresholds_).astype(np.float32), len(self.terms_))
 
-def read_model(path: PathLike, segmenter: Any, features: Any, learner: Any) -> Any:
-    """A `Model`, or a learner that was saved on its own. The arguments stand in for a user's own stages."""
-    record, tensors = read_model_file(path)
-    try:
-        if record["kind"] == "learner":
-            return restore_learner(record["learner"], tensors, learner)
-        return _model(record, tensors, segmenter, features, learner)
-    except InputError as error:
-        raise type(error)(f"{path}: {error}") from error
-    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            raise
-        raise InputError(
-            f"{path}: the contents do not fit the model that they describe: {one_line(error)}"
-        ) from error
+    @thresholds_.setter
+    def thresholds_(self, values: ArrayLike) -> None:
+        self.kind.require_terms("a threshold")
+        count = len(self.terms_)
+        given = np.asarray(values, dtype=np.float32)
+        if given.shape not in ((), (count,)) or not ((given >= 0) & (given <= 1)).all():
+            raise InputError(f"thresholds must be one number in 0..1, or {count} of them; got {values!r}")
+        for part in (self.learner_, self._decider):
+            part.thresholds_ = torch.tensor(np.resize(given, count), device=part.thresholds_.device)
+        self.by_threshold_ = True
+        self.sensitivity = None
 
+    def _thresholds_for(self, sensitivity: float) -> np.ndarray:
+        self.kind.require_terms("`sensitivity`")
+        if self.top_k is not None:
+            raise InputError("`sensitivity` and `top_k` each choose the terms; give only one of them")
+        decider = self._decider
+        if not hasattr(decider, "conformal_columns_"):
+            raise InputError(f"`sensitivity` needs {_HELD_OUT}")
+        scores = np.stack([to_numpy(decider.conformal_)[:, 0], to_numpy(decider.conformal_shares_)], 1)
+        columns = to_numpy(decider.conformal_columns_)
+        positives = {term: scores[columns == column] for column, term in enumerate(self.terms_)}
+        return sensitive_thresholds(positives, sensitivity)
 
-def _within(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+    def decide(self, confidences: ArrayLike) -> np.ndarray:
+        """Which terms the confidences earn: the ``top_k``, the best class, or those over their thresholds.
 
+        They are ``(B, T)`` booleans. An input with no call gets none.
+        """
+        check_count("top_k", self.top_k, optional=True)
+        task = self.kind
+        thresholds = torch.from_numpy(self.thresholds_)
+        given = np.array(confidences, dtype=np.float32)
+        scores = torch.from_numpy(given).nan_to_num()
+        if self.top_k is not None:
+            chosen = task.best(scores, self.learner_.frequencies_of_terms_.cpu(), self.top_k)
+        else:
+            chosen = (Terms() if self.rule == Terms.rule else task).decide(scores, thresholds)
+        return chosen.numpy() & ~np.isnan(given)
 
-def _mask_model(record: Record, state: dict[str, Tensor], regions: dict[str, Tensor]) -> MaskModel | None:
-    settings = record.get("masks")
-    if not settings:
-        return masks_of_format_2(regions, len(record["terms"])) if "head" in regions else None
-    if "width" in settings:
-        return ConvolutionalMasks(settings, state)
-    return MaskModel.restore(MaskSettings(**settings), state)
+    def sets_from(self, confidences: ArrayLike, coverage: float) -> list[list[str] | None]:
+        """`predict_sets`, for ``(images, terms)`` confidences that you already have."""
+        self.kind.require_terms("a set")
+        if not hasattr(self._decider, "conformal_"):
+            raise InputError(f"sets need {_HELD_OUT}")
+        scores = np.asarray(confidences, dtype=np.float32).reshape(-1, len(self.terms_))
+        chosen = self.kind.sets(scores, conformal_cut(to_numpy(self._decider.conformal_), coverage))
+        sets = zip(self.ranked(scores, chosen), is_called(scores))
+        return [terms if called else None for terms, called in sets]
 
+    def verdicts(self, confidences: np.ndarray, coverage: float | None = None) -> np.ndarray:
+        """What the measures take as ``predicted``: the terms; or the grades, intervals or risk groups."""
+        return self.learner_.reading.verdicts(confidences, self.decide(confidences), coverage)
 
-def _model(record: Record, tensors: dict[str, Tensor], segmenter: Any, features: Any, learner: Any) -> Model:
-    pictures = {int(i): tensor.numpy().tobytes() for i, tensor in _within(tensors, "exemplar.").items()}
-    patients = None
-    if "patients" in tensors:
-        patients = KnownPatients(record["patient_columns"], tensors["patients"].numpy())
-    regions = _within(tensors, "regions.")
-    if "limit" in regions:
-        regions.setdefault("image_limit", regions["limit"].clone())  # formats 2 and 3 have one limit
-    mask_model = _mask_model(record, _within(tensors, "masks."), regions)
-    return Model(
-        restore_learner(record["learner"], _within(tensors, "learner."), learner),
-        record["terms"],
-        record["extractor"]
-        and files.restore(record["extractor"], _within(tensors, "extractor."), segmenter, features),
-        [Exemplar(**saved)._replace(picture=pictures.get(i)) for i, saved in enumerate(record["exemplars"])],
-        **{name: record[name] for name in _SETTINGS if name in record},
-        region_model=RegionModel(regions) if regions else None,
-        patients=patients,
-        covariates=[Covariate(*saved) for saved in record.get("covariates", ())],
-        mask_model=mask_model,
-        vote=record.get("vote") and Vote.restore(MaskSettings(**record["vote"]), _within(tensors, "vote.")),
-        known_instances=KnownInstances(state) if (state := _within(tensors, "known.")) else None,
-    )
+    def ranked(self, confidences: np.ndarray, chosen: np.ndarray) -> list[list[str]]:
+        """Each input's chosen terms, most confident first."""
+        orders = np.argsort(-confidences, axis=1, kind="stable")
+        return [[self.terms_[t] for t in order[marks[order]]] for order, marks in zip(orders, chosen)]

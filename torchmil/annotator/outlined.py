@@ -11,7 +11,7 @@ from torchmil.errors import InputError, listing
 from torchmil.io.geojson import is_own_export
 from torchmil.localization.drawn import Drawn
 from torchmil.localization.mask_folder import MaskFolder
-from torchmil.sources import Source
+from torchmil.sources import Inputs
 
 
 class Outlined:
@@ -26,12 +26,12 @@ class Outlined:
     """
 
     def __init__(
-        self, masks: Any, table: Any, parts: Source, labels: dict[int, np.ndarray], terms: list[str]
+        self, masks: Any, table: Any, parts: Inputs, labels: dict[int, np.ndarray], terms: list[str]
     ) -> None:
         if not isinstance(masks, str | os.PathLike) or not os.path.isdir(masks):
             raise InputError(f"masks must be a folder of PNG, GeoJSON or ASAP XML files, got {masks!r:.200}")
         if not parts.has_places():
-            raise InputError(f"{parts.where}: bags without coordinates have no masks; leave out --masks")
+            raise InputError(f"{parts.where}: bags without coordinates have no masks; leave out `masks`")
         self.folder = MaskFolder(Path(masks), table and Path(table), terms)
         self.paths = self._corrected(self._matched(parts, list(labels)))
         shown = {position: self.folder.read(path, None).columns for position, path in self.paths.items()}
@@ -55,7 +55,7 @@ class Outlined:
     def read(self, position: int, plane: int) -> Drawn | None:
         return self.folder.read(self.paths[position], plane) if position in self.paths else None
 
-    def _matched(self, parts: Source, positions: list[int]) -> dict[int, Path]:
+    def _matched(self, parts: Inputs, positions: list[int]) -> dict[int, Path]:
         folder = self.folder
         fits = folder.fitting([parts.names[position] for position in positions])
         used = {path for paths in fits for path in paths}
@@ -93,7 +93,7 @@ class Outlined:
     def _check_classes(self, terms: list[str]) -> None:
         foreign = self.folder.foreign
         advice = (
-            f"the terms are {listing(terms)}. Say what each stands for in --mask-values, a table of "
+            f"the terms are {listing(terms)}. Say what each stands for in `mask_values`, a table of "
             f"value,term with rows such as '{next(iter(foreign), 1)},{terms[0]}', or with 'none' as the term"
         )
         if not self.paths:

@@ -1,4 +1,4 @@
-"""From a source's bags to confidences and annotations. Every command predicts through this."""
+"""From the inputs' bags to confidences and annotations. Every command predicts through this."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,18 +11,16 @@ import torch
 from torch import Tensor
 
 from torchmil.annotation import Annotation
-from torchmil.annotator.deciding import answer_columns, decide, ranked, sets, verdicts
 from torchmil.annotator.model import Model
-from torchmil.bags import Bags, BagStore
+from torchmil.bags import BagStore
 from torchmil.errors import InputError, listing
 from torchmil.extraction import Batch, View
 from torchmil.extraction.files import origin_of
 from torchmil.identity import Origin, check_bags
-from torchmil.learners.core.base import Learner
-from torchmil.learners.core.reading import as_times
 from torchmil.runtime.arrays import to_numpy
-from torchmil.sources import Source
+from torchmil.sources import Inputs
 from torchmil.tasks import Survival
+from torchmil.tasks.decoding import as_times
 
 
 class Scores(NamedTuple):
@@ -46,7 +44,7 @@ class Predictor:
     For an outcome, the confidences are the one column of the learner's ``predict_values``.
 
     Args:
-        covariates: a row for each position of the source, if the model needs any.
+        covariates: a row for each position of the inputs, if the model needs any.
     """
 
     def __init__(self, model: Model, covariates: np.ndarray | None = None) -> None:
@@ -56,50 +54,52 @@ class Predictor:
         self._coverage: float | None = None
         self._times: Sequence[float] = ()
 
-    def check(self, source: Source, batch: Batch) -> None:
+    def check(self, inputs: Inputs, batch: Batch) -> None:
         """Refuse bags of another width, and those that were made in another way."""
-        width = getattr(self.model.learner, "n_features_in_", batch.bags.width)
+        width = self.model.learner_.n_features_in_
         if batch.bags.width != width:
             raise InputError(
-                f"{source.where}: {source.names[batch.positions[0]]!r} has {batch.bags.width} features per "
+                f"{inputs.where}: {inputs.names[batch.positions[0]]!r} has {batch.bags.width} features per "
                 f"instance, but the model was fitted on {width}; give it inputs like its training inputs"
             )
-        if not source.has_pixels:
+        if not inputs.has_pixels:
             for position in batch.positions:
-                check_bags(source.names[position], source.origin(position), self._origin)
+                check_bags(inputs.names[position], inputs.origin(position), self._origin)
 
     @cached_property
     def _origin(self) -> Origin:
-        """How the model's training bags were made. Older model files say more through their extractor."""
-        extractor = self.model.extractor
-        return (self.model.origin or {}) if extractor is None else origin_of(extractor)
+        """How the model's training bags were made. An extractor tells that best."""
+        extractor = self.model.extractor_
+        return (self.model.origin_ or {}) if extractor is None else origin_of(extractor)
 
     def ask_for(self, coverage: float | None, times: Sequence[float] = ()) -> None:
         """Refuse decisions that the model cannot give, before any input is read.
 
         An outcome's answers will then have intervals of that coverage, or the survival at those times.
         """
-        if times and self.model.task != Survival.name:
-            raise InputError(f"--times is for survival, and this model's task is {self.model.task}")
+        if times and self.model.task_ != Survival.name:
+            raise InputError(f"`times` is for survival, and this model's task is {self.model.task_}")
         if coverage is not None or times:
             self.require_calibration()
         self._coverage = coverage
         self._times = as_times(times).tolist()
-        nothing = np.zeros((0, len(self.model.terms)))
-        verdicts(self.model, nothing, coverage)
-        if coverage is not None and not self.task.is_outcome:
-            sets(self.model, nothing, coverage)
+        nothing = np.zeros((0, len(self.model.terms_)))
+        self.model.verdicts(nothing, coverage)
+        if coverage is not None and not self.answer_columns(nothing):
+            self.model.sets_from(nothing, coverage)
 
     def require_calibration(self) -> None:
         """Refuse if sets, intervals and curves would not hold for these inputs."""
 
     def answer_columns(self, confidences: np.ndarray) -> dict[str, list[Any]]:
-        """The headings of an outcome's answers, each with an entry per bag. Terms and classes have none."""
-        return (
-            answer_columns(self.model, confidences, self._coverage, self._times)
-            if self.task.is_outcome
-            else {}
-        )
+        """The headings of an outcome's answers, each with an entry per bag. Terms and classes have none.
+
+        The first has the outcome's own name.
+        """
+        columns = self.model.learner_.reading.columns(confidences, self._coverage, self._times)
+        if not columns or self.model.terms_[0] in columns:
+            return columns
+        return {self.model.terms_[0]: columns.pop(next(iter(columns)))} | columns
 
     def _given(self, positions: Any) -> dict[str, np.ndarray]:
         """The learner's further arguments for those inputs."""
@@ -107,10 +107,9 @@ class Predictor:
 
     def confidences(self, bags: Any, positions: Any) -> np.ndarray:
         """``(B, T)`` for bags in memory or on disk, without the work of scoring the instances."""
-        learner = self.model.learner
-        given = bags if isinstance(learner, Learner) else bags.read_bags(slice(None))
-        predict = learner.predict_values if self.task.is_outcome else learner.predict_proba
-        return self._link(predict(given, **self._given(positions)), self._unfamiliar(bags))
+        return self._link(
+            self.model.learner_.predict_values(bags, **self._given(positions)), self._unfamiliar(bags)
+        )
 
     def confidences_of(self, batch: Batch) -> np.ndarray:
         """`confidences` of some inputs, of which each file is judged on its own."""
@@ -121,18 +120,16 @@ class Predictor:
 
     def scores(self, batch: Batch) -> Scores:
         bags = batch.bags
-        learner = self.model.learner
-        if isinstance(learner, Learner):
-            probabilities, instances = learner.predict_with_instances(bags, **self._given(batch.positions))
-        else:
-            probabilities = learner.predict_proba(bags)
-            instances = np.concatenate([to_numpy(part) for part in learner.instance_scores(bags)])
-        regions = self.model.region_model
-        masks = self.model.mask_model
+        probabilities, instances = self.model.learner_.predict_with_instances(
+            bags, **self._given(batch.positions)
+        )
+        instances = torch.as_tensor(instances)
+        regions = self.model.known_regions
+        masks = self.model.mask_model_
         prior = None if masks is None else masks.prior(batch.by_file, regions)
         if regions is not None:
-            neutral = 0.5 if self.task.is_outcome else 0.0  # which an unfamiliar region gets
-            instances = neutral + regions.refine(bags, torch.as_tensor(instances) - neutral, prior)
+            neutral = self.task.neutral  # which an unfamiliar region gets
+            instances = neutral + regions.refine(bags, instances - neutral, prior)
         elif prior is not None:
             instances = (instances.to(prior.device) * prior[:, :-1]).sqrt()
         unfamiliar = self._unfamiliar_inputs(batch)
@@ -144,35 +141,34 @@ class Predictor:
             None if prior is None else to_numpy(prior),
         )
 
-    def looks(self, bags: Bags) -> Tensor:
+    def looks(self, batch: Batch) -> Tensor:
         """``(B, D)`` vectors that are close for bags that are alike."""
-        return self.model.learner.describe(bags).cpu()
+        return self.model.learner_.describe(batch.bags).cpu()
 
     def seen_in_training(self, batch: Batch) -> np.ndarray:
         """``(B,)`` booleans: whether the model was fitted on each bag, or on one of a patient's files."""
-        if not isinstance(learner := self.model.learner, Learner):
-            return np.zeros(len(batch.bags), dtype=bool)
+        learner = self.model.learner_
         seen = learner.recognizes(batch.bags)
         if any(view.parts for view in batch.views):
             seen[_owners_of_files(batch)[learner.recognizes(batch.by_file)]] = True
         return seen
 
-    def annotate(self, source: Source, batches: Iterable[Batch]) -> Iterator[tuple[int, Annotation]]:
+    def annotate(self, inputs: Inputs, batches: Iterable[Batch]) -> Iterator[tuple[int, Annotation]]:
         """Each input's position and annotation."""
         for batch in batches:
-            self.check(source, batch)
+            self.check(inputs, batch)
             found = self.scores(batch)
             seen = self.seen_in_training(batch)
-            terms = ranked(self.model, found.confidences, decide(self.model, found.confidences))
+            terms = self.model.ranked(found.confidences, self.model.decide(found.confidences))
             answers = self.answer_columns(found.confidences)
             coords = None if batch.bags.coords is None else to_numpy(batch.bags.coords)
             edges = [0, *batch.bags.host_sizes.cumsum()]
             for i, position in enumerate(batch.positions):
                 rows = slice(edges[i], edges[i + 1])
                 answer = Annotation(
-                    source.names[position],
+                    inputs.names[position],
                     terms[i],
-                    dict(zip(self.model.terms, found.confidences[i].tolist())),
+                    dict(zip(self.model.terms_, found.confidences[i].tolist())),
                     found.instances[rows] * (np.nan if found.unfamiliar[i] else 1),
                     None if coords is None else coords[rows],
                     seen_in_training=bool(seen[i]),
@@ -193,16 +189,16 @@ class Predictor:
             part = replace(answer, name=name, region_scores=answer.region_scores[rows], coords=coords)
             parts.append(self._with_view(part, part_view, None if prior is None else prior[rows]))
             start += size
-        masks = None if answer.unfamiliar else self.model.mask_model
+        masks = None if answer.unfamiliar else self.model.mask_model_
         located = answer.locator_for(view, masks, prior)
         return replace(answer, layout=view.layout, source=view.picture, located=located, parts=tuple(parts))
 
     def _with_vote(self, confidences: np.ndarray, batch: Batch) -> np.ndarray:
         """The learner's confidences, joined with the map's vote if the model has one. No call stays so."""
-        if self.model.vote is None:
+        if self.model.vote_ is None:
             return confidences
         joined = to_numpy(
-            self.model.vote(self.task, torch.from_numpy(confidences).nan_to_num(0.5), batch.views)
+            self.model.vote_(self.task, torch.from_numpy(confidences).nan_to_num(0.5), batch.views)
         )
         return np.where(np.isnan(confidences), confidences, joined)
 
@@ -213,12 +209,12 @@ class Predictor:
     def _unfamiliar_inputs(self, batch: Batch) -> np.ndarray:
         """One strange slide could decide for its patient, so the patient then gets no call."""
         unfamiliar = self._unfamiliar(batch.bags)
-        if self.model.known_instances is not None and any(view.parts for view in batch.views):
+        if self.model.known_regions is None and any(view.parts for view in batch.views):
             unfamiliar[_owners_of_files(batch)[self._unfamiliar(batch.by_file)]] = True
         return unfamiliar
 
     def _unfamiliar(self, bags: BagStore) -> np.ndarray:
-        known = self.model.region_model or self.model.known_instances
+        known = self.model.known_instances_
         return np.zeros(len(bags), dtype=bool) if known is None else known.unfamiliar(bags)
 
 

@@ -12,29 +12,29 @@ from torchmil.annotator.sweeping import Sweep
 from torchmil.errors import InputError
 from torchmil.runtime.progress import Progress
 from torchmil.slides.tiling import Tiling
-from torchmil.sources import Source, as_source
+from torchmil.sources import Inputs, as_inputs
 
 
 def prepare_for(
     model: Model, images: Any, covariates: Any, asked: Tiling | None, progress: Progress
-) -> tuple[Source, Predictor]:
-    """The images as a source that is ready to be read, and the predictor for its bags."""
-    lesion_column(model.lesion, model.task, model.terms)
-    tiling = slide_tiling(model.extractor, asked)
-    source = as_source(images).tiled(tiling)
-    fitted_on_images = model.extractor is not None and model.extractor.tiling is None
-    if fitted_on_images and tiling is not None and source.has_pixels:
+) -> tuple[Inputs, Predictor]:
+    """The images as `Inputs` that are ready to be read, and the predictor for its bags."""
+    lesion_column(model.lesion, model.task_, model.terms_)
+    tiling = slide_tiling(model.extractor_, asked)
+    inputs = as_inputs(images).tiled(tiling)
+    fitted_on_images = model.extractor_ is not None and model.extractor_.tiling is None
+    if fitted_on_images and tiling is not None and inputs.has_pixels:
         sweep = Sweep(model, tiling)
-        return source.through(sweep, progress), sweep
-    if model.vote is not None and not source.has_pictures():
+        return inputs.through(sweep, progress), sweep
+    if model.vote_ is not None and not inputs.has_pictures():
         warnings.warn(
-            f"{source.where}: these bags come without their images, so the model's map cannot vote, and the "
+            f"{inputs.where}: these bags come without their images, so the model's map cannot vote, and the "
             "answers are the learner's alone; give the images for better ones",
             stacklevel=2,
         )
-        model = model._replace(vote=None)
-    known = prediction_covariates(covariates, model.covariates, model.covariate_width, source)
-    return source.through(model.extractor, progress), Predictor(model, known)
+        model = model.without_vote()
+    known = prediction_covariates(covariates, model.covariates_, model.learner_.n_covariates, inputs)
+    return inputs.through(model.extractor_, progress), Predictor(model, known)
 
 
 def slide_tiling(extractor: Any, asked: Tiling | None) -> Tiling | None:

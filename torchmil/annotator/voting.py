@@ -4,8 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchmil.decisions.calibration import Stacker
-from torchmil.decisions.sets import conformal_record
+from torchmil.decisions.calibration import Calibrator
 from torchmil.errors import InputError
 from torchmil.extraction import View
 from torchmil.localization.cells import CellProjection
@@ -14,6 +13,7 @@ from torchmil.localization.head import Head
 from torchmil.localization.mask_model import MaskSettings, maps_of
 from torchmil.runtime import full_precision
 from torchmil.tasks import Task
+from torchmil.tasks.conformal import decision_state
 
 _MEMBERS = 3  # the learner, the map of each term, and the map of any term
 _LEAST_GAIN = 0.03  # of the held-out loss
@@ -29,13 +29,16 @@ class Vote(nn.Module):
     """
 
     thresholds_: Tensor
+    conformal_: Tensor
+    conformal_columns_: Tensor
+    conformal_shares_: Tensor
 
     def __init__(self, settings: MaskSettings, projection: CellProjection, head: Head) -> None:
         super().__init__()
         self.settings = settings
         self.projection = projection
         self.head = head
-        self.calibrator = Stacker(_MEMBERS, head.output.shape[1] - 1, head.output.device)
+        self.calibrator = Calibrator(_MEMBERS, head.output.shape[1] - 1, head.output.device, by_term=True)
 
     @classmethod
     def restore(cls, settings: MaskSettings, state: dict[str, Tensor]) -> "Vote":
@@ -80,13 +83,12 @@ class Vote(nn.Module):
         if len(y) < _FEWEST_IMAGES:
             return None
         evidence = self._evidence(task, confidences, votes)
-        alone = Stacker(1, y.shape[1], y.device).fit(evidence[:1], y, task)
+        alone = Calibrator(1, y.shape[1], y.device, by_term=True).fit(evidence[:1], y, task)
         joined = self.calibrator.fit(evidence, y, task)
         thresholds = task.thresholds(lambda: joined, y)
-        record = conformal_record(joined, y, groups)
-        parts = torch.full_like(y[0], 0.5) if thresholds is None else thresholds, record[:, :2], *record.T[2:]
-        for name, values in zip(_RECORD, parts):
-            self.register_buffer(name, values.long() if "columns" in name else values.clone())
+        self.register_buffer("thresholds_", torch.full_like(y[0], 0.5) if thresholds is None else thresholds)
+        for name, values in decision_state(joined, y, groups).items():
+            self.register_buffer(name, values)
         self.requires_grad_(False).eval()
         before, after = (task.loss(task.to_logits(each), y) for each in (alone, joined))
         # A gain of a few nats in all is what the further weights would fit by chance.

@@ -60,7 +60,7 @@ class SlideGeometry:
         if self.mpp is not None and not least <= mpp / self.mpp <= most:
             warnings.warn(
                 f"{file}: states {'about ' * self.nominal}{self.mpp:.4g} microns per pixel; "
-                f"using {mpp:g} as told by --slide-mpp",
+                f"using {mpp:g} as told by `slide_mpp`",
                 stacklevel=2,
             )
         return replace(self, mpp=float(mpp), nominal=False)
@@ -75,5 +75,5 @@ class SlideGeometry:
         if self.in_microns:
             raise InputError(
                 f"{name}: has coordinates in microns, and {what} are in pixels; "
-                "give --slide-folder or --slide-mpp"
+                "give `slide_folder` or `slide_mpp`"
             )

@@ -23,7 +23,7 @@ from torchmil.errors import InputError, reraise
 
 def annotate(
     model: ModelFile,
-    inputs: InputOptions,
+    options: InputOptions,
     out: Annotated[Path | None, file_option("A .csv or .jsonl file. [default: CSV on stdout]")] = None,
     overlays: Annotated[
         Path | None, Option(help="A folder for pictures of which region earned each term.")
@@ -59,9 +59,9 @@ def annotate(
     from torchmil.runtime.ranks import join_ranks
 
     check_suffix(out, ".csv", ".jsonl")
-    check_outputs([out, instances, report_page(report, inputs)], model, *inputs.paths)
+    check_outputs([out, instances, report_page(report, options)], model, *options.paths)
     for folder in filter(None, (overlays, masks)):
-        check_apart(folder, inputs.images)
+        check_apart(folder, options.images)
     if outlines is not None:
         check_writable(outlines, folder=True)
     if full_size and overlays is None:
@@ -71,21 +71,21 @@ def annotate(
     outputs = Outputs(out, instances, overlays, report, masks, outlines, areas, None if full_size else 640)
     with join_ranks(device) as ranks:
         annotator = load_model(model)
-        source, covariates = open_with_covariates(inputs, covariate_names(annotator, inputs))
-        set_up(annotator, source, inputs, ranks.device, top_k, lesion, sensitivity)
+        inputs, covariates = open_with_covariates(options, covariate_names(annotator, options))
+        set_up(annotator, inputs, options, ranks.device, top_k, lesion, sensitivity)
         if not outputs.show_masks:
             warn_of_no_effect(
-                placing(source, inputs), "without a map, such as --outlines DIR or --report FILE"
+                placing(inputs, options), "without a map, such as --outlines DIR or --report FILE"
             )
         failures = Failures(quiet=ranks.rank > 0)
-        on_error = failures if len(source) > 1 else reraise
-        page = new_report(annotator, model, inputs, coverage)
+        on_error = failures if len(inputs) > 1 else reraise
+        page = new_report(annotator, model, options, coverage)
         done = write_annotations(
-            annotator, source, outputs, ranks, on_error, coverage, _times(times), covariates, page, say
+            annotator, inputs, outputs, ranks, on_error, coverage, _times(times), covariates, page, say
         )
     written = [str(path) for path in vars(outputs).values() if isinstance(path, Path | str)]
     if ranks.rank == 0 and written:
-        say(f"Annotated {done} of {len(source)}; wrote {', '.join(written)}")
+        say(f"Annotated {done} of {len(inputs)}; wrote {', '.join(written)}")
     failures.finish()
 
 

@@ -26,7 +26,7 @@ from torchmil.errors import InputError
 
 
 def compare(
-    inputs: InputOptions,
+    options: InputOptions,
     cut: CutOptions,
     features: Annotated[
         list[str] | None, Option(help=f"{FEATURES} Repeat it, or use commas. [default: classic]")
@@ -67,19 +67,19 @@ def compare(
     from torchmil.runtime.ranks import join_ranks
 
     check_suffix(out, ".csv")
-    check_outputs([out, kaplan_meier], *(split_files(splits) if splits else ()), *inputs.paths)
+    check_outputs([out, kaplan_meier], *(split_files(splits) if splits else ()), *options.paths)
     if folds and splits:
         raise InputError("--splits gives the folds, so --folds does not apply; leave it out")
     with join_ranks(device) as ranks:
         if ranks.rank > 0:
             warnings.simplefilter("ignore")  # every rank reads the same inputs
-        source, labels = open_labelled(inputs, task)
+        inputs, labels = open_labelled(options, task)
         check_curves(kaplan_meier, labels.task or task)
         failures = Failures(quiet=ranks.rank > 0)
-        stages = stage_settings(source, inputs, cut, seed)
+        stages = stage_settings(inputs, options, cut, seed)
         stages["features"] = _listed(features)
         rows = comparison.compare(
-            source,
+            inputs,
             labels,
             **stages,
             learners=_listed(learner),
@@ -88,7 +88,7 @@ def compare(
             splits=splits,
             by=by,
             sensitivity=sensitivity,
-            covariates=inputs.covariate,
+            covariates=options.covariate,
             task=task,
             device=ranks.device,
             on_error=failures,

@@ -28,7 +28,7 @@ from torchmil.errors import InputError
 
 def evaluate(
     model: ModelFile,
-    inputs: InputOptions,
+    options: InputOptions,
     masks: Annotated[
         Path | None, Option(help="A folder of masks, GeoJSON or ASAP XML, named like their images.")
     ] = None,
@@ -46,7 +46,6 @@ def evaluate(
     seed: Seed = 0,
 ) -> None:
     """Score a model on labelled images, overall and per term, with confidence intervals."""
-    from torchmil.annotator.estimator import model_of
     from torchmil.cli.opening import load_model, placing, set_up, warn_of_no_effect
     from torchmil.cli.outputs import Failures, check_curves, check_outputs, write_curves
     from torchmil.cli.reporting import new_report, report_page
@@ -55,19 +54,19 @@ def evaluate(
 
     if mask_values and not masks:
         raise InputError("--masks and --mask-values go together")
-    check_outputs([report_page(report, inputs), kaplan_meier], model, masks, mask_values, *inputs.paths)
+    check_outputs([report_page(report, options), kaplan_meier], model, masks, mask_values, *options.paths)
     annotator = load_model(model)
     check_curves(kaplan_meier, annotator.task_)
-    covariate_names(annotator, inputs)
-    source, labels = open_labelled(inputs, annotator.task_, model_of(annotator).reading_of_tables)
-    set_up(annotator, source, inputs, device, top_k, lesion, sensitivity)
+    covariate_names(annotator, options)
+    inputs, labels = open_labelled(options, annotator.task_, annotator.reading_of_tables)
+    set_up(annotator, inputs, options, device, top_k, lesion, sensitivity)
     if not (masks or report):
-        warn_of_no_effect(placing(source, inputs), "without --masks DIR or --report FILE")
-    page = new_report(annotator, model, inputs, coverage)
+        warn_of_no_effect(placing(inputs, options), "without --masks DIR or --report FILE")
+    page = new_report(annotator, model, options, coverage)
     failures = Failures()
     scores = assess(
         annotator,
-        source,
+        inputs,
         labels,
         (masks, mask_values) if masks else None,
         failures,

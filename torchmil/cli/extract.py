@@ -1,6 +1,5 @@
 """``torchmil extract``."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +11,7 @@ from torchmil.errors import InputError, check_choice
 
 
 def extract(
-    inputs: InputOptions,
+    options: InputOptions,
     cut: CutOptions,
     out: Annotated[Path, Option(help="The folder for the bags.")],
     features: Features = None,
@@ -29,28 +28,24 @@ def extract(
     from torchmil.extraction import Stages
     from torchmil.io import check_writable
     from torchmil.jobs.extract import FORMATS, extract_to_folder
-    from torchmil.jobs.shard_folder import was_cut_on_colour
     from torchmil.runtime.ranks import join_ranks
 
     check_choice("--format", kind, FORMATS)
     check_writable(out, folder=True)
-    source = open_unlabelled(inputs)
-    if not source.has_pixels:
-        raise InputError(f"{source.where}: already holds bags, which the other commands take as they are")
-    if cut.affinity is None and cut.segmenter != "jseg" and inputs.mpp is None and was_cut_on_colour(out):
-        # The first release cut all its folders on colour, so such a folder goes on that way.
-        cut = replace(cut, affinity="colour")
-    stages = Stages(**stage_settings(source, inputs, cut, seed, features))
+    inputs = open_unlabelled(options)
+    if not inputs.has_pixels:
+        raise InputError(f"{inputs.where}: already holds bags, which the other commands take as they are")
+    stages = Stages(**stage_settings(inputs, options, cut, seed, features))
     if kind != "shards" and stages.tiling is None:
         raise InputError(f"--format {kind} is for slides, and needs --mpp")
     if seed and stages.tiling is not None:
         warn_of_no_effect(["--seed"], "with --mpp, since tiles lie on a grid")
     with join_ranks(device) as ranks:
-        source = source.tiled(stages.tiling)
-        extractor = source.new_extractor(stages._replace(device=ranks.device), range(len(source)))
-        source = source.through(extractor, progress=ranks.rank == 0)
+        inputs = inputs.tiled(stages.tiling)
+        extractor = inputs.new_extractor(stages._replace(device=ranks.device), range(len(inputs)))
+        inputs = inputs.through(extractor, progress=ranks.rank == 0)
         failures = Failures(quiet=ranks.rank > 0)
-        total, reused = extract_to_folder(source, out, ranks, failures, kind)
+        total, reused = extract_to_folder(inputs, out, ranks, failures, kind)
     if ranks.rank == 0:
         print(plain(f"{out} holds {total} bags: {total - reused} extracted now, {reused} already there"))
     failures.finish()

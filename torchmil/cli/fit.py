@@ -27,11 +27,11 @@ from torchmil.learners import LEARNERS, learner_named
 
 if TYPE_CHECKING:
     from torchmil.io.labels import Labels
-    from torchmil.sources import Source
+    from torchmil.sources import Inputs
 
 
 def fit(
-    inputs: InputOptions,
+    options: InputOptions,
     cut: CutOptions,
     training: TrainingOptions,
     out: Annotated[
@@ -58,7 +58,7 @@ def fit(
 
     keeps_earlier = out is None
     out = out or Path("model.safetensors")
-    check_outputs([training.checkpoint], training.table, masks, mask_values, *inputs.paths, model=out)
+    check_outputs([training.checkpoint], training.table, masks, mask_values, *options.paths, model=out)
     check_private_file(out)
     model = learner_named(learner).set_params(seed=seed)
     training.configure(model)
@@ -70,25 +70,25 @@ def fit(
             if not leader:
                 return
             say(f"warning: {learner} trains in one process; the neural learners use all {ranks.world}")
-        source, labels = open_labelled(inputs, task)
-        stages = stage_settings(source, locate_slides(source, inputs), cut, seed, features)
-        unit = source.tiled(stages["tiling"]).unit
+        inputs, labels = open_labelled(options, task)
+        stages = stage_settings(inputs, locate_slides(inputs, options), cut, seed, features)
+        unit = inputs.tiled(stages["tiling"]).unit
         if leader:
             say(_summary(labels, unit))
         arguments = training.arguments(model, out)
         if training.table is not None:
             same = {"grades": labels.grades or None}
-            arguments["validation"] = open_labelled(replace(inputs, labels=training.table), task, same)
-            _check_apart((source, labels), arguments["validation"])
+            arguments["validation"] = open_labelled(replace(options, labels=training.table), task, same)
+            _check_apart((inputs, labels), arguments["validation"])
         failures = Failures(quiet=not leader)
         annotator = Annotator(
             **stages, learner=model, task=task, mask_steps=mask_steps, device=ranks.device, progress=leader
         )
         annotator.fit(
-            source,
+            inputs,
             labels,
             groups=groups and labels.column(groups),
-            covariates=inputs.covariate,
+            covariates=options.covariate,
             masks=masks,
             mask_values=mask_values,
             on_error=failures,
@@ -117,9 +117,9 @@ def _keep_earlier(model: Path) -> None:
     say(f"Kept the earlier {model} as {backup}; --out names a file to replace")
 
 
-def _check_apart(training: tuple["Source", "Labels"], validation: tuple["Source", "Labels"]) -> None:
+def _check_apart(training: tuple["Inputs", "Labels"], validation: tuple["Inputs", "Labels"]) -> None:
     first, second = (
-        {source.names[i] for i in source.pair(labels).positions} for source, labels in (training, validation)
+        {inputs.names[i] for i in inputs.pair(labels).positions} for inputs, labels in (training, validation)
     )
     if shared := sorted(first & second):
         raise InputError(f"{validation[1].path}: shares {listing(shared, 3)} with the training labels")
@@ -138,7 +138,7 @@ def _counts(table: "Labels") -> list[str]:
 
 def _summary(table: "Labels", unit: str) -> str:
     """Which columns were read, and how many images have each term."""
-    source = f" from the column{'s' * (len(table.label_columns) > 1)} {listing(table.label_columns)}"
+    inputs = f" from the column{'s' * (len(table.label_columns) > 1)} {listing(table.label_columns)}"
     counts = _counts(table)
     if len(counts) > 50:
         counts[50:] = [f"and {len(counts) - 50} more terms"]
@@ -146,6 +146,6 @@ def _summary(table: "Labels", unit: str) -> str:
     unknown = int(gaps.any(1).sum() if table.task else gaps.all(1).sum()) if table.terms else 0
     patients = "".join(f"; each {header!r} stays whole" for header in table.patient_columns()[:1])
     return (
-        f"Read the labels of {len(table)} {unit}s{source if table.label_columns else ''}: "
+        f"Read the labels of {len(table)} {unit}s{inputs if table.label_columns else ''}: "
         f"{', '.join(counts) or 'no terms'}{f'; unknown for {unknown}' if unknown else ''}{patients}"
     )

@@ -9,7 +9,7 @@ from torchmil.cli.printing import plain
 
 def fit_masks(
     model: ModelFile,
-    inputs: InputOptions,
+    options: InputOptions,
     out: Annotated[Path, file_option("The new model file.")],
     masks: Outlines = None,
     mask_values: MaskValues = None,
@@ -17,18 +17,17 @@ def fit_masks(
     device: Device = "auto",
 ) -> None:
     """Learn a model's masks again from its training inputs and some outlines. Its confidences stay."""
-    from torchmil.annotator.estimator import model_of
     from torchmil.cli.opening import load_model, set_up
     from torchmil.cli.outputs import Failures, check_outputs
     from torchmil.cli.tables import open_labelled
     from torchmil.io.model_files import check_private_file
 
-    check_outputs([], masks, mask_values, *inputs.paths, model=out)
+    check_outputs([], masks, mask_values, *options.paths, model=out)
     check_private_file(out)
     annotator = load_model(model).set_params(mask_steps=mask_steps)
-    source, labels = open_labelled(inputs, annotator.task_, model_of(annotator).reading_of_tables)
-    set_up(annotator, source, inputs, device)
+    inputs, labels = open_labelled(options, annotator.task_, annotator.reading_of_tables)
+    set_up(annotator, inputs, options, device)
     failures = Failures()
-    annotator.fit_masks(source, labels, masks, mask_values=mask_values, on_error=failures).save(out)
+    annotator.fit_masks(inputs, labels, masks, mask_values=mask_values, on_error=failures).save(out)
     print(plain(f"Learned the masks again; wrote {out}"))
     failures.finish()

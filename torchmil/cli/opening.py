@@ -1,4 +1,4 @@
-"""From a command's options to its source, its labels, and its stages or its model."""
+"""From a command's options to its inputs, its labels, and its stages or its model."""
 
 import warnings
 from dataclasses import replace
@@ -13,7 +13,7 @@ from torchmil.runtime import Device
 from torchmil.segmentation import SEGMENTERS
 from torchmil.segmentation.ncut import default_cut
 from torchmil.slides.tiling import Tiling, check_mpp
-from torchmil.sources import Source
+from torchmil.sources import Inputs
 
 _TILING = (
     "mpp",
@@ -31,16 +31,16 @@ _TILING = (
 
 
 def warn_of_no_effect(flags: list[str], reason: str) -> None:
-    """Warn of options that do nothing here. They are no errors, since earlier releases accepted them."""
+    """Warn of options that do nothing here."""
     for flag in flags:
         warnings.warn(f"{flag} has no effect {reason}", stacklevel=2)
 
 
-def asked_tiling(source: Source, options: InputOptions, fitted: Tiling | None = None) -> Tiling | None:
+def asked_tiling(inputs: Inputs, options: InputOptions, fitted: Tiling | None = None) -> Tiling | None:
     """The tiling that the options ask for, over that of a model. ``--stain`` alone asks for none."""
     flags = given(options, *_TILING) + ["--no-srgb"] * (options.srgb is False)
-    if not source.has_pixels:
-        _refuse_for_bags(source, flags)
+    if not inputs.has_pixels:
+        _refuse_for_bags(inputs, flags)
         warn_of_no_effect(given(options, "batch_size", "bits"), "on bags, which are already extracted")
     if fitted is None and options.mpp is None:
         if tiled := [each for each in flags if each != "--stain"]:
@@ -54,16 +54,16 @@ def asked_tiling(source: Source, options: InputOptions, fitted: Tiling | None = 
     return replace(fitted or Tiling(), **changes)
 
 
-def _refuse_for_bags(source: Source, flags: list[str]) -> None:
+def _refuse_for_bags(inputs: Inputs, flags: list[str]) -> None:
     if flags:
-        raise InputError(f"{source.where}: already holds bags, so {flags[0]} does not apply; leave it out")
+        raise InputError(f"{inputs.where}: already holds bags, so {flags[0]} does not apply; leave it out")
 
 
 def stage_settings(
-    source: Source, options: InputOptions, cut: CutOptions, seed: int, features: str | None = None
+    inputs: Inputs, options: InputOptions, cut: CutOptions, seed: int, features: str | None = None
 ) -> dict[str, Any]:
-    """The arguments that `Annotator`, `Stages` and ``compare`` share, for a new model of this source."""
-    tiling = asked_tiling(source, options)
+    """The arguments that `Annotator`, `Stages` and ``compare`` share, for a new model of these inputs."""
+    tiling = asked_tiling(inputs, options)
     flags = given(cut, "regions", "segmenter", "affinity", "size")
     settings = {
         "tiling": tiling,
@@ -72,8 +72,8 @@ def stage_settings(
         "bits": options.bits,
         "seed": seed,
     }
-    if not source.has_pixels:
-        _refuse_for_bags(source, flags + ["--features"] * bool(features))
+    if not inputs.has_pixels:
+        _refuse_for_bags(inputs, flags + ["--features"] * bool(features))
         return settings
     if tiling is None:
         return settings | {
@@ -92,25 +92,18 @@ def _segmenter(cut: CutOptions, seed: int) -> Any:
     check_choice("--affinity", cut.affinity or "features", ("colour", "features"))
     if name == "jseg" and cut.affinity:
         raise InputError("--affinity applies to ncut, and not to jseg")
-    named = given(cut, "regions", "segmenter")
-    if cut.affinity == "features" or not (cut.affinity or named):
+    if name == "ncut" and cut.affinity != "colour":
         return default_cut(seed, cut.regions)
-    if name == "ncut" and cut.affinity is None:  # these flags keep the meaning that they were released with
-        warnings.warn(
-            f"{named[0]} without --affinity cuts on colour, which is not the default cut; "
-            "add --affinity features for that, or --affinity colour to confirm",
-            stacklevel=2,
-        )
     return SEGMENTERS[name](seed=seed, **({"regions": cut.regions} if cut.regions else {}))
 
 
-def locate_slides(source: Source, options: InputOptions) -> InputOptions:
+def locate_slides(inputs: Inputs, options: InputOptions) -> InputOptions:
     """Tell feature files what the options say of their slides. Returns the options that are left."""
-    if options.slide_folder is None and (options.slide_mpp is None or source.has_pixels):
+    if options.slide_folder is None and (options.slide_mpp is None or inputs.has_pixels):
         return options
     if options.slide_mpp is not None:
         check_mpp("--slide-mpp", options.slide_mpp)
-    source.locate(options.slide_folder, options.slide_mpp, scene=options.scene, plane=options.plane)
+    inputs.locate(options.slide_folder, options.slide_mpp, scene=options.scene, plane=options.plane)
     return replace(options, slide_mpp=None, scene=None, plane=None)
 
 
@@ -122,28 +115,28 @@ def load_model(path: Path) -> Annotator:
 
 def set_up(
     model: Annotator,
-    source: Source,
+    inputs: Inputs,
     options: InputOptions,
     device: Device,
     top_k: int | None = None,
     lesion: str | None = None,
     sensitivity: float | None = None,
 ) -> None:
-    """Give a fitted model its options and its device, and tell it and the source of the slides."""
-    tiling = asked_tiling(source, locate_slides(source, options), model.tiling)
+    """Give a fitted model its options and its device, and tell it and the inputs of the slides."""
+    tiling = asked_tiling(inputs, locate_slides(inputs, options), model.tiling)
     if options.stain and tiling is None and not model.stain:
         raise InputError("the model was fitted without --stain, so it cannot use it; leave that option out")
     model.set_params(tiling=tiling, top_k=top_k or model.top_k, batch_size=options.batch_size, progress=True)
-    model.set_params(bits=options.bits if source.has_pixels else None)
+    model.set_params(bits=options.bits if inputs.has_pixels else None)
     if sensitivity is not None:
         model.set_params(sensitivity=sensitivity)
     if lesion is not None:
         model.set_params(lesion=lesion)
-        if tiling is None or not source.has_pixels or getattr(model.extractor_, "tiling", None):
+        if tiling is None or not inputs.has_pixels or getattr(model.extractor_, "tiling", None):
             warn_of_no_effect(["--lesion"], "unless a model that was fitted on images goes across slides")
     model.to(device)
 
 
-def placing(source: Source, options: InputOptions) -> list[str]:
+def placing(inputs: Inputs, options: InputOptions) -> list[str]:
     """The flags that only say where the tiles of feature files lie."""
-    return [] if source.has_pixels else given(options, "slide_folder", "slide_mpp")
+    return [] if inputs.has_pixels else given(options, "slide_folder", "slide_mpp")

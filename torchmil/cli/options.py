@@ -10,7 +10,7 @@ from typer import Argument, BadParameter, Option
 from torchmil.segmentation import SEGMENTERS
 
 FEATURES = (
-    "A source, classic, pool, timm:NAME, hf:NAME, torchvision:NAME or a model's folder; join several with +."
+    "A feature source, classic, pool, timm:NAME, hf:NAME, torchvision:NAME or a model's folder; join several with +."
 )
 
 
@@ -144,7 +144,7 @@ class CutOptions:
     ] = None
     affinity: Annotated[
         str | None,
-        Option(help="Cut on features or colour. [default: features; colour after --regions or --segmenter]"),
+        Option(help="Cut on features or colour. [default: features]"),
     ] = None
     segmenter: Annotated[str | None, Option(help=f"{' or '.join(SEGMENTERS)}. [default: ncut]")] = None
     size: Annotated[

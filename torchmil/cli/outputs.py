@@ -38,10 +38,10 @@ def check_outputs(outputs: Sequence[Path | None], *used: Path | None, model: Pat
 
     Those may be folders. ``model`` is the one output that is a model.
     """
-    inputs = list(filter(None, used))
+    options = list(filter(None, used))
     taken = set()
     for path in filter(None, [*outputs, model]):
-        if path.resolve() in taken or any(_is_read(path, each) for each in inputs):
+        if path.resolve() in taken or any(_is_read(path, each) for each in options):
             raise InputError(
                 f"{path}: is also another input or output of this command, and would be replaced"
             )

@@ -15,7 +15,7 @@ def import_libraries() -> None:
     """
     gc.disable()
     try:
-        import_module("torchmil.annotator")
+        import_module("torchmil.annotator.estimator")
     finally:
         gc.freeze()
         gc.enable()

@@ -13,7 +13,7 @@ from torchmil.cli.printing import say
 
 def suggest(
     model: ModelFile,
-    inputs: InputOptions,
+    options: InputOptions,
     count: Annotated[int, Option(min=1, help="How many images to list.")] = 20,
     out: Annotated[Path | None, file_option("A .csv file. [default: CSV on stdout]")] = None,
     device: Device = "auto",
@@ -26,21 +26,21 @@ def suggest(
     from torchmil.report.writers import ScoreTable, as_list, as_text, text_file
 
     check_suffix(out, ".csv")
-    check_outputs([out], model, *inputs.paths)
+    check_outputs([out], model, *options.paths)
     annotator = load_model(model)
-    source, labelled, covariates = open_partly_labelled(inputs, annotator)
-    set_up(annotator, source, inputs, device)
-    warn_of_no_effect(placing(source, inputs), "on feature files here, since suggest draws no map")
+    inputs, labelled, covariates = open_partly_labelled(options, annotator)
+    set_up(annotator, inputs, options, device)
+    warn_of_no_effect(placing(inputs, options), "on feature files here, since suggest draws no map")
     failures = Failures()
     chosen = suggestion.suggest(
-        annotator, source, count, labelled=labelled, on_error=failures, covariates=covariates
+        annotator, inputs, count, labelled=labelled, on_error=failures, covariates=covariates
     )
     with nullcontext(sys.stdout) if out is None else text_file(out) as file:
         rows = ScoreTable(file, ["image", "uncertainty", "predicted"], [])
         for each in chosen:
             rows.add([as_text(each.name), f"{each.uncertainty:.3f}", as_list(each.terms)])
     if len(chosen) < count:
-        say(f"Only {len(chosen)} of the {len(source)} are left to label")
+        say(f"Only {len(chosen)} of the {len(inputs)} are left to label")
     if out is not None:
-        say(f"Suggested {len(chosen)} of {len(source)}; wrote {out}")
+        say(f"Suggested {len(chosen)} of {len(inputs)}; wrote {out}")
     failures.finish()

@@ -1,4 +1,4 @@
-"""From the options about tables to a source and its labels, groups and covariates."""
+"""From the options about tables to the inputs and their labels, groups and covariates."""
 
 import warnings
 from dataclasses import replace
@@ -9,12 +9,11 @@ import numpy as np
 
 from torchmil.annotator import Annotator
 from torchmil.annotator.covariates import Covariate
-from torchmil.annotator.estimator import model_of
 from torchmil.cli.options import InputOptions, given
 from torchmil.errors import InputError, listing
 from torchmil.io.labels import Labels, add_slide_columns, read_columns, read_labels, read_slides
 from torchmil.io.tables import header_key
-from torchmil.sources import Source, bag_by, open_paths, skip_missing
+from torchmil.sources import Inputs, bag_by, open_paths, skip_missing
 
 _TABLE = ("image_column", "encoding", "sheet")
 _FOLLOW_UP = ("time_column", "event_column", "censored_column")
@@ -23,22 +22,22 @@ _ANSWERS = ("label_column", *_FOLLOW_UP, "grades")
 
 def open_labelled(
     options: InputOptions, task: str, remembered: dict[str, Any] | None = None
-) -> tuple[Source, Labels]:
+) -> tuple[Inputs, Labels]:
     """The inputs and their labels, ready to fit or to score.
 
     ``remembered`` is how a model's training table was read. It holds where the options say nothing.
     """
-    source = open_paths(options.images)
+    inputs = open_paths(options.images)
     if options.labels is not None:
         arguments = _table_arguments(options) | _answer_arguments(options, remembered or {}) | {"task": task}
-        return _arrange(source, read_labels(options.labels, **arguments), options)
-    if source.labels is None:
-        raise InputError(f"{source.where}: has no labels of its own; give --labels")
+        return _arrange(inputs, read_labels(options.labels, **arguments), options)
+    if inputs.labels is None:
+        raise InputError(f"{inputs.where}: has no labels of its own; give --labels")
     _refuse(given(options, *_ANSWERS, "join_on"), "a table as --labels")
     if options.slides is None:
         _refuse(given(options, *_TABLE), "a table as --labels")
-        return _arrange(source, source.labels, options)
-    return _arrange(source, add_slide_columns(source.labels, _read_slides(options.slides, options)), options)
+        return _arrange(inputs, inputs.labels, options)
+    return _arrange(inputs, add_slide_columns(inputs.labels, _read_slides(options.slides, options)), options)
 
 
 def _table_arguments(options: InputOptions) -> dict[str, Any]:
@@ -55,23 +54,23 @@ def _answer_arguments(options: InputOptions, remembered: dict[str, Any]) -> dict
     return remembered | {name: value for name, value in asked.items() if value}
 
 
-def open_unlabelled(options: InputOptions) -> Source:
+def open_unlabelled(options: InputOptions) -> Inputs:
     """The inputs to annotate: each file, or with ``--slides`` and ``--bag-by`` each patient."""
-    source = open_paths(options.images)
+    inputs = open_paths(options.images)
     _refuse(given(options, *_ANSWERS, "join_on"), "a table as --labels")
     if options.slides is None:
         _refuse(given(options, "bag_by", *_TABLE, "skip_missing"), "--slides TABLE")
-        return source
+        return inputs
     if options.bag_by is None:
         raise InputError("--slides needs --bag-by COLUMN, to say which files make one bag")
-    return _listed(source, _read_slides(options.slides, options), options)[0]
+    return _listed(inputs, _read_slides(options.slides, options), options)[0]
 
 
-def _listed(source: Source, table: Labels, options: InputOptions) -> tuple[Source, Labels]:
+def _listed(inputs: Inputs, table: Labels, options: InputOptions) -> tuple[Inputs, Labels]:
     """As `_arrange`, with a warning of the files that belong to no patient."""
-    arranged, table = _arrange(source, table, options)
+    arranged, table = _arrange(inputs, table, options)
     listed = {name for position in range(len(arranged)) for name in arranged.part_names(position)}
-    if unlisted := [name for name in source.names if name not in listed]:
+    if unlisted := [name for name in inputs.names if name not in listed]:
         warnings.warn(
             f"{options.slides or table.path}: has no row for {len(unlisted)} of the inputs, which are "
             f"left out: {listing(unlisted)}",
@@ -83,7 +82,7 @@ def _listed(source: Source, table: Labels, options: InputOptions) -> tuple[Sourc
 def covariate_names(annotator: Annotator, options: InputOptions) -> list[str]:
     """Those that a fitted model needs. ``--covariate`` may repeat them, or name those of a plain matrix."""
     asked = options.covariate or []
-    if not annotator.covariates_ and len(asked) == model_of(annotator).covariate_width:
+    if not annotator.covariates_ and len(asked) == annotator.learner_.n_covariates:
         annotator.covariates_ = list(map(Covariate, asked))
     names = [each.name for each in annotator.covariates_]
     if asked and set(map(header_key, asked)) != set(map(header_key, names)):
@@ -94,7 +93,7 @@ def covariate_names(annotator: Annotator, options: InputOptions) -> list[str]:
     return names
 
 
-def open_with_covariates(options: InputOptions, names: list[str]) -> tuple[Source, Labels | None]:
+def open_with_covariates(options: InputOptions, names: list[str]) -> tuple[Inputs, Labels | None]:
     """As `open_unlabelled`, and the table that has the covariates of these names, if there are any."""
     path = options.labels or options.slides
     if not names and options.labels is not None:
@@ -107,28 +106,28 @@ def open_with_covariates(options: InputOptions, names: list[str]) -> tuple[Sourc
 
 def open_partly_labelled(
     options: InputOptions, annotator: Annotator
-) -> tuple[Source, list[int], Labels | None]:
+) -> tuple[Inputs, list[int], Labels | None]:
     """All the inputs, the positions of those that ``--labels`` gives a label, and their covariates."""
     names = covariate_names(annotator, options)
     if options.labels is None:
         if options.slides is None:
             _refuse(given(options, *_TABLE), "a table as --labels")
-        source, covariates = open_with_covariates(options, names)
-        return source, [], covariates
+        inputs, covariates = open_with_covariates(options, names)
+        return inputs, [], covariates
     options = replace(options, skip_missing=True)
-    source, labels = open_labelled(options, annotator.task_, model_of(annotator).reading_of_tables)
-    positions, labels, _ = source.pair(labels)
+    inputs, labels = open_labelled(options, annotator.task_, annotator.reading_of_tables)
+    positions, labels, _ = inputs.pair(labels)
     known = {
-        source.names[i] for i, row in zip(positions, labels.matrix) if not (len(row) and np.isnan(row).all())
+        inputs.names[i] for i, row in zip(positions, labels.matrix) if not (len(row) and np.isnan(row).all())
     }
     covariates = None
     if names:
-        source, covariates = open_with_covariates(options, names)
+        inputs, covariates = open_with_covariates(options, names)
     elif options.bag_by:  # the patients that the labels lack are wanted too
         table: dict[str, Any] = {"slides": options.labels} if options.slides is None else {"sheet": None}
         table |= dict.fromkeys((*_ANSWERS, "join_on"))
-        source = open_unlabelled(replace(options, **table))
-    return source, [i for i, name in enumerate(source.names) if name in known], covariates
+        inputs = open_unlabelled(replace(options, **table))
+    return inputs, [i for i, name in enumerate(inputs.names) if name in known], covariates
 
 
 def _refuse(flags: list[str], needed: str) -> None:
@@ -140,7 +139,7 @@ def _read_slides(path: Path, options: InputOptions) -> Labels:
     return read_slides(path, **{name: getattr(options, name) for name in _TABLE})
 
 
-def _arrange(source: Source, labels: Labels, options: InputOptions) -> tuple[Source, Labels]:
+def _arrange(inputs: Inputs, labels: Labels, options: InputOptions) -> tuple[Inputs, Labels]:
     if options.skip_missing:
-        labels = skip_missing(source, labels)
-    return (source, labels) if options.bag_by is None else bag_by(source, labels, options.bag_by)
+        labels = skip_missing(inputs, labels)
+    return (inputs, labels) if options.bag_by is None else bag_by(inputs, labels, options.bag_by)

@@ -3,13 +3,16 @@
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from torchmil.cli.options import file_option
 from torchmil.cli.printing import say
 from torchmil.errors import InputError
+
+if TYPE_CHECKING:
+    from torchmil.learners.core.base import Learner
 
 _QUIET_SECONDS = 10.0  # a shorter fit prints no progress, and writes no checkpoint unasked
 
@@ -50,7 +53,7 @@ class TrainingOptions:
     def table(self) -> Path | None:
         return Path(self.validation) if self.validation is not None and self.share is None else None
 
-    def configure(self, learner: Any) -> None:
+    def configure(self, learner: "Learner") -> None:
         """Set the learner's epochs, and refuse what it would ignore."""
         learner.check_training(validation=self.validation is not None, checkpoint=self.checkpoint is not None)
         if self.patience is not None and self.validation is None:
@@ -64,7 +67,7 @@ class TrainingOptions:
                 raise InputError("--epochs needs a neural learner: attention-mil, clam or transmil")
             learner.set_params(epochs=self.epochs)
 
-    def arguments(self, learner: Any, out: Path) -> dict[str, Any]:
+    def arguments(self, learner: "Learner", out: Path) -> dict[str, Any]:
         """For ``Annotator.fit``, apart from a validation table."""
         from torchmil.learners.core.checkpoints import Checkpoint
 
@@ -99,13 +102,13 @@ class _Narrator:
             )
 
 
-def conclude(learner: Any, arguments: dict[str, Any]) -> None:
+def conclude(learner: "Learner", arguments: dict[str, Any]) -> None:
     """Say how training ended, and remove the checkpoint. Call it once the model is saved."""
     if (checkpoint := arguments.get("checkpoint")) is not None:
         if checkpoint.resumed:
             say(f"Resumed from {checkpoint.path}")
         checkpoint.remove()
-    if judged := [entry for entry in getattr(learner, "history_", ()) if "validation_loss" in entry]:
+    if judged := [entry for entry in learner.history_ if "validation_loss" in entry]:
         best = min(judged, key=lambda entry: entry["validation_loss"])
         say(
             f"Kept step {best['step']} of {judged[-1]['step']}, with a validation loss of "

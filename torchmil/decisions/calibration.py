@@ -3,28 +3,45 @@
 import torch
 from torch import Tensor, nn
 
-from torchmil.tasks import Task, Terms
+from torchmil.tasks import Task
+
+_STEPS = 200
 
 
 class Calibrator(nn.Module):
-    """Scores ``(members, B, T)`` to logits ``(B, T)``: a logistic regression with pooled parameters.
+    """Scores ``(members, B, T)`` to logits ``(B, T)``, by a regression on the task's loss.
 
-    The members' weights are positive and shared by the terms. With ``per_term``, each term adjusts the
-    slope and the offset, held near the common ones by a prior so that rare terms borrow from the
-    rest; and a term is lowered by its strongest rival to the extent that terms exclude each other.
+    The members' weights are positive, and the terms share them and one offset. That is all, unless it is
+    ``by_term``. Then a prior lets each term depart a little from the rest:
+
+    - A member's scores are measured from the term's usual score, and added to the term's base rate.
+    - A term has a slope and an offset of its own, and a member's weight may rise or fall with its rarity.
+    - A term is lowered by its strongest rival, and raised by the terms that it goes with.
+    - A member that is no better than chance gets no weight.
     """
 
     spread: Tensor
+    usual: Tensor
+    base_rates: Tensor
+    company: Tensor
 
-    def __init__(self, members: int, terms: int, device: torch.device, per_term: bool) -> None:
+    def __init__(self, members: int, terms: int, device: torch.device, by_term: bool = False) -> None:
         super().__init__()
-        self.per_term = per_term
+        self.by_term = by_term
         self.register_buffer("spread", torch.ones(members, device=device, dtype=torch.float32))
-        self.log_weights = nn.Parameter(self.spread.new_zeros(members))
-        self.offset = nn.Parameter(self.spread.new_zeros(()))
-        self.rivalry = nn.Parameter(self.spread.new_zeros(()))
-        self.term_log_slopes = nn.Parameter(self.spread.new_zeros(terms))
-        self.term_offsets = nn.Parameter(self.spread.new_zeros(terms))
+        zeros = self.spread.new_zeros
+        self.log_weights = nn.Parameter(zeros(members))
+        self.offset = nn.Parameter(zeros(()))
+        if by_term:
+            self.register_buffer("usual", zeros(members, 1, terms))
+            self.register_buffer("base_rates", zeros(terms))  # as logits
+            self.register_buffer("company", zeros(terms, terms))
+            self.rivalry = nn.Parameter(zeros(()))
+            self.term_log_slopes = nn.Parameter(zeros(terms))
+            self.term_offsets = nn.Parameter(zeros(terms))
+            self.rarity_slopes = nn.Parameter(zeros(members, 1, 1))
+            self.base_weight = nn.Parameter(self.spread.new_ones(()))
+            self.company_weight = nn.Parameter(zeros(()))
 
     @property
     def shares(self) -> Tensor:
@@ -32,86 +49,32 @@ class Calibrator(nn.Module):
         return self.log_weights.softmax(0)
 
     def forward(self, scores: Tensor) -> Tensor:
-        logits = (scores * (self.log_weights.exp() / self.spread)[:, None, None]).sum(0) + self.offset
-        if not self.per_term:
-            return logits
+        if not self.by_term:
+            return self._pooled(scores)
+        rarity = self.base_rates.mean() - self.base_rates
+        logits = self._pooled((scores - self.usual) * (self.rarity_slopes * rarity).exp())
         logits = logits * self.term_log_slopes.exp() + self.term_offsets
-        if logits.shape[1] < 2:
-            return logits
-        first, second = logits.topk(2).values.split(1, 1)
-        return logits - self.rivalry * torch.where(logits == first, second, first)
+        if logits.shape[1] > 1:
+            first, second = logits.topk(2).values.split(1, 1)
+            logits = logits - self.rivalry * torch.where(logits == first, second, first)
+        logits = logits + self.base_weight * self.base_rates
+        others = logits.detach().sigmoid()
+        count = others.sum(1, keepdim=True).clamp_min(1)
+        return logits + self.company_weight * (others @ self.company) / count
 
-    def _prior(self) -> Tensor:
-        prior = self.log_weights.square().sum() / 8 + self.offset.square() / 200
-        if not self.per_term:
+    def _pooled(self, scores: Tensor) -> Tensor:
+        return (scores * (self.log_weights.exp() / self.spread)[:, None, None]).sum(0) + self.offset
+
+    def _prior(self, evenness: float, strength: float) -> Tensor:
+        prior = strength * (self.log_weights.square().sum() / 8 + self.offset.square() / 200)
+        prior = prior + evenness * (self.log_weights - self.log_weights.mean()).square().sum()
+        if not self.by_term:
             return prior
-        by_term = 20 * self.term_log_slopes.square().sum() + self.term_offsets.square().sum()
-        return prior + by_term + 10 * self.rivalry.square()
+        slopes = self.term_log_slopes.square().sum() + self.rarity_slopes.square().sum()
+        shifts = self.term_offsets.square().sum() + (self.base_weight - 1).square()
+        return prior + 20 * slopes + shifts + 10 * self.rivalry.square() + 20 * self.company_weight.square()
 
-    def _prepare(self, scores: Tensor, y: Tensor) -> None:
-        self.spread.copy_(scores.flatten(1).std(1).clamp_min(1e-3))
-
-    def fit(
-        self,
-        scores: Tensor,
-        y: Tensor,
-        task: Task | None = None,
-        steps: int = 200,
-        weights: Tensor | float = 1.0,
-    ) -> Tensor:
-        """Fit held-out scores, in which NaN is missing. Returns their probabilities."""
-        task = task or Terms()
-        known = ~(y.isnan() | scores.isnan().any(0))
-        scores = torch.where(scores.isnan(), scores.nanmean((1, 2), keepdim=True).nan_to_num(), scores)
-        self._prepare(scores, y)
-        targets = task.softened(y).where(known, torch.nan)
-        optimizer = torch.optim.Adam(self.parameters(), lr=0.1, betas=(0.8, 0.95), fused=True)
-        for step in range(steps):
-            optimizer.param_groups[0]["lr"] = 0.2 * (1 - step / steps)
-            with torch.enable_grad():
-                optimizer.zero_grad()
-                (task.loss(self(scores), targets, weights) * len(y) + self._prior()).backward()
-            optimizer.step()
-        self.zero_grad()
-        return task.activate(self(scores))
-
-
-class Averager(Calibrator):
-    """A `Calibrator` of one outcome, whose members' weights are held together by a weak prior."""
-
-    def __init__(self, members: int, device: torch.device) -> None:
-        super().__init__(members, 1, device, per_term=False)
-
-    def _prior(self) -> Tensor:
-        uneven = (self.log_weights - self.log_weights.mean()).square().sum()
-        return 0.3 * uneven + super()._prior() / len(self.log_weights)
-
-
-class Stacker(Calibrator):
-    """A `Calibrator` that also knows how frequent each term is, and which terms go together.
-
-    Each member's scores are measured from the term's usual score, and added to the term's base rate. A
-    member's weight may rise or fall with a term's rarity. A member that is no better than chance gets none.
-
-    Args:
-        bags_per_group: the larger, the closer together the weights are held, as a patient's bags are alike.
-    """
-
-    usual: Tensor
-    base_rates: Tensor
-    company: Tensor
-
-    def __init__(self, members: int, terms: int, device: torch.device, bags_per_group: float = 1.0) -> None:
-        super().__init__(members, terms, device, per_term=True)
-        self.bags_per_group = bags_per_group
-        self.register_buffer("usual", self.spread.new_zeros(members, 1, terms))
-        self.register_buffer("base_rates", self.spread.new_zeros(terms))  # as logits
-        self.register_buffer("company", self.spread.new_zeros(terms, terms))
-        self.rarity_slopes = nn.Parameter(self.spread.new_zeros(members, 1, 1))
-        self.base_weight = nn.Parameter(self.spread.new_ones(()))
-        self.company_weight = nn.Parameter(self.spread.new_zeros(()))
-
-    def _prepare(self, scores: Tensor, y: Tensor) -> None:
+    def _measure_terms(self, scores: Tensor, y: Tensor) -> None:
         marks = y.nan_to_num()
         counts = marks.sum(0)
         rates = (counts + 0.5) / ((~y.isnan()).sum(0) + 1)
@@ -125,15 +88,35 @@ class Stacker(Calibrator):
         together = (marks.T @ marks - 1).clamp_min(0) + 5 * rates
         self.company.copy_((together / (counts[:, None] + 5) / rates).log().fill_diagonal_(0))
 
-    def forward(self, scores: Tensor) -> Tensor:
-        rarity = self.base_rates.mean() - self.base_rates
-        slopes = (self.rarity_slopes * rarity).exp()
-        logits = super().forward((scores - self.usual) * slopes) + self.base_weight * self.base_rates
-        others = logits.detach().sigmoid()
-        count = others.sum(1, keepdim=True).clamp_min(1)
-        return logits + self.company_weight * (others @ self.company) / count
+    def fit(
+        self,
+        scores: Tensor,
+        y: Tensor,
+        task: Task,
+        weights: Tensor | float = 1.0,
+        evenness: float = 0.0,
+        strength: float = 1.0,
+    ) -> Tensor:
+        """Fit held-out scores, in which NaN is missing. Returns their probabilities.
 
-    def _prior(self) -> Tensor:
-        uneven = (self.log_weights - self.log_weights.mean()).square().sum() * (self.bags_per_group - 1) / 8
-        shifts = (self.base_weight - 1).square() + 20 * self.company_weight.square()
-        return super()._prior() + uneven + shifts + 20 * self.rarity_slopes.square().sum()
+        Args:
+            weights: how much each label counts.
+            evenness, strength: of the priors that hold the members' weights together, and near one.
+        """
+        known = ~(y.isnan() | scores.isnan().any(0))
+        scores = torch.where(scores.isnan(), scores.nanmean((1, 2), keepdim=True).nan_to_num(), scores)
+        if self.by_term:
+            self._measure_terms(scores, y)
+        else:
+            self.spread.copy_(scores.flatten(1).std(1).clamp_min(1e-3))
+        targets = task.softened(y).where(known, torch.nan)
+        optimizer = torch.optim.Adam(self.parameters(), lr=0.1, betas=(0.8, 0.95), fused=True)
+        for step in range(_STEPS):
+            optimizer.param_groups[0]["lr"] = 0.2 * (1 - step / _STEPS)
+            with torch.enable_grad():
+                optimizer.zero_grad()
+                loss = task.loss(self(scores), targets, weights) * len(y)
+                (loss + self._prior(evenness, strength)).backward()
+            optimizer.step()
+        self.zero_grad()
+        return task.activate(self(scores))

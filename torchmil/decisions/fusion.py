@@ -4,16 +4,18 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
+
+from torchmil.runtime.arrays import TensorState
 
 _LEAST_SLOPE = 0.005  # per deviation of the scores, so that they keep their order
 _SLOPE_PRECISION = 0.25
-_TOLL = 0.5  # beside covariates, the slope gives up this many of its standard errors
+_SHRINKAGE = 0.5  # beside covariates, the slope gives up this many of its standard errors
 _WEIGHT_PRECISION = 4.0  # of the prior on the weight of a standardised covariate
 _GAP_SIZE = 0.3  # that a value is unknown counts as this much of a covariate
 
 
-class Fusion(nn.Module):
+class Fusion(TensorState):
     """A linear model from ``(B, T)`` scores and ``(B, C)`` covariates to ``(B, T)`` logits, in float64.
 
     An unknown covariate counts as the usual one, and has a weight of its own for being unknown. The scores
@@ -33,11 +35,6 @@ class Fusion(nn.Module):
     slope: Tensor
     weights: Tensor
     bias: Tensor
-
-    def __init__(self, state: dict[str, Tensor]) -> None:
-        super().__init__()
-        for name, values in state.items():
-            self.register_buffer(name, values)
 
     def standardised(self, scores: Tensor) -> Tensor:
         """Scores in deviations from the usual one. One that is missing is the usual one."""
@@ -71,7 +68,7 @@ def fit_fusion(
     weights = scores.new_zeros(design.shape[1], scores.shape[1])
     bias = torch.zeros_like(usual)
 
-    toll = 0.0
+    shrinkage = 0.0
 
     def slope() -> Tensor:
         return F.softplus(raw_slope) + _LEAST_SLOPE
@@ -79,12 +76,14 @@ def fit_fusion(
     def objective(slope: Tensor) -> Tensor:
         prior = _SLOPE_PRECISION * slope.square() + (precision @ weights.square()).sum()
         prior = prior + bias.square().sum() / 100
-        return loss(slope * standardised + design @ weights + bias) + prior / 2 + toll * slope
+        return loss(slope * standardised + design @ weights + bias) + prior / 2 + shrinkage * slope
 
     _minimise(lambda: objective(slope()), [raw_slope, weights, bias, *free])
     if covariates.shape[1]:
         # Scores that say nothing would get a positive slope half of the time, and blur the covariates.
-        toll = _TOLL * float(torch.autograd.functional.hessian(objective, slope()).clamp_min(0).sqrt())
+        shrinkage = _SHRINKAGE * float(
+            torch.autograd.functional.hessian(objective, slope()).clamp_min(0).sqrt()
+        )
         _minimise(lambda: objective(slope()), [raw_slope, weights, bias, *free])
     return Fusion(state | {"slope": slope(), "weights": weights, "bias": bias})
 

@@ -9,17 +9,16 @@ from typing import Any
 import numpy as np
 
 from torchmil.annotator import Annotator
-from torchmil.annotator.deciding import sets, thresholds, verdicts
 from torchmil.annotator.estimator import prepare_labelled
 from torchmil.annotator.predicting import warn_of_unfamiliar
-from torchmil.decisions.folds import encode_groups
 from torchmil.errors import InputError, OnError, listing, reraise
 from torchmil.evaluation.masks import MaskScorer
 from torchmil.evaluation.subgroups import subgroup_by_image
-from torchmil.evaluation.summary import summarize
+from torchmil.evaluation.summary import summarize_answers
 from torchmil.evaluation.true_masks import TrueMasks
 from torchmil.io.labels import Labels
-from torchmil.io.labels.marks import term_key
+from torchmil.measures.weighted import Answers
+from torchmil.runtime.folds import encode_groups
 from torchmil.sources import Labelled
 from torchmil.tasks.outcome import COVERAGE
 
@@ -44,25 +43,27 @@ def assess(
     `Report.add` takes it. ``groups`` has one name per row of ``labels``.
     With ``coverage``, the sets that promise it are scored too. ``by`` is a column of the labels.
     """
-    source, predictor, labelled = prepare_labelled(annotator, images, labels, groups)
+    inputs, predictor, labelled = prepare_labelled(annotator, images, labels, groups)
     predictor.ask_for(coverage)
     task = predictor.task
     terms = annotator.terms_
-    unknown = [] if task.is_outcome else _not_in_model(labels, terms, source.where)
+    unknown = task.unknown_terms(labels, terms)
+    if unknown and len(unknown) == len(labels.terms):
+        where = labels.path or inputs.where
+        raise InputError(f"{where}: has the terms {listing(unknown)}; the model knows {listing(terms)}")
     truth = dict(zip(labelled.positions, task.truth(labelled.labels, terms)))
     subgroup_of = subgroup_by_image(by, labels)
-    if masks and task.is_outcome:
-        raise InputError(f"--masks scores where terms are, and does not apply to {task.name}; leave it out")
     if masks:
-        if not source.has_places():
-            raise InputError(f"{source.where}: bags without coordinates have no masks; leave out --masks")
-        true_masks = TrueMasks(*masks, [name for i in truth for name in source.part_names(i)], terms)
+        task.require_terms("`masks`")
+        if not inputs.has_places():
+            raise InputError(f"{inputs.where}: bags without coordinates have no masks; leave out `masks`")
+        true_masks = TrueMasks(*masks, [name for i in truth for name in inputs.part_names(i)], terms)
         scorer = MaskScorer(terms, true_masks.values)
     confidences = {}
     seen = []
     unfamiliar = []
-    batches = source.stream(labelled.positions, on_error or reraise, "annotating")
-    for position, annotation in predictor.annotate(source, batches):
+    batches = inputs.stream(labelled.positions, on_error or reraise, "annotating")
+    for position, annotation in predictor.annotate(inputs, batches):
         confidences[position] = list(annotation.scores.values())
         seen.append(annotation.seen_in_training)
         if annotation.unfamiliar:
@@ -79,20 +80,20 @@ def assess(
     read = labelled.only(list(confidences))
     warn_of_unfamiliar(unfamiliar, len(confidences))
     confidence = np.array(list(confidences.values()), dtype=np.float32)
-    scores = summarize(
-        read.labels if task.is_outcome else [truth[position] for position in confidences],
-        confidence,
+    true = np.array([truth[position] for position in confidences], dtype=np.float64)
+    has_sets = not predictor.answer_columns(confidence[:0])
+    scores = summarize_answers(
+        task,
+        Answers(true, confidence.astype(np.float64), predictor.model.verdicts(confidence, coverage)),
         terms,
-        verdicts(predictor.model, confidence, coverage),
-        task=task,
         top_k=annotator.top_k,
-        sets=None if coverage is None or task.is_outcome else sets(predictor.model, confidence, coverage),
+        sets=predictor.model.sets_from(confidence, coverage) if has_sets and coverage else None,
         groups=encode_groups(read.groups, len(confidence)),
         seed=seed,
         by=subgroup_of and [subgroup_of[image] for image in read.labels.images],
     )
     if annotator.sensitivity is not None:
-        for term, threshold in zip(terms, thresholds(predictor.model).tolist()):
+        for term, threshold in zip(terms, predictor.model.thresholds_.tolist()):
             scores["per_term"][term]["threshold"] = threshold
     unusable = len(labelled.positions) - len(confidences)
     scores |= {"not_in_model": unknown, "unusable": unusable, **_count_leaks(annotator, read, np.array(seen))}
@@ -107,16 +108,6 @@ def assess(
             scores["per_term"][term]["top_region_purity"] = purity
         scores |= overlaps | purities
     return scores
-
-
-def _not_in_model(labels: Labels, terms: list[str], inputs: object) -> list[str]:
-    """The labels' terms that the model does not know. That must not be all of them."""
-    learned = set(map(term_key, terms))
-    unknown = [term for term in labels.terms if term_key(term) not in learned]
-    if unknown and len(unknown) == len(labels.terms):
-        where = labels.path or inputs
-        raise InputError(f"{where}: has the terms {listing(unknown)}; the model knows {listing(terms)}")
-    return unknown
 
 
 def _count_leaks(annotator: Annotator, scored: Labelled, seen: np.ndarray) -> dict[str, int]:
@@ -134,7 +125,7 @@ def _count_leaks(annotator: Annotator, scored: Labelled, seen: np.ndarray) -> di
     if related:
         warnings.warn(
             f"{related} of these {len(seen)} images come from {whose}, so the scores overstate how the model "
-            "does on new patients; evaluate on other patients, or use compare with --groups",
+            "does on new patients; evaluate on other patients, or use compare with `groups`",
             stacklevel=3,
         )
     return {"seen_in_training": int(seen.sum()), "of_training_patients": related}

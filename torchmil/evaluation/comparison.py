@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchmil.annotator.covariates import with_covariates
-from torchmil.annotator.fitting import check_able, task_for
+from torchmil.annotator.fitting import new_learner, task_for
 from torchmil.errors import InputError, OnError, check_count, reraise
 from torchmil.evaluation.clinic import Clinic, blank_bags
 from torchmil.evaluation.extractions import Specs, plan_extractions
@@ -19,15 +19,14 @@ from torchmil.evaluation.subgroups import subgroup_by_image
 from torchmil.evaluation.trials import Fold, Result, Trial
 from torchmil.extraction import Stages
 from torchmil.learners import LEARNERS, learner_named
+from torchmil.learners.core.base import Learner
 from torchmil.runtime import Device, resolve_device
 from torchmil.runtime.progress import Progress, progress_bar
 from torchmil.runtime.ranks import Ranks, present_ranks
 from torchmil.slides.tiling import Tiling
-from torchmil.sources import as_source
+from torchmil.sources import as_inputs
 from torchmil.sources.labelled import as_labels
 
-_LEARNERS = ("citation-knn", "gpmil", "ebmil", "ensemble")
-_OUTCOME_LEARNERS = ("ensemble",)
 _BASELINE = "linear-probe"
 
 
@@ -36,7 +35,7 @@ class _Entry(NamedTuple):
 
     features: str
     name: str
-    learner: Any
+    learner: Learner
     inputs: str
 
 
@@ -102,23 +101,23 @@ def compare(
         rows[0]["learner"], rows[0]["roc_auc"], rows[0]["intervals"]["roc_auc"]
     """
     check_count("folds", folds, 2)
-    source = as_source(images).tiled(tiling)
-    if tiling is not None and not source.has_pixels:
-        raise InputError(f"{source.where}: already holds bags, so a tiling does not apply")
+    inputs = as_inputs(images).tiled(tiling)
+    if tiling is not None and not inputs.has_pixels:
+        raise InputError(f"{inputs.where}: already holds bags, so a tiling does not apply")
     ranks = present_ranks(resolve_device(device)) if distributed else Ranks(resolve_device(device))
     labels, _ = with_covariates(as_labels(terms, task, grades), covariates)
     subgroup_of = subgroup_by_image(by, labels)
-    labelled = source.pair(labels, groups)
+    labelled = inputs.pair(labels, groups)
     if len(labelled.positions) < 2 or (labelled.groups is not None and len(set(labelled.groups)) < 2):
         raise InputError("cross-validation needs at least two images, in at least two groups")
     chosen = task_for(task, labelled.labels)
-    models = _models(learners or (_OUTCOME_LEARNERS if chosen.is_outcome else _LEARNERS), seed)
+    models = _models(learners or chosen.usual_learners, seed)
     if len(models) == 1:  # among several, one that refuses only loses its row
-        check_able(models[0][1], chosen, labels)
+        new_learner(models[0][1], seed, ranks.device).check_task(chosen)
     asked = [name for name, _ in models]
     if _BASELINE not in map(LEARNERS.find, asked):
         models += _models([_BASELINE], seed)
-    make_splits(source, labelled, chosen, folds, splits, seed)  # so that a fault shows before the long work
+    make_splits(inputs, labelled, chosen, folds, splits, seed)  # so that a fault shows before the long work
     stages = Stages(
         segmenter,
         size=size,
@@ -129,17 +128,17 @@ def compare(
         device=ranks.device,
         batch_size=batch_size,
     )
-    source.common_origin(labelled.positions)
+    inputs.common_origin(labelled.positions)
     kinds = ("slides",) if labels.covariates is None else ("slides", "both")
     results = []
     for extractor, specs in plan_extractions(
-        source, [features] if isinstance(features, str) else features, stages, labelled.positions
+        inputs, [features] if isinstance(features, str) else features, stages, labelled.positions
     ):
-        positions, bags = source.through(extractor, progress).gather(labelled.positions, on_error or reraise)
+        positions, bags = inputs.through(extractor, progress).gather(labelled.positions, on_error or reraise)
         labelled = labelled.only(positions)
         on_error = reraise  # all rows must have the same inputs
         with warnings.catch_warnings(action="ignore"):  # they were given above
-            parts = make_splits(source, labelled, chosen, folds, splits, seed)
+            parts = make_splits(inputs, labelled, chosen, folds, splits, seed)
         subgroups = (
             None if subgroup_of is None else np.array([subgroup_of[i] for i in labelled.labels.images])
         )
@@ -156,7 +155,7 @@ def compare(
     trial.bootstrap.warn_if_few()
     for result in results:
         result.row["unusable"] = len(labels) - len(labelled.positions)
-    return rank_rows(results, trial, [source.names[i] for i in labelled.positions])
+    return rank_rows(results, trial, [inputs.names[i] for i in labelled.positions])
 
 
 def _run(

@@ -116,7 +116,7 @@ def _aligned(annotation: Annotation, mask: np.ndarray) -> tuple[Any, np.ndarray,
         if (found.tiles.coords.max(0) >= size).any():
             raise InputError(
                 f"{annotation.name}: does not state its slide's size, so its mask must have full size; "
-                "or give --slide-folder"
+                "or give `slide_folder`"
             )
         tiles = replace(found.tiles, geometry=replace(found.geometry, size=size))
         located = annotation.located

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchmil.decisions.folds import assign_folds, encode_groups
 from torchmil.errors import InputError, listing
 from torchmil.io.folders import fitting_files
 from torchmil.io.labels.headers import is_patient_header
 from torchmil.io.splits import NamedSplit, read_splits
-from torchmil.sources import Labelled, Source
+from torchmil.runtime.folds import assign_folds, encode_groups, split_rows
+from torchmil.sources import Inputs, Labelled
 from torchmil.tasks import Task
 
 
@@ -24,16 +24,15 @@ class Split(NamedTuple):
 
 
 def make_splits(
-    source: Source, labelled: Labelled, task: Task, folds: int, given: Any, seed: int
+    inputs: Inputs, labelled: Labelled, task: Task, folds: int, given: Any, seed: int
 ) -> list[Split]:
     """Checked folds. ``given`` is None, or a path, or pairs of names to train on and to score."""
     y = task.truth(labelled.labels, labelled.labels.terms)
     if given is None:
         fold_of = assign_folds(task.strata(y), encode_groups(labelled.groups, len(y)), folds, seed)
-        sides = [(fold_of != fold, fold_of == fold) for fold in np.unique(fold_of)]
-        splits = [Split(f"fold {i}", *map(np.flatnonzero, pair)) for i, pair in enumerate(sides)]
+        splits = [Split(f"fold {i}", *rows) for i, rows in enumerate(split_rows(fold_of))]
     else:
-        splits = _by_name(source, labelled, _named(given))
+        splits = _by_name(inputs, labelled, _named(given))
     for split in splits:
         task.check_fold(y[split.test], f"the held-out part of {split.name}")
         task.check_fold(y[split.train], f"the training part of {split.name}")
@@ -49,16 +48,16 @@ def _named(given: Any) -> list[NamedSplit]:
     return [NamedSplit(f"split {i}", *pair) for i, pair in enumerate(pairs)]
 
 
-def _by_name(source: Source, labelled: Labelled, named: list[NamedSplit]) -> list[Split]:
+def _by_name(inputs: Inputs, labelled: Labelled, named: list[NamedSplit]) -> list[Split]:
     names = list(dict.fromkeys(name for each in named for name in each.train + each.test))
-    rows_of = _rows_of(names, source, labelled)
+    rows_of = _rows_of(names, inputs, labelled)
     splits = []
     for each in named:
         train, test = (np.unique([row for name in side for row in rows_of[name]]) for side in each[1:])
         if not len(train) or not len(test):
             raise InputError(
                 f"{each.where}: no labelled input fits {listing(each.test if len(train) else each.train, 3)}"
-                "; --splits must name the files, or the patients in a column of the labels"
+                "; `splits` must name the files, or the patients in a column of the labels"
             )
         if len(both := np.intersect1d(train, test)):
             shared = listing((labelled.labels.images[row] for row in both), 3)
@@ -79,16 +78,16 @@ def _with_whole_groups(splits: list[Split], groups: np.ndarray) -> list[Split]:
     shared = {name for split in splits for name in np.intersect1d(groups[split.train], groups[split.test])}
     if shared:
         warnings.warn(
-            f"--splits has {len(shared)} groups or patients on both sides of a fold, such as "
+            f"`splits` has {len(shared)} groups or patients on both sides of a fold, such as "
             f"{listing(sorted(shared), 3)}; that fold scores them, and does not train on them",
             stacklevel=2,
         )
     return whole
 
 
-def _rows_of(names: list[str], source: Source, labelled: Labelled) -> dict[str, list[int]]:
+def _rows_of(names: list[str], inputs: Inputs, labelled: Labelled) -> dict[str, list[int]]:
     """The rows that each name stands for, as a file, an input or a patient: whichever fits the most."""
-    files = [(row, name) for row, i in enumerate(labelled.positions) for name in source.part_names(i)]
+    files = [(row, name) for row, i in enumerate(labelled.positions) for name in inputs.part_names(i)]
     patients = [values for header, values in labelled.labels.columns.items() if is_patient_header(header)]
     groups = [] if labelled.groups is None else [labelled.groups.tolist()]
     readings = []
@@ -101,11 +100,11 @@ def _rows_of(names: list[str], source: Source, labelled: Labelled) -> dict[str, 
 def _warn_of_gaps(labelled: Labelled, splits: list[Split], absent: list[str]) -> None:
     if absent:
         warnings.warn(
-            f"--splits names {len(absent)} that are not among the labelled inputs: "
+            f"`splits` names {len(absent)} that are not among the labelled inputs: "
             f"{listing(absent, 2)}; the folds go without them",
             stacklevel=2,
         )
     used = np.concatenate([rows for split in splits for rows in (split.train, split.test)])
     if len(unused := np.setdiff1d(np.arange(len(labelled.positions)), used)):
         names = listing((labelled.labels.images[row] for row in unused), 2)
-        warnings.warn(f"--splits leaves out {len(unused)} of the labelled inputs: {names}", stacklevel=2)
+        warnings.warn(f"`splits` leaves out {len(unused)} of the labelled inputs: {names}", stacklevel=2)

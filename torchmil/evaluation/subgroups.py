@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from torchmil.errors import InputError
-from torchmil.evaluation.bootstrap import FEWEST_UNITS, Bootstrap
 from torchmil.io.labels import Labels, term_key
 from torchmil.io.missing import missing_cells
+from torchmil.measures.bootstrap import FEWEST_UNITS, Bootstrap
 from torchmil.measures.scores import as_scores
 from torchmil.measures.weighted import Answers, Measures, is_called
 from torchmil.runtime.arrays import to_numpy

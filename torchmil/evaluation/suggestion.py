@@ -8,14 +8,12 @@ import numpy as np
 import torch
 
 from torchmil.annotator import Annotator
-from torchmil.annotator.deciding import decide
 from torchmil.annotator.estimator import prepare
 from torchmil.annotator.predicting import Predictor
 from torchmil.decisions.suggestion import most_useful
 from torchmil.drawing.captions import answer_text
-from torchmil.errors import InputError, OnError, check_count, reraise
+from torchmil.errors import OnError, check_count, reraise
 from torchmil.io.missing import NO_CALL
-from torchmil.learners.core.base import Learner
 from torchmil.measures.weighted import is_called
 
 
@@ -62,16 +60,13 @@ def suggest(
             print(suggestion.name, suggestion.uncertainty)
     """
     check_count("count", count)
-    source, predictor = prepare(annotator, images, covariates)
-    if not isinstance(annotator.learner_, Learner):
-        kind = type(annotator.learner_).__name__
-        raise InputError(f"suggestions need one of torchmil's learners, not a {kind}")
+    inputs, predictor = prepare(annotator, images, covariates)
     positions, parts, looks, seen = [], [], [], []
-    for batch in source.stream(range(len(source)), on_error or reraise, "scoring"):
-        predictor.check(source, batch)
+    for batch in inputs.stream(range(len(inputs)), on_error or reraise, "scoring"):
+        predictor.check(inputs, batch)
         positions += batch.positions
         parts.append(predictor.confidences_of(batch))
-        looks.append(predictor.looks(batch.bags))
+        looks.append(predictor.looks(batch))
         seen += predictor.seen_in_training(batch).tolist()
     done = np.logical_or(seen, np.isin(positions, list(labelled)))
     if not len(free := np.flatnonzero(~done)):
@@ -81,7 +76,7 @@ def suggest(
     doubt = predictor.task.uncertainty(torch.from_numpy(confidences)).nan_to_num(1)  # no call
     rows = most_useful(doubt, vectors[free], count, vectors[np.flatnonzero(done)])
     return [
-        Suggestion(positions[free[row]], source.names[positions[free[row]]], float(doubt[row]), terms)
+        Suggestion(positions[free[row]], inputs.names[positions[free[row]]], float(doubt[row]), terms)
         for row, terms in zip(rows, _as_words(predictor, confidences[rows]))
     ]
 
@@ -91,5 +86,5 @@ def _as_words(predictor: Predictor, confidences: np.ndarray) -> list[list[str]]:
     if columns := predictor.answer_columns(confidences):
         return [[answer_text(dict(zip(columns, row)))] for row in zip(*columns.values())]
     model = predictor.model
-    terms = [list(compress(model.terms, marks)) for marks in decide(model, confidences)]
+    terms = [list(compress(model.terms_, marks)) for marks in model.decide(confidences)]
     return [each if called else [NO_CALL] for each, called in zip(terms, is_called(confidences))]

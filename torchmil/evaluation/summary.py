@@ -4,16 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from torchmil.errors import InputError, check_choice, check_count
-from torchmil.evaluation.bootstrap import RESAMPLES, Bootstrap
-from torchmil.evaluation.sensitivity import sensitivities
 from torchmil.evaluation.subgroups import score_subgroups, subgroup_values
-from torchmil.measures.scores import as_decisions, as_matrices, as_scores
+from torchmil.measures.bootstrap import RESAMPLES, Bootstrap
+from torchmil.measures.scores import as_scores
 from torchmil.measures.weighted import Answers, Measures, is_called, set_measures, top_k_measures
-from torchmil.runtime.arrays import to_numpy
-from torchmil.tasks import OFFERED, Ordinal, Outcome, Task, as_outcome
+from torchmil.tasks import OFFERED, Ordinal, Task
 
 
 def summarize(
@@ -61,10 +58,22 @@ def summarize(
     """
     check_count("top_k", top_k, optional=True)
     chosen = _task(task, terms)
-    if isinstance(chosen, Outcome):
-        answers = _outcome_answers(chosen, truth, confidence, predicted)
-    else:
-        answers = _term_answers(chosen, *as_matrices(truth, confidence, terms), predicted, top_k)
+    answers = chosen.as_answers(truth, confidence, terms, predicted, top_k)
+    return summarize_answers(chosen, answers, terms, top_k, sets, groups, resamples, seed, by)
+
+
+def summarize_answers(
+    task: Task,
+    answers: Answers,
+    terms: Sequence[str],
+    top_k: int | None = None,
+    sets: Sequence[Sequence[str] | None] | None = None,
+    groups: Any = None,
+    resamples: int = RESAMPLES,
+    seed: int = 0,
+    by: Any = None,
+) -> dict[str, Any]:
+    """`summarize`, for answers that need no checks."""
     count = len(answers.truth)
     members = None if sets is None else _members(sets, terms, count)
     bootstrap = Bootstrap(count, groups, resamples, seed)
@@ -72,26 +81,24 @@ def summarize(
 
     def further(weights: np.ndarray) -> Measures:
         return (
-            chosen.pooled_measures(answers, weights)
+            task.pooled_measures(answers, weights)
             | (top_k_measures(answers, weights) if top_k else {})
             | ({} if members is None else set_measures(answers.truth, members, weights))
         )
 
-    scores = chosen.scores(answers, terms)
+    scores = task.scores(answers, terms)
     pooled = further_scores(
-        chosen, answers, terms, bootstrap, None if by is None else subgroup_values(by, count)
+        task, answers, terms, bootstrap, None if by is None else subgroup_values(by, count)
     )
     for term, row in pooled.pop("per_term").items():
         scores["per_term"][term] |= row
     return {
-        "task": chosen.name,
+        "task": task.name,
         **scores,
         **pooled,
         **({"top_k": top_k} if top_k else {}),
         **as_scores(further(np.ones((count, 1)))),
-        "intervals": bootstrap.intervals(
-            lambda weights: chosen.measures(answers, weights) | further(weights)
-        ),
+        "intervals": bootstrap.intervals(lambda weights: task.measures(answers, weights) | further(weights)),
         "bootstrap": bootstrap.describe(),
     }
 
@@ -103,7 +110,7 @@ def further_scores(
     return {
         **task.pooled_scores(answers, terms, bootstrap.unit_of),
         "no_call": int((~is_called(answers.confidence)).sum()),
-        "per_term": {} if task.is_outcome else sensitivities(answers, terms, bootstrap),
+        "per_term": task.term_intervals(answers, terms, bootstrap),
         **({} if by is None else {"by": score_subgroups(task, answers, by, bootstrap)}),
     }
 
@@ -113,36 +120,6 @@ def _task(task: str | Task, terms: Sequence[Any]) -> Task:
         return task
     check_choice("task", task, OFFERED)
     return OFFERED[task](np.array(terms) if task == Ordinal.name else None)
-
-
-def _term_answers(
-    task: Task, truth: np.ndarray, confidence: np.ndarray, predicted: Any, top_k: int | None
-) -> Answers:
-    if predicted is None:
-        values = torch.from_numpy(confidence.copy())
-        predicted = task.best(values, None, top_k) if top_k else task.decide(values, values.new_tensor(0.5))
-    return Answers(truth, confidence, as_decisions(predicted, confidence))
-
-
-def _outcome_answers(task: Outcome, truth: Any, confidence: Any, predicted: Any) -> Answers:
-    grades = None if task.classes is None else task.classes.tolist()
-    labels = as_outcome(truth, task.name, grades)
-    given = to_numpy(confidence).ravel().tolist()
-    called = [value for value in given if value is not None and value == value]
-    if grades is not None and predicted is None and set(called) <= set(grades):
-        confidence = task.read(confidence, grades).matrix
-    values = to_numpy(confidence).astype(np.float64)
-    if values.shape not in ((len(labels),), (len(labels), 1)) or np.isinf(values).any():
-        raise InputError(
-            f"need one prediction, or NaN, for each of the {len(labels)} images, got {values.shape}"
-        )
-    values = values.reshape(-1, 1)
-    verdicts = task.default_verdicts(values) if predicted is None else to_numpy(predicted)
-    return Answers(
-        task.truth(labels, labels.terms).astype(np.float64),
-        values,
-        verdicts.reshape(len(values), -1 if verdicts.size else 0),
-    )
 
 
 def _members(given: Sequence[Sequence[str] | None], terms: Sequence[str], images: int) -> np.ndarray:

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchmil.annotator.deciding import verdicts
 from torchmil.annotator.fitting import fit_model, new_learner
 from torchmil.annotator.predicting import Predictor
 from torchmil.bags import Bags
 from torchmil.bags.disk import DiskBags
 from torchmil.errors import InputError
-from torchmil.evaluation.bootstrap import Bootstrap, Draws, intervals_of
 from torchmil.evaluation.splits import Split
 from torchmil.evaluation.summary import further_scores
+from torchmil.learners.core.base import Learner
+from torchmil.measures.bootstrap import Bootstrap, Resampled, intervals_of
 from torchmil.measures.scores import as_scores
 from torchmil.measures.weighted import Answers, Measures, mean_where
 from torchmil.sources import Labelled
@@ -35,7 +35,7 @@ class Result(NamedTuple):
 
     row: dict[str, Any]
     folds: list[Answers] | None = None
-    draws: dict[str, Draws] | None = None
+    draws: dict[str, Resampled] | None = None
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Trial:
             len(self.scored), None if groups is None else groups[self.scored], seed=self.seed
         )
 
-    def run(self, learner: Any, bags: Bags | DiskBags, fold: int, with_covariates: bool) -> Fold | str:
+    def run(self, learner: Learner, bags: Bags | DiskBags, fold: int, with_covariates: bool) -> Fold | str:
         """One fold's predictions, or the learner's reason for refusing it."""
         _, train, test = self.splits[fold]
         _, labels, groups = self.labelled.select(train)
@@ -77,9 +77,9 @@ class Trial:
                 warnings.filterwarnings("ignore", ".* so nothing to learn")  # see "left_out"
                 model = fit_model(learner, bags[train], labels, groups, self.task, self.seed)
             seconds = time.perf_counter() - start
-            model = model._replace(sensitivity=self.sensitivity)
+            model.sensitivity = self.sensitivity
             confidence = Predictor(model, covariates).confidences(bags[test], test)
-            decided = verdicts(model, confidence)
+            decided = model.verdicts(confidence)
         except InputError as error:
             return str(error)
         return Fold(Answers(self.truth[test], confidence.astype(np.float64), decided), seconds)

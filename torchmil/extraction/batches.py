@@ -1,4 +1,4 @@
-"""What every source yields: bags, and what is known of each input beside its bag."""
+"""What all `Inputs` yield: bags, and what is known of each input beside its bag."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ class View(NamedTuple):
         picture: an image at the working size.
         original: that image's file or array, for borders at its own resolution.
         cells: its networks' last maps and the first backbone's early ones, where the cut shared them.
-        swept: the `GridScores` of a slide that a model of images went across.
+        swept: the `Swept` answer for a slide that a model of images went across.
         parts: a patient's files, in the order of their instances in the bag.
         look_again: for a bag that was extracted from an image, what gives that image's own view.
     """
@@ -46,7 +46,7 @@ class Part(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Some of a source's inputs: their positions, and a bag and a view for each."""
+    """Some of the inputs: their positions, and a bag and a view for each."""
 
     positions: list[int]
     bags: Bags

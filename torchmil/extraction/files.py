@@ -121,8 +121,8 @@ def restore(
     extractor = stages.build()
     extractor.load_state_dict(state)
     if isinstance(extractor.segmenter, NCut):
-        extractor.segmenter.exact_ties = description.get("exact_ties", False)
-    extractor.keeps_oblongs = description.get("keeps_oblongs", False)
+        extractor.segmenter.exact_ties = description["exact_ties"]
+    extractor.keeps_oblongs = extractor.tiling is None and description["keeps_oblongs"]
     scale = PixelScale(**description.get("scale", {}))
     extractor.scale = scale._replace(mpp=scale.mpp and (scale.mpp[0], scale.mpp[1]))
     return extractor

@@ -12,7 +12,7 @@ from torchmil.slides.slide import Slide
 from torchmil.slides.tiling import Tiling, covered, tile_corners
 
 _MUCH = 0.25  # of what looks like tissue
-_OUTLINE_IT = "torchmil preview shows what is kept, and --tissue takes your own outlines"
+_OUTLINE_IT = "torchmil preview shows what is kept, and `Tiling.tissue` takes your own outlines"
 
 
 class Coverage(NamedTuple):
@@ -36,8 +36,8 @@ class Coverage(NamedTuple):
         if not self.dropped.any():
             return "nothing on it has the colour or the texture of tissue"
         if self.pen.sum() > self.untiled.sum():
-            return "it looks like pen; if it is not, use --keep-ink"
-        return "it fills too little of its tiles; lower --min-tissue"
+            return "it looks like pen; if it is not, use `Tiling.keep_ink`"
+        return "it fills too little of its tiles; lower `Tiling.min_tissue`"
 
 
 def survey_tiles(slide: Slide, tiling: Tiling) -> tuple[Tiles, Coverage]:

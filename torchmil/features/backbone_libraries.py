@@ -1,7 +1,7 @@
 """Fetch a network from timm, transformers or torchvision, and build it again from its settings.
 
-Settings identify extracted bags, and older files lack the newer ones. So "shape", "relu", "pooling" and
-"crop" are present only for the networks that need them.
+Settings identify extracted bags, so a further one must not change those that need none: "shape", "relu",
+"pooling" and "crop" are present only for the networks that need them.
 """
 
 import json

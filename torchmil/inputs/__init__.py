@@ -1,8 +1,6 @@
-"""The public names for arranging inputs. The code is in `torchmil.sources`."""
+"""The public names for arranging inputs."""
 
-from torchmil.sources import Images, bag_by, skip_missing
-from torchmil.sources import Source as Inputs
-from torchmil.sources import as_source as as_inputs
-from torchmil.sources import open_paths as open_inputs
+from torchmil.sources.opening import skip_missing, with_slides
+from torchmil.sources.patients import bag_by
 
-__all__ = ["Images", "Inputs", "as_inputs", "bag_by", "open_inputs", "skip_missing"]
+__all__ = ["bag_by", "skip_missing", "with_slides"]

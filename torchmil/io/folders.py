@@ -161,11 +161,11 @@ def match_names(
     found = fitting_files(wanted, available)
     if missing := [name for name, fits in zip(wanted, found) if not fits]:
         if advice is None and len(missing) < len(wanted):
-            advice = "add the files, correct the names, or leave those rows out with --skip-missing"
+            advice = "add the files, correct the names, or leave those rows out with `skip_missing`"
         elif advice is None:
             advice = (
                 f"it has {listing(available, 2) or 'no files'}; check the folder, name the column of files "
-                "with --image-column, or for a table of patients list their files with --slides"
+                "with `image_column`, or for a table of patients list their files with `slides`"
             )
         raise InputError(f"{table}: nothing in {where} fits {listing(missing)}; {advice}")
     claimed: dict[int, str] = {}

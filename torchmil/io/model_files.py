@@ -14,13 +14,12 @@ from torch import Tensor
 
 from torchmil.errors import InputError, one_line
 from torchmil.io.atomic import PathLike, write_bytes
+from torchmil.io.migrations import FORMAT_VERSION, Record, migrate
 from torchmil.limits import MAX_HEADER_BYTES
 from torchmil.version import __version__
 
-FORMAT_VERSION = 4
 _KEY = "torchmil"  # a single key, since safetensors writes several in random order
 _PRIVATE = ("patients", "signatures_", "learner.signatures_")
-Record = dict[str, Any]
 
 
 def to_json(value: Any) -> str:
@@ -32,6 +31,16 @@ def to_json(value: Any) -> str:
         raise InputError(f"a setting of type {type(item).__name__} cannot be saved")
 
     return json.dumps(value, sort_keys=True, default=plain)
+
+
+def json_tensor(value: object) -> Tensor:
+    """`to_json` as uint8, which a ``state_dict`` can hold."""
+    return torch.frombuffer(bytearray(to_json(value).encode()), dtype=torch.uint8)
+
+
+def within(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """The tensors whose names have that prefix, without it."""
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def checksum(record: Record, tensors: Mapping[str, Tensor]) -> str:
@@ -48,16 +57,21 @@ def checksum(record: Record, tensors: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def write_file(path: PathLike, kind: str, record: Record, tensors: Mapping[str, Tensor]) -> None:
-    """Write atomically. safetensors rejects views and shared tensors, so each is cloned."""
+def _without_checksum(record: Record) -> Record:
+    return {name: value for name, value in record.items() if name != "sha256"}
+
+
+def write_file(path: PathLike, kind: str, record: Record, tensors: Mapping[str, Tensor]) -> str:
+    """Write atomically, and return the checksum. safetensors rejects views, so each tensor is cloned."""
     clones = {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
     record = {**record, "kind": kind, "format_version": FORMAT_VERSION, "written_by": __version__}
-    record = json.loads(to_json(record))
+    record = json.loads(to_json(_without_checksum(record)))
     record["sha256"] = checksum(record, clones)
     write_bytes(path, save(clones, {_KEY: to_json(record)}))
+    return record["sha256"]
 
 
 def private_file(model: PathLike) -> Path:
@@ -70,9 +84,9 @@ def write_model_file(path: PathLike, kind: str, record: Record, tensors: Mapping
     private = {name: tensor for name, tensor in tensors.items() if name in _PRIVATE}
     shared = {name: tensor for name, tensor in tensors.items() if name not in _PRIVATE}
     check_private_file(path)
-    write_file(path, kind, record, shared)
+    written = write_file(path, kind, record, shared)
     if private and Path(path).is_file():  # and no pipe
-        write_file(private_file(path), "private", {"model": checksum({}, shared)}, private)
+        write_file(private_file(path), "private", {"model": written}, private)
 
 
 def check_private_file(model: PathLike) -> None:
@@ -87,7 +101,7 @@ def read_model_file(path: PathLike) -> tuple[Record, dict[str, Tensor]]:
     """What `write_model_file` wrote, with the private tensors if that very model's are beside it."""
     record, tensors = read_file(path, "annotator", "learner")
     about, private = _read_private(path) or ({}, {})
-    return record, tensors | (private if private and about["model"] == checksum({}, tensors) else {})
+    return record, tensors | (private if private and about["model"] == record["sha256"] else {})
 
 
 def _read_private(model: PathLike) -> tuple[Record, dict[str, Tensor]] | None:
@@ -98,7 +112,7 @@ def _read_private(model: PathLike) -> tuple[Record, dict[str, Tensor]] | None:
 
 
 def read_file(path: PathLike, *kinds: str) -> tuple[Record, dict[str, Tensor]]:
-    """The record and the tensors of a file of one of ``kinds``, checked."""
+    """The record and the tensors of a file of one of ``kinds``, checked and in the current format."""
     try:
         with Path(path).open("rb") as file:
             start = file.read(9)
@@ -114,8 +128,9 @@ def read_file(path: PathLike, *kinds: str) -> tuple[Record, dict[str, Tensor]]:
             check_version(path, record["format_version"])
             # Copies: a mapped tensor would change, or crash the process, if its file did.
             tensors = {name: archive.get_tensor(name).clone() for name in archive.keys()}  # noqa: SIM118
-        if record.pop("sha256") != checksum(record, tensors):
+        if record["sha256"] != checksum(_without_checksum(record), tensors):
             raise InputError(f"{path}: damaged or edited: the contents do not match their checksum")
+        migrate(record, tensors)
     except InputError:
         raise
     except OSError as error:

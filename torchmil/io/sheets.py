@@ -48,13 +48,13 @@ def _choose(sheets: list[Any], path: Path, name: str | None) -> Any:
         for sheet in sheets:
             if sheet.title.strip().casefold() == str(name).strip().casefold():
                 return sheet
-        raise InputError(f"{path}: no sheet {name!r}; --sheet takes {listing(s.title for s in sheets)}")
+        raise InputError(f"{path}: no sheet {name!r}; `sheet` takes {listing(s.title for s in sheets)}")
     visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"] or sheets
     tables = [s for s in visible if any(_width(row) > 1 for row in islice(s.values, 1000))] or visible[:1]
     if len(tables) > 1:
         warnings.warn(
             f"{path}: read the sheet {tables[0].title!r}, and not {listing(s.title for s in tables[1:])}; "
-            "choose one with --sheet",
+            "choose one with `sheet`",
             stacklevel=2,
         )
     return tables[0]

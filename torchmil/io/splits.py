@@ -26,10 +26,10 @@ def read_splits(path: Path) -> list[NamedSplit]:
     A fold is scored on its ``test`` names, or on ``val`` if it has none. It trains on ``train`` alone.
     """
     if not path.exists():
-        raise InputError(f"{path}: no such file or folder for --splits")
+        raise InputError(f"{path}: no such file or folder for `splits`")
     files = split_files(path)
     if not files:
-        raise InputError(f"{path}: holds no tables for --splits, such as splits_0.csv")
+        raise InputError(f"{path}: holds no tables for `splits`, such as splits_0.csv")
     return [_split(where, roles) for file in files for where, roles in _read_file(file).items()]
 
 
@@ -56,7 +56,7 @@ def _read_file(path: Path) -> dict[str, dict[str, list[str]]]:
     others = [i for i, cell in enumerate(header) if i not in folds and header_key(cell)]
     if not folds or not others:
         raise InputError(
-            f"{path}: has the columns {listing(header)}; --splits needs the columns train and test or val, "
+            f"{path}: has the columns {listing(header)}; `splits` needs the columns train and test or val, "
             "or else a column of names and, for each fold, one that says train, val or test"
         )
     names = columns[next((i for i in others if "slide" in header_key(header[i])), others[0])]

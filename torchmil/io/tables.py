@@ -54,7 +54,7 @@ def read_rows(path: Path, encoding: str | None = None, sheet: str | None = None)
     elif content.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{path}: an old or encrypted Excel file; save it as xlsx or CSV")
     elif sheet is not None:
-        raise InputError(f"{path}: is no xlsx file, so --sheet does not apply")
+        raise InputError(f"{path}: is no xlsx file, so `sheet` does not apply")
     else:
         text = decode_text(content, path, encoding)
         is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(

@@ -10,7 +10,7 @@ from torchmil.errors import InputError
 
 # In order of preference. Left to itself, the library takes a few Russian words in UTF-8 for Windows-1252.
 _ENCODINGS = ["utf_8", "utf_32", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
-_ADVICE = "save the file as UTF-8, or name a label table's encoding with --encoding, such as cp1251 or gbk"
+_ADVICE = "save the file as UTF-8, or name a label table's encoding with `encoding`, such as cp1251 or gbk"
 
 
 def decode_text(content: bytes, path: Path, encoding: str | None = None) -> str:
@@ -23,9 +23,11 @@ def _named(content: bytes, path: Path, encoding: str) -> str:
     try:
         return content.decode(encoding)
     except LookupError as error:
-        raise InputError(f"--encoding {encoding!r} is unknown; try utf-8, cp1251, gbk or the like") from error
+        raise InputError(
+            f"the encoding {encoding!r} is unknown; try utf-8, cp1251, gbk or the like"
+        ) from error
     except UnicodeError as error:
-        raise InputError(f"{path}: not text in {encoding}; give another --encoding ({error})") from error
+        raise InputError(f"{path}: not text in {encoding}; give another `encoding` ({error})") from error
 
 
 def _detected(content: bytes, path: Path) -> str:

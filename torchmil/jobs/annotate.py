@@ -1,4 +1,4 @@
-"""Annotate a source into files."""
+"""Annotate some inputs into files."""
 
 import sys
 import warnings
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchmil.annotation import Annotation
-from torchmil.annotator import Annotator, deciding
+from torchmil.annotator import Annotator
 from torchmil.annotator.estimator import prepare
 from torchmil.annotator.predicting import warn_of_unfamiliar
 from torchmil.errors import InputError, OnError, listing
@@ -77,34 +77,34 @@ def write_annotations(
     that cannot be written raises its error only after everything else is saved. ``report`` is the one to
     fill, and ``announce`` is told its size.
     """
-    source, predictor = prepare(annotator, images, covariates)
+    inputs, predictor = prepare(annotator, images, covariates)
     predictor.ask_for(coverage, times)
     answer = list(predictor.answer_columns(np.zeros((0, 1))))
     coverage = None if answer else coverage  # an outcome's intervals are among its answer
     report = report or Report(annotator, coverage=coverage)
     folders = {"overlays": outputs.overlays, "masks": outputs.masks, "outlines": outputs.outlines}
-    files = ImageFiles(source.parts, folders, outputs.overlay_side, annotator.terms_)
+    files = ImageFiles(inputs.parts, folders, outputs.overlay_side, annotator.terms_)
     named = {
         Path(path).resolve() for path in (outputs.predictions, outputs.instances, outputs.report) if path
     }
     if clashing := [path for path in files.paths if path.resolve() in named]:
         raise InputError(f"{clashing[0]}: would be written twice; give that output another name")
-    if outputs.areas and not source.has_places():
-        raise InputError(f"{source.where}: bags without coordinates have no areas; leave out --areas")
+    if outputs.areas and not inputs.has_places():
+        raise InputError(f"{inputs.where}: bags without coordinates have no areas; leave out --areas")
 
     def work(blocks: list[range]) -> Iterator[_Block]:
         failures: list[tuple[int, InputError]] = []
-        for batches in source.read_blocks(blocks, lambda *failure: failures.append(failure)):
+        for batches in inputs.read_blocks(blocks, lambda *failure: failures.append(failure)):
             results, undrawn = [], []
-            for _, result in predictor.annotate(source, batches):
+            for _, result in predictor.annotate(inputs, batches):
                 undrawn += [error for part in result.parts or [result] for error in files.write(part)]
                 results.append(_for_rank_zero(result, outputs))
             yield _Block(results, failures.copy(), undrawn)
             failures.clear()
 
     # The same blocks for any number of ranks, so the same batches, and the same rounding.
-    step = min(source.most_per_block, max(8, len(source) // 16))
-    blocks = [range(len(source))[span] for span in spans(len(source), step)]
+    step = min(inputs.most_per_block, max(8, len(inputs) // 16))
+    blocks = [range(len(inputs))[span] for span in spans(len(inputs), step)]
     leader = ranks.rank == 0
     done = 0
     errors: list[InputError] = []
@@ -113,10 +113,10 @@ def write_annotations(
     unscaled: list[str] = []
     sets: dict[Annotation, list[str] | None] = {}
     set_of = None if coverage is None else sets.pop
-    mm2 = outputs.areas and not source.parts.has_regions
+    mm2 = outputs.areas and not inputs.parts.has_regions
     with (
         _writers(annotator, outputs if leader else None, set_of, mm2, answer) as writers,
-        progress_bar(len(source), "annotating", annotator.progress if leader else False, source.unit) as bar,
+        progress_bar(len(inputs), "annotating", annotator.progress if leader else False, inputs.unit) as bar,
     ):
         for results, failures, undrawn in ranks.share(blocks, work):
             errors += undrawn
@@ -124,7 +124,7 @@ def write_annotations(
                 on_error(*failure)
             if coverage is not None and leader:  # a block at a time, since each call finds the cut again
                 confidences = [list(result.scores.values()) for result in results]
-                sets.update(zip(results, deciding.sets(predictor.model, confidences, coverage)))
+                sets.update(zip(results, predictor.model.sets_from(confidences, coverage)))
             unfamiliar += [result.name for result in results if result.unfamiliar]
             if mm2:
                 unscaled += [result.name for result in results if result.areas_mm2 is None]
@@ -138,7 +138,7 @@ def write_annotations(
             done += len(results)
             bar.update(len(results) + len(failures))
         if not ranks.first(lambda: done):
-            raise InputError(f"{source.where}: none of these could be used")
+            raise InputError(f"{inputs.where}: none of these could be used")
     warn_of_unfamiliar(unfamiliar, done)
     if not_outlined:
         warnings.warn(

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from torchmil.annotator import Annotator
-from torchmil.annotator.deciding import thresholds
-from torchmil.annotator.estimator import model_of
 from torchmil.annotator.model import Model
 from torchmil.errors import InputError, import_extra
 from torchmil.features.backbones import Backbone
@@ -21,6 +19,7 @@ from torchmil.learners.core.base import Learner
 from torchmil.learners.core.files import warn_of_training_data
 from torchmil.learners.core.single_bag import answer_one, example_inputs
 from torchmil.runtime.tracing import export_program, traced
+from torchmil.tasks import Terms
 from torchmil.version import __version__
 
 _OUTPUTS = ["confidences", "instance_scores"]
@@ -47,17 +46,17 @@ def export(model: Annotator | Learner, path: PathLike, *, tiles: bool = False) -
     if path.suffix.lower() not in _WRITERS:
         raise InputError(f"{path}: must end in .pt2 or .onnx")
     check_writable(path)
-    parts = model_of(model) if isinstance(model, Annotator) else Model.of_learner(model)
-    if parts.vote is not None:
+    parts = model if isinstance(model, Annotator) else Model.of_learner(model)
+    if parts.vote_ is not None:
         warnings.warn(f"{path}: holds the learner without the map's vote, which needs pixels", stacklevel=2)
-        parts = parts._replace(vote=None)
-    if not isinstance(learner := parts.learner, Learner):
-        raise InputError(f"{type(learner).__name__} is no torchmil learner, so it cannot be exported")
-    examples = example_inputs(learner, areas=parts.region_model is not None, coords=learner.uses_coords())
+        parts = parts.without_vote()
+    parts.check_fitted()
+    learner = parts.learner_
+    examples = example_inputs(learner, areas=parts.known_regions is not None, coords=learner.uses_coords())
     names = list(examples)
     backbones = nn.ModuleList(_backbones(parts) if tiles else [])
     if tiles:
-        side = parts.extractor.size  # type: ignore[union-attr]
+        side = parts.extractor_.size  # type: ignore[union-attr]
         features = examples.pop("features")
         examples = {"tiles": features.new_zeros((len(features), 3, side, side), dtype=torch.uint8)} | examples
 
@@ -75,29 +74,28 @@ def export(model: Annotator | Learner, path: PathLike, *, tiles: bool = False) -
 
 
 def _backbones(model: Model) -> list[Backbone]:
-    extractor = model.extractor
+    extractor = model.extractor_
     if extractor is None or extractor.tiling is None:
-        raise InputError("--tiles needs a model that was fitted on slides with --mpp; leave it out")
+        raise InputError("`tiles` needs a model that was fitted on slides with `Tiling.mpp`; leave it out")
     sources = getattr(extractor.features, "sources", [None])
     if not all(isinstance(source, Backbone) for source in sources):
-        raise InputError("--tiles needs a model whose --features are backbones alone; leave it out")
+        raise InputError("`tiles` needs a model whose `features` are backbones alone; leave it out")
     if extractor.tiling.stain:
-        raise InputError("--tiles cannot normalise the stain, which needs the whole slide; leave it out")
+        raise InputError("`tiles` cannot normalise the stain, which needs the whole slide; leave it out")
     return list(sources)
 
 
 def _describe(model: Model, examples: dict[str, Tensor]) -> dict[str, Any]:
-    task = model.learner.task
-    by_threshold = not task.is_outcome and (not task.exclusive or model.by_threshold or model.sensitivity)
-    tiling = getattr(model.extractor, "tiling", None)
+    by_threshold = model.by_threshold_ or model.sensitivity or model.kind.rule == Terms.rule
+    tiling = getattr(model.extractor_, "tiling", None)
     return {
         "version": __version__,
-        "task": model.task,
+        "task": model.task_,
         "inputs": {name: ["N", *x.shape[1:]] if x.ndim > 1 else [*x.shape] for name, x in examples.items()},
         "outputs": _OUTPUTS,
-        "terms": model.reading_of_tables.get("grades", model.terms),
-        "thresholds": thresholds(model).tolist() if by_threshold else None,
-        "covariates": [each._asdict() for each in model.covariates],
+        "terms": model.kind.grades or model.terms_,
+        "thresholds": model.thresholds_.tolist() if by_threshold else None,
+        "covariates": [each._asdict() for each in model.covariates_],
         "tiling": tiling and tiling.settings(),
     }
 

@@ -31,7 +31,7 @@ class _Outcome(NamedTuple):
 
 
 def extract_to_folder(
-    source: Any, folder: Path, ranks: Ranks, on_error: OnError, kind: str = "shards"
+    inputs: Any, folder: Path, ranks: Ranks, on_error: OnError, kind: str = "shards"
 ) -> tuple[int, int]:
     """Bring ``folder`` up to date with `Images` or `Slides` that have their extractor.
 
@@ -41,19 +41,19 @@ def extract_to_folder(
     outcomes = []
     with (
         _sole_writer(folder, ranks),
-        progress_bar(len(source), "extracting", source.progress, source.unit) as bar,
+        progress_bar(len(inputs), "extracting", inputs.progress, inputs.unit) as bar,
     ):
-        writer = FORMATS[kind](source, folder, ranks)
+        writer = FORMATS[kind](inputs, folder, ranks)
         runs = writer.runs()
-        costs = [sum(map(source.cost, run)) for run in runs]
-        for outcome in ranks.share(runs, partial(_extract, source, writer), costs, ahead=len(runs)):
+        costs = [sum(map(inputs.cost, run)) for run in runs]
+        for outcome in ranks.share(runs, partial(_extract, inputs, writer), costs, ahead=len(runs)):
             outcomes.append(outcome)
             for position, error in outcome.failures:
                 on_error(position, error)
             bar.update(len(outcome.names) + len(outcome.failures))
         written = {outcome.key: outcome.names for outcome in outcomes if outcome.names}
         unreadable = {
-            source.names[position]: str(error).removeprefix(f"{source.files[position]}: ")
+            inputs.names[position]: str(error).removeprefix(f"{inputs.files[position]}: ")
             for outcome in outcomes
             for position, error in outcome.failures
         }
@@ -62,18 +62,18 @@ def extract_to_folder(
     return total, sum(len(outcome.names) for outcome in outcomes if outcome.reused)
 
 
-def _extract(source: Any, writer: ShardWriter | H5Writer, runs: list[range]) -> Iterator[_Outcome]:
+def _extract(inputs: Any, writer: ShardWriter | H5Writer, runs: list[range]) -> Iterator[_Outcome]:
     """One stream serves all the runs, so decoding never stops between files."""
     plans, ahead = tee((run, *writer.plan(run)) for run in runs)
     failures: list[tuple[int, InputError]] = []
     missing = (() if done else run for run, _, done in ahead)
     for (run, key, done), batches in zip(
-        plans, source.read_blocks(missing, lambda *each: failures.append(each))
+        plans, inputs.read_blocks(missing, lambda *each: failures.append(each))
     ):
         if batches:
             writer.write(key, batches)
         stored = run if done else [position for batch in batches for position in batch.positions]
-        yield _Outcome(key, [source.names[position] for position in stored], done, failures.copy())
+        yield _Outcome(key, [inputs.names[position] for position in stored], done, failures.copy())
         failures.clear()
 
 

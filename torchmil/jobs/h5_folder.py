@@ -22,17 +22,17 @@ from torchmil.runtime.ranks import Ranks
 class H5Writer:
     """The writer for `extract_to_folder`. A run's key is its slide's digest, which the file records."""
 
-    def __init__(self, source: Any, folder: Path, ranks: Ranks, layout: str) -> None:
+    def __init__(self, inputs: Any, folder: Path, ranks: Ranks, layout: str) -> None:
         self.h5py = import_extra("h5py", "slides", "writing .h5")
-        self.source = source
+        self.inputs = inputs
         self.folder = folder
         self.layout = layout
-        self.paths = [folder / f"{Path(name).stem.removesuffix('.ome')}.h5" for name in source.names]
-        self.origin = source.origin(0)
+        self.paths = [folder / f"{Path(name).stem.removesuffix('.ome')}.h5" for name in inputs.names]
+        self.origin = inputs.origin(0)
         self.made_by = f"{layout} {self.origin['fingerprint']}"
         counts = Counter(path.name.casefold() for path in self.paths)
         if clashing := [
-            name for name, path in zip(source.names, self.paths) if counts[path.name.casefold()] > 1
+            name for name, path in zip(inputs.names, self.paths) if counts[path.name.casefold()] > 1
         ]:
             raise InputError(f"{listing(clashing)} would be written to the same .h5; rename them")
         ranks.first(self._claim)
@@ -59,10 +59,10 @@ class H5Writer:
             return None
 
     def runs(self) -> list[range]:
-        return [range(i, i + 1) for i in range(len(self.source))]
+        return [range(i, i + 1) for i in range(len(self.inputs))]
 
     def plan(self, run: range) -> tuple[str, bool]:
-        digest = self.source.digest(run[0])
+        digest = self.inputs.digest(run[0])
         return digest, self._recorded(self.paths[run[0]], "torchmil_slide") == digest
 
     def write(self, key: str, batches: list[Batch]) -> None:
@@ -90,7 +90,7 @@ class H5Writer:
         """Remove what kills left behind, and let no outdated file pass for a result of this run."""
         for path in self.folder.glob(f".*.h5.*{PARTIAL}"):
             path.unlink()
-        for name, path in zip(self.source.names, self.paths):
+        for name, path in zip(self.inputs.names, self.paths):
             if name in unreadable and path.exists():
                 stale = path.replace(path.with_name(f"{path.name}.stale"))
                 warnings.warn(

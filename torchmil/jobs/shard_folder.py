@@ -27,29 +27,29 @@ _SMALLEST, _TYPICAL, _LARGEST = 16, 48, 256  # images in a shard
 class ShardWriter:
     """The writer for `extract_to_folder`. A run's key is the name of its shard."""
 
-    def __init__(self, source: Any, folder: Path, ranks: Ranks) -> None:
-        self.source = source
+    def __init__(self, inputs: Any, folder: Path, ranks: Ranks) -> None:
+        self.inputs = inputs
         self.folder = folder
-        self.fingerprint = ranks.first(lambda: _claim(folder, source.extractor))
+        self.fingerprint = ranks.first(lambda: _claim(folder, inputs.extractor))
         # A folder goes on as it was begun.
         stored = read_file(folder / EXTRACTOR_FILE, "extractor")[0]["extractor"]
-        source.extractor.keeps_oblongs = stored.get("keeps_oblongs", False)
-        ranks.first(lambda: _check_dropped(folder, source.names))
+        inputs.extractor.keeps_oblongs = stored.get("keeps_oblongs", False)
+        ranks.first(lambda: _check_dropped(folder, inputs.names))
 
     def runs(self) -> list[range]:
         """Cut where a name's hash says so. An added or removed image then disturbs few shards, mostly one."""
-        largest = _LARGEST if self.source.has_regions else 1  # a slide has a shard of its own
+        largest = _LARGEST if self.inputs.has_regions else 1  # a slide has a shard of its own
         runs = []
         start = 0
-        for stop, name in enumerate(self.source.names, 1):
+        for stop, name in enumerate(self.inputs.names, 1):
             marked = zlib.crc32(name.encode(errors="replace")) % _TYPICAL == 0 and stop - start >= _SMALLEST
-            if marked or stop - start == largest or stop == len(self.source):
+            if marked or stop - start == largest or stop == len(self.inputs):
                 runs.append(range(start, stop))
                 start = stop
         return runs
 
     def plan(self, run: range) -> tuple[str, bool]:
-        members = [(self.source.names[i], self.source.digest(i)) for i in run]
+        members = [(self.inputs.names[i], self.inputs.digest(i)) for i in run]
         digest = hashlib.sha256(to_json([self.fingerprint, members]).encode()).hexdigest()
         file = f"shard-{digest[:24]}.safetensors"
         try:
@@ -60,31 +60,23 @@ class ShardWriter:
 
     def write(self, key: str, batches: list[Batch]) -> None:
         bags = Bags.cat([batch.bags for batch in batches])
-        bags.names = [self.source.names[i] for batch in batches for i in batch.positions]
+        bags.names = [self.inputs.names[i] for batch in batches for i in batch.positions]
         layouts = [layout for batch in batches for layout in batch.layouts]
         shards.write_shard(self.folder / key, bags, layouts, self.fingerprint)
 
     def finish(self, written: dict[str, list[str]], unreadable: dict[str, str]) -> None:
         """Switch to the new list in one step; only then remove outdated shards and partial files."""
         if not written:
-            raise InputError(f"none of the {self.source.unit}s could be read")
-        paths = map(os.path.abspath, self.source.files if self.source.has_regions else ())
+            raise InputError(f"none of the {self.inputs.unit}s could be read")
+        paths = map(os.path.abspath, self.inputs.files if self.inputs.has_regions else ())
         shards.write_manifest(
-            self.folder, self.fingerprint, written, unreadable, dict(zip(self.source.names, paths))
+            self.folder, self.fingerprint, written, unreadable, dict(zip(self.inputs.names, paths))
         )
         for path in self.folder.iterdir():
             ours = path.name.startswith((".shard-", f".{EXTRACTOR_FILE}", f".{MANIFEST_FILE}"))
             outdated = SHARD_NAME.fullmatch(path.name) and path.name not in written
             if outdated or (ours and path.suffix == PARTIAL):
                 path.unlink(missing_ok=True)
-
-
-def was_cut_on_colour(folder: Path) -> bool:
-    """Whether a folder already holds bags of `NCut`'s colour cut."""
-    if not shards.is_shard_folder(folder):
-        return False
-    stored = read_file(folder / EXTRACTOR_FILE, "extractor")[0]["extractor"].get("segmenter") or {}
-    return stored.get("name") == "ncut" and "affinity" not in stored["settings"]
 
 
 def _claim(folder: Path, extractor: Extractor) -> str:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,6 @@ from torchmil.bags import Bags
 from torchmil.learners.core.minibatches import Minibatches
 from torchmil.learners.core.neural import NeuralLearner
 from torchmil.nn.attention import AttentionNetwork
-from torchmil.released import rename_attention_weights
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -63,9 +61,3 @@ class AttentionMIL(NeuralLearner):
 
     def _floats_per_instance(self) -> int:
         return self.n_features_in_ + 5 * self.network_.encoder.out_features + 6 * len(self.learned_)
-
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
-        rename_attention_weights(state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -13,7 +13,7 @@ from torchmil.functional.hausdorff import average_hausdorff
 from torchmil.functional.prototypes import prototype_distance
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.locality import Locality, build_locality, search_locality
-from torchmil.learners.core.scaling import ScaledBags
+from torchmil.learners.core.scaling import ScaledBags, refuse_if_too_slow
 from torchmil.runtime import spans
 
 _REFERENCES = (1, 2, 3, 5, 8, 12, 18, 25)
@@ -70,7 +70,7 @@ class CitationKNN(Learner):
         check_count("shortlist", self.shortlist)
         medoids = self.medoids or round(2 * len(data) ** 0.5)
         searched = min(1.0, 2 * (medoids + self.shortlist) / len(data)) if self.locality else 1.0
-        self._refuse_if_too_slow(data, 2.0 * searched * data.total**2 * (data.width + 32))
+        refuse_if_too_slow(self, data, 2.0 * searched * data.total**2 * (data.width + 32))
         bags = data.whole()
         self.instances_ = bags.instances
         self.sizes_ = bags.sizes

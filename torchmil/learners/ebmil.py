@@ -9,14 +9,14 @@ from sklearn.base import clone
 from torch import Tensor
 
 from torchmil.bags import Bags
-from torchmil.decisions.folds import assign_folds
 from torchmil.errors import InputError, check_choice, check_count, check_positive
 from torchmil.functional.prototypes import nearest_squared
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.boosting import bin_columns, boost
 from torchmil.learners.core.prototype_search import PrototypeSearch, centre_counts
 from torchmil.learners.core.rounds import follow_rounds
-from torchmil.learners.core.scaling import ScaledBags
+from torchmil.learners.core.scaling import ScaledBags, refuse_if_too_slow
+from torchmil.runtime.folds import assign_folds
 
 _WIDTHS = (0.25, 1.0, 4.0)
 
@@ -116,7 +116,7 @@ class EBMIL(Learner):
         columns = np.minimum(data.sizes @ (labels == 1), self.max_prototypes)
         columns += centre_counts(positives).sum(0)
         # The factor leaves room for the passes that follow the mapping, once per source.
-        self._refuse_if_too_slow(data, 5.0 * columns.sum() * data.total * (data.width + 8 * len(sources)))
+        refuse_if_too_slow(self, data, 5.0 * columns.sum() * data.total * (data.width + 8 * len(sources)))
         self.delta2_ = self._choose_delta2(data, labels, groups) if self.binning == "width" else None
         rounds = (
             np.ceil(1.1 * positives).astype(int)

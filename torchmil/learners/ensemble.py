@@ -10,14 +10,14 @@ from sklearn.base import clone
 from torch import Tensor, nn
 
 from torchmil.bags import Bags
-from torchmil.decisions.calibration import Averager, Calibrator, Stacker
-from torchmil.decisions.folds import calibration_folds
+from torchmil.decisions.calibration import Calibrator
 from torchmil.errors import InputError, check_count
 from torchmil.learners import LEARNERS
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.monitor import log_loss
 from torchmil.learners.core.scaling import ScaledBags
 from torchmil.learners.core.weighting import ClassWeight
+from torchmil.runtime.folds import calibration_folds
 from torchmil.tasks import Task, Terms
 
 _GPMIL = {"inducing": 64, "alpha": 1.0, "kl_weight": 0.2, "tolerance": 0.05}
@@ -25,6 +25,7 @@ _ATTENTION = {"hidden": 64, "epochs": 5, "min_steps": 50, "dropout": 0.5}
 _COHORT_BAGS, _COHORT_BAG_SIZE = 200, 32  # from here on, attention learns which instances to pass over
 _LARGE_BAG = 128  # instances on average, from which the other members miss a few marked ones
 _CLEARLY_BELOW = 0.8
+_OUTCOME_EVENNESS = 0.3
 
 
 @dataclass(eq=False, repr=False)
@@ -116,15 +117,13 @@ class Ensemble(Learner):
             member.terms_ = [self.terms_[term] for term in self.learned_.tolist()]
         self.members_ = nn.ModuleList(members)
         self.kinds_ = [LEARNERS.describe(member) for member in members]
-        bags_per_group = 1.0 if groups is None else len(groups) / (groups.max() + 1)
-        self.calibrator_: Calibrator = (
-            Averager(len(members), y.device)
-            if task.is_outcome
-            else Stacker(len(members), y.shape[1], y.device, bags_per_group)
-        )
-        calibrated = self.calibrator_.fit(
-            self._evidence(scores), y, self.task, weights=self._label_weights(y)
-        )
+        self.calibrator_ = self._new_calibrator()
+        evenness, strength = _OUTCOME_EVENNESS, 1 / len(members)
+        if self.calibrator_.by_term:  # a patient's bags are alike, and say less about the weights
+            bags_per_group = 1.0 if groups is None else len(groups) / (groups.max() + 1)
+            evenness, strength = (bags_per_group - 1) / 8, 1.0
+        weights = self._label_weights(y)
+        calibrated = self.calibrator_.fit(self._evidence(scores), y, self.task, weights, evenness, strength)
         heard = self.calibrator_.shares * self.calibrator_.spread.isfinite()
         self.weights_ = heard / heard.sum().clamp_min(1e-12)
         return calibrated
@@ -148,13 +147,11 @@ class Ensemble(Learner):
         for member in members:
             member.memory_budget = self.memory_budget
         self.members_ = nn.ModuleList(members)
-        shape = len(members), len(self.learned_), self.learned_.device
-        if self.task.is_outcome:
-            self.calibrator_ = Averager(len(members), self.learned_.device)
-        elif "calibrator_.company" in state:
-            self.calibrator_ = Stacker(*shape)
-        else:
-            self.calibrator_ = Calibrator(*shape, per_term=True)
+        self.calibrator_ = self._new_calibrator()
+
+    def _new_calibrator(self) -> Calibrator:
+        by_term = not self.task.is_outcome
+        return Calibrator(len(self.members_), len(self.learned_), self.learned_.device, by_term)
 
     def holds_training_features(self) -> bool:
         return any(member.holds_training_features() for member in self._fitted_members())

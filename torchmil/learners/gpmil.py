@@ -174,7 +174,7 @@ class GPMIL(Learner):
         self.gp_ = InstanceGP(
             points, len(self.learned_), latents=None if mixing is None else mixing.shape[1], lengthscale=1.0
         )
-        self.gp_.centred = getattr(self, "centred_", False)
+        self.gp_.centred = self.centred_
 
     def _floats_per_instance(self) -> int:
         return 4 * len(self.inducing_noise_) + 2 * _WAVES + 4 * len(self.learned_) + 8 * _DRAWS

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from torchmil.bags import Bags
-from torchmil.decisions.folds import assign_folds
 from torchmil.errors import check_count, check_positive
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.linear_models import fit_linear
 from torchmil.learners.core.scaling import ScaledBags, area_means
 from torchmil.learners.core.weighting import ClassWeight
 from torchmil.runtime import upload
+from torchmil.runtime.folds import assign_folds
 
 _CS = (0.001, 0.01, 0.1, 1.0, 10.0)
 # For an outcome, C is the prior variance of the score, shared among the columns.

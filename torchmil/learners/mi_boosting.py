@@ -91,8 +91,8 @@ class MIBoosting(Learner):
         return 2 * votes
 
     def _columns(self, x: Tensor) -> Tensor:
-        """The features, then the squared distances to the prototypes, of which format 1 files have none."""
-        if not len(getattr(self, "prototypes_", ())):
+        """The features, then the squared distances to the prototypes."""
+        if not len(self.prototypes_):
             return x
         return torch.cat([x, squared_distance(x, self.prototypes_)], 1)
 

@@ -12,7 +12,7 @@ from torchmil.errors import InputError, check_choice, check_count, check_positiv
 from torchmil.functional.prototypes import prototype_similarity
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.prototype_search import positive_rows
-from torchmil.learners.core.scaling import ScaledBags
+from torchmil.learners.core.scaling import ScaledBags, refuse_if_too_slow
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -54,7 +54,7 @@ class OneNormSVM(Learner):
         donors = labels if self.prototypes == "positive" else ~np.isnan(labels)
         rows = [positive_rows(data, marks, self.max_prototypes, self.seed) for marks in donors]
         per_prototype = 5.0 * data.total * (data.width + 32) + 1000.0 * len(data) ** 2  # the map, the program
-        self._refuse_if_too_slow(data, sum(map(len, rows)) * per_prototype)
+        refuse_if_too_slow(self, data, sum(map(len, rows)) * per_prototype)
         solutions = []
         for term, mine in enumerate(rows):
             if term == 0 or not np.array_equal(mine, rows[term - 1]):

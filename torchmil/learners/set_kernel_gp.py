@@ -13,7 +13,7 @@ from torchmil.functional.kmeans import kmeans
 from torchmil.learners.core import set_kernels
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.kernel_mixtures import SOME, Index, fit_mixture, inducing_bags
-from torchmil.learners.core.scaling import ScaledBags
+from torchmil.learners.core.scaling import ScaledBags, refuse_if_too_slow
 
 _LANDMARKS = 256
 
@@ -67,7 +67,7 @@ class SetKernelGP(Learner):
 
         fitted = fit_mixture(kernel, rows, y, groups, self.task, self.noise, self.seed)
         self.minimax_, self.noise_, self.weights_, self.mean_, held_out = fitted
-        self.link_ = Calibrator(1, y.shape[1], y.device, per_term=False)
+        self.link_ = Calibrator(1, y.shape[1], y.device)
         return self.link_.fit((held_out - self.task.middle).float()[None], y, self.task)
 
     def _fit_scenes(self, data: ScaledBags, rows: Tensor) -> Tensor | None:
@@ -102,7 +102,7 @@ class SetKernelGP(Learner):
             summaries = data.per_bag(self._summaries, 4 * _LANDMARKS, dim=1)
             self.summaries_ = summaries[:, chosen]
             return set_kernels.summary_distances(summaries, self.summaries_)
-        self._refuse_if_too_slow(data, operations)
+        refuse_if_too_slow(self, data, operations)
         inducing = Bags.from_packed(data.rows(data.rows_of(chosen)), data.sizes[chosen])
         self.instances_ = inducing.instances
         self.sizes_ = inducing.sizes
@@ -112,8 +112,7 @@ class SetKernelGP(Learner):
         return data.per_bag(self._distances, len(chosen), dim=1)
 
     def _summaries(self, bags: Bags) -> Tensor:
-        by_cosines = getattr(self, "by_cosines_", False)  # which older models lack
-        return set_kernels.summarize(bags, self.landmarks_, self.whitening_, by_cosines)
+        return set_kernels.summarize(bags, self.landmarks_, self.whitening_, self.by_cosines_)
 
     def _distances(self, bags: Bags) -> Tensor:
         if self.summarized_:
@@ -136,7 +135,7 @@ class SetKernelGP(Learner):
         return True
 
     def _build_children(self, state: dict[str, Tensor]) -> None:
-        self.link_ = Calibrator(1, len(self.learned_), self.learned_.device, per_term=False)
+        self.link_ = Calibrator(1, len(self.learned_), self.learned_.device)
 
     def _floats_per_instance(self) -> int:
         return 8 * len(self.weights_) + 8 * _LANDMARKS

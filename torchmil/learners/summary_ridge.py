@@ -90,7 +90,7 @@ class SummaryRidge(Learner):
         self.weights_ = torch.cat(weights)
         self.mean_ = fitted.mean
         self.noise_ = fitted.noise
-        self.link_ = Calibrator(1, y.shape[1], y.device, per_term=False)
+        self.link_ = Calibrator(1, y.shape[1], y.device)
         return self.link_.fit((fitted.held_out - self.task.middle).float()[None], y, self.task)
 
     def _fit_summaries(self, data: ScaledBags, groups: np.ndarray | None) -> list[Tensor]:
@@ -149,7 +149,7 @@ class SummaryRidge(Learner):
         return gaussian_features(summary, self.signs_, self.mixing_)
 
     def _build_children(self, state: dict[str, Tensor]) -> None:
-        self.link_ = Calibrator(1, len(self.learned_), self.learned_.device, per_term=False)
+        self.link_ = Calibrator(1, len(self.learned_), self.learned_.device)
 
     def _floats_per_instance(self) -> int:
         return 4 * len(self.landmarks_) + 2 * self.n_features_in_

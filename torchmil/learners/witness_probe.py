@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torchmil.bags import Bags
 from torchmil.bags.segments import bag_max
 from torchmil.decisions.calibration import Calibrator
-from torchmil.decisions.folds import assign_folds
 from torchmil.errors import check_count
 from torchmil.functional.kmeans import kmeans
 from torchmil.kernels.tiles import squared_distance
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.scaling import ScaledBags
 from torchmil.runtime import upload
+from torchmil.runtime.folds import assign_folds
 
 _SAMPLED = 8192  # instances that say what is usual
 _CENTRES = 32
@@ -84,11 +84,11 @@ class WitnessProbe(Learner):
         held_out = logits.unflatten(1, (-1, y.shape[1])).take_along_dim(folds_there[:, None, None], 1)[:, 0]
         self.weights_ = probes[:, -y.shape[1] :].clone()
         self.bias_ = bias[-y.shape[1] :].clone()
-        self.link_ = Calibrator(1, y.shape[1], y.device, per_term=False)
+        self.link_ = Calibrator(1, y.shape[1], y.device)
         return self.link_.fit(held_out[None], y, self.task)
 
     def _build_children(self, state: dict[str, Tensor]) -> None:
-        self.link_ = Calibrator(1, len(self.learned_), self.learned_.device, per_term=False)
+        self.link_ = Calibrator(1, len(self.learned_), self.learned_.device)
 
     def _floats_per_instance(self) -> int:
         return 3 * len(self.bias_)

@@ -125,7 +125,7 @@ class DrawnPicture(Drawn):
             raise InputError(
                 f"{self.path}: is {width}x{height}, which is not the shape of its image or slide, "
                 f"{size[0]}x{size[1]}; a mask must show the whole of it. If a feature file does not "
-                "state its slide's size, give --slide-folder"
+                "state its slide's size, give `slide_folder`"
             )
 
     def _reach(self) -> tuple[int, int]:
@@ -135,7 +135,7 @@ class DrawnPicture(Drawn):
         if tiles.slide_size is None and not tiles.in_microns and (tiles.coords.max(0) >= self._reach()).any():
             raise InputError(
                 f"{self.path}: its feature file does not state the slide's size, so the mask must have "
-                "full size; or give --slide-folder"
+                "full size; or give `slide_folder`"
             )
         return super().slide_size(tiles)
 

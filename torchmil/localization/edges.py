@@ -28,7 +28,7 @@ _COARSE_PIXELS = 4096  # at which the guided filter finds its coefficients
 _FLAT = 1e-3  # a variance of the grey below this is no edge
 
 
-class PixelGraph:
+class WalkGraph:
     """Links each place of a ``(3, h, w)`` picture in 0..255 to those nearby, by how alike they look."""
 
     def __init__(self, pixels: Tensor) -> None:

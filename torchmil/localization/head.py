@@ -111,7 +111,7 @@ class Examples(NamedTuple):
     outlined_pictures: int
 
 
-class Minibatch(NamedTuple):
+class PictureBatch(NamedTuple):
     """The pictures of one step.
 
     Attributes:
@@ -128,7 +128,7 @@ class Minibatch(NamedTuple):
     done: float
 
 
-Loss = Callable[[Head, Examples, Minibatch, Draws], Tensor]
+Loss = Callable[[Head, Examples, PictureBatch, Draws], Tensor]
 
 
 def presence_loss(odds: Tensor, labels: Tensor) -> Tensor:
@@ -173,15 +173,15 @@ def train(
 
 def _minibatch(
     examples: Examples, pictures: np.ndarray, done: float, rng: np.random.Generator, draws: Draws
-) -> Minibatch:
+) -> PictureBatch:
     whole = [examples.cells[i][rng.integers(len(examples.cells[i]))] for i in pictures]
     sizes = np.array([len(each) for each in whole])
     rows = upload(rng.integers(sizes[:, None], size=(len(whole), _RANDOM_CELLS)), draws.device)
     cells = torch.stack([each[chosen] for each, chosen in zip(whole, rows)]).expand(FOLDS, -1, -1, -1)
-    return Minibatch(pictures, whole, rows, cells, done)
+    return PictureBatch(pictures, whole, rows, cells, done)
 
 
-def vote_loss(head: Head, examples: Examples, batch: Minibatch, draws: Draws) -> Tensor:
+def vote_loss(head: Head, examples: Examples, batch: PictureBatch, draws: Draws) -> Tensor:
     """Presence + 0.3 permission, from the terms alone. Each network is kept from its own fold."""
     pictures = upload(batch.pictures, draws.device)
     seen = upload(examples.folds[batch.pictures] != np.arange(FOLDS)[:, None], draws.device)[..., None]
@@ -199,12 +199,12 @@ def vote_loss(head: Head, examples: Examples, batch: Minibatch, draws: Draws) ->
     return presence + _PERMISSION * permission
 
 
-def corrected_vote_loss(head: Head, examples: Examples, batch: Minibatch, draws: Draws) -> Tensor:
+def corrected_vote_loss(head: Head, examples: Examples, batch: PictureBatch, draws: Draws) -> Tensor:
     """`vote_loss` + 2 outlines."""
     return vote_loss(head, examples, batch, draws) + _OUTLINES * outline_loss(head, examples, draws)
 
 
-def mask_loss(head: Head, examples: Examples, batch: Minibatch, draws: Draws) -> Tensor:
+def mask_loss(head: Head, examples: Examples, batch: PictureBatch, draws: Draws) -> Tensor:
     """Teacher + 0.3 permission + 0.5 halo + 2 outlines, from all the pictures."""
     allowed = examples.allowed[upload(batch.pictures, draws.device), None]
     teacher = torch.stack([examples.teacher[i][rows] for i, rows in zip(batch.pictures, batch.rows)])

@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchmil.bags import Bags
 from torchmil.bags.segments import bag_sum
 from torchmil.learners.core.scaling import area_means, area_shares
+from torchmil.runtime.arrays import TensorState
 
 # Chosen by cross-validation on the training splits of MSRC and of the lung tiles.
 _C = 0.015
@@ -21,7 +22,7 @@ _MOST_LIFT = 20
 _FAIR_SHARE = 0.8  # each of an image's n terms gets at least this over n of its area
 
 
-class InstanceClassifier(nn.Module):
+class InstanceClassifier(TensorState):
     """A softmax regression from an instance's features to the terms, and then none.
 
     Attributes:
@@ -35,11 +36,6 @@ class InstanceClassifier(nn.Module):
     context: Tensor
     weight: Tensor
     bias: Tensor
-
-    def __init__(self, state: dict[str, Tensor]) -> None:
-        super().__init__()
-        for name, values in state.items():
-            self.register_buffer(name, values)
 
     @classmethod
     def restore(cls, state: dict[str, Tensor], prefix: str) -> "InstanceClassifier":

@@ -1,4 +1,4 @@
-"""A folder of masks and outlines, as ``fit --masks`` and ``evaluate --masks`` take it."""
+"""A folder of masks and outlines, as ``fit`` and ``evaluate`` take it."""
 
 import os
 import re
@@ -28,7 +28,7 @@ class MaskFolder:
 
     Args:
         table: of ``value,term``, where a value is a picture's number or an outline's class. By default, the
-            one that ``annotate --masks`` wrote in the folder.
+            one that ``annotate`` wrote in the folder.
         terms: the model's terms.
 
     Attributes:
@@ -55,7 +55,7 @@ class MaskFolder:
         if self.values:
             self.files += pictures
         elif pictures and not self.files:
-            raise InputError(f"{folder}: masks that are pictures need --mask-values, a table of value,term")
+            raise InputError(f"{folder}: masks that are pictures need `mask_values`, a table of value,term")
 
     def fitting(self, names: Sequence[str]) -> list[list[Path]]:
         """For each input, its file of outlines and then its picture, as far as it has them."""
@@ -86,7 +86,7 @@ class MaskFolder:
         if unclassified and not shapes:
             raise InputError(
                 f"{path}: none of its {unclassified} outlines has a class; give them one, or say what they "
-                f"stand for in --mask-values, with a row such as '{_UNCLASSIFIED},tumour'"
+                f"stand for in `mask_values`, with a row such as '{_UNCLASSIFIED},tumour'"
             )
         if unclassified:
             warnings.warn(f"{path}: {unclassified} outlines have no class, and are left out", stacklevel=1)
@@ -135,7 +135,7 @@ def read_named_shapes(path: Path, plane: int | None) -> list[Shape]:
     if shapes and not on_plane:
         raise InputError(
             f"{path}: its outlines are on the focal plane {shapes[0].plane}, and plane {plane} is read; "
-            "give that one as --plane, or draw on this one"
+            "give that one as `plane`, or draw on this one"
         )
     return on_plane
 

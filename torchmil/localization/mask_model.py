@@ -8,16 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchmil.annotator.known_instances import KnownInstances
 from torchmil.bags import Bags
 from torchmil.bags.layouts import enlarge
 from torchmil.errors import InputError
 from torchmil.features.glass import white_and_stained
 from torchmil.localization.blank import blank_places
 from torchmil.localization.cells import CellProjection, cell_grid, dense_maps, resized
-from torchmil.localization.edges import PixelGraph, halo, smooth_by_features, weigh_by_colour
+from torchmil.localization.edges import WalkGraph, halo, smooth_by_features, weigh_by_colour
 from torchmil.localization.head import Head
 from torchmil.localization.instance_classifier import InstanceClassifier
-from torchmil.localization.region_model import RegionModel
 from torchmil.runtime import full_precision
 
 FINER = 2  # the map has this many places along the side of a cell
@@ -42,6 +42,7 @@ class MaskSettings:
         blank: the kinds of blank that have no term.
         least_confidence: what the confidences in an image's findings must add up to, for any to be outlined.
         lacks_pictures: whether it was fitted on bags whose images were gone, and so has no head.
+        convolution_scale: for `ConvolutionalMasks`, by how much its network enlarges a picture.
     """
 
     zoom: int = 1
@@ -53,6 +54,7 @@ class MaskSettings:
     blank: Sequence[str] = ()
     least_confidence: float = 0.0
     lacks_pictures: bool = False
+    convolution_scale: float | None = None
 
 
 class MaskModel(nn.Module):
@@ -95,7 +97,7 @@ class MaskModel(nn.Module):
         return bool(self.settings.maps)
 
     @full_precision
-    def prior(self, bags: Bags, regions: RegionModel | None) -> Tensor:
+    def prior(self, bags: Bags, regions: KnownInstances | None) -> Tensor:
         """``(total, K)``: the classifier's probabilities, but none for glass and for strange regions."""
         shares = self.classifier(bags)
         if regions is None:
@@ -124,9 +126,9 @@ class MaskModel(nn.Module):
         pixels: Tensor | None,
         maps: Maps,
         confidences: Tensor,
-        earned: list[int],
+        called: list[int],
     ) -> Tensor:
-        """An image's ``(K, h, w)`` scores on the CPU. Only none and the ``earned`` columns can be highest.
+        """An image's ``(K, h, w)`` scores on the CPU. Only none and the ``called`` columns can be highest.
 
         Args:
             ids, prior: its regions, and their ``(regions, K)`` from `prior`.
@@ -137,46 +139,46 @@ class MaskModel(nn.Module):
         if settings.lacks_pictures and pixels is not None:
             raise InputError(
                 "this model was fitted on bags whose images were gone, so it has not learned to draw masks; "
-                "give it those images with torchmil fit-masks, or fit with --mask-steps 0 for rough ones"
+                "give it those images with `fit_masks`, or fit with `mask_steps=0` for rough ones"
             )
         grid = map_grid(ids.shape, settings.zoom)
         scores = paint(prior, ids, grid)
         if pixels is None:
-            return self._shared(scores, confidences, earned, None)
+            return self._shared(scores, confidences, called, None)
         small = resized(pixels, *grid).float()
         blank = blank_places(small, settings.blank)
         if self.head is None:
-            scores = self._shared(_without_halo(scores, small), confidences, earned, small)
+            scores = self._shared(_without_halo(scores, small), confidences, called, small)
         else:
             logits = self.join(as_background(scores, settings.healthy, 0), self.logits(pixels, maps).cpu())
             if settings.background:
-                scores = self.findings(logits, small, blank, confidences, earned)
+                scores = self.findings(logits, small, blank, confidences, called)
             else:
                 scores = logits.softmax(0)
                 # To a backbone, one tissue looks much like the next, so smoothing would blur their border.
                 if maps and not white_and_stained(small[None] / 255)[1]:
                     scores = smooth_by_features(scores, next(iter(maps.values())))
-                scores = self._shared(_without_halo(scores, small), confidences, earned, small)
+                scores = self._shared(_without_halo(scores, small), confidences, called, small)
         return _with_none(scores, blank)
 
-    def _shared(self, scores: Tensor, confidences: Tensor, earned: list[int], small: Tensor | None) -> Tensor:
+    def _shared(self, scores: Tensor, confidences: Tensor, called: list[int], small: Tensor | None) -> Tensor:
         """Share each place among none and the image's terms."""
         none = scores[-1:]
         if self.reads_backbone:  # only a backbone is sure enough to leave a place unnamed
-            lacking = confidences.index_fill(0, confidences.new_tensor(earned, dtype=torch.int64), 0)
+            lacking = confidences.index_fill(0, confidences.new_tensor(called, dtype=torch.int64), 0)
             none = none + (scores[:-1] * lacking[:, None, None]).sum(0)
-        rivals = torch.cat([scores[earned] * confidences[earned, None, None].sqrt(), none])
+        rivals = torch.cat([scores[called] * confidences[called, None, None].sqrt(), none])
         rivals = F.normalize(rivals, 1, 0, 1e-30)
         # Regions and a backbone's maps blur the borders, while a head on filters finds them itself.
         if small is not None and (self.head is None or self.reads_backbone):
             rivals = weigh_by_colour(rivals, small)
-        return _with_others(rivals, scores, confidences, earned)
+        return _with_others(rivals, scores, confidences, called)
 
     def findings(
-        self, logits: Tensor, small: Tensor, blank: Tensor, confidences: Tensor, earned: list[int]
+        self, logits: Tensor, small: Tensor, blank: Tensor, confidences: Tensor, called: list[int]
     ) -> Tensor:
         """Spread the places that have any term over the picture's graph, and cut them out along an edge."""
-        found = [column for column in earned if column != self.settings.healthy]
+        found = [column for column in called if column != self.settings.healthy]
         rivals = torch.cat([torch.zeros_like(logits[found]), torch.ones_like(logits[:1])])
         odds = logits[:-1].logsumexp(0) - logits[-1]
         confidence = any_finding(confidences, self.settings.healthy)
@@ -186,14 +188,14 @@ class MaskModel(nn.Module):
         floor = any_term.flatten().quantile(0.25).clamp_max(_HIGHEST_FLOOR)  # what all of the picture has
         any_term = (any_term - floor).relu() * ~blank
         if found and confidence >= self.settings.least_confidence and any_term.max() > _FAINTEST:
-            graph = PixelGraph(small)
+            graph = WalkGraph(small)
             spread = graph.walk(any_term * logits[found].softmax(0))
             total = spread.sum(0)
             inside = (total / (2 * graph.best_cut(total))).clamp_max(1)
             terms = spread / spread.amax(0).clamp_min(1e-20) * inside
             rivals = _without_halo(torch.cat([terms, 1 - inside[None]]), small)
         scores = _with_others(rivals, logits.softmax(0), confidences, found)
-        if self.settings.healthy in earned:
+        if self.settings.healthy in called:
             scores[self.settings.healthy] = scores[-1]
             scores[-1] = 0
         return scores
@@ -213,10 +215,10 @@ def _without_halo(scores: Tensor, small: Tensor) -> Tensor:
     return scores if found.all() else _with_none(scores, halo(found, small))
 
 
-def _with_others(rivals: Tensor, probabilities: Tensor, confidences: Tensor, earned: list[int]) -> Tensor:
+def _with_others(rivals: Tensor, probabilities: Tensor, confidences: Tensor, called: list[int]) -> Tensor:
     """All K columns, from those of the image's terms and none. The other terms stay below them."""
     scores = (probabilities * F.pad(confidences, (0, 1))[:, None, None]).minimum(rivals.amax(0))
-    scores[[*earned, -1]] = rivals
+    scores[[*called, -1]] = rivals
     return scores
 
 

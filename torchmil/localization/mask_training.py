@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchmil.annotator.known_instances import KnownInstances, is_glass
 from torchmil.bags import Bags
 from torchmil.bags.layouts import RegionMap, Tiles
 from torchmil.features.glass import white_and_stained
@@ -22,7 +23,6 @@ from torchmil.localization.examples import fit_projection, make_examples, shown_
 from torchmil.localization.head import Examples, Head, corrected_vote_loss, mask_loss, train, vote_loss
 from torchmil.localization.instance_classifier import Evidence, InstanceClassifier, train_classifier
 from torchmil.localization.mask_model import MaskModel, MaskSettings, map_grid
-from torchmil.localization.region_model import RegionModel, is_glass
 from torchmil.localization.self_training import self_train
 from torchmil.runtime import Draws, full_precision, upload
 from torchmil.runtime.progress import Progress
@@ -41,7 +41,7 @@ _LEAST_POWER = 0.25  # below which it is not worth training
 _PRIOR_POWER = 0.3  # at least, where the regions teach
 
 
-class Training(NamedTuple):
+class MaskTraining(NamedTuple):
     """What the masks take from the rest of a fit.
 
     Attributes:
@@ -52,7 +52,7 @@ class Training(NamedTuple):
 
     learner: Learner
     terms: list[str]
-    regions: RegionModel | None
+    regions: KnownInstances | None
     networks: bool
     folds: np.ndarray
     steps: int | None
@@ -74,7 +74,7 @@ class Fitted(NamedTuple):
 
 @full_precision
 @torch.no_grad()
-def fit_mask_model(cases: Sequence[Case], training: Training) -> Fitted:
+def fit_mask_model(cases: Sequence[Case], training: MaskTraining) -> Fitted:
     """Without pixels, or with no steps, the model is the classifier alone."""
     background = _has_background(cases)
     classifier, labels = _fit_classifier(cases, background, training)
@@ -120,7 +120,7 @@ def _held_out_votes(head: Head, examples: Examples) -> list[Tensor]:
 
 
 def _fit_classifier(
-    cases: Sequence[Case], background: bool, training: Training
+    cases: Sequence[Case], background: bool, training: MaskTraining
 ) -> tuple[InstanceClassifier, list[Tensor]]:
     """The classifier, and its labels for each case's instances."""
     centre = training.learner.centre_.float()
@@ -162,7 +162,7 @@ def _is_blank(case: Case) -> bool:
     return bool(white.float().mean() > _BLANK)
 
 
-def _settings_for_images(cases: Sequence[Case], background: bool, training: Training) -> MaskSettings:
+def _settings_for_images(cases: Sequence[Case], background: bool, training: MaskTraining) -> MaskSettings:
     shapes = [case.view.layout.ids.shape for case in cases if isinstance(case.view.layout, RegionMap)]
     zoom = 2 if np.median(np.min(shapes, 1)) < _SMALL else 1
     healthy = [i for i, term in enumerate(training.terms) if re.fullmatch(_HEALTHY, term_key(term))]
@@ -201,7 +201,7 @@ def _marks_on(case: Case, small: Tensor, kind: str) -> np.ndarray:
     return marks[blank_places(small, [kind]).numpy()]
 
 
-def _with_head(settings: MaskSettings, cases: Sequence[Case], training: Training) -> MaskSettings | None:
+def _with_head(settings: MaskSettings, cases: Sequence[Case], training: MaskTraining) -> MaskSettings | None:
     """The settings with a head, or None if there is to be none.
 
     On filters alone it counts for less the more terms it must tell apart, since the regions then do better.

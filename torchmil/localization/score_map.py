@@ -35,12 +35,12 @@ class ScoreMap(ABC):
 
     Attributes:
         scores: ``(terms + 1, h, w)`` in 0..1. The last is for none.
-        earned: the columns of the input's terms.
+        called: the columns of the input's terms.
         picture_shape: the height and width of its mask.
     """
 
     scores: np.ndarray
-    earned: list[int]
+    called: list[int]
     picture_shape: tuple[int, int]
 
     @abstractmethod
@@ -74,19 +74,19 @@ class ScoreMap(ABC):
 
     def mask(self, height: int, width: int) -> np.ndarray:
         """``(height, width)`` int16: a term's column, or -1 for none."""
-        if not self.earned:
+        if not self.called:
             return np.full((height, width), -1, np.int16)
-        return self._labels(self._planes([-1, *self.earned], height, width))
+        return self._labels(self._planes([-1, *self.called], height, width))
 
     @cached_property
     def full_mask(self) -> np.ndarray:
         return self.mask(*self.picture_shape)
 
     def _labels(self, planes: Iterator[np.ndarray]) -> np.ndarray:
-        """From the planes of none and then of the earned terms. In a tie, the earlier one wins."""
+        """From the planes of none and then of the called terms. In a tie, the earlier one wins."""
         best = next(planes)
         labels = np.full(best.shape, -1, np.int16)
-        for column, scores in zip(self.earned, planes):
+        for column, scores in zip(self.called, planes):
             np.putmask(labels, scores > best, column)
             best = np.maximum(best, scores)
         return labels
@@ -108,7 +108,7 @@ class ImageMap(ScoreMap):
     def __init__(
         self,
         scores: np.ndarray,
-        earned: list[int],
+        called: list[int],
         layout: RegionMap,
         region_scores: np.ndarray,
         picture: Picture | None = None,
@@ -116,7 +116,7 @@ class ImageMap(ScoreMap):
         sharp: bool = False,
     ) -> None:
         self.scores = scores
-        self.earned = earned
+        self.called = called
         self.layout = layout
         self.picture_shape = layout.size
         self.region_scores = region_scores
@@ -189,9 +189,9 @@ class SlideMap(ScoreMap):
         tiles: where the scored tiles or fields lie, and on which slide.
     """
 
-    def __init__(self, found: GridScores, earned: list[int], tiles: Tiles) -> None:
+    def __init__(self, found: GridScores, called: list[int], tiles: Tiles) -> None:
         self.grid, self.scores, self.tissue = found
-        self.earned = earned
+        self.called = called
         self.tiles = tiles
         width, height = self.grid.size
         factor = 2 ** max(0, math.ceil(math.log(width * height / _MOST_SLIDE_PIXELS, 4)))
@@ -209,7 +209,7 @@ class SlideMap(ScoreMap):
     @cached_property
     def labels(self) -> np.ndarray:
         """The mask, with a value for each cell of the grid."""
-        return self._labels(self.scores[column] for column in (-1, *self.earned))
+        return self._labels(self.scores[column] for column in (-1, *self.called))
 
     def _planes(self, columns: list[int], height: int, width: int) -> Iterator[np.ndarray]:
         return (self.grid.to_picture(self.scores[column], height, width) for column in columns)

@@ -1,4 +1,4 @@
-"""A folder of outlines that say where each slide's tissue is, as ``--tissue`` takes it."""
+"""A folder of outlines that say where each slide's tissue is, as a `Tiling` takes it."""
 
 import warnings
 from pathlib import Path
@@ -26,13 +26,15 @@ _NOT_TISSUE = NO_TERM - {"negative"}  # which in QuPath is a class of tissue
 def find_tissue_outlines(folder: Path, names: list[str]) -> list[Path | None]:
     """Each slide's GeoJSON, ASAP XML or PNG, if it has one."""
     if not folder.is_dir():
-        raise InputError(f"{folder}: --tissue must be a folder of outlines that are named like the slides")
+        raise InputError(
+            f"{folder}: `Tiling.tissue` must be a folder of outlines that are named like the slides"
+        )
     files = find_files(folder, SHAPE_SUFFIXES | {".png"})
     fits = fitting_masks(folder, files, names)
     if missing := [name for name, paths in zip(names, fits) if not paths]:
         warnings.warn(
             f"{folder}: has no outlines for {listing(missing, 3)}, whose tissue is found by its colour; "
-            "--tissue takes files that are named like their slides",
+            "`Tiling.tissue` takes files that are named like their slides",
             stacklevel=2,
         )
     return [paths[0] if paths else None for paths in fits]

@@ -23,9 +23,7 @@ def training_curves(history: Sequence[Mapping[str, float]]) -> Image.Image:
     from matplotlib.ticker import MaxNLocator
 
     if not history:
-        raise InputError(
-            "the history is empty: the learner had nothing to learn, or is from an older torchmil"
-        )
+        raise InputError("the history is empty: the learner does not iterate, or had nothing to learn")
     steps, validated = [entry["step"] for entry in history], "validation_loss" in history[0]
     figure = Figure(figsize=(5 + 4 * validated, 3), dpi=90, layout="constrained")
     panels = figure.subplots(1, 1 + validated, squeeze=False)[0]

@@ -10,7 +10,6 @@ import numpy as np
 
 from torchmil.annotation import Annotation
 from torchmil.annotator import Annotator
-from torchmil.annotator.estimator import model_of
 from torchmil.colors import HEAT, SIGNED, term_color
 from torchmil.features.region_features import PRESETS
 from torchmil.io.atomic import PathLike, atomic_path
@@ -30,7 +29,7 @@ from torchmil.report.page.destinations import (
 from torchmil.report.page.entries import Entry, entry_of, mapped_terms, truth_row
 from torchmil.report.page.names import short_names, without_folders
 from torchmil.report.page.pictures import Kept, Spool
-from torchmil.report.page.pyramid import SIDE, Pyramid
+from torchmil.report.page.pyramid import SIDE, ZoomLevels
 from torchmil.report.page.results import Scores, results
 from torchmil.report.page.views import view_of
 from torchmil.runtime.progress import progress_bar
@@ -86,13 +85,13 @@ class Report:
                 With it, the page has scores, plots and the worst mistakes.
             true_mask: like its ``mask``, at any size. For a patient, a list with one for each of its parts.
         """
-        model = model_of(self.annotator)
+        model = self.annotator
         confidences = list(annotation.scores.values())
         row = None if truth is None else truth_row(truth, model)
         entry = entry_of(annotation, row, model) | {"input": len(self._confidences)}
         self._confidences.append(confidences)
         if row is not None:
-            self._labelled.append((row, np.array(confidences), np.isin(model.terms, annotation.terms)))
+            self._labelled.append((row, np.array(confidences), np.isin(model.terms_, annotation.terms)))
         if not any(part.layout is not None for part in annotation.parts):
             self._add_item(entry, annotation, true_mask)
             return
@@ -143,16 +142,16 @@ class Report:
 
     def _data(self, destination: OneFile | Folder) -> dict[str, Any]:
         """What the page's scripts read."""
-        model = model_of(self.annotator)
+        model = self.annotator
         items = []
         with progress_bar(len(self._items), "writing the report", self.annotator.progress, "file") as bar:
             for item, name in zip(self._items, short_names([item["name"] for item in self._items])):
                 items.append(item | {"name": name, "pyramid": _zoomable(item.get("pyramid"), destination)})
                 bar.update()
         return {
-            "terms": model.terms,
-            "colours": list(map(term_color, range(len(model.terms)))),
-            "rule": self._rule(),
+            "terms": model.terms_,
+            "colours": list(map(term_color, range(len(model.terms_)))),
+            "rule": model.rule,
             "thresholds": self.annotator.thresholds_.tolist(),
             "heat": SIGNED if model.kind.is_outcome else HEAT,
             "sets": self._sets(),
@@ -161,24 +160,15 @@ class Report:
             "items": items,
         }
 
-    def _rule(self) -> str:
-        """How an input gets its terms. Classes go by thresholds too, once their user has set some."""
-        if model_of(self.annotator).kind.is_outcome:
-            return "outcome"
-        if self.annotator.top_k:
-            return "top-k"
-        takes_all = self.annotator.decide(np.ones((1, len(self.annotator.terms_)))).all()
-        return "thresholds" if takes_all else "likeliest"
-
     def _sets(self) -> dict[str, Any] | None:
-        if self.coverage is None or model_of(self.annotator).kind.is_outcome or not self._confidences:
+        if self.coverage is None or self.annotator.kind.is_outcome or not self._confidences:
             return None
         return {"coverage": self.coverage, "of": self.annotator.sets_from(self._confidences, self.coverage)}
 
     def _sections(self, scores: Scores | None) -> dict[str, Any]:
         """What the template fills in."""
-        model = model_of(self.annotator)
-        history = getattr(model.learner, "history_", None)
+        model = self.annotator
+        history = model.learner_.history_
         leaflet = files("torchmil.report") / "templates" / "leaflet"
         columns: Sequence[np.ndarray] = [np.stack(column) for column in zip(*self._labelled)]
         return {
@@ -191,7 +181,7 @@ class Report:
             "curves": history and data_address(encode(training_curves(history), "PNG"), "png"),
             "exemplars": [
                 each._asdict() | {"picture": each.picture and data_address(each.picture, "jpeg")}
-                for each in model.exemplars
+                for each in model.exemplars_
             ],
             "leaflet": {
                 kind: (leaflet / name).read_text(encoding="utf-8") for kind, name in _LEAFLET.items()
@@ -199,19 +189,19 @@ class Report:
         }
 
     def _facts(self) -> dict[str, str]:
-        model = model_of(self.annotator)
-        names = ["given"] if model.extractor is None else model.extractor.feature_names
+        model = self.annotator
+        names = ["given"] if model.extractor_ is None else model.extractor_.feature_names
         features = next((preset for preset in PRESETS if PRESETS[preset] == names), " + ".join(names))
         inputs, items = len(self._confidences), len(self._items)
         return {
             "Inputs": f"{inputs:,}" + f", in {items:,} files" * (items != inputs),
-            "Learner": f"{type(model.learner).__name__} for {model.task}, with {features} features",
+            "Learner": f"{type(model.learner_).__name__} for {model.task_}, with {features} features",
             "Date": f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
             "Version": f"torchmil {__version__}",
         }
 
 
-def _zoomable(pyramid: Pyramid | None, destination: OneFile | Folder) -> dict[str, Any] | None:
+def _zoomable(pyramid: ZoomLevels | None, destination: OneFile | Folder) -> dict[str, Any] | None:
     """The addresses of as many of a slide's squares as the destination takes."""
     levels = [] if pyramid is None else pyramid.levels(destination.most_squares)
     if pyramid is None or not levels:

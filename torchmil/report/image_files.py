@@ -15,7 +15,7 @@ from torchmil.io.images.pixels import encode
 from torchmil.io.own_files import back_up, check_own, is_foreign, write_own
 from torchmil.report.file_names import overlay_names
 from torchmil.report.writers import ScoreTable, as_text
-from torchmil.sources import Source
+from torchmil.sources import Inputs
 
 _SUFFIXES = {"overlays": ".png", "masks": ".png", "outlines": ".geojson"}
 
@@ -32,19 +32,19 @@ class ImageFiles:
     """
 
     def __init__(
-        self, source: Source, folders: Mapping[str, Path | None], side: int | None, terms: Sequence[str]
+        self, inputs: Inputs, folders: Mapping[str, Path | None], side: int | None, terms: Sequence[str]
     ) -> None:
         self._folders = {kind: folder for kind, folder in folders.items() if folder}
         self._side = side
         self._paths: dict[str, dict[str, Path]] = {}
-        taken = {Path(file).resolve() for file in source.files} if self._folders else set()
+        taken = {Path(file).resolve() for file in inputs.files} if self._folders else set()
         for kind, folder in self._folders.items():
-            if not source.has_places():
+            if not inputs.has_places():
                 raise InputError(
-                    f"{source.where}: without coordinates, there are no {kind} to draw; use --instances"
+                    f"{inputs.where}: without coordinates, there are no {kind} to draw; use `instances`"
                 )
-            paths = [folder / name for name in overlay_names(source.names, _SUFFIXES[kind])]
-            self._paths[kind] = dict(zip(source.names, paths))
+            paths = [folder / name for name in overlay_names(inputs.names, _SUFFIXES[kind])]
+            self._paths[kind] = dict(zip(inputs.names, paths))
             if (mine := {path.resolve() for path in paths}) & taken:
                 raise InputError(
                     f"{folder}: {kind} there would replace the images themselves or other outputs; "

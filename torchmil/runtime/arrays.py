@@ -1,10 +1,21 @@
-"""Hand tensors to NumPy, from any device."""
+"""Tensors as NumPy arrays and as a module's state."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+Array = Tensor | np.ndarray
+
+
+class TensorState(nn.Module):
+    """A module that consists of some named tensors, and so is restored from its ``state_dict`` alone."""
+
+    def __init__(self, state: dict[str, Tensor]) -> None:
+        super().__init__()
+        for name, values in state.items():
+            self.register_buffer(name, values)
 
 
 class HostReadable(Tensor):

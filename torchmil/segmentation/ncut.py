@@ -53,7 +53,7 @@ class NCut(Segmenter):
     [0, 0, 1, 1]
     """
 
-    exact_ties = True  # as in `discretize`. Models of format 3 go without, and so keep their answers
+    exact_ties = True  # as in `discretize`. A model file records it
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class NCut(Segmenter):
 
     def settings(self) -> dict[str, Any]:
         names = ("regions", "nodes", "superpixels", "compactness", "contrast", "reach", "seed")
-        # A later setting is left out while it has its default, so that released fingerprints stay.
+        # Stored bags are named by these settings, so this one is left out while it has its default.
         later = {} if self.affinity == "colour" else {"affinity": self.affinity}
         return {name: getattr(self, name) for name in names} | later
 

@@ -27,7 +27,7 @@ def colour_conversion(profile: bytes | None, srgb: bool | None) -> Conversion | 
         transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), "RGB", "RGB")
     except (OSError, ImageCms.PyCMSError) as error:
         if srgb:
-            raise InputError(f"its colour profile is unusable ({one_line(error)}); omit --srgb") from error
+            raise InputError(f"its colour profile is unusable ({one_line(error)}); omit `srgb`") from error
         return None
 
     def convert(pixels: np.ndarray) -> np.ndarray:
@@ -39,7 +39,7 @@ def colour_conversion(profile: bytes | None, srgb: bool | None) -> Conversion | 
         name = ImageCms.getProfileDescription(source).strip()
         warnings.warn(
             f"a slide has the colour profile {name!r}, which is not applied, so its colours differ from "
-            "other scanners'; give --srgb to apply it, or --no-srgb to confirm (in Python, srgb=)",
+            "other scanners'; give `srgb=True` to apply it, or `srgb=False` to confirm",
             stacklevel=1,
         )
     return None

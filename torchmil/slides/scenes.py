@@ -33,14 +33,14 @@ def choose_scene(scenes: Sequence[Scene], number: int | None) -> Scene:
     listed = ", ".join(f"{i} is {scene}" for i, scene in enumerate(scenes[:12]))
     if number is not None:
         if number >= len(scenes):
-            raise InputError(f"has no image {number} for --scene; {listed}")
+            raise InputError(f"has no image {number} for `scene`; {listed}")
         return scenes[number]
     scans = [each for each in scenes if not _COMPANION.search(each.series.name.replace("_", " "))] or scenes
     main = max(scans, key=lambda each: each.series.keyframe.size)
     if main.series.kind == "ome":
         main = min(main, *scans, key=lambda each: each.mpp)
     if not all(each is main or _accompanies(each, main) for each in scans):
-        raise InputError(f"holds several images ({listed}); choose one with --scene, or export each alone")
+        raise InputError(f"holds several images ({listed}); choose one with `scene`, or export each alone")
     return main
 
 
@@ -70,10 +70,10 @@ def plane_pages(series: Any, plane: int | None) -> list[Any]:
     count = plane_count(series)
     if plane is None and count > 1:
         raise InputError(
-            f"holds {count} focal planes or times; choose one with --plane, from 0 to {count - 1}"
+            f"holds {count} focal planes or times; choose one with `plane`, from 0 to {count - 1}"
         )
     if (plane or 0) >= count:
-        raise InputError(f"has no plane {plane} for --plane, but only {count}, counted from 0")
+        raise InputError(f"has no plane {plane} for `plane`, but only {count}, counted from 0")
     pages = [page.aspage() for page in series.pages]
     if count == 1:
         return pages

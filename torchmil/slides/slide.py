@@ -82,10 +82,7 @@ class Slide:
     def known_mpp(self) -> float:
         """`mpp`, or an error that says how to supply it."""
         if self.mpp is None:
-            raise InputError(
-                f"{self.path}: {self._doubt}; give its microns per pixel with --slide-mpp "
-                "(in Python, Tiling(slide_mpp=) or open_slide(mpp=))"
-            )
+            raise InputError(f"{self.path}: {self._doubt}; give its microns per pixel with `slide_mpp`")
         return self.mpp
 
     def read(self, x: int, y: int, width: int, height: int, mpp: float | None = None) -> Tensor:
@@ -194,12 +191,12 @@ class Slide:
         if mpp > _MOST_ENLARGED * tiling.mpp:
             raise InputError(
                 f"{self.path}: has {mpp:.3g} microns per pixel, so tiles at {tiling.mpp:g} would show "
-                "only blur; raise --mpp, or correct --slide-mpp"
+                "only blur; raise `Tiling.mpp`, or correct `slide_mpp`"
             )
         if extent > _MOST_ENLARGED * max(self.size):
             raise InputError(
                 f"{self.path}: is {mpp * max(self.size):.0f} microns across, and a tile would be "
-                f"{mpp * extent:.0f}; lower --mpp or --tile, or correct --slide-mpp"
+                f"{mpp * extent:.0f}; lower `Tiling.mpp` or `Tiling.size`, or correct `slide_mpp`"
             )
         return extent
 

@@ -62,15 +62,15 @@ class Tiling:
     tissue: str | PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        check_mpp("mpp (--mpp)", self.mpp)
+        check_mpp("`mpp`", self.mpp)
         check_count("the tile size", self.size, 16)
         if self.size > _LARGEST_TILE:
             raise InputError(
-                f"the tile size (--tile) can be at most {_LARGEST_TILE} pixels, got {self.size}; "
-                "raise --mpp for tiles that show more"
+                f"the tile size (`Tiling.size`) can be at most {_LARGEST_TILE} pixels, got {self.size}; "
+                "raise `Tiling.mpp` for tiles that show more"
             )
         if self.slide_mpp is not None:
-            check_mpp("slide_mpp (--slide-mpp)", self.slide_mpp)
+            check_mpp("`slide_mpp`", self.slide_mpp)
         check_count("scene", self.scene, 0, optional=True)
         check_count("plane", self.plane, 0, optional=True)
         for name, value, most in (("overlap", self.overlap or 0, 0.9), ("min_tissue", self.min_tissue, 1)):

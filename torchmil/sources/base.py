@@ -14,7 +14,6 @@ from torchmil.identity import Origin, common_origin
 from torchmil.io.bags.on_disk import Gathered
 from torchmil.io.images.scale import PixelScale
 from torchmil.io.labels import Labels
-from torchmil.released import InputsMethods
 from torchmil.runtime import MIB
 from torchmil.runtime.progress import Progress, progress_bar
 from torchmil.slides.tiling import Tiling
@@ -23,10 +22,10 @@ from torchmil.sources.labelled import Labelled, pair
 IN_MEMORY = 256 * MIB  # training bags that are already in files stay there if they take more
 
 
-class Source(InputsMethods):
+class Inputs:
     """Numbered inputs that come out as bags.
 
-    `as_source` tells what the files are, and `tiled` whether pictures are slides. `through` then gives the
+    `as_inputs` tells what the files are, and `tiled` whether pictures are slides. `through` then gives the
     source its extractor, which is a fitted model's or comes from `new_extractor`. After that, `read` and
     `gather` are the same for every kind.
 
@@ -68,13 +67,13 @@ class Source(InputsMethods):
         """
         return pair(self.names, self.named, self.where, terms, groups, task)
 
-    def tiled(self, tiling: Tiling | None) -> "Source":
+    def tiled(self, tiling: Tiling | None) -> "Inputs":
         """With a tiling, pictures are slides. Bags stay what they are."""
         return self
 
     def locate(self, folder: Path | None, slide_mpp: float | None = None, **opening: Any) -> None:
         """Tell feature files where their slides are, their resolution, and `open_slide`'s other arguments."""
-        flag = "--slide-mpp" if folder is None else "--slide-folder"
+        flag = "`slide_mpp`" if folder is None else "`slide_folder`"
         raise InputError(f"{self.where}: {flag} does not apply, since these are not feature files; omit it")
 
     def new_extractor(self, stages: Stages, positions: Sequence[int]) -> Any:
@@ -105,7 +104,7 @@ class Source(InputsMethods):
         return ready
 
     @property
-    def parts(self) -> "Source":
+    def parts(self) -> "Inputs":
         """The inputs that have pictures and maps of their own. For patients, those are their files."""
         return self
 

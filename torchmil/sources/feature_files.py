@@ -22,7 +22,7 @@ from torchmil.io.slides.opening import open_slide
 from torchmil.sources import base
 
 
-class FeatureFiles(base.Source):
+class FeatureFiles(base.Inputs):
     """Files as CLAM, TRIDENT and STAMP write them, or plain matrices."""
 
     most_per_block = 1

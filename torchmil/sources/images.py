@@ -12,11 +12,11 @@ from torchmil.io.images.reading import has_deep_pixels, read_header, read_peak
 from torchmil.io.images.scale import PixelScale
 from torchmil.runtime import spans
 from torchmil.slides.tiling import Tiling
-from torchmil.sources.base import Source, digest_of
+from torchmil.sources.base import Inputs, digest_of
 from torchmil.sources.slides import Slides
 
 
-class Images(Source):
+class Images(Inputs):
     """Paths, PIL images, arrays or tensors, in a sequence or a Dataset."""
 
     unit = "image"
@@ -30,7 +30,7 @@ class Images(Source):
         self.files = () if names is None else items
         self.names = [str(i) for i in range(len(items))] if names is None else names
 
-    def tiled(self, tiling: Tiling | None) -> Source:
+    def tiled(self, tiling: Tiling | None) -> Inputs:
         return self if tiling is None else Slides(self, tiling)
 
     def pixel_scale(self, positions: Sequence[int], size: int) -> PixelScale:

@@ -32,7 +32,7 @@ class Labelled(NamedTuple):
 
 
 def pair(names: list[str], named: bool, where: object, terms: Any, groups: Any, task: str) -> Labelled:
-    """As `Source.pair`, for the inputs of those names."""
+    """As `Inputs.pair`, for the inputs of those names."""
     labels = as_labels(terms, task)
     table = labels.path or "the labels"
     groups = labels.groups(groups)

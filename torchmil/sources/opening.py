@@ -16,6 +16,7 @@ from torch.utils.data import IterableDataset
 from torchmil.bags import Bags
 from torchmil.bags.disk import DiskBags
 from torchmil.errors import InputError, listing
+from torchmil.io.atomic import PathLike
 from torchmil.io.bags.reading import BAG_FILE_SUFFIXES, read_bags
 from torchmil.io.bags.shards import is_shard_folder
 from torchmil.io.folders import (
@@ -26,32 +27,32 @@ from torchmil.io.folders import (
     fitting_files,
 )
 from torchmil.io.labels import Labels
-from torchmil.sources.base import Source
+from torchmil.sources.base import Inputs
 from torchmil.sources.feature_files import FeatureFiles
 from torchmil.sources.images import Images
 from torchmil.sources.packed import PackedBags
 from torchmil.sources.shards import Shards
 
 
-def as_source(source: Any) -> Source:
+def as_inputs(inputs: Any) -> Inputs:
     """The source for whatever the Annotator's methods take as ``images``."""
-    if isinstance(source, Source):
-        return source
-    if isinstance(source, Bags | DiskBags):
-        return PackedBags(source)
-    if _is_path(source):
-        return open_paths([Path(source)])
-    if isinstance(source, Image.Image) or (isinstance(source, np.ndarray | Tensor) and _is_one_image(source)):
+    if isinstance(inputs, Inputs):
+        return inputs
+    if isinstance(inputs, Bags | DiskBags):
+        return PackedBags(inputs)
+    if _is_path(inputs):
+        return open_paths([Path(inputs)])
+    if isinstance(inputs, Image.Image) or (isinstance(inputs, np.ndarray | Tensor) and _is_one_image(inputs)):
         raise InputError("expected a sequence of images, got a single image: pass [image]")
-    indexed = all(hasattr(source, name) for name in ("__len__", "__getitem__"))
-    if isinstance(source, Mapping) or not (indexed or isinstance(source, Iterable)):
-        raise InputError(f"expected a sequence or a Dataset of images, got {type(source).__name__}")
+    indexed = all(hasattr(inputs, name) for name in ("__len__", "__getitem__"))
+    if isinstance(inputs, Mapping) or not (indexed or isinstance(inputs, Iterable)):
+        raise InputError(f"expected a sequence or a Dataset of images, got {type(inputs).__name__}")
     # A pandas column's index need not count from 0.
-    if not indexed or isinstance(source, IterableDataset) or hasattr(source, "iloc"):
-        source = list(source)
-    names = [os.fspath(path) for path in takewhile(_is_path, (source[i] for i in range(len(source))))]
-    if not names or len(names) < len(source):
-        return Images(source)
+    if not indexed or isinstance(inputs, IterableDataset) or hasattr(inputs, "iloc"):
+        inputs = list(inputs)
+    names = [os.fspath(path) for path in takewhile(_is_path, (inputs[i] for i in range(len(inputs))))]
+    if not names or len(names) < len(inputs):
+        return Images(inputs)
     paths = list(map(Path, names))
     return open_paths(paths) if all(map(_is_folder_of_files, paths)) else _files(paths, names, "the files")
 
@@ -70,7 +71,7 @@ def _is_one_image(array: np.ndarray | Tensor) -> bool:
     return array.ndim == 2 or (array.ndim == 3 and channels in (1, 3, 4))
 
 
-def open_paths(paths: Sequence[Path]) -> Source:
+def open_paths(paths: Sequence[Path]) -> Inputs:
     """Folders and files of images or of features; or one bag file, or one folder of shards."""
     for path in paths:
         if not path.exists():
@@ -90,7 +91,7 @@ def open_paths(paths: Sequence[Path]) -> Source:
     return _files(list(files.values()), list(files), ", ".join(map(str, paths[:3])))
 
 
-def _files(paths: list[Path], names: list[str], where: str) -> Source:
+def _files(paths: list[Path], names: list[str], where: str) -> Inputs:
     features = [name for name, path in zip(names, paths) if path.suffix.lower() in FEATURE_SUFFIXES]
     if not features:
         return Images(paths, names, where)
@@ -113,11 +114,26 @@ def _list(folder: Path) -> list[str]:
     return names
 
 
-def _open_bag_file(path: Path) -> Source:
+def _open_bag_file(path: Path) -> Inputs:
     bags, targets, terms = read_bags(path)
-    source = PackedBags(bags, path)
-    source.labels = None if targets is None else Labels(source.names, terms, targets)
-    return source
+    inputs = PackedBags(bags, path)
+    inputs.labels = None if targets is None else Labels(inputs.names, terms, targets)
+    return inputs
+
+
+def with_slides(
+    features: Any, slide_folder: PathLike | None = None, slide_mpp: float | None = None
+) -> Inputs:
+    """Feature files that know their slides, for an `Annotator` to take as its ``images``.
+
+    Args:
+        features: the files, or their folder.
+        slide_folder: the slides that they came from, for their pixels and their size.
+        slide_mpp: the slides' own microns per pixel, if the files lack that or get it wrong.
+    """
+    inputs = as_inputs(features)
+    inputs.locate(None if slide_folder is None else Path(slide_folder), slide_mpp)
+    return inputs
 
 
 def skip_missing(images: Any, labels: Labels) -> Labels:
@@ -125,18 +141,18 @@ def skip_missing(images: Any, labels: Labels) -> Labels:
 
     A warning counts the rows.
     """
-    source = as_source(images)
+    inputs = as_inputs(images)
     table = labels.path or "the labels"
-    fits = fitting_files(labels.images, source.names) if source.named else [[0]] * len(labels)
+    fits = fitting_files(labels.images, inputs.names) if inputs.named else [[0]] * len(labels)
     missing = [name for name, files in zip(labels.images, fits) if not files]
     if len(missing) == len(labels):
         raise InputError(
-            f"{table}: nothing in {source.where} fits any row, such as {listing(missing, 3)}; "
-            "check the folder, or name the column of files with --image-column"
+            f"{table}: nothing in {inputs.where} fits any row, such as {listing(missing, 3)}; "
+            "check the folder, or name the column of files with `image_column`"
         )
     if missing:
         warnings.warn(
-            f"{table}: left out {len(missing)} of {len(labels)} rows, which have no file in {source.where}: "
+            f"{table}: left out {len(missing)} of {len(labels)} rows, which have no file in {inputs.where}: "
             f"{listing(missing)}",
             stacklevel=2,
         )

@@ -8,12 +8,12 @@ from torchmil.bags.layouts import tiles_of
 from torchmil.errors import OnError
 from torchmil.extraction import Batch, View
 from torchmil.io.bags.on_disk import Gathered
-from torchmil.sources.base import Source
+from torchmil.sources.base import Inputs
 
 _INSTANCES_PER_BATCH = 16384
 
 
-class PackedBags(Source):
+class PackedBags(Inputs):
     """`Bags` or the result of ``open_bags`` from the caller, or the bags of a file that holds them all."""
 
     def __init__(self, bags: Bags | DiskBags, where: object = "the bags") -> None:

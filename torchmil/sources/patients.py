@@ -19,19 +19,19 @@ from torchmil.io.labels.patients import check_ids
 from torchmil.runtime import spans
 from torchmil.runtime.progress import Progress
 from torchmil.slides.tiling import Tiling
-from torchmil.sources.base import Source
-from torchmil.sources.opening import as_source
+from torchmil.sources.base import Inputs
+from torchmil.sources.opening import as_inputs
 
 
-class Patients(Source):
+class Patients(Inputs):
     """Each bag holds the instances of several inputs, in their order. It fails if any of them does.
 
     Attributes:
         members: for each patient, the rising positions of their files among `parts`.
     """
 
-    def __init__(self, parts: Source, names: list[str], members: list[list[int]]) -> None:
-        self.source = parts
+    def __init__(self, parts: Inputs, names: list[str], members: list[list[int]]) -> None:
+        self.inputs = parts
         self.names = names
         self.members = members
         self.where = parts.where
@@ -40,8 +40,8 @@ class Patients(Source):
         self.most_per_block = max(1, parts.most_per_block // max(map(len, members), default=1))
 
     @property
-    def parts(self) -> Source:
-        return self.source
+    def parts(self) -> Inputs:
+        return self.inputs
 
     @property
     def extractor(self) -> Any:  # type: ignore[override]
@@ -120,16 +120,16 @@ def bag_by(images: Any, labels: Labels, column: str) -> tuple[Patients, Labels]:
 
     A bag has every term that one of its files has. It keeps the columns on which its files agree.
     """
-    source = as_source(images)
+    inputs = as_inputs(images)
     table = labels.path or "the labels"
     check_ids(labels.column(column), table)
     rows_of: dict[str, list[int]] = {}
     for row, value in enumerate(labels.column(column)):
         rows_of.setdefault(value, []).append(row)
-    if source.named:
-        positions = match_names(labels.images, source.names, source.where, table)
+    if inputs.named:
+        positions = match_names(labels.images, inputs.names, inputs.where, table)
     else:
-        positions = source.pair(labels).positions
+        positions = inputs.pair(labels).positions
     members = {name: sorted(positions[row] for row in rows) for name, rows in rows_of.items()}
     names = sorted(members, key=members.__getitem__)  # in the files' order, so each shard is read few times
     groups = [rows_of[name] for name in names]
@@ -139,17 +139,17 @@ def bag_by(images: Any, labels: Labels, column: str) -> tuple[Patients, Labels]:
     if mixed and labels.task:
         raise InputError(
             f"{table}: the files of {listing(mixed)} differ in {listing(labels.terms)}, so they cannot be "
-            "one bag; correct that, or use --groups in place of --bag-by"
+            "one bag; correct that, or use `groups` in place of `bag_by`"
         )
     if mixed:
         warnings.warn(
             f"{table}: the files of {listing(mixed)} differ in their terms, and each bag gets all of them; "
-            "to keep the files apart, use --groups in place of --bag-by",
+            "to keep the files apart, use `groups` in place of `bag_by`",
             stacklevel=2,
         )
     agreed = {header: _agreed(values, groups) for header, values in labels.columns.items()}
     columns = {header: values for header, values in agreed.items() if values is not None}
-    patients = Patients(source, names, [members[name] for name in names])
+    patients = Patients(inputs, names, [members[name] for name in names])
     return patients, replace(labels, images=names, matrix=highest, columns=columns)
 
 

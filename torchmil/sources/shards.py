@@ -21,7 +21,7 @@ from torchmil.runtime.progress import Progress
 from torchmil.sources import base
 
 
-class Shards(base.Source):
+class Shards(base.Inputs):
     """A folder of shards. The inputs that could not be extracted come last, and fail again."""
 
     def __init__(self, folder: Path) -> None:
@@ -65,13 +65,13 @@ class Shards(base.Source):
         return asked
 
     def through(self, extractor: Any, progress: Progress) -> Self:
-        # Another release may describe the same extractor in other words, and so with another fingerprint.
+        # The same extractor may be described in other words, and so with another fingerprint.
         unlike = extractor is not None and fingerprint(extractor) != self.folder.fingerprint
         if unlike and (
             how := differences(origin_of(self.extractor), origin_of(extractor), exact=True).harmful
         ):
             on_colour = "segmenter" in how.keys and getattr(extractor.segmenter, "affinity", None) == "colour"
-            options = "--affinity colour" if on_colour else how.options
+            options = "`affinity='colour'`" if on_colour else how.options
             raise InputError(
                 f"{self.where}: extracted with {how} as the model's training inputs were; give the pictures "
                 f"themselves, or extract them as those were ({options})"
@@ -131,7 +131,7 @@ def _look_again(extractor: Extractor, path: Path, layout: RegionMap) -> View | N
 
 
 def _with_bounds(layout: Layout | None) -> Layout | None:
-    """A shard of format 2 lacks QuPath's origin, so that is read from its slide, if it is still there."""
+    """If a shard does not record how its slide was opened, QuPath's origin is read from the slide."""
     if isinstance(layout, Tiles) and layout.slide and not layout.opening:
         with suppress(InputError), open_slide(layout.slide, srgb=False) as slide:
             return replace(layout, geometry=replace(layout.geometry, bounds=slide.geometry.bounds))

@@ -17,10 +17,10 @@ from torchmil.io.slides.opening import open_slide, slide_files
 from torchmil.localization.tissue_outlines import find_tissue_outlines, outlined_tissue
 from torchmil.slides.slide import Slide
 from torchmil.slides.tiling import Tiling
-from torchmil.sources.base import Source, digest_of
+from torchmil.sources.base import Inputs, digest_of
 
 
-class Slides(Source):
+class Slides(Inputs):
     """The files of some `Images`, read tile by tile.
 
     The extractor is a `TileExtractor`, or a `Sweep` for a model that was fitted on images.

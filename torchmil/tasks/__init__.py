@@ -67,6 +67,11 @@ def task_of_labels(name: str, labels: Labels) -> Task:
     return task
 
 
+def task_named(name: str, grades: Sequence[Any] | None) -> Task:
+    """The task that a model file names, with the ``grades`` of an ordinal outcome."""
+    return TASKS[name](None if grades is None else np.array(grades))
+
+
 def task_of_classes(classes: np.ndarray) -> Task:
     """The task that a 1-D ``y`` with these classes sets."""
     return Binary(classes) if len(classes) == 2 else Classes(classes)

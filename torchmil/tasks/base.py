@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from torchmil.errors import InputError
-from torchmil.io.labels import Labels
+from torchmil.io.labels import Labels, term_key
+from torchmil.measures.bootstrap import Bootstrap
+from torchmil.measures.scores import as_decisions, as_matrices
+from torchmil.measures.sensitivity import sensitivities
 from torchmil.measures.weighted import Answers, Measures
 
 
@@ -27,6 +30,9 @@ class Task(ABC):
         is_outcome: whether it is an `Outcome`, whose answer is one score and no probability.
         faint: whether a label says so little that settings are better fixed than chosen by the data.
         middle: the value that speaks neither for nor against.
+        neutral: the same among the instances' scores, as the user gets them.
+        rule: how a bag gets its answer by default: by "thresholds", as the "likeliest", or as an "outcome".
+        usual_learners: those that ``compare`` tries by default.
         compared: the `measures` that ``compare`` averages over its folds. The first ranks the rows.
         classes: the values of a 1-D ``y``, or None if ``y`` was a matrix.
     """
@@ -38,10 +44,21 @@ class Task(ABC):
     is_outcome: ClassVar[bool] = False
     faint: ClassVar[bool] = False
     middle: ClassVar[float] = 0.5
+    neutral: ClassVar[float] = 0.0
+    rule: ClassVar[str] = "thresholds"
+    usual_learners: ClassVar[tuple[str, ...]] = ("citation-knn", "gpmil", "ebmil", "ensemble")
     compared: ClassVar[tuple[str, ...]]
     classes: np.ndarray | None = None
 
     # Targets
+
+    @property
+    def grades(self) -> list[Any] | None:
+        """The ordered values of the answer, if it has any."""
+        return None
+
+    def require_terms(self, what: str) -> None:  # noqa: B027
+        """Refuse something that only terms and classes have, such as masks."""
 
     def require_own(self, labels: Labels) -> None:
         """Refuse labels that were read for another kind of task."""
@@ -60,6 +77,19 @@ class Task(ABC):
     def names(self, terms: Sequence[str]) -> list[str]:
         """What a model's columns are called, if its labels' columns have these names."""
         return list(terms)
+
+    def column_names(self, terms: list[str]) -> list[str]:
+        """What the user's `columns` are called, if the learner's have these names."""
+        return terms if self.classes is None else list(map(str, self.classes))
+
+    def unknown_terms(self, labels: Labels, terms: Sequence[str]) -> list[str]:
+        """The labels' terms that a model of those ``terms`` does not know."""
+        learned = set(map(term_key, terms))
+        return [term for term in labels.terms if term_key(term) not in learned]
+
+    def marks(self, y: np.ndarray) -> np.ndarray:
+        """1 where a bag has a term."""
+        return y
 
     def strata(self, y: np.ndarray) -> np.ndarray:
         """A matrix of which folds should share out evenly both the entries above zero and the others."""
@@ -182,6 +212,23 @@ class Task(ABC):
         return self.score(
             self.columns(torch.from_numpy(y)).numpy(), self.link(torch.from_numpy(values)).numpy()
         )
+
+    def as_answers(
+        self, truth: Any, confidence: Any, terms: Sequence[str], predicted: Any, top_k: int | None
+    ) -> Answers:
+        """What a user gave to ``summarize``, checked."""
+        truth, confidence = as_matrices(truth, confidence, terms)
+        if predicted is None:
+            values = torch.from_numpy(confidence.copy())
+            half = values.new_tensor(0.5)
+            predicted = self.best(values, None, top_k) if top_k else self.decide(values, half)
+        return Answers(truth, confidence, as_decisions(predicted, confidence))
+
+    def term_intervals(
+        self, answers: Answers, terms: Sequence[str], bootstrap: Bootstrap
+    ) -> dict[str, dict[str, Any]]:
+        """Each term's further scores, with their intervals."""
+        return sensitivities(answers, terms, bootstrap)
 
     @abstractmethod
     def scores(self, answers: Answers, terms: Sequence[str]) -> dict[str, Any]:

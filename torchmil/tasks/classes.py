@@ -15,11 +15,12 @@ from torchmil.tasks.terms import Terms
 
 
 class OneVersusRest(Terms):
-    """Each class is learned as a term of its own, as in format 1 files, and the likeliest is chosen."""
+    """Each class is learned as a term of its own, and the likeliest is chosen."""
 
     name = "one-versus-rest"
     description = "classes, exactly one each"
     exclusive = True
+    rule = "likeliest"
 
     def suits(self, y: np.ndarray) -> bool:
         unknown = np.isnan(y)

@@ -7,31 +7,27 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchmil.errors import InputError
 from torchmil.io.labels import Labels
+from torchmil.measures.bootstrap import Bootstrap
 from torchmil.measures.numbers import spearman
 from torchmil.measures.scores import as_scores
 from torchmil.measures.weighted import Answers, Measures
-from torchmil.runtime.arrays import to_numpy
+from torchmil.runtime.arrays import TensorState, to_numpy
 from torchmil.tasks.base import Task
 
 COVERAGE = 0.9  # of an interval, unless another is asked for
 
 
-class Scale(nn.Module):
+class Scale(TensorState):
     """What a model has learned of its outcome's values. Its state is tensors alone.
 
     It turns labels ``y`` into ``(B, 1)`` targets for a learner. It turns a calibrated ``(B, 1)`` score
     into the model's value, and that into intervals, probabilities or curves. Labels have no unknown row
     unless a method says so. A ``cut`` is the least `plausibility` that an interval takes in.
     """
-
-    def __init__(self, state: dict[str, Tensor]) -> None:
-        super().__init__()
-        for name, values in state.items():
-            self.register_buffer(name, values)
 
     @classmethod
     def of(cls, y: Tensor, levels: int) -> Self:
@@ -92,10 +88,16 @@ class Outcome(Task):
 
     is_outcome = True
     middle = 0.0
+    neutral = 0.5
+    rule = "outcome"
+    usual_learners = ("ensemble",)
     scale: ClassVar[type[Scale]]
     columns_of_y: ClassVar[tuple[str, ...]]
 
     # Labels
+
+    def require_terms(self, what: str) -> NoReturn:
+        raise InputError(f"{what} is for terms and classes, and not for {self.name}; leave it out")
 
     @classmethod
     def read(cls, y: Any, grades: Sequence[Any] | None = None) -> Labels:
@@ -118,6 +120,15 @@ class Outcome(Task):
 
     def names(self, terms: Sequence[str]) -> list[str]:
         return list(terms[:1])
+
+    def column_names(self, terms: list[str]) -> list[str]:
+        return terms
+
+    def unknown_terms(self, labels: Labels, terms: Sequence[str]) -> list[str]:
+        return []
+
+    def marks(self, y: np.ndarray) -> np.ndarray:
+        return np.zeros_like(y)
 
     def suits(self, y: np.ndarray) -> bool:
         return False
@@ -186,10 +197,10 @@ class Outcome(Task):
         return torch.ones_like(probabilities, dtype=torch.bool)
 
     def best(self, probabilities: Tensor, frequencies: Tensor | None, count: int) -> NoReturn:
-        raise InputError(f"--top-k chooses among terms, and does not apply to {self.name}; leave it out")
+        self.require_terms("`top_k`")
 
     def sets(self, confidences: np.ndarray, cut: float) -> NoReturn:
-        raise InputError(f"sets hold terms or classes, and do not apply to {self.name}")
+        self.require_terms("a set")
 
     def pool(self, fields: np.ndarray) -> np.ndarray:
         return fields.mean(0)
@@ -206,6 +217,32 @@ class Outcome(Task):
         """The columns of a table of answers: for each heading, a list with an entry per bag."""
 
     # Measures
+
+    def as_answers(
+        self, truth: Any, confidence: Any, terms: Sequence[str], predicted: Any, top_k: int | None
+    ) -> Answers:
+        labels = truth if isinstance(truth, Labels) else self.read(truth, self.grades)
+        given = to_numpy(confidence).ravel().tolist()
+        called = [value for value in given if value is not None and value == value]
+        if self.grades is not None and predicted is None and set(called) <= set(self.grades):
+            confidence = self.read(confidence, self.grades).matrix
+        values = to_numpy(confidence).astype(np.float64)
+        if values.shape not in ((len(labels),), (len(labels), 1)) or np.isinf(values).any():
+            raise InputError(
+                f"need one prediction, or NaN, for each of the {len(labels)} images, got {values.shape}"
+            )
+        values = values.reshape(-1, 1)
+        verdicts = self.default_verdicts(values) if predicted is None else to_numpy(predicted)
+        return Answers(
+            self.truth(labels, labels.terms).astype(np.float64),
+            values,
+            verdicts.reshape(len(values), -1 if verdicts.size else 0),
+        )
+
+    def term_intervals(
+        self, answers: Answers, terms: Sequence[str], bootstrap: Bootstrap
+    ) -> dict[str, dict[str, Any]]:
+        return {}
 
     @abstractmethod
     def default_verdicts(self, values: np.ndarray) -> np.ndarray:

@@ -70,7 +70,7 @@ class _Shard(_CheckedFile):
 
     def read(self, name: str, rows: np.ndarray | slice) -> Tensor:
         with self._unchanged(), safe_open(self.path, "np") as archive:
-            if name not in archive.keys():  # noqa: SIM118  # format 1 stored no areas
+            if name not in archive.keys():  # noqa: SIM118  # then a migration makes it
                 return getattr(self.folder.read(self.file)[0], name)[rows]
             start, stop = (rows.start, rows.stop) if isinstance(rows, slice) else (rows[0], rows[-1] + 1)
             values = archive.get_slice(name)[int(start) : int(stop)]

@@ -15,6 +15,7 @@ from torchmil.bags.geometry import SlideGeometry
 from torchmil.bags.layouts import Layout, RegionMap, Tiles, tiles_of
 from torchmil.errors import InputError, one_line
 from torchmil.io.atomic import write_bytes
+from torchmil.io.migrations import migrate
 from torchmil.io.model_files import FORMAT_VERSION, check_version, read_file, to_json, write_file
 from torchmil.io.tables import read_bytes
 from torchmil.limits import MAX_HEADER_BYTES
@@ -53,10 +54,6 @@ def read_shard(path: Path, fingerprint: str) -> tuple[Bags, Sequence[Layout | No
     if record["extractor"] != fingerprint:
         raise InputError(f"{path}: made with another configuration than the rest of its folder")
     maps = [RegionMap(tensors[f"regions.{i}"], tuple(size)) for i, size in enumerate(record["image_sizes"])]
-    if "areas" not in tensors and maps:  # format 1 stored none
-        areas = [regions.areas() for regions in maps]
-        if list(map(len, areas)) == tensors["sizes"].tolist():
-            tensors["areas"] = torch.cat(areas)
     bags = Bags.from_packed(
         tensors["instances"],
         tensors["sizes"],
@@ -70,7 +67,7 @@ def read_shard(path: Path, fingerprint: str) -> tuple[Bags, Sequence[Layout | No
     for i, (extent, size, mpp, slide) in enumerate(record.get("slides", ())):
         tissue, ink = np.unpackbits(tensors[f"tissue.{i}"].numpy()[None], axis=0, count=2).astype(bool)
         coords = bags.split(tensors["coords"])[i].numpy()
-        bounds, opening = record["openings"][i] if "openings" in record else (None, {})
+        bounds, opening = record["openings"][i]
         geometry = SlideGeometry((size[0], size[1]), mpp, bounds=bounds and tuple(bounds))
         layouts[i] = Tiles(coords, extent, geometry, slide, tissue, ink, opening)
     return bags, maps or layouts
@@ -111,13 +108,14 @@ class ShardFolder:
             raise InputError(f"{folder}: the extraction is unfinished; run the same torchmil extract again")
         content = read_bytes(path, 16 * MAX_HEADER_BYTES)
         try:
-            manifest = json.loads(content)
+            manifest = json.loads(content) | {"kind": "manifest"}
             check_version(path, manifest["format_version"])
+            migrate(manifest, {})
             self.fingerprint: str = manifest["extractor"]
             self.shards: dict[str, list[str]] = {s["file"]: list(s["images"]) for s in manifest["shards"]}
             self.unreadable = list(map(str, manifest["unreadable"]))
-            self.causes = dict(manifest.get("causes", {}))
-            self.paths = {name: Path(path) for name, path in manifest.get("paths", {}).items()}
+            self.causes = dict(manifest["causes"])
+            self.paths = {name: Path(path) for name, path in manifest["paths"].items()}
             if not all(map(SHARD_NAME.fullmatch, self.shards)):
                 raise ValueError("it lists a file that is not a shard")
         except InputError:

@@ -3,26 +3,20 @@
 import io
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 from torchmil.errors import InputError
 from torchmil.functional.checks import check_unit_range
 from torchmil.limits import check_pixel_count
 
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-
 
 def upright(picture: Image.Image, orientation: object) -> Image.Image:
-    """Apply an EXIF or TIFF orientation."""
-    return picture.transpose(_TURNS[orientation]) if orientation in _TURNS else picture  # type: ignore[index]
+    """Apply an EXIF or TIFF orientation, whatever metadata the picture has."""
+    if orientation not in range(2, 9):
+        return picture
+    bare = Image.frombytes(picture.mode, picture.size, picture.tobytes())
+    bare.getexif()[ExifTags.Base.Orientation] = orientation
+    return ImageOps.exif_transpose(bare)
 
 
 def to_8_bits(values: np.ndarray) -> np.ndarray:

@@ -159,7 +159,7 @@ def _load(
     if decoding.is_dim(scale.dimmest):
         raise InputError(
             f"{where}{_dimness(decoding)}, unlike those of the training images, and it does not declare its "
-            f"depth; give that as --bits, such as --bits {depth_of(decoding.peak or 0)} (in Python, bits=)"
+            f"depth; give that as `bits`, such as `bits={depth_of(decoding.peak or 0)}`"
         )
     try:
         longer = scale.working_side(
@@ -269,8 +269,8 @@ def _decode(
             cause = "not enough memory to decode it"
         elif isinstance(error, OSError) and error.strerror:
             slide, cause = False, f"cannot read: {error.strerror}"
-        if slide and "--mpp" not in cause:
-            cause += "; a slide is read tile by tile, with --mpp or a Tiling"
+        if slide and "Tiling.mpp" not in cause:
+            cause += "; a slide is read tile by tile, with `Tiling.mpp`"
         raise kind(f"{path}: {cause}") from error
 
 

@@ -47,7 +47,7 @@ class Decoding:
             self.peak = top
         bits = self.bits or declared or self.assumed or self.stored
         if top >> bits:
-            raise InputError(f"its pixels reach {top}, which is more than {bits} bits hold; check --bits")
+            raise InputError(f"its pixels reach {top}, which is more than {bits} bits hold; check `bits`")
         if bits >= self.stored:
             return values
         return np.rint(values * np.float32(255 / (2**bits - 1))).astype(np.uint8)
@@ -122,7 +122,9 @@ class PixelScale(NamedTuple):
         wanted = self.nearest_mpp(mpp * side / usual)
         working = max(1, round(side * mpp / wanted))
         if working > _MOST_ENLARGED * min(side, size):
-            advice = "it lacks the detail" if working > side else f"go across it with --mpp {wanted:.3g}"
+            advice = (
+                "it lacks the detail" if working > side else f"go across it with `Tiling.mpp={wanted:.3g}`"
+            )
             raise InputError(
                 f"has {side} pixels of {mpp:.3g} microns, and the model works at {wanted:.3g} microns per "
                 f"pixel on fields of up to {size}; {advice}"

@@ -81,7 +81,7 @@ def read_tiff(file: BinaryIO, size: int | None, decoding: Decoding, *, shrinks: 
         if shrinks and size and decoding.is_slide and side > _MOST_SHRUNK * size:
             raise InputError(
                 f"is a slide of {side} pixels, and would lose its cells as one picture of {size}; give "
-                "--mpp, such as --mpp 0.5, or a Tiling, to work tile by tile"
+                "`Tiling.mpp`, such as `Tiling.mpp=0.5`, to work tile by tile"
             )
         page, level = _choose_level(levels, None if shrinks else size)
         check_pixel_count(page.imagelength * page.imagedepth, page.imagewidth)

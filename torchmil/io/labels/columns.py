@@ -72,7 +72,7 @@ def read_lists(
                     f"{table.path}, line {line}: contradicts an earlier row on {row[image]!r}, {term!r}"
                 )
     if named and not marks.images:
-        raise InputError(f"{table.path}: the column {header!r} has no terms; check --label-column")
+        raise InputError(f"{table.path}: the column {header!r} has no terms; check `columns`")
     if not named and presence is None and len(used) == 1:
         _warn_of_blanks(table, image, used[0], marks)
     if table.task != "classes" and len(set(table.columns[image])) == len(table.body):
@@ -127,8 +127,8 @@ def _read_commas(
     if table.task == "auto" and len(whole) == len(cut) and (numbers or is_prose):
         raise InputError(
             f"{table.path}: {cut[0]!r} in {table.header[column]!r} may be one value, or the terms "
-            f"{listing(terms_in[cut[0]])}; keep it whole with --task classes or --task regression, "
-            "or split it with --task terms"
+            f"{listing(terms_in[cut[0]])}; keep it whole with `task='classes'` or `task='regression'`, "
+            "or split it with `task='terms'`"
         )
     return {}
 
@@ -147,7 +147,7 @@ def _refuse_spaced_lists(table: Table, column: int, terms_in: dict[str, list[str
         raise InputError(
             f"{table.path}: cells of {table.header[column]!r} such as {next(iter(spaced))!r} seem to list "
             "several terms with spaces between; put ; between them, or if each cell is one name, give "
-            "--task classes or end a cell with ;"
+            "`task='classes'` or end a cell with ;"
         )
 
 
@@ -158,7 +158,7 @@ def _warn_of_blanks(table: Table, image: int, column: int, marks: Marks) -> None
     if blank and one_each and table.keys[column] not in _PLURAL_HEADERS and len(marks.spellings()) > 1:
         table.warn(
             f"in {table.header[column]!r}, read a blank ({len(blank)} of them) as an image with no terms; "
-            "if it means unknown, name the column with --label-column"
+            "if it means unknown, name the column with `columns`"
         )
 
 

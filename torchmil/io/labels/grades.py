@@ -24,11 +24,13 @@ def evident_order(grades: Sequence[Any]) -> list[Any]:
     (['Stage I', 'Stage IIA', 'Stage IV'], ['low', 'high'])
     """
     if len(grades) > _MOST_GRADES:
-        raise InputError(f"there are {len(grades)} different grades; for measurements, use --task regression")
+        raise InputError(
+            f"there are {len(grades)} different grades; for measurements, use `task='regression'`"
+        )
     if (ordered := in_order(grades)) is None:
         raise InputError(
             f"the order of the grades {listing(sorted(map(str, grades)), 12)} is not evident; list them from "
-            "the lowest to the highest with --grades A,B,C (in Python, grades=)"
+            "the lowest to the highest with `grades`"
         )
     return ordered
 

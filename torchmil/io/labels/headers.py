@@ -128,7 +128,7 @@ def _check_is_header(table: Table, line: int, named: Sequence[str]) -> None:
     )
     evident = named or any(map(_is_familiar, header)) or any(map(_is_file_name, table.body[0].cells))
     if recurs or not (evident or any(map(only_marks, table.columns))):
-        confirm = "" if named else ", or else confirm it with --label-column"
+        confirm = "" if named else ", or else confirm it with `columns`"
         table.warn(f"line {line} is read as the header: {listing(header)}; if it is data, {advice}{confirm}")
 
 
@@ -205,12 +205,12 @@ def split_header(rows: list[Row], path: Path, named: Sequence[str] = ()) -> Tabl
 
 def find_image_column(table: Table, name: str | None, taken: Sequence[int] = ()) -> int:
     """The named column, or else the likeliest that is not ``taken``. Every row must have a value in it."""
-    image = _likeliest(table, set(taken)) if name is None else table.find([name], "--image-column")[0]
+    image = _likeliest(table, set(taken)) if name is None else table.find([name], "`image_column`")[0]
     for line, cells in table.body:
         if not cells[image]:
             raise InputError(
                 f"{table.path}, line {line}: the image's name is missing from {table.header[image]!r}; "
-                "fill it in, or name another column with --image-column"
+                "fill it in, or name another column with `image_column`"
             )
     return image
 
@@ -223,7 +223,7 @@ def find_slide_column(table: Table, name: str | None) -> int:
     if only_patients and name is None:
         table.warn(
             f"has no column of files, so {table.header[image]!r} is taken for their names; add a column such "
-            "as FILENAME, or confirm this with --image-column"
+            "as FILENAME, or confirm this with `image_column`"
         )
     for i in patients:
         check_one_owner(table, image, i)
@@ -237,7 +237,7 @@ def check_one_owner(table: Table, image: int, column: int) -> None:
         if cells[column] and owners.setdefault(cells[image], cells[column]) != cells[column]:
             raise InputError(
                 f"{table.path}, line {line}: {cells[image]!r} is listed under both {owners[cells[image]]!r} "
-                f"and {cells[column]!r}; correct that, or name the column of files with --image-column"
+                f"and {cells[column]!r}; correct that, or name the column of files with `image_column`"
             )
 
 
@@ -259,12 +259,12 @@ def _likeliest(table: Table, taken: set[int]) -> int:
 
     ranks = {i: rank(i) for i in range(len(table.header)) if i not in taken}
     if not ranks:
-        raise InputError(f"{table.path}: no column is left for the images' names; give --image-column")
+        raise InputError(f"{table.path}: no column is left for the images' names; give `image_column`")
     best = max(ranks, key=ranks.__getitem__)
     rivals = [i for i in ranks if ranks[i] == ranks[best] and table.columns[i] != table.columns[best]]
     if rivals and any(ranks[best][:3]):
         table.warn(
             f"the images' names are read from {table.header[best]!r}, not from "
-            f"{listing(table.header[i] for i in rivals)}; say which with --image-column"
+            f"{listing(table.header[i] for i in rivals)}; say which with `image_column`"
         )
     return best

@@ -63,7 +63,7 @@ def _identity(row: Row, columns: list[int]) -> tuple[str, ...]:
 def _shared_columns(patients: Table, slides: Table, on: str | None) -> list[tuple[int, int]]:
     if on is not None:
         left, _, right = (on, "", on) if on in patients.header else map(str.strip, on.partition("="))
-        return [(patients.find([left], "--join-on")[0], slides.find([right or left], "--join-on")[0])]
+        return [(patients.find([left], "`join_on`")[0], slides.find([right or left], "`join_on`")[0])]
     places = {key: j for j, key in enumerate(slides.keys) if not re.fullmatch(INDEX_HEADER, key)}
     pairs = [(i, places[key]) for i, key in enumerate(patients.keys) if key in places]
     if not pairs:
@@ -83,4 +83,4 @@ def _advice(patients: Table, slides: Table) -> str:
     if count == 0:
         return "no column holds the same ids in both, so write them alike"
     example = shlex.quote(f"{patients.header[i]}={slides.header[j]}")
-    return f"name the columns to join on with --join-on LEFT=RIGHT, such as --join-on {example}"
+    return f"name the columns to join on with `join_on='LEFT=RIGHT'`, such as `join_on={example!r}`"

@@ -16,7 +16,7 @@ _DETAIL_HEADER = (
     r"(patient|case|subject|donor|group|fold|split|site|batch|row|index|slide|unnamed)(id|no|number|\d*)"
     r"|id|sex|gender|is(valid|train|test)|"
 )
-_SETTLE = "say which with --label-column"
+_SETTLE = "say which with `columns`"
 
 
 class Reading(NamedTuple):
@@ -100,7 +100,7 @@ def read_unnamed(table: Table, image: int, joined: Sequence[int] = ()) -> Readin
     if not marked or (free and not filled):
         raise InputError(
             f"{table.path}: found no terms among the columns {listing(table.header, 40)}; name their column "
-            "with --label-column, or give one column of 0 and 1 per term"
+            "with `columns`, or give one column of 0 and 1 per term"
         )
     skipped = [i for i in free if i not in is_marked]
     classes = [i for i in skipped if _could_be_classes(keys[i], columns[i])]
@@ -168,7 +168,7 @@ def _mark_columns(table: Table, others: list[int]) -> list[int]:
             raise InputError(
                 f"{table.path}, line {odd[0][0]}: {odd[0][1]!r} in the column {table.header[i]!r} is not a "
                 "mark; use 1/0, yes/no, true/false, x or a blank, or name the columns to learn with "
-                "--label-column"
+                "`columns`"
             )
     return marked
 

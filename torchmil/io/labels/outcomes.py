@@ -39,7 +39,7 @@ class OutcomeColumns(NamedTuple):
         follow_up = self.time or self.event or self.censored
         implied = "survival" if follow_up else None if self.grades is None else "ordinal"
         if implied and self.task not in ("auto", implied):
-            options = "--time-column and its event" if follow_up else "--grades"
+            options = "`time_column` and its event" if follow_up else "`grades`"
             raise InputError(f"{options} mean the task {implied}, and not {self.task}; leave them out")
         return implied or (self.task if self.task in OUTCOMES else None)
 
@@ -80,10 +80,10 @@ def _numbers(table: Table, column: int) -> list[float]:
 
 def _only_column(table: Table, image: int, asked: OutcomeColumns) -> int:
     others = [i for i, key in enumerate(table.keys) if i != image and not re.fullmatch(INDEX_HEADER, key)]
-    chosen = table.find(asked.named, "--label-column") or others
+    chosen = table.find(asked.named, "`columns`") or others
     if len(chosen) != 1:
         raise InputError(
-            f"{table.path}: {asked.kind} learns one column; name it with --label-column, from "
+            f"{table.path}: {asked.kind} learns one column; name it with `columns`, from "
             f"{listing((table.header[i] for i in chosen), 20)}"
         )
     return chosen[0]
@@ -111,9 +111,9 @@ def _grades(table: Table, column: int, order: Sequence[str] | None) -> tuple[lis
         raise InputError(f"{_where(table, column)}: {error}") from error
     position = {mark(term_key(str(grade))): i for i, grade in enumerate(grades)}
     if len(position) < len(grades):
-        raise InputError(f"--grades names a grade twice: {listing(grades)}")
+        raise InputError(f"`grades` names a grade twice: {listing(grades)}")
     if unlisted := [cell for key, cell in spellings.items() if key not in position]:
-        table.warn(f"{listing(unlisted)} in {table.header[column]!r} is not among --grades, so it is unknown")
+        table.warn(f"{listing(unlisted)} in {table.header[column]!r} is not among `grades`, so it is unknown")
     return grades, [position.get(mark(term_key(cell)), math.nan) for cell in cells]
 
 
@@ -123,11 +123,11 @@ def _follow_up(table: Table, asked: OutcomeColumns) -> tuple[list[int], list[lis
         asked = asked._replace(time="time", event="event")
     if asked.named or not asked.time or bool(asked.event) == bool(asked.censored):
         raise InputError(
-            "survival needs --time-column, and either --event-column, or --censored-column if 1 means that "
-            "there was no event; it takes no --label-column"
+            "survival needs `time_column`, and either `event_column`, or `censored_column` if 1 means that "
+            "there was no event; it takes no `columns`"
         )
-    (time,) = table.find([asked.time], "--time-column")
-    option = "--event-column" if asked.event else "--censored-column"
+    (time,) = table.find([asked.time], "`time_column`")
+    option = "`event_column`" if asked.event else "`censored_column`"
     (status,) = table.find([asked.event or asked.censored or ""], option)
     times = _numbers(table, time)
     for (line, _), value in zip(table.body, times):
@@ -162,10 +162,10 @@ def _events(table: Table, column: int, censored: bool) -> list[float]:
     if not censored and re.search(_SAYS_CENSORED, key):
         raise InputError(
             f"{where} seems to have 1 for a censored patient, who had no event; give it as "
-            "--censored-column, or rename it if 1 does mean an event"
+            "`censored_column`, or rename it if 1 does mean an event"
         )
     if censored and re.search(_SAYS_EVENT, key) and not re.search(_SAYS_CENSORED, key):
-        raise InputError(f"{where} seems to have 1 for an event; give it as --event-column, or rename it")
+        raise InputError(f"{where} seems to have 1 for an event; give it as `event_column`, or rename it")
     return [float((cell in YES) != censored) if cell else math.nan for cell in cells]
 
 

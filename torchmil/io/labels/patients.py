@@ -66,7 +66,7 @@ def check_ids(names: list[str], table: object) -> None:
         spellings[id_key(name)].append(name)
     if gaps := spellings.pop(None, None):
         raise InputError(
-            f"{table}: {sum(map(names.count, gaps))} files have no id but {listing(gaps)}, so --bag-by would "
+            f"{table}: {sum(map(names.count, gaps))} files have no id but {listing(gaps)}, so `bag_by` would "
             "make them one patient; give each its id, or remove those rows"
         )
     if varied := next((each for each in spellings.values() if len(each) > 1), None):
@@ -96,7 +96,7 @@ def patient_groups(columns: Mapping[str, list[str]], given: Any, count: int, tab
     if len(known) < count / 2:
         raise InputError(
             f"{table}: {header!r} is unknown in {count - len(known)} of {count} rows, so patients cannot be "
-            "kept together; fill it in, or name another column with --groups"
+            "kept together; fill it in, or name another column with `groups`"
         )
     return _in_one_spelling(columns[header], table)
 
@@ -134,7 +134,7 @@ def _joined(groups: np.ndarray, patients: list[str | None], column: str) -> np.n
     if sets.n_subsets == 1 < len(set(names)):
         raise InputError(
             f"{column} has the same ids in all the groups, so none can be held out; if each group numbers "
-            "its own patients, make their ids differ, and otherwise leave out --groups"
+            "its own patients, make their ids differ, and otherwise leave out `groups`"
         )
     first = {sets[name]: name for name in reversed(names)}
     return np.array([first[sets[name]] for name in names])

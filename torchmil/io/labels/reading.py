@@ -43,7 +43,7 @@ def read_labels(
 
     Args:
         path: the table or the folder.
-        columns: the label columns (``--label-column``). In them a blank, NA, Not Reported or the like
+        columns: the label columns. In them a blank, NA, Not Reported or the like
             is unknown.
         image_column: the column that names the files.
         encoding: that of the text files, if it is neither Unicode nor Windows-1252.
@@ -60,7 +60,7 @@ def read_labels(
     named = [columns] if isinstance(columns, str) else list(map(str, () if columns is None else columns))
     outcome = OutcomeColumns(task, named, time_column, event_column, censored_column, grades)
     if join_on is not None and slides is None:
-        raise InputError("--join-on needs --slides TABLE")
+        raise InputError("`join_on` needs `slides`")
     if path.is_dir():
         if outcome.kind:
             raise InputError(f"{path}: is a folder of classes, and {outcome.kind} needs a table")
@@ -74,11 +74,11 @@ def read_labels(
     table, image, joined = _read_table(path, outcome.headers, image_column, encoding, sheet, slides, join_on)
     if outcome.kind:
         labels = read_outcome(table, image, outcome)
-        used = table.find(labels.label_columns, "--label-column")
+        used = table.find(labels.label_columns, "`columns`")
         return replace(labels, columns=_other_columns(table, image, {image, *used}))
     table.task = task
     if named:
-        parts, used = read_named(table, image, table.find(named, "--label-column"))
+        parts, used = read_named(table, image, table.find(named, "`columns`"))
     else:
         parts, used = read_unnamed(table, image, joined)
     return replace(
@@ -131,7 +131,7 @@ def read_slides(
 
 def add_slide_columns(labels: Labels, slides: Labels) -> Labels:
     """The labels of class folders or of a bag file, with the columns of a table that lists the same files."""
-    advice = "give each of them a row there, or name the column of files with --image-column"
+    advice = "give each of them a row there, or name the column of files with `image_column`"
     rows = match_names(labels.images, slides.images, slides.path, labels.path or "the labels", advice)
     return replace(labels, columns=labels.columns | slides.select(rows).columns)
 

@@ -86,7 +86,7 @@ def _pyramid(path: Path, scene: int | None, plane: int | None, bits: int | None)
     if start in _TIFF_MARKS and not needs_openslide and (pyramid := _tiff_pyramid(path, scene, plane, bits)):
         return pyramid
     if scene or plane:
-        raise InputError("only one image of this format can be read; for --scene or --plane, export OME-TIFF")
+        raise InputError("only one image of this format can be read; for `scene` or `plane`, export OME-TIFF")
     is_flat = start.startswith(_FLAT_MARKS) and not needs_openslide
     return FlatPyramid(path, None, colour_profile(path), bits) if is_flat else OpenSlidePyramid(path)
 

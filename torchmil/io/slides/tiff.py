@@ -64,7 +64,7 @@ class TiffPyramid(Pyramid):
                 self.peak = peak
                 declared = bits or depth_of(peak)
             if peak >> declared:
-                raise InputError(f"its pixels reach {peak}, more than {declared} bits hold; check --bits")
+                raise InputError(f"its pixels reach {peak}, more than {declared} bits hold; check `bits`")
             self._white = 2**declared - 1
 
     def _brightest(self) -> int:

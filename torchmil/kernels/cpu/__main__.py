@@ -9,13 +9,11 @@ from torchmil.kernels import probes
 # In the opposite order to that in which a job needs them, so that this can help one that has just begun.
 _OPERATIONS = {
     "distances": ["bag_distances"],
-    "texture": ["binary_patterns", "dense_sift"],
-    "wavelets": ["edge_types", "haar"],
+    "texture": ["binary_patterns", "dense_sift", "edge_types", "haar"],
     "color": ["color_cells", "rgb_to_luv"],
-    "connectivity": ["join_strays", "components"],
     "regions": ["region_bands", "region_histogram", "region_shapes", "region_moments"],
     "spectral": ["inverse_iteration", "affinity"],
-    "superpixels": ["touching", "slic"],
+    "superpixels": ["join_strays", "components", "touching", "slic"],
 }
 
 if __name__ == "__main__":

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from torchmil.bags import Bags, BagStore, as_bags
-from torchmil.decisions.folds import encode_groups, held_out_share, hidden
 from torchmil.errors import InputError, check_choice, listing
 from torchmil.io.labels import Labels
 from torchmil.io.labels.patients import shared_patients
 from torchmil.learners.core.readout import as_covariates
-from torchmil.learners.core.survey import check_finite, surveyed
+from torchmil.learners.core.survey import cached_store, check_finite
 from torchmil.learners.core.weighting import ClassWeight, as_sample_weights, class_weights
 from torchmil.runtime.arrays import to_numpy
+from torchmil.runtime.folds import encode_groups, held_out_share, hidden
 from torchmil.tasks import (
     OFFERED,
     OUTCOMES,
@@ -56,7 +56,7 @@ def as_store(bags: BagsLike) -> BagStore:
     return bags if isinstance(bags, Bags | BagStore) else as_bags(bags)
 
 
-def pose(
+def as_problem(
     bags: BagsLike,
     y: Any,
     groups: Any,
@@ -146,7 +146,7 @@ def hold_out(share: float, problem: Problem, seed: int) -> tuple[Problem, tuple[
             f"too few bags to hold some out for validation: none would be left to learn "
             f"{listing(problem.terms[t] for t in lost)} from"
         )
-    return problem._replace(y=y), (surveyed(problem.bags).select(rows), problem.y[rows])
+    return problem._replace(y=y), (cached_store(problem.bags).select(rows), problem.y[rows])
 
 
 def check_other_patients(training: Any, validation: Any) -> None:
@@ -161,7 +161,7 @@ def check_other_patients(training: Any, validation: Any) -> None:
         )
 
 
-def pose_validation(validation: Any, problem: Problem) -> tuple[BagStore, np.ndarray]:
+def as_validation(validation: Any, problem: Problem) -> tuple[BagStore, np.ndarray]:
     """The validation bags, and their labels in the columns of the problem's."""
     if not isinstance(validation, tuple | list) or len(validation) != 2:
         raise InputError("validation must be a pair (bags, y), or a share such as 0.2")

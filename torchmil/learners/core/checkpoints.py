@@ -90,8 +90,8 @@ class Checkpoint:
         if key not in self._runs and not first:
             return None
         saved = self._runs.get(key) or next(iter(self._runs.values()))
-        recorded = saved.record.get("origin", {}) | {name: saved.tensors.get(name) for name in _NUMBERS}
-        how = differences(recorded, origin) if "origin" in saved.record else "an earlier torchmil"
+        recorded = saved.record["origin"] | {name: saved.tensors.get(name) for name in _NUMBERS}
+        how = differences(recorded, origin)
         if how or key not in self._runs:
             warnings.warn(f"{self.path}: was made with {how}; starting afresh", stacklevel=2)
             self._runs.clear()

@@ -9,7 +9,6 @@ from torch import Tensor
 from torchmil.io.atomic import PathLike
 from torchmil.io.model_files import write_model_file
 from torchmil.learners import LEARNERS
-from torchmil.learners.core.term_model import TermModel
 from torchmil.registry import Description
 
 
@@ -20,7 +19,7 @@ def write_learner(path: PathLike, learner: Any) -> None:
 
 def warn_of_training_data(path: PathLike, learner: Any) -> None:
     """Tell whoever writes a file of a learner that is made of its training data."""
-    if isinstance(learner, TermModel) and learner.holds_training_features():
+    if learner.holds_training_features():
         warnings.warn(
             f"{path}: this {type(learner).__name__} is made of its training data, so the file holds features "
             "of single training inputs, and perhaps their names and pictures; before you share a model, fit "

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmil.decisions.folds import assign_folds
 from torchmil.learners.core.ridge import kernel_ridge
 from torchmil.runtime import Draws
+from torchmil.runtime.folds import assign_folds
 from torchmil.tasks import Task
 
 _NOISES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)

@@ -1,17 +1,15 @@
 """The training loop that the neural learners share."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.base import clone
 from torch import Tensor
 
 from torchmil.bags import Bags
-from torchmil.decisions.folds import calibration_folds, hidden
 from torchmil.errors import InputError, check_count, check_positive
 from torchmil.learners.core.base import Learner
 from torchmil.learners.core.descent import Loss, descend
@@ -21,6 +19,7 @@ from torchmil.learners.core.scaling import ScaledBags
 from torchmil.learners.core.weighting import ClassWeight
 from torchmil.runtime import seeded, upload
 from torchmil.runtime.buffers import empty_matrix
+from torchmil.runtime.folds import calibration_folds
 
 _FEWEST_STEPS = 200
 _PATIENCE = 8
@@ -112,18 +111,11 @@ class NeuralLearner(Learner):
         folds = calibration_folds(labels, groups, self.seed)
         held_out = torch.full_like(y, torch.nan)
         best_steps = []
-        for fold in np.unique(folds):
-            rows = np.flatnonzero(folds == fold)
-            held = data.store.select(rows)
-            training = replace(
-                self._training, validation=(held, labels[rows]), patience=_PATIENCE, callback=None
-            )
-            inner = clone(self)
-            inner.fit_terms(
-                data.store, hidden(labels, rows), groups, self.task, self.source_weights_, training
-            )
+        for rows, inner in self.fit_folds(
+            data.store, labels, groups, folds, self.task, self.source_weights_, self._training, _PATIENCE
+        ):
             if len(inner.learned_):
-                held_out[upload(rows, y.device)] = inner.predict_terms(held)
+                held_out[upload(rows, y.device)] = inner.predict_terms(data.store.select(rows))
                 best_steps.append(min(inner.history_, key=lambda entry: entry["validation_loss"])["step"])
         return held_out, round(_MORE_STEPS * np.mean(best_steps)) if best_steps else None
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from torchmil.decisions.fusion import Fusion, fit_fusion
-from torchmil.decisions.sets import conformal_record
 from torchmil.errors import InputError
 from torchmil.runtime.arrays import to_numpy
 from torchmil.tasks import Scale, Task
+from torchmil.tasks.conformal import conformal_record
 
 
 def as_covariates(covariates: Any, count: int, width: int | None = None) -> np.ndarray:

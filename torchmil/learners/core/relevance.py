@@ -7,10 +7,10 @@ variance, such a source drowns the one that carries over to new patients.
 import numpy as np
 from torch import Tensor
 
-from torchmil.decisions.folds import assign_folds
 from torchmil.learners.core.ridge import ridge
 from torchmil.learners.core.scaling import ScaledBags
 from torchmil.runtime import Draws, upload
+from torchmil.runtime.folds import assign_folds
 
 _MOST_BAGS = 2048
 _NOISES = (3e-5, 3e-4, 3e-3, 0.03, 0.3)  # for features whose squares add up to one

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from torchmil.runtime import upload
+from torchmil.runtime.folds import split_rows
 
 
 def kernel_ridge(
@@ -46,7 +47,7 @@ def ridge(
             leverage = (precisions.reciprocal() @ seen.square().T)[..., None]
             fitted = (fitted - leverage * y) / (1 - leverage)
         else:
-            for rows in (upload(np.flatnonzero(folds == fold), y.device) for fold in np.unique(folds)):
+            for rows in (upload(held, y.device) for _, held in split_rows(folds)):
                 fitted[:, rows] -= queries[rows] @ _influence(
                     seen[rows], y[rows] - fitted[:, rows], precisions
                 )

@@ -9,11 +9,14 @@ from torch import Tensor
 from torchmil.bags import Bags, BagStore, bag_spans, packed_rows
 from torchmil.bags.segments import bag_mean, bag_sum, spread
 from torchmil.bags.statistics import are_large
+from torchmil.errors import InputError
 from torchmil.functional.shared_centres import owners_of, shared_centres
-from torchmil.learners.core.survey import surveyed
+from torchmil.learners.core.survey import cached_store
 from torchmil.runtime import upload
 from torchmil.runtime.ahead import read_ahead
 from torchmil.runtime.buffers import empty_matrix
+
+_CPU_REACH = 1e14  # arithmetic operations: a quarter of an hour on two cores
 
 
 def fit_scaling(
@@ -24,7 +27,7 @@ def fit_scaling(
     Each source gets an equal share, and so does each column of a source without a shared unit.
     Constant columns get the factor zero. Without ``standardize`` one factor serves all columns.
     """
-    mean, variance, varies = surveyed(bags).moments(device, budget)
+    mean, variance, varies = cached_store(bags).moments(device, budget)
     factor = varies.double()
     if standardize:
         for name, columns in bags.sources.items():
@@ -44,7 +47,7 @@ class ScaledBags:
     """The user's bags, left where they are. What is taken from them is scaled, float32 and on the device."""
 
     def __init__(self, bags: BagStore, centre: Tensor, factor: Tensor, budget: int) -> None:
-        self.store, self.centre, self.factor, self.budget = surveyed(bags), centre, factor, budget
+        self.store, self.centre, self.factor, self.budget = cached_store(bags), centre, factor, budget
         self.device, self.width, self.sizes = centre.device, bags.width, bags.host_sizes
         self.total, self.starts = int(self.sizes.sum()), self.sizes.cumsum() - self.sizes
         self.sources = {name: slice(run.start, run.stop) for name, run in bags.sources.items()}
@@ -153,3 +156,13 @@ def area_means(bags: Bags) -> Tensor:
         members = bags.bag_index == torch.arange(len(bags), device=bags.device)[:, None]
         return (members * area_shares(bags).T).to(bags.instances.dtype) @ bags.instances
     return bag_sum(bags.instances * area_shares(bags), bags.sizes)
+
+
+def refuse_if_too_slow(learner: object, data: ScaledBags, operations: float) -> None:
+    """Say at once that a fit would take hours."""
+    if operations > _CPU_REACH * (1 if data.device.type == "cpu" else 100):
+        raise InputError(
+            f"{type(learner).__name__} would need about {operations:.0e} operations for {data.total:,} "
+            f"instances of {data.width} features, which is out of reach; "
+            "GPMIL, AttentionMIL and Ensemble fit bags this large"
+        )

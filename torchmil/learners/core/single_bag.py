@@ -34,7 +34,7 @@ def answer_one(learner: Any, names: Sequence[str], inputs: Sequence[Tensor]) -> 
     )
     per_term, instances = learner.predict_terms_and_instances(bag)
     values = learner.fuse(per_term, given.get("covariates", x.new_zeros(0)).double()[None])
-    if learner.task.is_outcome and learner.task.classes is not None:
+    if learner.task.grades is not None:
         values = learner.scale_.probabilities(values).float()
     return values[0], learner.shown(instances)
 

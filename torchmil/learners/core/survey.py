@@ -22,7 +22,7 @@ class Moments(NamedTuple):
     varies: Tensor
 
 
-class Survey:
+class CachedStore:
     """A `BagStore` that remembers what was found out about another, for an ensemble's members and folds.
 
     Attributes:
@@ -120,9 +120,9 @@ class Survey:
         return total, squares
 
 
-def surveyed(store: BagStore) -> Survey:
-    """The store as a `Survey`, which it may be already."""
-    return store if isinstance(store, Survey) else Survey(store)
+def cached_store(store: BagStore) -> CachedStore:
+    """The store as a `CachedStore`, which it may be already."""
+    return store if isinstance(store, CachedStore) else CachedStore(store)
 
 
 def check_finite(store: BagStore) -> None:

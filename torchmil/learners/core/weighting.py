@@ -25,8 +25,7 @@ def as_sample_weights(sample_weight: Any, count: int) -> np.ndarray:
 
 def class_weights(class_weight: ClassWeight, y: np.ndarray, terms: list[str], task: Task) -> np.ndarray:
     """``(B, T)`` for labels of 1, 0 and NaN. Among terms, a given weight is that of the term's positives."""
-    if task.is_outcome:
-        raise InputError(f"class_weight is for terms and classes; for {task.name}, pass sample_weight to fit")
+    task.require_terms("class_weight")
     names = terms if task.classes is None else list(map(str, task.classes))
     if class_weight == "balanced":
         shares = np.nanmean(y, 0).clip(1e-6, 1 - 1e-6)

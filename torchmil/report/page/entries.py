@@ -21,9 +21,9 @@ def truth_row(truth: Any, model: Model) -> np.ndarray:
     if model.kind.is_outcome:
         return np.atleast_1d(np.asarray(truth, dtype=float))
     named = all(isinstance(term, str) for term in truth)
-    row = np.isin(model.terms, list(truth)).astype(float) if named else np.asarray(truth, dtype=float)
-    if row.shape != (len(model.terms),):
-        raise InputError(f"truth must be a list of terms, or a row of {len(model.terms)} marks")
+    row = np.isin(model.terms_, list(truth)).astype(float) if named else np.asarray(truth, dtype=float)
+    if row.shape != (len(model.terms_),):
+        raise InputError(f"truth must be a list of terms, or a row of {len(model.terms_)} marks")
     return row
 
 
@@ -34,7 +34,7 @@ def entry_of(annotation: Annotation, truth: np.ndarray | None, model: Model) -> 
         "name": annotation.name,
         "noCall": annotation.unfamiliar,
         "scores": [] if annotation.unfamiliar else [float(f"{value:.5g}") for value in confidence],
-        "terms": [model.terms.index(term) for term in annotation.terms],
+        "terms": [model.terms_.index(term) for term in annotation.terms],
         "warnings": _warnings(annotation),
         "trainedOn": annotation.seen_in_training,
     }

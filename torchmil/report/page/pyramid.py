@@ -19,7 +19,7 @@ _FINEST_MPP = 0.55  # a 20x objective, at which cells are plain to see
 _SAMPLES = 6
 
 
-class Pyramid:
+class ZoomLevels:
     """At level k, a square has `SIDE` pixels of 2^k full-resolution ones. Glass gets no squares."""
 
     def __init__(self, tiles: Tiles, extent: float) -> None:

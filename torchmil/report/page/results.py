@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from torchmil.annotator.deciding import verdicts
 from torchmil.annotator.model import Model
-from torchmil.evaluation.summary import summarize
-from torchmil.io.labels import Labels
-from torchmil.measures.weighted import is_called
+from torchmil.evaluation.summary import summarize, summarize_answers
+from torchmil.measures.weighted import Answers, is_called
 from torchmil.report.outcome_plots import kaplan_meier, predicted_against_true
 from torchmil.report.page.destinations import data_address
 from torchmil.report.page.term_plots import TermPlots
@@ -24,7 +22,7 @@ def results(
     if model.kind.is_outcome:
         return _of_outcome(model, truth, confidence, scores)
     scores = scores or summarize(
-        truth, confidence, model.terms, predicted, task=model.task, top_k=model.top_k
+        truth, confidence, model.terms_, predicted, task=model.task_, top_k=model.top_k
     )
     plots = TermPlots()
     pictures = {}
@@ -38,9 +36,7 @@ def results(
 
 def _of_outcome(model: Model, truth: np.ndarray, values: np.ndarray, scores: Scores | None) -> Scores:
     task = model.kind
-    grades = [] if task.classes is None else task.classes.tolist()
-    labels = Labels([""] * len(truth), [""] * truth.shape[1], truth, task=task.name, grades=grades)
-    scores = scores or summarize(labels, values, model.terms, verdicts(model, values), task=task)
+    scores = scores or summarize_answers(task, Answers(truth, values, model.verdicts(values)), model.terms_)
     if "confusion_matrix" in scores:
         return scores
     called = is_called(values)

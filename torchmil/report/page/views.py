@@ -14,7 +14,7 @@ from torchmil.localization.outlines import outlines
 from torchmil.localization.score_map import SlideMap
 from torchmil.localization.slide_grid import reopened, tile_extent
 from torchmil.report.page.pictures import LARGEST_SIDE, Spool
-from torchmil.report.page.pyramid import Pyramid
+from torchmil.report.page.pyramid import ZoomLevels
 from torchmil.slides.slide import Slide
 
 View = dict[str, Any]
@@ -84,7 +84,7 @@ def _slide(
     return {
         "box": box.tolist(),
         "picture": spool.photograph(picture or _silhouette(tissue)),
-        "pyramid": picture and Pyramid(tiles, extent),
+        "pyramid": picture and ZoomLevels(tiles, extent),
         "mask": _rings(found.labels, terms, np.multiply(found.grid.shape[::-1], found.grid.cell).tolist()),
         "trueMask": _rings(true_mask, terms, found.grid.size),
         "shares": found.shares().round(4).tolist(),

@@ -1,5 +1,6 @@
 """Folds that keep groups whole."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,16 @@ def calibration_folds(y: np.ndarray, groups: np.ndarray | None, seed: int, folds
     if groups is not None and groups.max() == 0:
         raise InputError("all bags are in one group, so none can be held out to calibrate on")
     return assign_folds(y, groups, folds, seed)
+
+
+def split_rows(folds: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each fold in turn, the rows to train on and the rows that it holds out.
+
+    >>> [held.tolist() for _, held in split_rows(np.array([1, 0, 1]))]
+    [[1], [0, 2]]
+    """
+    for fold in np.unique(folds):
+        yield np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
 
 
 def hidden(y: np.ndarray, rows: np.ndarray) -> np.ndarray:

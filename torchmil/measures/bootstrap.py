@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchmil.decisions.folds import encode_groups
 from torchmil.errors import check_count
 from torchmil.measures.weighted import Measures
+from torchmil.runtime.folds import encode_groups
 
 LEVEL = 0.95
 RESAMPLES = 1000
@@ -19,15 +19,15 @@ _RANGES = dict.fromkeys(("mean_set_size", "mae", "rmse", "interval_width"), (0.0
 _RANGES |= {"spearman": (-1, 1), "weighted_kappa": (-1, 1), "r2": (-np.inf, 1)}
 
 
-class Draws(NamedTuple):
+class Resampled(NamedTuple):
     """A measure of the images, and of each resample."""
 
     estimate: float
     values: np.ndarray
 
-    def minus(self, other: "Draws") -> "Draws":
+    def minus(self, other: "Resampled") -> "Resampled":
         """The paired difference from another that has the same resamples."""
-        return Draws(self.estimate - other.estimate, self.values - other.values)
+        return Resampled(self.estimate - other.estimate, self.values - other.values)
 
     def interval(self, least: float = -np.inf, most: float = np.inf) -> list[float] | None:
         """The percentile interval, moved by the resamples' bias if that is over a quarter of their deviation.
@@ -76,12 +76,12 @@ class Bootstrap:
             counts = np.stack([np.bincount(draw, minlength=self.units) for draw in draws], 1)
             yield counts[self.unit_of].astype(np.float64)
 
-    def draw(self, measure: Callable[[np.ndarray], Measures]) -> dict[str, Draws]:
+    def draw(self, measure: Callable[[np.ndarray], Measures]) -> dict[str, Resampled]:
         """Each measure, on the images and on their resamples. There are none of a single unit."""
         estimates = measure(np.ones((len(self.unit_of), 1)))
         blocks = [measure(weights) for weights in self.weights()] if self.units > 1 else []
         return {
-            name: Draws(estimate[0], np.concatenate([[], *(block[name] for block in blocks)]))
+            name: Resampled(estimate[0], np.concatenate([[], *(block[name] for block in blocks)]))
             for name, estimate in estimates.items()
         }
 
@@ -97,6 +97,6 @@ class Bootstrap:
             )
 
 
-def intervals_of(draws: dict[str, Draws]) -> dict[str, list[float] | None]:
+def intervals_of(draws: dict[str, Resampled]) -> dict[str, list[float] | None]:
     """``[low, high]`` for each measure, or None where there is nothing to resample."""
     return {name: each.interval(*_RANGES.get(name, (0, 1))) for name, each in draws.items()}

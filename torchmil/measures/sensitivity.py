@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from torchmil.evaluation.bootstrap import LEVEL, Bootstrap
+from torchmil.measures.bootstrap import LEVEL, Bootstrap
 from torchmil.measures.scores import as_scores
 from torchmil.measures.weighted import Answers, ratio
 

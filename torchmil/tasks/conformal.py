@@ -29,6 +29,16 @@ def conformal_record(held_out: Tensor, y: Tensor, groups: np.ndarray | None = No
     return upload(record[np.lexsort(record.T[::-1])], y.device)
 
 
+def decision_state(held_out: Tensor, y: Tensor, groups: np.ndarray | None) -> dict[str, Tensor]:
+    """The `conformal_record`, under the names by which a learner or a vote keeps it."""
+    record = conformal_record(held_out, y, groups)
+    return {
+        "conformal_": record[:, :2].clone(),
+        "conformal_columns_": record[:, 2].long(),
+        "conformal_shares_": record[:, 3].clone(),
+    }
+
+
 def conformal_cut(record: np.ndarray, coverage: float) -> float:
     """The highest probability that a set may demand, while it misses at most ``1 - coverage`` of true terms.
 
@@ -44,7 +54,7 @@ def conformal_cut(record: np.ndarray, coverage: float) -> float:
     allowed = (1 - coverage) * (units + 1) - 1 + 1e-6
     if allowed < 0:
         warnings.warn(
-            f"the model was fitted on {units} images or patients, and --coverage {coverage:g} needs "
+            f"the model was fitted on {units} images or patients, and `coverage={coverage:g}` needs "
             f"{math.ceil(coverage / (1 - coverage) - 1e-6)}, so every set or interval holds "
             "everything; ask for less",
             stacklevel=1,
