@@ -44,7 +44,7 @@ def data():
 def _short_mask_training():
     """A test that needs good masks asks for `good_maps`."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("torchmil.localization.mask_training._MOST_STEPS", 16)
+        patch.setattr("torchmil.annotator.maps.training._MOST_STEPS", 16)
         yield
 
 
@@ -52,7 +52,7 @@ def _short_mask_training():
 def good_maps():
     """For the tests of what the head finds."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("torchmil.localization.mask_training._MOST_STEPS", 60)
+        patch.setattr("torchmil.annotator.maps.training._MOST_STEPS", 60)
         yield
 
 

@@ -14,7 +14,7 @@ from bench.slides import giant, slides
 from bench.stages import batches, compiled, stages
 from bench.timing import Clock, hardware
 
-from torchmil.runtime import resolve_device
+from torchmil.core.devices import resolve_device
 
 PARTS = (
     release,

@@ -13,8 +13,8 @@ from PIL import Image
 import torchmil
 from torchmil.cli import main
 from torchmil.demo import make_mosaics
-from torchmil.features.region_features import SOURCES
-from torchmil.io.model_files import FORMAT_VERSION
+from torchmil.extraction.features.region_features import SOURCES
+from torchmil.io.migrations import FORMAT_VERSION
 from torchmil.learners import LEARNERS, learner_named
 
 SMALL = {
@@ -52,7 +52,7 @@ for name in LEARNERS:
     }
 (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
-# Extracted bags train no head, so one more model is fitted on the images.
+# One more model is fitted on the images, and keeps its masks.
 (folder / "head").mkdir()
 annotator = torchmil.Annotator(features="dwt", learner=torchmil.LinearProbe(), mask_steps=200, device="cpu")
 annotator.fit(folder / "images", terms).save(folder / "head" / "model.safetensors")

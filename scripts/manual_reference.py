@@ -11,8 +11,8 @@ import typer
 from torchmil.cli.app import app
 
 _MODULES = ("", ".functional", ".nn", ".io", ".inputs", ".evaluation", ".report", ".demo")
-# Where the methods that all learners share are defined.
-_SHARED = ("torchmil.learners.core.base.Learner", "torchmil.learners.core.answering.Answering")
+# Where the methods that all learners share are defined, and the rest of an Annotator's.
+_SHARED = ("torchmil.learners.common.base.Learner", "torchmil.annotator.model.Model")
 
 
 class FencedExamples(griffe.Extension):
@@ -45,7 +45,7 @@ def python() -> str:
             f"## torchmil{suffix}",
             *(f"::: {each.__module__}.{each.__name__}" for each in described),
         ]
-    sections += ["## What all learners share", *(f"::: {name}" for name in _SHARED)]
+    sections += ["## Base classes", *(f"::: {name}" for name in _SHARED)]
     return "\n\n".join(sections)
 
 

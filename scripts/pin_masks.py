@@ -1,6 +1,10 @@
-"""The part of a release's record that shows where terms are: models of images and slides, and their masks."""
+"""Store models of images and slides with their masks, which later releases must still draw.
+
+python scripts/pin_masks.py tests/fixtures/release-N
+"""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import chdir
 from pathlib import Path
@@ -13,7 +17,7 @@ from PIL import Image
 import torchmil
 from torchmil import Annotation, Annotator, LinearProbe, Tiling
 from torchmil.cli import main
-from torchmil.slides.composed import compose_slide, paint_tissue, write_pyramid
+from torchmil.demo import compose_slide, paint_tissue, write_pyramid
 
 FEATURES = "color_moments"
 EXTRACT = ("extract", "slides", "--mpp", "1", "--tile", "32", "--features", FEATURES)
@@ -65,3 +69,8 @@ def record(folder: Path) -> None:
             answers[f"{name} mask"] = result.mask
             answers[f"{name} map"] = result.term_map("lesion")[::8, ::8]
         np.savez_compressed("answers.npz", **answers)
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).mkdir()
+    record(Path(sys.argv[1]))

@@ -27,7 +27,7 @@ from bench.tcga import neural_subtypes, numbers, subtypes, survival, survival_co
 from bench.timing import hardware
 from bench.witnesses import witnesses
 
-from torchmil.runtime import resolve_device
+from torchmil.core.devices import resolve_device
 
 PARTS = (
     subtypes,

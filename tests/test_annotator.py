@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 import torchmil
 from torchmil import Annotator, Bags, CitationKNN, InputError, NCut, RegionFeatures
-from torchmil.bags.layouts import tiles_of
+from torchmil.core.layouts import tiles_of
 from torchmil.demo import TERMS, make_mosaics
 from torchmil.evaluation import MaskScorer, score_terms
 from torchmil.io import find_images, read_labels

@@ -12,7 +12,7 @@ from sklearn.model_selection import GroupKFold, cross_val_score
 import torchmil
 from torchmil import Annotator, Bags, InputError, Labels, LinearProbe, SetKernelGP
 from torchmil.tasks.conformal import conformal_cut, conformal_record
-from torchmil.tasks.thresholds import top_terms
+from torchmil.tasks.terms import top_terms
 
 
 def clouds(count, seed, classes=3):

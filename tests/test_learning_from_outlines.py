@@ -11,7 +11,7 @@ from samples import iou, quick, section
 
 import torchmil
 from torchmil import Annotator, InputError
-from torchmil.localization.outlines import outlines
+from torchmil.io.outlines.shapes import outlines
 
 pytestmark = pytest.mark.usefixtures("good_maps")
 

@@ -11,10 +11,11 @@ from pathlib import Path
 import manual_reference
 import nbformat
 import pytest
+import typer
 from nbclient import NotebookClient
 from PIL import Image
-from pin_release import flags
 
+from torchmil.cli.app import app
 from torchmil.demo import make_mosaics
 from torchmil.io import Labels, read_labels
 
@@ -22,7 +23,16 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 GUIDES = [page for page in PAGES if page.parent.name == "guides"]
 # What conftest.py does for the other tests, for a notebook's own process.
-SHORT_MASK_TRAINING = "from torchmil.localization import mask_training; mask_training._MOST_STEPS = 16"
+SHORT_MASK_TRAINING = "from torchmil.annotator.maps import training; training._MOST_STEPS = 16"
+
+
+def flags():
+    """Each command's options."""
+    root = typer.main.get_command(app)
+    commands = {"": root, **root.commands}
+    return {
+        name: [flag for each in command.params for flag in each.opts] for name, command in commands.items()
+    }
 
 
 def blocks(page, language):
@@ -77,7 +87,7 @@ def test_the_readmes_python_gives_what_its_comment_says(workplace):
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
 def test_a_guide_runs_as_typed_in_an_empty_folder(page, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("torchmil.localization.mask_training._MOST_STEPS", 64)  # so that the map votes
+    monkeypatch.setattr("torchmil.annotator.maps.training._MOST_STEPS", 64)  # so that the map votes
     steps, names = re.findall(r"```(sh|python)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL), {}
     assert len(steps) >= 4
     for language, code in steps:

@@ -14,13 +14,12 @@ from sklearn.base import clone
 
 import torchmil
 from torchmil import Annotation, Annotator, InputError, NCut
-from torchmil.bags.layouts import RegionMap
+from torchmil.annotator.maps.mask_model import MaskModel
+from torchmil.core.layouts import RegionMap
 from torchmil.evaluation import MaskScorer
-from torchmil.features.glass import glass
-from torchmil.io.geojson import read_shapes
-from torchmil.localization.filling import rasterize
-from torchmil.localization.mask_model import MaskModel
-from torchmil.localization.outlines import outlines
+from torchmil.extraction.features.glass import glass
+from torchmil.io.outlines.drawn import rasterize
+from torchmil.io.outlines.shapes import outlines, read_shapes
 from torchmil.report import heat_map, overlay
 
 pytestmark = pytest.mark.usefixtures("good_maps")

@@ -7,8 +7,8 @@ import pytest
 import shapely
 
 from torchmil import InputError
-from torchmil.localization.filling import rasterize
-from torchmil.localization.mask_folder import MaskFolder
+from torchmil.io.outlines.drawn import rasterize
+from torchmil.io.outlines.folders import MaskFolder
 
 TERMS = ["tumor", "stroma"]
 

@@ -5,9 +5,8 @@ import os
 import subprocess
 import sys
 import zipfile
+from importlib import import_module
 from pathlib import Path
-
-from pin_release import public_names
 
 import torchmil
 from torchmil.learners import LEARNERS
@@ -48,8 +47,9 @@ def test_the_training_script_uses_only_public_names():
     imports = [
         node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("torchmil")
     ]
-    used = {f"{node.module}.{alias.name}" for node in imports for alias in node.names}
-    assert used and used <= set(public_names())
+    assert imports
+    for node in imports:
+        assert {alias.name for alias in node.names} <= set(import_module(node.module).__all__)
 
 
 def test_every_learner_file_is_a_public_class():

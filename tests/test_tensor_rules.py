@@ -12,9 +12,10 @@ from sklearn.metrics import get_scorer
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from torchmil import JSEG, Bags, NCut, RegionFeatures
+from torchmil.core import devices
+from torchmil.core.devices import full_precision
 from torchmil.functional import average_hausdorff, haar_dwt, kmeans, prototype_distance
 from torchmil.kernels.color import rgb_to_luv
-from torchmil.runtime import devices, full_precision
 
 LARGE = 2**32
 

@@ -5,19 +5,19 @@ from . import inputs as inputs
 from . import io as io
 from . import nn as nn
 from . import report as report
-from .annotation import Annotation as Annotation
-from .annotator import Annotator as Annotator
-from .annotator import load as load
-from .bags import Bags as Bags
-from .bags import collate as collate
-from .errors import InputError as InputError
-from .features.region_features import RegionFeatures as RegionFeatures
+from .annotator.annotation import Annotation as Annotation
+from .annotator.estimator import Annotator as Annotator
+from .annotator.estimator import load as load
+from .core.bags import Bags as Bags
+from .core.bags import collate as collate
+from .core.errors import InputError as InputError
+from .extraction.features.region_features import RegionFeatures as RegionFeatures
 from .io.labels import Labels as Labels
-from .jobs.export import export as export
+from .annotator.export import export as export
 from .learners.attention_mil import AttentionMIL as AttentionMIL
 from .learners.citation_knn import CitationKNN as CitationKNN
 from .learners.clam import CLAM as CLAM
-from .learners.core.own_network import NetworkLearner as NetworkLearner
+from .learners.common.neural import NetworkLearner as NetworkLearner
 from .learners.diverse_density import DiverseDensity as DiverseDensity
 from .learners.ebmil import EBMIL as EBMIL
 from .learners.ensemble import Ensemble as Ensemble
@@ -29,9 +29,9 @@ from .learners.set_kernel_gp import SetKernelGP as SetKernelGP
 from .learners.summary_ridge import SummaryRidge as SummaryRidge
 from .learners.transmil import TransMIL as TransMIL
 from .learners.witness_probe import WitnessProbe as WitnessProbe
-from .runtime import local_device as local_device
-from .segmentation.jseg import JSEG as JSEG
-from .segmentation.ncut import NCut as NCut
-from .slides.tiling import Tiling as Tiling
+from .core.devices import local_device as local_device
+from .extraction.segmentation.jseg import JSEG as JSEG
+from .extraction.segmentation.ncut import NCut as NCut
+from .io.slides.tiling import Tiling as Tiling
 
 __version__: str

@@ -23,12 +23,12 @@ from bench.datasets import Extractions
 from bench.tables import heading, row
 from torchmil import JSEG, Annotator, NCut
 from torchmil.evaluation.assessment import assess
+from torchmil.extraction.segmentation.ncut import default_cut
 from torchmil.functional import average_hausdorff
 from torchmil.io import find_images, read_image
 from torchmil.io.bags.shards import ShardFolder
 from torchmil.kernels.color import rgb_to_luv
 from torchmil.learners import learner_named
-from torchmil.segmentation.ncut import default_cut
 
 DINO = "hf:facebook/dinov2-small"
 _BOTH = ("ensemble", "linear-probe")

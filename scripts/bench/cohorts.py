@@ -11,9 +11,9 @@ from bench.datasets import Extractions
 from bench.tables import heading, row
 from torchmil import Annotator, Labels
 from torchmil.evaluation import compare, summarize
+from torchmil.extraction.segmentation.ncut import default_cut
+from torchmil.inputs.opening import as_inputs
 from torchmil.io import read_bags
-from torchmil.segmentation.ncut import default_cut
-from torchmil.sources import as_inputs
 
 
 def rare_terms(

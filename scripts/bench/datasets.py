@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from torchmil import Bags, Labels, NCut
-from torchmil.errors import reraise
-from torchmil.extraction import Extractor
-from torchmil.extraction.files import fingerprint
+from torchmil.cli.extracting import extract_to_folder
+from torchmil.core.errors import reraise
+from torchmil.core.ranks import Ranks
+from torchmil.extraction.extractor import Extractor
+from torchmil.extraction.stages import fingerprint
+from torchmil.inputs.opening import as_inputs
 from torchmil.io import find_images, read_bags, read_image, read_labels
-from torchmil.jobs.extract import extract_to_folder
-from torchmil.runtime.ranks import Ranks
-from torchmil.sources import as_inputs
 
 
 def folder(name: str) -> Path:

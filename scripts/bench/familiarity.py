@@ -13,10 +13,10 @@ from bench.datasets import Extractions
 from bench.slide_accuracy import COUNTS, compose
 from bench.tables import heading, row
 from torchmil import Annotator, Bags, LinearProbe, Tiling
+from torchmil.demo import write_pyramid
+from torchmil.extraction.segmentation.ncut import default_cut
+from torchmil.inputs.opening import as_inputs
 from torchmil.io import read_bags
-from torchmil.segmentation.ncut import default_cut
-from torchmil.slides.composed import write_pyramid
-from torchmil.sources import as_inputs
 
 _ORGANS = {"lung": ("LUAD", "LUSC"), "kidney": ("KIRC", "KIRP", "KICH")}
 _LEAST_SLIDES = 20  # of a hospital, for its own rate to mean something

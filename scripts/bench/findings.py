@@ -11,7 +11,7 @@ from bench.datasets import Extractions
 from bench.masks import RESNET, fitted, mask_path
 from bench.tables import duration, heading, row
 from torchmil import Annotation, Annotator
-from torchmil.io.images.masks import read_mask
+from torchmil.io.outlines.folders import read_mask
 
 SETS = ("ultrasound", "defects")
 

@@ -13,10 +13,10 @@ from bench import datasets
 from bench.tables import duration, heading, row
 from bench.timing import Clock
 from torchmil import GPMIL, Bags, CitationKNN, Ensemble, NCut, RegionFeatures
-from torchmil.errors import reraise
-from torchmil.extraction import Extractor
+from torchmil.core.errors import reraise
+from torchmil.extraction.extractor import Extractor
+from torchmil.inputs.opening import as_inputs
 from torchmil.io import read_image
-from torchmil.sources import as_inputs
 
 
 def _compare(name: str, ours: float, other: str, theirs: float) -> None:

@@ -16,13 +16,13 @@ from bench.masks import mask_path, true_values
 from bench.tables import heading, row
 from torchmil import Annotator
 from torchmil.annotator.estimator import prepare
+from torchmil.annotator.maps.cells import resized
+from torchmil.annotator.maps.mask_model import MaskModel
+from torchmil.annotator.maps.training import fit_mask_model
 from torchmil.annotator.predicting import Predictor
-from torchmil.errors import reraise
+from torchmil.core.errors import reraise
 from torchmil.evaluation import MaskScorer
-from torchmil.io.images.masks import read_mask
-from torchmil.localization.cells import resized
-from torchmil.localization.mask_model import MaskModel
-from torchmil.localization.mask_training import fit_mask_model
+from torchmil.io.outlines.folders import read_mask
 
 _NAME_PARTS = {"skin": 3, "lung_he": 1}  # that name an image's field
 
@@ -36,8 +36,8 @@ _IN_TRAINING: dict[str, dict[str, Any]] = {
 _OF_FINDINGS: dict[str, dict[str, Any]] = {
     "favouring novel cells": {"head._NOVELTY": 0},
     "learning the shares": {"head.Head.pool": lambda head, by_share: by_share.mean(-1)},
-    "self-training": {"self_training._ROUNDS": 0},
-    "the rule for thin findings": {"self_training._BODY": 1},
+    "self-training": {"training._ROUNDS": 0},
+    "the rule for thin findings": {"training._BODY": 1},
 }
 _OF_TISSUES: dict[str, dict[str, Any]] = {"restaining": {"examples._STAIN_SPREAD": 0}}
 _IN_DRAWING: dict[str, dict[str, Any]] = {
@@ -51,7 +51,7 @@ _IN_DRAWING: dict[str, dict[str, Any]] = {
 def replaced(values: dict[str, Any]) -> ExitStack:
     stack = ExitStack()
     for name, value in values.items():
-        stack.enter_context(mock.patch(f"torchmil.localization.{name}", value))
+        stack.enter_context(mock.patch(f"torchmil.annotator.maps.{name}", value))
     return stack
 
 
@@ -80,18 +80,19 @@ class Trial:
 
     def score(self, masks: MaskModel | None) -> float:
         """Dice for findings, and otherwise mIoU."""
-        predictor = Predictor(self.model._replace(mask_model=masks))
+        self.model.mask_model_ = masks
+        predictor = Predictor(self.model)
         results = [result for _, result in predictor.annotate(self.source, self.batches)]
         if self.name in SETS:
             return finding_scores(self.name, self.held.images, results, self.held.matrix)["dice"]
-        scorer = MaskScorer(self.model.terms, true_values(self.name))
+        scorer = MaskScorer(self.model.terms_, true_values(self.name))
         for image, result in zip(self.held.images, results):
             scorer.add(result, read_mask(mask_path(self.name, image)), None)
         return scorer.overlaps()["miou"]
 
 
 def _column(trial: Trial) -> dict[str, float]:
-    masks = trial.model.mask_model
+    masks = trial.model.mask_model_
     assert masks is not None
     found = {"nothing": trial.score(masks), "the head": trial.score(trial.refit(steps=0))}
     for part, values in (_IN_TRAINING | (_OF_FINDINGS if masks.settings.background else _OF_TISSUES)).items():

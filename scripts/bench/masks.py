@@ -15,7 +15,7 @@ from bench.datasets import Extractions
 from bench.tables import duration, heading, row
 from torchmil import Annotator
 from torchmil.evaluation.assessment import assess
-from torchmil.io.images.masks import read_mask_values
+from torchmil.io.outlines.folders import read_mask_values
 
 RESNET = "timm:resnet18.a1_in1k"
 _MEASURES = {

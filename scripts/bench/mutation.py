@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torchmil import InputError
 from torchmil.io import read_bags, read_labels
-from torchmil.io.images.masks import read_mask_values
+from torchmil.io.outlines.folders import read_mask_values
 
 _ARFF = (
     "@relation r\n@attribute id {p,q}\n@attribute bag relational\n@attribute a numeric\n@attribute b {u,v}\n"

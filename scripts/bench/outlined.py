@@ -15,7 +15,7 @@ from bench.findings import SETS, on_test_split
 from bench.masks import correct, fitted, mask_path, mask_scores, pick_outlined
 from bench.tables import duration, heading, row, spread
 from torchmil import Annotator
-from torchmil.io.images.masks import read_mask
+from torchmil.io.outlines.folders import read_mask
 
 _DATA = "glands"
 _COUNTS = (1, 3, 10, 30)

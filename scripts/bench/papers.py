@@ -11,7 +11,7 @@ from sklearn.model_selection import StratifiedShuffleSplit
 from bench.datasets import Extractions
 from bench.tables import heading, row, spread
 from torchmil import EBMIL, GPMIL, JSEG, Bags, CitationKNN, DiverseDensity, MIBoosting, NCut, OneNormSVM
-from torchmil.learners.core.scaling import ScaledBags, fit_scaling
+from torchmil.learners.common.scaling import ScaledBags, fit_scaling
 
 # Yuan, Wang and Song's MAP on COREL's 20 categories.
 TABLE_V = {

@@ -16,7 +16,7 @@ from bench.accuracy import DINO
 from bench.datasets import Extractions
 from bench.tables import heading, row
 from torchmil import Bags, LinearProbe
-from torchmil.features.backbones import Backbone, computes_in_half
+from torchmil.extraction.features.backbones import Backbone, computes_in_half
 from torchmil.io import read_image
 
 _RESNET = "timm:resnet18.a1_in1k"

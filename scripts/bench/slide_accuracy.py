@@ -12,13 +12,13 @@ from sklearn.metrics import roc_auc_score
 from bench.datasets import Extractions, folder, labels
 from bench.tables import heading, row
 from torchmil import Annotation, Annotator, Tiling
-from torchmil.errors import reraise
-from torchmil.extraction import TileExtractor
-from torchmil.extraction.files import fingerprint
-from torchmil.jobs.extract import extract_to_folder
-from torchmil.runtime.ranks import Ranks
-from torchmil.slides.composed import GLASS, compose_slide, patchwork, write_pyramid
-from torchmil.sources import as_inputs
+from torchmil.cli.extracting import extract_to_folder
+from torchmil.core.errors import reraise
+from torchmil.core.ranks import Ranks
+from torchmil.demo import GLASS, compose_slide, patchwork, write_pyramid
+from torchmil.extraction.stages import fingerprint
+from torchmil.extraction.tiles import TileExtractor
+from torchmil.inputs.opening import as_inputs
 
 SIZE, COUNTS = (2016, 1568), {"train": 24, "test": 20, "shifted": 20}
 SCANNERS = (1, 1, 2, 2)  # 0.5 and 0.25 microns per pixel, for both labels

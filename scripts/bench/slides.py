@@ -15,10 +15,10 @@ import torch
 from bench.tables import duration, heading, row
 from bench.timing import Clock
 from torchmil import Annotator, Tiling
-from torchmil.extraction import TileExtractor
-from torchmil.features.backbones import computes_in_half
+from torchmil.demo import GLASS, compose_slide, paint_tissue, write_pyramid
+from torchmil.extraction.features.backbones import computes_in_half
+from torchmil.extraction.tiles import TileExtractor
 from torchmil.io import open_slide
-from torchmil.slides.composed import GLASS, compose_slide, paint_tissue, write_pyramid
 
 _LAZYSLIDE = """
 import sys, time, lazyslide as zs, torch

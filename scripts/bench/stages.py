@@ -19,11 +19,11 @@ from bench.references import PerRegion, sparse_graph
 from bench.tables import duration, heading, row
 from bench.timing import Clock
 from torchmil import Annotator, Bags, NCut, RegionFeatures
-from torchmil.features.region_features import PRESETS
+from torchmil.extraction.features.region_features import PRESETS
+from torchmil.extraction.segmentation.ncut import default_cut
 from torchmil.functional import average_hausdorff, prototype_distance
 from torchmil.kernels.color import rgb_to_luv
-from torchmil.learners.core.boosting import bin_columns, boost, quantile_edges
-from torchmil.segmentation.ncut import default_cut
+from torchmil.learners.common.boosting import bin_columns, boost, quantile_edges
 
 COLUMNS = ("Stage", "Ours", "Peer", "Its time", "Ratio", "Floor", "Ops", "Host reads", "Peak MiB")
 

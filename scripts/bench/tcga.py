@@ -13,12 +13,12 @@ from bench import datasets
 from bench.datasets import Extractions
 from bench.tables import duration, heading, row
 from torchmil import Bags, Ensemble, Labels
-from torchmil.errors import reraise
+from torchmil.core.errors import reraise
 from torchmil.evaluation import Comparison, compare
 from torchmil.inputs import bag_by
+from torchmil.inputs.opening import as_inputs
 from torchmil.io import read_labels
-from torchmil.measures.survival import concordance
-from torchmil.sources import as_inputs
+from torchmil.tasks.survival import concordance
 
 _ORGANS = {"lung": ("LUAD", "LUSC"), "kidney": ("KIRC", "KIRP", "KICH")}
 _CANCERS = ("KIRC", "KIRP", "LUAD", "BLCA", "LIHC")

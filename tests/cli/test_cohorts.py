@@ -7,9 +7,9 @@ from PIL import Image
 
 from torchmil import Annotator, Bags, InputError, Labels, LinearProbe
 from torchmil.cli import main
+from torchmil.cli.opening import open_labelled, open_unlabelled
 from torchmil.cli.options import InputOptions
-from torchmil.cli.tables import open_labelled, open_unlabelled
-from torchmil.errors import reraise
+from torchmil.core.errors import reraise
 from torchmil.inputs import bag_by
 
 FIT = "fit slides --labels patients.csv --slides slides.csv --label-column status --learner linear-probe"

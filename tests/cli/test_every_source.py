@@ -13,8 +13,9 @@ import pytest
 from PIL import Image
 
 from torchmil.cli import main
-from torchmil.extraction import Extractor, TileExtractor
-from torchmil.slides.composed import compose_slide, paint_tissue, write_pyramid
+from torchmil.demo import compose_slide, paint_tissue, write_pyramid
+from torchmil.extraction.extractor import Extractor
+from torchmil.extraction.tiles import TileExtractor
 
 COUNT = 12  # the first eight are for training; the odd ones have a lesion
 QUICK = "--learner linear-probe"

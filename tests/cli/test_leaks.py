@@ -8,7 +8,7 @@ import pytest
 from samples import planted
 
 import torchmil
-from torchmil.runtime.folds import held_out_share
+from torchmil.core.folds import held_out_share
 
 FIT = ("fit", "bags", "--labels", "train.csv", "--learner", "linear-probe")
 

@@ -10,9 +10,9 @@ import torch
 from samples import planted
 
 import torchmil
-from torchmil.cli import training
-from torchmil.decisions.suggestion import most_useful
-from torchmil.learners.core import checkpoints, neural
+from torchmil.cli import fit as fit_command
+from torchmil.evaluation.suggestion import most_useful
+from torchmil.learners.common import neural
 from torchmil.tasks import Terms
 
 
@@ -35,10 +35,10 @@ FIT = ("fit", "bags", "--labels", "train.csv", "--learner", "clam")
 
 
 def test_an_interrupted_fit_resumes_and_its_report_has_the_curves(cli, cohort, monkeypatch):
-    monkeypatch.setattr(training, "_QUIET_SECONDS", 0)
-    monkeypatch.setattr(checkpoints, "_COST", 1e9)
+    monkeypatch.setattr(fit_command, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr("torchmil.learners.common.training._COST", 1e9)
     with monkeypatch.context() as patch:
-        patch.setattr(training, "say", lambda line: "step 30" in line and sys.exit(143))
+        patch.setattr(fit_command, "say", lambda line: "step 30" in line and sys.exit(143))
         assert cli(*FIT, "--validation", "valid.csv").status == 143
     result = cli(*FIT, "--validation", "valid.csv")
     assert "Resumed from" in result.err and "step 30," in result.err and "step 20," not in result.err

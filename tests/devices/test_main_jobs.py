@@ -7,8 +7,8 @@ from samples import planted
 
 import torchmil
 from torchmil import Annotator, Bags, Ensemble, NCut
-from torchmil.runtime import is_accelerator, resolve_device
-from torchmil.slides.composed import paint_tissue, write_pyramid
+from torchmil.core.devices import is_accelerator, resolve_device
+from torchmil.demo import paint_tissue, write_pyramid
 
 
 @pytest.fixture(autouse=True)

@@ -5,9 +5,9 @@ from samples import planted, quick
 from sklearn import metrics
 
 from torchmil import Annotation, Annotator, Bags, CitationKNN, Labels, LinearProbe, NCut
-from torchmil.bags.layouts import RegionMap
+from torchmil.core.layouts import RegionMap
 from torchmil.evaluation import MaskScorer, compare, score_terms
-from torchmil.features.backbones import Backbone
+from torchmil.extraction.features.backbones import Backbone
 from torchmil.io import find_images
 
 

@@ -9,8 +9,8 @@ from scipy.stats import spearmanr
 from sklearn import metrics
 
 from torchmil.evaluation import summarize
-from torchmil.measures.numbers import spearman, weighted_kappa
-from torchmil.measures.survival import concordance
+from torchmil.tasks.measures import spearman, weighted_kappa
+from torchmil.tasks.survival import concordance
 
 RNG = np.random.default_rng(0)
 # Everything has ties.

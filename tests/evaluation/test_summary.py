@@ -4,8 +4,8 @@ from sklearn import metrics
 
 from torchmil import InputError
 from torchmil.evaluation import bootstrap, score_classes, score_terms, summarize
-from torchmil.measures.bootstrap import Bootstrap
-from torchmil.measures.weighted import Answers, class_measures, term_measures, top_k_measures
+from torchmil.tasks.bootstrap import Bootstrap
+from torchmil.tasks.measures import Answers, class_measures, term_measures, top_k_measures
 
 
 def by_scikit_learn(truth, confidence):

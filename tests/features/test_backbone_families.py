@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torchvision import models
 
 from torchmil import InputError
-from torchmil.features.backbones import Backbone
+from torchmil.extraction.features.backbones import Backbone
 
 GATED = {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": torch.nn.SiLU}
 SMALL = {"embed_dim": 48, "depth": 1, "num_heads": 2}

@@ -7,8 +7,8 @@ from samples import photos
 
 import torchmil
 from torchmil import Annotator, CitationKNN, InputError, NCut, RegionFeatures
-from torchmil.extraction.files import describe, fingerprint
-from torchmil.features.backbones import Backbone
+from torchmil.extraction.features.backbones import Backbone
+from torchmil.extraction.stages import describe, fingerprint
 
 
 def fetch(spec, device):

@@ -6,7 +6,7 @@ from bench.references import PerRegion
 from samples import numpy, photos
 
 from torchmil import InputError, NCut, RegionFeatures
-from torchmil.features.region_features import PRESETS, SOURCES
+from torchmil.extraction.features.region_features import PRESETS, SOURCES
 from torchmil.kernels.color import rgb_to_luv
 
 

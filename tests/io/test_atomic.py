@@ -7,12 +7,12 @@ import pytest
 
 from torchmil import InputError
 from torchmil.cli import main
-from torchmil.io import atomic, atomic_path, check_writable
+from torchmil.io import atomic_path, check_writable, files
 
 # Loads the one module, since the package would import torch.
 WRITER = f"""
 import runpy, sys
-with runpy.run_path({atomic.__file__!r})["atomic_path"](sys.argv[1]) as partial:
+with runpy.run_path({files.__file__!r})["atomic_path"](sys.argv[1]) as partial:
     partial.write_text("half")
     print(flush=True)
     input()
@@ -20,7 +20,7 @@ with runpy.run_path({atomic.__file__!r})["atomic_path"](sys.argv[1]) as partial:
 
 
 @pytest.mark.skipif(os.name != "posix", reason="elsewhere they go by age")
-@pytest.mark.parametrize("next_run", [check_writable, lambda path: atomic.write_bytes(path, b"")])
+@pytest.mark.parametrize("next_run", [check_writable, lambda path: files.write_bytes(path, b"")])
 def test_a_killed_runs_file_is_removed_and_a_live_ones_is_not(tmp_path, next_run):
     command = [sys.executable, "-c", WRITER, tmp_path / "a.csv"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
@@ -28,7 +28,7 @@ def test_a_killed_runs_file_is_removed_and_a_live_ones_is_not(tmp_path, next_run
         next_run(tmp_path / "b.csv")
         assert len(list(tmp_path.glob(".*.partial"))) == 1
         writer.kill()
-    atomic._next_sweep.clear()
+    files._next_sweep.clear()
     next_run(tmp_path / "b.csv")
     assert not list(tmp_path.glob(".*.partial"))
 
@@ -44,7 +44,7 @@ def test_files_of_other_machines_go_by_age_and_a_users_stay(tmp_path):
 
 
 def test_the_longest_names_can_be_written(tmp_path):
-    atomic.write_bytes(tmp_path / ("\U0001f52c" * 63), b"x")
+    files.write_bytes(tmp_path / ("\U0001f52c" * 63), b"x")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"x"]
 
 

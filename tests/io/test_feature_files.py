@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from torchmil import InputError
-from torchmil.bags.geometry import SlideGeometry
+from torchmil.core.layouts import SlideGeometry
 from torchmil.io import read_bags
-from torchmil.io.bags.feature_files import FeatureFile
-from torchmil.io.bags.geometry import TileGeometry
+from torchmil.io.bags.feature_files import FeatureFile, TileGeometry
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 COORDS = np.array([[0, 0], [1024, 0], [0, 1024]])

@@ -12,7 +12,7 @@ from samples import numpy
 import torchmil
 from torchmil import InputError
 from torchmil.io import read_bags
-from torchmil.io.atomic import atomic_path, check_writable
+from torchmil.io.files import atomic_path, check_writable
 from torchmil.io.model_files import read_file, write_file
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -44,7 +44,7 @@ def test_a_stored_head_draws_the_masks_that_it_did(folder, device):
 
 
 def test_shards_of_every_format_are_what_their_extractor_makes_today(device):
-    from torchmil.extraction.files import read_extractor
+    from torchmil.extraction.stages import read_extractor
     from torchmil.extraction.streaming import stream
     from torchmil.io import find_images
     from torchmil.io.bags.shards import ShardFolder

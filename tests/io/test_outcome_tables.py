@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from torchmil import InputError
+from torchmil.evaluation.splits import read_splits
 from torchmil.io import read_labels
-from torchmil.io.splits import read_splits
 
 NAN = np.nan
 

@@ -7,7 +7,7 @@ from PIL import Image
 
 import torchmil
 from torchmil import Annotator, InputError, LinearProbe, NCut
-from torchmil.slides.composed import paint_tissue, write_pyramid
+from torchmil.demo import paint_tissue, write_pyramid
 
 CLASSES = ["sparse", "crowded"] * 6
 

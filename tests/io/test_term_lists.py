@@ -3,7 +3,7 @@ import csv
 import pytest
 
 from torchmil.io import read_labels
-from torchmil.report.writers import as_list
+from torchmil.report.outputs import as_list
 
 
 @pytest.mark.parametrize("write", [as_list, repr])

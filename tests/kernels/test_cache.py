@@ -5,7 +5,7 @@ import runpy
 import numpy as np
 import pytest
 
-from torchmil.kernels.cpu.threads import in_parallel
+from torchmil.kernels.cpu.compiling import in_parallel
 
 LOOP = """
 from torchmil.kernels.cpu.compiling import exact
@@ -19,7 +19,7 @@ def count(start, stop, out):
 
 @pytest.mark.parametrize("pattern", ["*.nbi", "*.nbc"])
 def test_an_emptied_file_is_compiled_again(tmp_path, monkeypatch, pattern):
-    monkeypatch.setattr("torchmil.kernels.cpu.threads.compile_ahead", lambda loop: None)
+    monkeypatch.setattr("torchmil.kernels.cpu.compiling.compile_ahead", lambda loop: None)
     monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "cached_loop.py").write_text(LOOP)

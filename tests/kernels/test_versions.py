@@ -15,10 +15,10 @@ from bench.references import covering
 from samples import numpy, photos, ragged
 
 from torchmil import Bags, InputError, NCut, RegionFeatures
-from torchmil.features.region_features import SOURCES
+from torchmil.extraction.features.region_features import SOURCES
 from torchmil.functional import average_hausdorff
 from torchmil.kernels import dispatch, distances, probes
-from torchmil.kernels.wavelets import haar
+from torchmil.kernels.texture import haar
 
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
 CPU = torch.device("cpu")
@@ -159,7 +159,7 @@ def test_the_order_of_scattered_sums_does_not_change_the_reference_cut(monkeypat
 def test_a_faulty_kernel_warns_once_and_the_reference_takes_over(monkeypatch, device, fault, cause):
     monkeypatch.setenv("TORCHMIL_KERNELS", "triton")
     monkeypatch.setattr(dispatch, "_versions", {})
-    monkeypatch.setattr("torchmil.kernels.gpu.wavelets.haar", fault)
+    monkeypatch.setattr("torchmil.kernels.gpu.texture.haar", fault)
     with pytest.warns(RuntimeWarning, match=f"haar kernel.*{cause}") as caught:
         results = [haar(torch.ones(1, 1, 2, 2, device=device), (0,)).flatten().tolist() for _ in range(2)]
     assert results == [[2, 0, 0, 0]] * 2 and len(caught) == 1
@@ -200,7 +200,7 @@ def test_kernels_run_in_forked_workers_and_in_threads():
 def test_threads_without_openmp_give_the_same(monkeypatch):
     planes = torch.rand(4, 3, 200, 200)
     expected = haar(planes, (0, 1))
-    monkeypatch.setattr("torchmil.kernels.cpu.threads._openmp", lambda: None)
+    monkeypatch.setattr("torchmil.kernels.cpu.compiling._openmp", lambda: None)
     assert torch.equal(haar(planes, (0, 1)), expected)
 
 

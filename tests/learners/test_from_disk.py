@@ -10,13 +10,15 @@ import torch
 from samples import numpy, quick
 
 from torchmil import Annotator, Bags, InputError, Labels
-from torchmil.bags.disk import DiskBags
-from torchmil.errors import reraise
+from torchmil.core.disk_bags import DiskBags
+from torchmil.core.errors import reraise
 from torchmil.evaluation import compare
+from torchmil.inputs import base
+from torchmil.inputs.opening import as_inputs
+from torchmil.inputs.patients import bag_by
 from torchmil.io import open_bags, read_bags
-from torchmil.learners.core import neural, survey
-from torchmil.learners.core.scaling import ScaledBags, fit_scaling
-from torchmil.sources import as_inputs, bag_by, base
+from torchmil.learners.common import neural
+from torchmil.learners.common.scaling import ScaledBags, fit_scaling
 
 Y = np.arange(8) % 2
 
@@ -81,7 +83,7 @@ def test_one_pass_over_large_bags_gives_what_the_plain_passes_do(cohort, monkeyp
     bags, found = read_bags(cohort)[0].to(torch.float32), []
     bags.instances[:, 0], bags.instances[:, 1] = 0.1, bags.instances[:, 1] + 1000
     for large in (True, False):
-        monkeypatch.setattr(survey, "are_large", lambda sizes, large=large: large)
+        monkeypatch.setattr("torchmil.learners.common.scaling.are_large", lambda sizes, large=large: large)
         scaling = fit_scaling(bags, True, bags.device, 2**20)
         model = quick("SetKernelGP", summarize=True).fit(bags, Y)
         found.append((*scaling, ScaledBags(bags, *scaling, 2**20).means(), model.extremes_))

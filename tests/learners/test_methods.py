@@ -14,17 +14,17 @@ from sklearn.metrics import roc_auc_score
 
 import torchmil
 from torchmil import EBMIL, GPMIL, Bags, CitationKNN, Ensemble, InputError, OneNormSVM, SetKernelGP
-from torchmil.decisions.calibration import Calibrator
+from torchmil.core.folds import assign_folds
 from torchmil.evaluation import score_terms
 from torchmil.functional import average_hausdorff
-from torchmil.learners.core.boosting import boost
-from torchmil.learners.core.locality import build_locality, search_locality
-from torchmil.learners.core.ridge import ridge
-from torchmil.learners.core.scaling import ScaledBags, fit_scaling
-from torchmil.learners.core.set_kernels import exact_distances, self_likeness
+from torchmil.learners.citation_knn import build_locality, search_locality
+from torchmil.learners.common.boosting import boost
+from torchmil.learners.common.calibration import Calibrator
+from torchmil.learners.common.ridge import ridge
+from torchmil.learners.common.scaling import ScaledBags, fit_scaling
+from torchmil.learners.common.set_kernels import exact_distances, self_likeness
 from torchmil.learners.one_norm_svm import _solve
-from torchmil.runtime.folds import assign_folds
-from torchmil.tasks.thresholds import choose_thresholds
+from torchmil.tasks.terms import choose_thresholds
 
 
 def test_sources_get_equal_variance_and_histograms_one_factor(device):
@@ -234,7 +234,7 @@ def test_calibration_trusts_the_informative_member_and_undoes_overconfidence(dev
     logits = 2 * torch.randn(4000, 3, device=device) - 1
     y = torch.bernoulli(logits.sigmoid())
     scores = torch.stack([5 * logits + 3, torch.randn_like(logits)])
-    calibrator = Calibrator(2, 3, device, per_term=True)
+    calibrator = Calibrator(2, 3, device, by_term=True)
     with torch.no_grad():
         calibrator.fit(scores[:, :2000], y[:2000])
         found = score_terms(numpy(y[2000:]), numpy(calibrator(scores[:, 2000:]).sigmoid()), "abc")

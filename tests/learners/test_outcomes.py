@@ -15,7 +15,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_predict, cross_val_s
 
 import torchmil
 from torchmil import AttentionMIL, Bags, CitationKNN, Ensemble, InputError, LinearProbe
-from torchmil.evaluation.clinic import Clinic, blank_bags
+from torchmil.evaluation.comparison import Clinic, blank_bags
 
 ABLE = ["Ensemble", "LinearProbe", "SummaryRidge", "SetKernelGP", "GPMIL", "AttentionMIL", "CLAM", "TransMIL"]
 TASKS = ["regression", "ordinal", "survival"]

@@ -7,7 +7,7 @@ from sklearn.metrics import log_loss
 
 import torchmil
 from torchmil import Bags, InputError
-from torchmil.learners.core import checkpoints, neural
+from torchmil.learners.common import neural
 
 BAGS, Y = planted(24)
 NOISE = ragged([4] * 48, 12), np.arange(48) % 2
@@ -16,7 +16,7 @@ NOISE = ragged([4] * 48, 12), np.arange(48) % 2
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
     monkeypatch.setattr(neural, "_FEWEST_STEPS", 60)
-    monkeypatch.setattr(checkpoints, "_COST", 1e9)
+    monkeypatch.setattr("torchmil.learners.common.training._COST", 1e9)
 
 
 class Killed(Exception):

@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from samples import ragged
 
 from torchmil import Bags, InputError, nn
-from torchmil.nn.positions import PyramidPositions
-from torchmil.nn.self_attention import BagAttention
-from torchmil.runtime import seeded
+from torchmil.core.devices import seeded
+from torchmil.nn.transmil import BagAttention, PyramidPositions
 
 
 def shaken(module):

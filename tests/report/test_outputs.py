@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from torchmil import Annotation
-from torchmil.bags.layouts import RegionMap
+from torchmil.core.layouts import RegionMap
 from torchmil.io import read_labels
-from torchmil.io.atomic import write_bytes
+from torchmil.io.files import write_bytes
 from torchmil.io.images.reading import Picture
 from torchmil.report import heat_map, overlay
-from torchmil.report.file_names import overlay_names
-from torchmil.report.writers import csv_writer
+from torchmil.report.outputs import csv_writer, overlay_names
 
 
 def halves(name="x", terms=("left",)):

@@ -8,10 +8,10 @@ from scipy.sparse.linalg import eigsh
 from skimage.measure import label
 
 from torchmil import JSEG, InputError, NCut
+from torchmil.extraction.segmentation.jseg import j_image
+from torchmil.extraction.segmentation.ncut import dense_eigenvectors
 from torchmil.kernels.color import rgb_to_luv
 from torchmil.kernels.superpixels import Grid, slic
-from torchmil.segmentation.eigensolvers import dense_eigenvectors
-from torchmil.segmentation.jseg import j_image
 
 
 @pytest.fixture(params=["superpixels", "pixels", "jseg"])

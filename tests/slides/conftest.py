@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from torchmil import Annotator, Tiling
-from torchmil.slides.composed import compose_slide, paint_tissue, write_pyramid
+from torchmil.demo import compose_slide, paint_tissue, write_pyramid
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ from scanners import write_leica
 import torchmil
 from torchmil import Annotator, InputError, LinearProbe, NCut, Tiling
 from torchmil.cli import main
-from torchmil.sources import as_inputs
+from torchmil.inputs.opening import as_inputs
 
 GLASS, PINK, PURPLE = (243, 241, 243), (225, 150, 195), (110, 60, 150)
 SIZE = (512, 384)  # microns

@@ -9,10 +9,10 @@ from skimage import data
 
 import torchmil
 from torchmil import Annotator, Bags, InputError, LinearProbe, NCut, Tiling
-from torchmil.annotator.lesions import solid_confidences
-from torchmil.bags.layouts import Tiles
+from torchmil.annotator.sweeping import solid_confidences
+from torchmil.core.layouts import Tiles
+from torchmil.demo import write_pyramid
 from torchmil.inputs import bag_by
-from torchmil.slides.composed import write_pyramid
 
 
 def test_a_photograph_and_a_fluorescence_scan_are_unfamiliar_slides(cli, slide_model, cohort, tmp_path):

@@ -15,9 +15,9 @@ from PIL import Image, ImageCms
 from torch.utils.data import DataLoader
 
 from torchmil import InputError, Tiling
+from torchmil.demo import GLASS, write_pyramid
 from torchmil.io import open_slide
-from torchmil.slides.composed import GLASS, write_pyramid
-from torchmil.slides.stain import REFERENCE, estimate_stains, normalize_stains
+from torchmil.io.slides.stain import REFERENCE, estimate_stains, normalize_stains
 
 NOISE = np.random.default_rng(0).integers(0, 256, (300, 420, 3), dtype=np.uint8)
 PER_CM = {"resolution": (2e4, 2e4), "resolutionunit": "CENTIMETER"}

@@ -15,14 +15,13 @@ from samples import iou
 
 import torchmil
 from torchmil import Annotator, LinearProbe, NCut, Tiling, export
-from torchmil.bags.geometry import SlideGeometry
-from torchmil.bags.layouts import Tiles
-from torchmil.features.backbones import Backbone
+from torchmil.annotator.maps.slide_grid import field_grid, join_fields
+from torchmil.core.layouts import SlideGeometry, Tiles
+from torchmil.demo import GLASS, write_pyramid
+from torchmil.extraction.features.backbones import Backbone
 from torchmil.inputs import bag_by
 from torchmil.io import open_slide
-from torchmil.localization.outlines import outlines
-from torchmil.localization.slide_grid import field_grid, join_fields
-from torchmil.slides.composed import GLASS, write_pyramid
+from torchmil.io.outlines.shapes import outlines
 from torchmil.tasks import Classes, Terms
 
 OPTIONS = ("--mpp", 1, "--tile", 32, "--features", "color_moments")

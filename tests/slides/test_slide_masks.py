@@ -8,10 +8,9 @@ from samples import iou
 
 import torchmil
 from torchmil import Annotator, LinearProbe, Tiling
-from torchmil.io.geojson import read_shapes
-from torchmil.localization.filling import rasterize
-from torchmil.localization.outlines import outlines
-from torchmil.slides.composed import compose_slide
+from torchmil.demo import compose_slide
+from torchmil.io.outlines.drawn import rasterize
+from torchmil.io.outlines.shapes import outlines, read_shapes
 
 pytestmark = pytest.mark.usefixtures("good_maps")
 

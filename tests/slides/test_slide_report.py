@@ -64,7 +64,7 @@ def test_a_folder_zooms_to_the_very_cells(visit, giant, tmp_path):
 
 
 def test_one_file_is_cropped_and_says_where_its_detail_ends(visit, giant, tmp_path, monkeypatch):
-    monkeypatch.setattr("torchmil.report.page.destinations._SQUARES", 40)
+    monkeypatch.setattr("torchmil.report.pictures._SQUARES", 40)
     giant[1].write(tmp_path / "r.html")
     page = visit(tmp_path / "r.html", "#tab=mistakes")
     assert "True no term" in page.inner_text(".card") and page.locator(".card image").count()

@@ -11,8 +11,8 @@ from PIL import Image
 
 import torchmil
 from torchmil import Annotator, InputError, LinearProbe, NCut, Tiling
-from torchmil.identity import differences
-from torchmil.sources import as_inputs
+from torchmil.core.origin import differences
+from torchmil.inputs.opening import as_inputs
 
 OPTIONS = ("--mpp", 1, "--tile", 32, "--features", "color_moments")
 

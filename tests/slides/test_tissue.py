@@ -14,10 +14,9 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 
 from torchmil import Tiling
-from torchmil.extraction.tile_laying import survey_tiles
-from torchmil.extraction.tile_reading import find_stains
+from torchmil.demo import GLASS, paint_tissue
+from torchmil.extraction.tiles import find_stains, survey_tiles
 from torchmil.io import open_slide
-from torchmil.slides.composed import GLASS, paint_tissue
 
 RNG = np.random.default_rng(0)
 TISSUE = paint_tissue(False, RNG, 256)

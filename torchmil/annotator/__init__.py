@@ -1,5 +1,1 @@
-"""Join the stages: images to regions to bags to terms."""
-
-from torchmil.annotator.estimator import Annotator, load
-
-__all__ = ["Annotator", "load"]
+"""Join the stages: images to regions to bags to terms and masks."""

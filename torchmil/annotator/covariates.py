@@ -10,15 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchmil.errors import InputError, listing
+from torchmil.core.errors import InputError, listing
+from torchmil.inputs.base import Inputs, Labelled
 from torchmil.io.folders import match_names
 from torchmil.io.labels import Labels, read_columns, term_key
-from torchmil.io.labels.grades import in_order
-from torchmil.io.labels.numbers import is_number, read_numbers
-from torchmil.io.missing import is_missing, missing_cells
+from torchmil.io.labels.cells import in_order, is_missing, is_number, missing_cells, read_numbers
 from torchmil.io.tables import header_key
-from torchmil.learners.core.readout import as_covariates
-from torchmil.sources import Inputs, Labelled
+from torchmil.learners.common.calibration import as_covariates
 
 _MOST_CATEGORIES = 100
 

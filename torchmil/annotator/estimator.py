@@ -5,6 +5,7 @@ import html
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import compress
 from typing import Any, Self
 
@@ -13,33 +14,84 @@ import torch
 from sklearn.base import BaseEstimator, clone
 from torch import Tensor, nn
 
-from torchmil.annotation import Annotation
 from torchmil.annotator import fitting
-from torchmil.annotator.covariates import by_position, labels_with_covariates, with_covariates
+from torchmil.annotator.annotation import Annotation
+from torchmil.annotator.covariates import (
+    by_position,
+    labels_with_covariates,
+    prediction_covariates,
+    with_covariates,
+)
 from torchmil.annotator.exemplars import find_exemplars
-from torchmil.annotator.known_patients import KnownPatients
-from torchmil.annotator.lesions import lesion_column
+from torchmil.annotator.familiarity import KnownPatients
 from torchmil.annotator.mask_fitting import MaskFit
-from torchmil.annotator.model import Model
-from torchmil.annotator.model_file import read_model, write_model
+from torchmil.annotator.model import Model, read_model, write_model
 from torchmil.annotator.predicting import Predictor, warn_of_unfamiliar
-from torchmil.annotator.preparing import prepare_for, slide_tiling
-from torchmil.errors import InputError, OnError, check_count, listing, reraise
-from torchmil.extraction import Stages
-from torchmil.functional.checks import check_images
-from torchmil.identity import check_bags
-from torchmil.io.atomic import PathLike
+from torchmil.annotator.sweeping import Sweep, lesion_column
+from torchmil.core.devices import Array, Device, resolve_device
+from torchmil.core.errors import InputError, OnError, check_count, listing, reraise
+from torchmil.core.origin import check_bags
+from torchmil.core.progress import Progress
+from torchmil.extraction.stages import Stages
+from torchmil.functional import check_images
+from torchmil.inputs.base import Inputs, Labelled, as_labels
+from torchmil.inputs.opening import as_inputs
+from torchmil.io.files import PathLike
 from torchmil.io.labels import Labels, read_labels
+from torchmil.io.slides.tiling import Tiling
 from torchmil.io.tables import header_key
-from torchmil.learners.core.base import Learner
-from torchmil.measures.weighted import is_called
-from torchmil.runtime import Device, resolve_device
-from torchmil.runtime.arrays import Array
-from torchmil.runtime.progress import Progress
-from torchmil.slides.tiling import Tiling
-from torchmil.sources import Inputs, as_inputs
-from torchmil.sources.labelled import Labelled, as_labels
+from torchmil.learners.common.base import Learner
 from torchmil.tasks.decoding import Decoder
+from torchmil.tasks.measures import is_called
+
+# Get some inputs ready for a fitted model.
+
+
+def prepare_for(
+    model: Model, images: Any, covariates: Any, asked: Tiling | None, progress: Progress
+) -> tuple[Inputs, Predictor]:
+    """The images as `Inputs` that are ready to be read, and the predictor for its bags."""
+    lesion_column(model.lesion, model.task_, model.terms_)
+    tiling = slide_tiling(model.extractor_, asked)
+    inputs = as_inputs(images).tiled(tiling)
+    fitted_on_images = model.extractor_ is not None and model.extractor_.tiling is None
+    if fitted_on_images and tiling is not None and inputs.has_pixels:
+        sweep = Sweep(model, tiling)
+        return inputs.through(sweep, progress), sweep
+    if model.vote_ is not None and not inputs.has_pictures():
+        warnings.warn(
+            f"{inputs.where}: these bags come without their images, so the model's map cannot vote, and the "
+            "answers are the learner's alone; give the images for better ones",
+            stacklevel=2,
+        )
+        model = model.without_vote()
+    known = prediction_covariates(covariates, model.covariates_, model.learner_.n_covariates, inputs)
+    return inputs.through(model.extractor_, progress), Predictor(model, known)
+
+
+def slide_tiling(extractor: Any, asked: Tiling | None) -> Tiling | None:
+    """How slides are to be read: as a model of tiles has it, with what ``asked`` says of the files."""
+    if extractor is None or extractor.tiling is None:
+        return asked
+    fitted = extractor.tiling
+    asked = asked or Tiling(**fitted.settings())
+    # Keeping more of a slide changes no tile's features.
+    kept = replace(
+        fitted,
+        keep_ink=fitted.keep_ink or asked.keep_ink,
+        min_tissue=min(fitted.min_tissue, asked.min_tissue),
+    )
+    kept = kept.for_files_of(asked)
+    for key, value in replace(asked, stain=asked.stain or fitted.stain).settings().items():
+        if value != kept.settings()[key]:
+            raise InputError(
+                f"the model was fitted with {key}={kept.settings()[key]}, so it cannot take tiles with "
+                f"{key}={value}; leave that option out"
+            )
+    return kept
+
+
+# The Annotator, which is the public face of fitting, predicting and deciding.
 
 
 class Annotator(Model, BaseEstimator):
@@ -223,7 +275,7 @@ class Annotator(Model, BaseEstimator):
         """
         self.kind.require_terms("a mask")
         extractor = self.extractor_
-        tiling = extractor and extractor.tiling and slide_tiling(extractor, self.tiling)
+        tiling = slide_tiling(extractor, self.tiling) if extractor and extractor.tiling else None
         inputs = as_inputs(images).tiled(tiling).through(extractor, self.progress)
         labelled = inputs.pair(fitting.in_terms_of(self, _read_like(self, terms)))
         if not inputs.has_places():

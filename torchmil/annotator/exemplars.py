@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from torchmil.bags.layouts import RegionMap
-from torchmil.errors import reraise
+from torchmil.core.errors import reraise
+from torchmil.core.layouts import RegionMap
+from torchmil.inputs.base import Inputs
 from torchmil.io.images.pixels import encode
-from torchmil.learners.core.base import Learner
-from torchmil.sources import Inputs
+from torchmil.learners.common.base import Learner
 
 _PER_TERM = 6
 _SIDE = 112

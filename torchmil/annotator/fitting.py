@@ -9,23 +9,22 @@ import numpy as np
 import torch
 from sklearn.base import clone
 
-from torchmil.annotator.known_instances import fit_known_instances
-from torchmil.annotator.known_patients import KnownPatients
+from torchmil.annotator.familiarity import KnownPatients, fit_known_instances
 from torchmil.annotator.model import Model
-from torchmil.bags import Bags
-from torchmil.bags.disk import DiskBags
-from torchmil.errors import InputError, listing, reraise
-from torchmil.extraction import Extractor
+from torchmil.core.bags import Bags
+from torchmil.core.devices import to_numpy
+from torchmil.core.disk_bags import DiskBags
+from torchmil.core.errors import InputError, listing, reraise
+from torchmil.core.folds import encode_groups
+from torchmil.extraction.extractor import Extractor
+from torchmil.inputs.base import Inputs, Labelled
 from torchmil.io.labels import Labels
+from torchmil.io.labels.cells import term_key
 from torchmil.io.labels.headers import TERM_HEADERS
-from torchmil.io.labels.marks import term_key
 from torchmil.io.tables import header_key
-from torchmil.learners.core.base import Learner
-from torchmil.learners.core.weighting import as_sample_weights
+from torchmil.learners.common.arguments import as_sample_weights
+from torchmil.learners.common.base import Learner
 from torchmil.learners.ensemble import Ensemble
-from torchmil.runtime.arrays import to_numpy
-from torchmil.runtime.folds import encode_groups
-from torchmil.sources import Inputs, Labelled
 from torchmil.tasks import Outcome, Task, task_of_labels
 
 _MOST_GRADES = 6  # more whole numbers than this look like measurements

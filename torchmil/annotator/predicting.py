@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmil.annotation import Annotation
+from torchmil.annotator.annotation import Annotation
 from torchmil.annotator.model import Model
-from torchmil.bags import BagStore
-from torchmil.errors import InputError, listing
-from torchmil.extraction import Batch, View
-from torchmil.extraction.files import origin_of
-from torchmil.identity import Origin, check_bags
-from torchmil.runtime.arrays import to_numpy
-from torchmil.sources import Inputs
+from torchmil.core.bags import BagStore
+from torchmil.core.devices import to_numpy
+from torchmil.core.errors import InputError, listing
+from torchmil.core.origin import Origin, check_bags
+from torchmil.extraction.extractor import Batch, View
+from torchmil.extraction.stages import origin_of
+from torchmil.inputs.base import Inputs
 from torchmil.tasks import Survival
 from torchmil.tasks.decoding import as_times
 

@@ -1,5 +1,6 @@
 """Apply a model that was fitted on images across a slide, field by field."""
 
+import re
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -8,24 +9,84 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.spatial import KDTree
 from torch import Tensor
 
-from torchmil.annotation import Annotation
-from torchmil.annotator import lesions
+from torchmil.annotator.annotation import Annotation
+from torchmil.annotator.maps.slide_grid import GridScores, field_grid, join_fields
 from torchmil.annotator.model import Model
 from torchmil.annotator.predicting import Predictor, Scores
-from torchmil.bags import Bags
-from torchmil.bags.layouts import Tiles
-from torchmil.errors import InputError, reraise
-from torchmil.extraction import Batch, View
-from torchmil.extraction.tile_laying import lay_tiles
-from torchmil.extraction.tile_reading import most_tiles, read_tiles
-from torchmil.localization.slide_grid import GridScores, field_grid, join_fields
-from torchmil.measures.weighted import is_called
-from torchmil.runtime.progress import Progress
-from torchmil.slides.slide import Slide
-from torchmil.slides.tiling import Tiling, tissue_shares
-from torchmil.sources import Images, Inputs
+from torchmil.core.bags import Bags
+from torchmil.core.errors import InputError, listing, reraise
+from torchmil.core.layouts import Tiles
+from torchmil.core.progress import Progress
+from torchmil.extraction.extractor import Batch, View
+from torchmil.extraction.tiles import lay_tiles, most_tiles, read_tiles
+from torchmil.inputs.base import Inputs
+from torchmil.inputs.images import Images
+from torchmil.io.labels.cells import term_key
+from torchmil.io.slides.slide import Slide
+from torchmil.io.slides.tiling import Tiling, tissue_shares
+from torchmil.tasks import TASKS
+from torchmil.tasks.measures import is_called
+
+# One solid lesion may matter more than all the rest of a slide.
+
+_FEWEST_FIELDS = 3  # in a solid patch
+_HEALTHY = r"(benign|normal|healthy|negative|background|none|not?)(\W.*|_.*)?|non.+|0"
+_DISEASED = r"malignan|tumou?r|cancer|carcinoma|lesion|metasta"
+
+
+def lesion_column(lesion: str | None, task: str, terms: list[str]) -> int | None:
+    """The column of the class that one solid patch decides for, if one is named."""
+    if lesion is None:
+        return None
+    if not TASKS[task].exclusive:
+        raise InputError("`lesion` is for classes; a slide gets a term from its most confident fields anyway")
+    keys = list(map(term_key, terms))
+    if term_key(str(lesion)) not in keys:
+        raise InputError(f"`lesion` must be one of the classes {listing(terms)}, got {lesion!r}")
+    return keys.index(term_key(str(lesion)))
+
+
+def solid_confidences(fields: np.ndarray, tiles: Tiles) -> np.ndarray:
+    """``(T,)``: the highest confidence that all the fields of one patch reach. A patch is two fields wide."""
+    assert tiles.extent is not None
+    patches = KDTree(tiles.coords).query_ball_point(
+        tiles.coords + tiles.extent / 2, tiles.extent / 2 + 1, np.inf
+    )
+    lowest = [fields[members].min(0) for members in patches if len(members) >= _FEWEST_FIELDS]
+    return np.max([np.zeros(fields.shape[1]), *lowest], 0)
+
+
+def raised(confidences: np.ndarray, column: int, least: float) -> np.ndarray:
+    """The classes' confidences with one raised to ``least``, and the others sharing what is left."""
+    if confidences[column] >= least:
+        return confidences
+    result = confidences * (1 - least) / (1 - confidences[column])
+    result[column] = least
+    return result
+
+
+def deciding_column(name: object, terms: list[str], shown: np.ndarray, lesion: int | None) -> int | None:
+    """The class that decides, given ``(T,)`` booleans for the classes that some part has beyond doubt.
+
+    It is the ``lesion`` if one is named. Otherwise it is the one class that is named like a disease, or the
+    one that is not named as healthy. If there are two, the model cannot know which matters more.
+    """
+    if lesion is not None:
+        return lesion
+    columns = [int(i) for i in np.flatnonzero(shown) if not re.fullmatch(_HEALTHY, term_key(terms[i]))]
+    columns = [i for i in columns if re.search(_DISEASED, term_key(terms[i]))] or columns
+    if len(columns) > 1:
+        raise InputError(
+            f"{name}: has areas of each of {listing(terms[i] for i in columns)}; say which class decides "
+            f"for a slide that has it, as in `lesion={terms[columns[-1]]!r}`"
+        )
+    return columns[0] if columns else None
+
+
+# Apply a model that was fitted on images across a slide, field by field.
 
 _FIELDS_AT_ONCE = 64
 _SMALLEST_MAP = 32
@@ -67,7 +128,7 @@ class Sweep(Predictor):
                 f"{working:.3g}; give `Tiling.mpp={wanted * tiling.mpp / working:.3g}`"
             )
         super().__init__(model)
-        self.lesion = lesions.lesion_column(model.lesion, model.task_, model.terms_)
+        self.lesion = lesion_column(model.lesion, model.task_, model.terms_)
 
     def extract_slide(self, slide: Slide, tiling: Tiling, progress: Progress) -> tuple[Bags, View]:
         """Annotate each field as an image, and blend the fields' maps into the slide's."""
@@ -108,10 +169,10 @@ class Sweep(Predictor):
         confidences = self.task.pool(fields[counted])
         if not self.task.exclusive:
             return confidences
-        solid = lesions.solid_confidences(fields[counted], replace(layout, coords=layout.coords[counted]))
+        solid = solid_confidences(fields[counted], replace(layout, coords=layout.coords[counted]))
         shown = (solid > 0.5) | (confidences == confidences.max())
-        column = lesions.deciding_column(layout.slide, self.model.terms_, shown, self.lesion)
-        return confidences if column is None else lesions.raised(confidences, column, solid[column])
+        column = deciding_column(layout.slide, self.model.terms_, shown, self.lesion)
+        return confidences if column is None else raised(confidences, column, solid[column])
 
     def check(self, inputs: Inputs, batch: Batch) -> None:
         """The fields were checked as they were annotated."""
@@ -139,8 +200,8 @@ class Sweep(Predictor):
         if not self.task.exclusive:
             return confidences
         shown = np.isin(np.arange(slides.shape[1]), slides.argmax(1))
-        column = lesions.deciding_column("a patient's slides", self.model.terms_, shown, self.lesion)
-        return confidences if column is None else lesions.raised(confidences, column, slides[:, column].max())
+        column = deciding_column("a patient's slides", self.model.terms_, shown, self.lesion)
+        return confidences if column is None else raised(confidences, column, slides[:, column].max())
 
     def confidences_of(self, batch: Batch) -> np.ndarray:
         return np.stack(list(map(self._joined, batch.views)), dtype=np.float32)

@@ -1,4 +1,4 @@
-"""``torchmil annotate``."""
+"""``torchmil annotate`` and ``export``, which put a fitted model to use."""
 
 from pathlib import Path
 from typing import Annotated
@@ -17,8 +17,10 @@ from torchmil.cli.options import (
     TopK,
     file_option,
 )
-from torchmil.cli.printing import say
-from torchmil.errors import InputError, reraise
+from torchmil.cli.printing import plain, say
+from torchmil.core.errors import InputError, reraise
+
+# ``torchmil annotate``.
 
 
 def annotate(
@@ -50,13 +52,25 @@ def annotate(
     seed: Seed = 0,
 ) -> None:
     """Give new images their terms, or their number, grade or risk. Also runs under torchrun."""
-    from torchmil.cli.opening import load_model, placing, set_up, warn_of_no_effect
-    from torchmil.cli.outputs import Failures, check_apart, check_outputs, check_suffix
-    from torchmil.cli.reporting import new_report, report_page
-    from torchmil.cli.tables import covariate_names, open_with_covariates
+    from torchmil.cli.annotating import Outputs, write_annotations
+    from torchmil.cli.opening import (
+        covariate_names,
+        load_model,
+        open_with_covariates,
+        placing,
+        set_up,
+        warn_of_no_effect,
+    )
+    from torchmil.cli.outputs import (
+        Failures,
+        check_apart,
+        check_outputs,
+        check_suffix,
+        new_report,
+        report_page,
+    )
+    from torchmil.core.ranks import join_ranks
     from torchmil.io import check_writable
-    from torchmil.jobs.annotate import Outputs, write_annotations
-    from torchmil.runtime.ranks import join_ranks
 
     check_suffix(out, ".csv", ".jsonl")
     check_outputs([out, instances, report_page(report, options)], model, *options.paths)
@@ -96,3 +110,25 @@ def _times(text: str | None) -> list[float]:
         raise InputError(
             f"--times must be numbers with commas between, as in 365,1825; got {text!r}"
         ) from error
+
+
+# ``torchmil export``.
+
+
+def export(
+    model: ModelFile,
+    out: Annotated[Path, file_option("A .pt2 or .onnx file.")],
+    tiles: Annotated[
+        bool, Option("--tiles", help="For a model of slides with a backbone: take tiles, not features.")
+    ] = False,
+) -> None:
+    """Write a model as a file that runs without torchmil, on one bag of any size."""
+    from torchmil.annotator import export as job
+    from torchmil.annotator.estimator import load
+    from torchmil.cli.outputs import check_outputs
+
+    check_outputs([out], model)
+    loaded = load(model, "cpu")
+    record = job.export(loaded, out, tiles=tiles)
+    inputs = ", ".join(f"{name} {tuple(shape)}".replace("'", "") for name, shape in record["inputs"].items())
+    print(plain(f"Wrote {out}, which takes {inputs}, and gives {' and '.join(record['outputs'])}"))

@@ -3,22 +3,77 @@
 Each command imports its work inside its function, so ``--help`` never waits for torch.
 """
 
+import atexit
+import gc
+import inspect
 import io
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
-from functools import cache
-from typing import Annotated, NoReturn
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import fields, is_dataclass
+from functools import cache, wraps
+from importlib import import_module
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer import Option
 
-from torchmil.cli import annotate, compare, demo, evaluate, export, extract, fit, fit_masks, preview, suggest
-from torchmil.cli.groups import with_groups
+from torchmil.cli import annotate, demo, evaluate, extract, fit
 from torchmil.cli.printing import NOTES, say
-from torchmil.errors import InputError, one_line
+from torchmil.core.errors import InputError, one_line
 from torchmil.version import __version__
+
+# Start and end the process without Python's search for garbage, which finds none then.
+
+
+@cache
+def import_libraries() -> None:
+    """Import torch and what every command needs with it.
+
+    They make about a million objects that live until the end. Searching those again and again, and once
+    more at exit, would take a quarter of a short command's time.
+    """
+    gc.disable()
+    try:
+        import_module("torchmil.annotator.estimator")
+    finally:
+        gc.freeze()
+        gc.enable()
+    atexit.register(gc.freeze)
+
+
+# Let a command take a group of options as one argument.
+
+
+def with_groups(command: Callable[..., None], without: Collection[str] = ()) -> Callable[..., None]:
+    """The command as Typer must see it: each dataclass among its arguments is spread into its fields.
+
+    Args:
+        without: the fields that mean nothing to this command. They are not offered, and keep their defaults.
+    """
+    parameters = list(inspect.signature(command).parameters.values())
+    groups: dict[str, Any] = {
+        each.name: each.annotation for each in parameters if is_dataclass(each.annotation)
+    }
+    for group in groups.values():  # the help lists the command's own options first
+        parameters += inspect.signature(group).parameters.values()
+    hidden = {*groups, *without}
+    offered = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters if each.name not in hidden]
+
+    @wraps(command)
+    def run(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{f.name: values.pop(f.name) for f in fields(group) if f.name in values})
+        import_libraries()
+        command(**values)
+
+    vars(run)["__signature__"] = inspect.Signature(offered)
+    run.__annotations__ = {each.name: each.annotation for each in offered}
+    return run
+
+
+# The program: its commands, and how errors end it.
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -39,14 +94,14 @@ _TABLES = (
 for command, without in (
     (demo.demo, ()),
     (fit.fit, ()),
-    (fit_masks.fit_masks, (*_ANSWERS[1:], "covariate")),
+    (fit.fit_masks, (*_ANSWERS[1:], "covariate")),
     (annotate.annotate, _ANSWERS),
     (evaluate.evaluate, ()),
-    (preview.preview, (*_TABLES, "skip_missing", "slide_folder", "batch_size", "stain", "bits")),
+    (extract.preview, (*_TABLES, "skip_missing", "slide_folder", "batch_size", "stain", "bits")),
     (extract.extract, (*_TABLES, "skip_missing", "slide_folder")),
-    (compare.compare, ("slide_folder",)),
-    (suggest.suggest, ("slide_folder",)),
-    (export.export, ()),
+    (evaluate.compare, ("slide_folder",)),
+    (evaluate.suggest, ("slide_folder",)),
+    (annotate.export, ()),
 ):
     app.command()(with_groups(command, without))
 
@@ -90,7 +145,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except Exception as error:
         if hasattr(error, "format_message"):  # a usage error; its class has moved between Typer's releases
             _fail(f"{error.format_message()} (see --help)")
-        from torchmil.runtime import is_out_of_memory
+        from torchmil.core.memory import is_out_of_memory
 
         if not is_out_of_memory(error):
             raise

@@ -6,9 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from torchmil.cli.options import Device, Seed
-from torchmil.cli.printing import plain
-from torchmil.cli.scores import print_scores
-from torchmil.errors import reraise
+from torchmil.cli.printing import plain, print_scores
+from torchmil.core.errors import reraise
 
 
 def demo(
@@ -18,16 +17,16 @@ def demo(
     seed: Seed = 0,
 ) -> None:
     """Train and test on composed mosaics, with no download."""
-    from torchmil.annotator import Annotator
+    from torchmil.annotator.estimator import Annotator
+    from torchmil.cli.annotating import Outputs, write_annotations
     from torchmil.cli.demo_files import write_mosaics, write_slides
+    from torchmil.core.devices import resolve_device
+    from torchmil.core.ranks import Ranks
     from torchmil.evaluation.assessment import assess
     from torchmil.io import check_writable, read_labels
-    from torchmil.io.own_files import check_own, writing_own
-    from torchmil.jobs.annotate import Outputs, write_annotations
+    from torchmil.io.files import check_own, writing_own
+    from torchmil.io.slides.tiling import Tiling
     from torchmil.report import Report
-    from torchmil.runtime import resolve_device
-    from torchmil.runtime.ranks import Ranks
-    from torchmil.slides.tiling import Tiling
 
     check_writable(out, folder=True)
     names = (

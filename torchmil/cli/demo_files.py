@@ -8,10 +8,10 @@ from typing import Any
 from PIL import Image
 
 from torchmil.demo import TERMS, make_mosaics, make_slides
+from torchmil.inputs.images import Images
+from torchmil.io.files import check_own, write_own, writing_own
 from torchmil.io.images.pixels import encode
-from torchmil.io.own_files import check_own, write_own, writing_own
-from torchmil.report.writers import text_file
-from torchmil.sources import Images
+from torchmil.report.outputs import text_file
 
 
 def write_mosaics(out: Path, split: str, count: int, seed: int) -> Images:

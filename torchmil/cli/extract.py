@@ -1,13 +1,16 @@
-"""``torchmil extract``."""
+"""``torchmil extract``, and its ``preview``."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from torchmil.cli.options import CutOptions, Device, Features, InputOptions, Seed
-from torchmil.cli.printing import plain
-from torchmil.errors import InputError, check_choice
+from torchmil.cli.printing import plain, say
+from torchmil.core.errors import InputError, check_choice
+
+# ``torchmil extract``.
 
 
 def extract(
@@ -22,13 +25,12 @@ def extract(
     seed: Seed = 0,
 ) -> None:
     """Cut and describe images once, for the other commands to reuse. Resumes, and runs under torchrun."""
-    from torchmil.cli.opening import stage_settings, warn_of_no_effect
+    from torchmil.cli.extracting import FORMATS, extract_to_folder
+    from torchmil.cli.opening import open_unlabelled, stage_settings, warn_of_no_effect
     from torchmil.cli.outputs import Failures
-    from torchmil.cli.tables import open_unlabelled
-    from torchmil.extraction import Stages
+    from torchmil.core.ranks import join_ranks
+    from torchmil.extraction.stages import Stages
     from torchmil.io import check_writable
-    from torchmil.jobs.extract import FORMATS, extract_to_folder
-    from torchmil.runtime.ranks import join_ranks
 
     check_choice("--format", kind, FORMATS)
     check_writable(out, folder=True)
@@ -48,4 +50,31 @@ def extract(
         total, reused = extract_to_folder(inputs, out, ranks, failures, kind)
     if ranks.rank == 0:
         print(plain(f"{out} holds {total} bags: {total - reused} extracted now, {reused} already there"))
+    failures.finish()
+
+
+# ``torchmil preview``.
+
+
+def preview(
+    options: InputOptions,
+    out: Annotated[Path, Option(help="A folder for a picture of each slide, and its tissue's outlines.")],
+) -> None:
+    """Show which tissue of each slide will be used, before a long extraction."""
+    from torchmil.cli.extracting import write_previews
+    from torchmil.cli.opening import asked_tiling, open_unlabelled
+    from torchmil.cli.outputs import Failures, check_apart
+    from torchmil.inputs.slides import Slides
+    from torchmil.report.outputs import ScoreTable, as_text
+
+    check_apart(out, options.images)
+    inputs = open_unlabelled(options)
+    tiling = asked_tiling(inputs, options)
+    if tiling is None:
+        raise InputError("preview needs slides and --mpp, the scale to cut tiles at, such as --mpp 0.5")
+    failures = Failures()
+    table = ScoreTable(sys.stdout, ["image", "tiles", "tissue_mm2", "left_out"], [])
+    for each in write_previews(Slides(inputs, tiling), out, failures):
+        table.add([as_text(each.name), each.tiles, f"{each.mm2:.4g}", f"{each.dropped_share:.2f}"])
+    say(f"Wrote {out}: green is kept, and orange is left out. Edit the outlines there for --tissue")
     failures.finish()

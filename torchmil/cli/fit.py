@@ -1,9 +1,10 @@
-"""``torchmil fit``."""
+"""``torchmil fit`` and ``fit-masks``."""
 
+import time
 import warnings
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -15,19 +16,128 @@ from torchmil.cli.options import (
     InputOptions,
     MaskSteps,
     MaskValues,
+    ModelFile,
     Outlines,
     Seed,
     TaskName,
     file_option,
 )
 from torchmil.cli.printing import plain, say
-from torchmil.cli.training import TrainingOptions, conclude
-from torchmil.errors import InputError, listing
+from torchmil.core.errors import InputError, listing
 from torchmil.learners import LEARNERS, learner_named
 
 if TYPE_CHECKING:
+    from torchmil.inputs.base import Inputs
     from torchmil.io.labels import Labels
-    from torchmil.sources import Inputs
+
+if TYPE_CHECKING:
+    from torchmil.learners.common.base import Learner
+
+# The options of ``fit`` that steer a learner's training.
+
+_QUIET_SECONDS = 10.0  # a shorter fit prints no progress, and writes no checkpoint unasked
+
+
+@dataclass(frozen=True)
+class TrainingOptions:
+    """How long to train, when to stop early, and where to keep the state."""
+
+    epochs: Annotated[
+        int | None, Option(min=1, help="Passes over the bags, for a neural learner. [default: 30]")
+    ] = None
+    validation: Annotated[
+        str | None,
+        Option(
+            metavar="SHARE|TABLE",
+            help="Stop early on held-out images: a share such as 0.2, or a table like --labels of others.",
+        ),
+    ] = None
+    patience: Annotated[
+        int | None,
+        Option(
+            min=1, help="With --validation, stop after this many checks with no better loss. [default: 10]"
+        ),
+    ] = None
+    checkpoint: Annotated[
+        Path | None,
+        file_option("Where a long fit keeps its state, to resume after a kill. [default: OUT.checkpoint]"),
+    ] = None
+
+    @property
+    def share(self) -> float | None:
+        try:
+            return float(self.validation or "")
+        except ValueError:
+            return None
+
+    @property
+    def table(self) -> Path | None:
+        return Path(self.validation) if self.validation is not None and self.share is None else None
+
+    def configure(self, learner: "Learner") -> None:
+        """Set the learner's epochs, and refuse what it would ignore."""
+        learner.check_training(validation=self.validation is not None, checkpoint=self.checkpoint is not None)
+        if self.patience is not None and self.validation is None:
+            raise InputError("--patience needs --validation")
+        if self.share is not None and not 0 < self.share <= 0.5:
+            raise InputError(
+                f"--validation must be a table, or above 0 and at most 0.5; got {self.validation}"
+            )
+        if self.epochs is not None:
+            if "epochs" not in learner.get_params():
+                raise InputError("--epochs needs a neural learner: attention-mil, clam or transmil")
+            learner.set_params(epochs=self.epochs)
+
+    def arguments(self, learner: "Learner", out: Path) -> dict[str, Any]:
+        """For ``Annotator.fit``, apart from a validation table."""
+        from torchmil.learners.common.training import Checkpoint
+
+        able = learner.training_options()
+        found: dict[str, Any] = {
+            "validation": self.share,
+            "patience": self.patience or 10,
+            "distributed": "ranks" in able,
+        }
+        if "callback" in able:
+            found["callback"] = _Narrator()
+        if self.checkpoint is not None:
+            found["checkpoint"] = Checkpoint(self.checkpoint)
+        elif "checkpoint" in able and (out.is_file() or not out.exists()):
+            found["checkpoint"] = Checkpoint(f"{out.resolve()}.checkpoint", after=_QUIET_SECONDS)
+        return found
+
+
+class _Narrator:
+    """Prints an entry of the history now and then."""
+
+    def __init__(self) -> None:
+        self.last: float | None = None
+
+    def __call__(self, entry: dict[str, float]) -> None:
+        self.last = self.last or time.monotonic()
+        if time.monotonic() - self.last >= _QUIET_SECONDS:
+            self.last = time.monotonic()
+            say(
+                "training: "
+                + ", ".join(f"{name.replace('_', ' ')} {round(value, 3)}" for name, value in entry.items())
+            )
+
+
+def conclude(learner: "Learner", arguments: dict[str, Any]) -> None:
+    """Say how training ended, and remove the checkpoint. Call it once the model is saved."""
+    if (checkpoint := arguments.get("checkpoint")) is not None:
+        if checkpoint.resumed:
+            say(f"Resumed from {checkpoint.path}")
+        checkpoint.remove()
+    if judged := [entry for entry in learner.history_ if "validation_loss" in entry]:
+        best = min(judged, key=lambda entry: entry["validation_loss"])
+        say(
+            f"Kept step {best['step']} of {judged[-1]['step']}, with a validation loss of "
+            f"{best['validation_loss']:.3f} and a score of {best['validation_score']:.3f}"
+        )
+
+
+# ``torchmil fit``.
 
 
 def fit(
@@ -48,12 +158,11 @@ def fit(
     seed: Seed = 0,
 ) -> None:
     """Learn from images and their terms. Under torchrun, the ranks train a neural learner together."""
-    from torchmil.annotator import Annotator
-    from torchmil.cli.opening import locate_slides, stage_settings
+    from torchmil.annotator.estimator import Annotator
+    from torchmil.cli.opening import locate_slides, open_labelled, stage_settings
     from torchmil.cli.outputs import Failures, check_outputs
-    from torchmil.cli.tables import open_labelled
+    from torchmil.core.ranks import join_ranks
     from torchmil.io.model_files import check_private_file
-    from torchmil.runtime.ranks import join_ranks
     from torchmil.tasks import TASKS
 
     keeps_earlier = out is None
@@ -107,8 +216,8 @@ def fit(
 
 
 def _keep_earlier(model: Path) -> None:
+    from torchmil.io.files import back_up
     from torchmil.io.model_files import private_file
-    from torchmil.io.own_files import back_up
 
     private = private_file(model)
     backup = back_up(model)
@@ -149,3 +258,31 @@ def _summary(table: "Labels", unit: str) -> str:
         f"Read the labels of {len(table)} {unit}s{inputs if table.label_columns else ''}: "
         f"{', '.join(counts) or 'no terms'}{f'; unknown for {unknown}' if unknown else ''}{patients}"
     )
+
+
+# ``torchmil fit-masks``.
+
+
+def fit_masks(
+    model: ModelFile,
+    options: InputOptions,
+    out: Annotated[Path, file_option("The new model file.")],
+    masks: Outlines = None,
+    mask_values: MaskValues = None,
+    mask_steps: MaskSteps = None,
+    device: Device = "auto",
+) -> None:
+    """Learn a model's masks again from its training inputs and some outlines. Its confidences stay."""
+    from torchmil.cli.opening import load_model, open_labelled, set_up
+    from torchmil.cli.outputs import Failures, check_outputs
+    from torchmil.io.model_files import check_private_file
+
+    check_outputs([], masks, mask_values, *options.paths, model=out)
+    check_private_file(out)
+    annotator = load_model(model).set_params(mask_steps=mask_steps)
+    inputs, labels = open_labelled(options, annotator.task_, annotator.reading_of_tables)
+    set_up(annotator, inputs, options, device)
+    failures = Failures()
+    annotator.fit_masks(inputs, labels, masks, mask_values=mask_values, on_error=failures).save(out)
+    print(plain(f"Learned the masks again; wrote {out}"))
+    failures.finish()

@@ -7,10 +7,11 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from torchmil.segmentation import SEGMENTERS
+from torchmil.extraction.segmentation import SEGMENTERS
 
 FEATURES = (
-    "A feature source, classic, pool, timm:NAME, hf:NAME, torchvision:NAME or a model's folder; join several with +."
+    "A feature source, classic, pool, timm:NAME, hf:NAME, torchvision:NAME or a model's folder; "
+    "join several with +."
 )
 
 

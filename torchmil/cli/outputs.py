@@ -6,13 +6,16 @@ from typing import Any
 
 import typer
 
-from torchmil.cli.printing import say
-from torchmil.errors import InputError
-from torchmil.io.atomic import atomic_path, check_writable
+from torchmil.annotator.estimator import Annotator
+from torchmil.cli.options import InputOptions
+from torchmil.cli.printing import NOTES, say
+from torchmil.core.errors import InputError
 from torchmil.io.bags.shards import EXTRACTOR_FILE, SHARD_NAME, is_shard_folder
+from torchmil.io.files import atomic_path, check_writable
 from torchmil.io.folders import FEATURE_SUFFIXES, IMAGE_SUFFIXES
-from torchmil.io.images.masks import VALUES_FILE
-from torchmil.localization.mask_folder import SHAPE_SUFFIXES
+from torchmil.io.outlines.folders import SHAPE_SUFFIXES, VALUES_FILE
+from torchmil.report import Report
+from torchmil.report.pictures import check_destination, is_folder, page_of
 
 
 class Failures:
@@ -92,3 +95,26 @@ def write_curves(path: Path | None, scores: dict[str, Any]) -> None:
     if path is not None:
         with atomic_path(path) as partial:
             kaplan_meier(scores).savefig(partial, format=path.suffix[1:].lower(), dpi=200)
+
+
+# The report of a command.
+
+
+def report_page(path: str | None, options: InputOptions) -> Path | None:
+    """The HTML file that ``--report`` will write, once it is sure that it can be written."""
+    if path is None:
+        return None
+    check_destination(path)
+    if is_folder(path):
+        check_apart(Path(path), options.images)
+    return page_of(path)
+
+
+def new_report(annotator: Annotator, model: Path, options: InputOptions, coverage: float | None) -> Report:
+    """One that names the command's files, and will carry its warnings."""
+    first, *others = options.images
+    data = first.resolve().name + f" and {len(others)} more" * bool(others)
+    about = {"Model": model.name, "Data": data}
+    if options.labels is not None:
+        about["Labels"] = options.labels.resolve().name
+    return Report(annotator, about=about, notes=NOTES, coverage=coverage)

@@ -2,10 +2,10 @@
 
 from torchmil.evaluation.comparison import compare
 from torchmil.evaluation.masks import MaskScorer
-from torchmil.evaluation.ranking import Comparison
 from torchmil.evaluation.suggestion import Suggestion, suggest
 from torchmil.evaluation.summary import summarize
-from torchmil.measures.scores import score_classes, score_terms
+from torchmil.evaluation.trials import Comparison
+from torchmil.tasks.measures import score_classes, score_terms
 
 __all__ = [
     "Comparison",

@@ -8,18 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from torchmil.annotator import Annotator
-from torchmil.annotator.estimator import prepare_labelled
+from torchmil.annotator.estimator import Annotator, prepare_labelled
 from torchmil.annotator.predicting import warn_of_unfamiliar
-from torchmil.errors import InputError, OnError, listing, reraise
-from torchmil.evaluation.masks import MaskScorer
-from torchmil.evaluation.subgroups import subgroup_by_image
-from torchmil.evaluation.summary import summarize_answers
-from torchmil.evaluation.true_masks import TrueMasks
+from torchmil.core.errors import InputError, OnError, listing, reraise
+from torchmil.core.folds import encode_groups
+from torchmil.evaluation.masks import MaskScorer, TrueMasks
+from torchmil.evaluation.summary import subgroup_by_image, summarize_answers
+from torchmil.inputs.base import Labelled
 from torchmil.io.labels import Labels
-from torchmil.measures.weighted import Answers
-from torchmil.runtime.folds import encode_groups
-from torchmil.sources import Labelled
+from torchmil.tasks.measures import Answers
 from torchmil.tasks.outcome import COVERAGE
 
 

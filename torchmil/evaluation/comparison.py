@@ -3,29 +3,108 @@
 import warnings
 from collections import ChainMap
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import groupby, product
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from torchmil.annotator.covariates import with_covariates
 from torchmil.annotator.fitting import new_learner, task_for
-from torchmil.errors import InputError, OnError, check_count, reraise
-from torchmil.evaluation.clinic import Clinic, blank_bags
-from torchmil.evaluation.extractions import Specs, plan_extractions
-from torchmil.evaluation.ranking import Comparison, rank_rows
+from torchmil.core.bags import Bags
+from torchmil.core.devices import Device, resolve_device
+from torchmil.core.errors import InputError, MissingExtraError, OnError, check_count, reraise
+from torchmil.core.progress import Progress, progress_bar
+from torchmil.core.ranks import Ranks, present_ranks
 from torchmil.evaluation.splits import make_splits
-from torchmil.evaluation.subgroups import subgroup_by_image
-from torchmil.evaluation.trials import Fold, Result, Trial
-from torchmil.extraction import Stages
+from torchmil.evaluation.summary import subgroup_by_image
+from torchmil.evaluation.trials import Comparison, Fold, Result, Trial, rank_rows
+from torchmil.extraction.features.region_features import SOURCES, RegionFeatures, expand
+from torchmil.extraction.stages import Stages
+from torchmil.inputs.base import Inputs, as_labels
+from torchmil.inputs.opening import as_inputs
+from torchmil.io.slides.tiling import Tiling
 from torchmil.learners import LEARNERS, learner_named
-from torchmil.learners.core.base import Learner
-from torchmil.runtime import Device, resolve_device
-from torchmil.runtime.progress import Progress, progress_bar
-from torchmil.runtime.ranks import Ranks, present_ranks
-from torchmil.slides.tiling import Tiling
-from torchmil.sources import as_inputs
-from torchmil.sources.labelled import as_labels
+from torchmil.learners.common.base import Learner
+from torchmil.learners.common.scaling import ScaledBags
+
+# The row of a comparison that has the covariates alone.
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Clinic(Learner):
+    """Gives every bag the same score, which leaves every learner's linear model of the covariates."""
+
+    learns_outcomes = True
+
+    def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor:
+        return self.task.activate(torch.zeros_like(y))
+
+    def _predict(self, bags: Bags) -> Tensor:
+        return self.task.activate(bags.instances.new_zeros(len(bags), len(self.learned_)))
+
+    def _floats_per_instance(self) -> int:
+        return 1
+
+
+def blank_bags(count: int) -> Bags:
+    """What stands in for the slides."""
+    return Bags.from_packed(torch.zeros(count, 1, device="cpu"), np.ones(count, dtype=np.int64))
+
+
+# The fewest extractions that serve all the features of a comparison.
+
+_FEATURES = ("classic",)
+
+Specs = dict[str, list[str] | None]  # the feature sources of each spec, or None for all
+
+
+def plan_extractions(
+    inputs: Inputs, features: Sequence[str] | None, stages: Stages, positions: Sequence[int]
+) -> list[tuple[Any, Specs]]:
+    """The extractors that the specs need, each with the specs that it serves. Bags need none."""
+    if not inputs.has_pixels:
+        for spec in features or ():
+            with suppress(MissingExtraError):  # the bags can be compared without their backbone's library
+                _warn_of_another_cut(inputs, spec)
+        return [(None, {spec: expand(spec) for spec in features or ()} or {"all": None})]
+    features = features or _FEATURES
+    parts = {part: RegionFeatures(part) for part in {part for spec in features for part in expand(spec)}}
+    # A cut on features reads the first network's map, so it differs between specs.
+    reads_features = stages.segmenter is None or getattr(stages.segmenter, "reads_features", False)
+    by_cut: dict[str | None, list[str]] = {}
+    for spec in dict.fromkeys(features):
+        network = _first_network(expand(spec)) if reads_features and stages.tiling is None else None
+        by_cut.setdefault(network, []).append(spec)
+    extractions = []
+    for specs in by_cut.values():
+        wanted = dict.fromkeys(part for spec in specs for part in expand(spec))
+        own = stages._replace(features=[parts[part].sources[0] for part in wanted])
+        extractor = inputs.new_extractor(own, positions)
+        name_of = dict(zip(wanted, extractor.feature_names))
+        extractions.append((extractor, {spec: [name_of[part] for part in expand(spec)] for spec in specs}))
+    return extractions  # type: ignore[return-value]
+
+
+def _first_network(sources: Sequence[str]) -> str | None:
+    return next((name for name in sources if name not in SOURCES), None)
+
+
+def _warn_of_another_cut(inputs: Inputs, spec: str) -> None:
+    stored = inputs.extractor
+    network = _first_network(stored.feature_names) if stored is not None and stored.shares_networks else None
+    if network not in (None, _first_network(expand(spec))):
+        warnings.warn(
+            f"{inputs.where}: was cut on the map of {network}, so the rows of {spec!r} are not what "
+            "fit gives on the images; to compare those, give the images themselves",
+            stacklevel=4,
+        )
+
+
+# Cross-validate features x learners.
 
 _BASELINE = "linear-probe"
 

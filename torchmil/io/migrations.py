@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchmil.bags.layouts import RegionMap
+from torchmil.core.layouts import RegionMap
 
 FORMAT_VERSION = 4
 Record = dict[str, Any]
@@ -94,7 +94,7 @@ def _from_3(record: Record, tensors: Tensors) -> None:
     if record["kind"] in ("annotator", "extractor") and "segmenter" in (record["extractor"] or {}):
         record["extractor"] |= {"exact_ties": False, "keeps_oblongs": False}
     if record["kind"] == "annotator":
-        defaults = {"sensitivity": None, "covariates": [], "read_with": None, "label_columns": []}
+        defaults: Record = {"sensitivity": None, "covariates": [], "read_with": None, "label_columns": []}
         record |= defaults | record | {"vote": None}
         record["masks"] = record["masks"] and _mask_settings(record["masks"], tensors)
     if "regions.limit" in tensors:  # one limit served both a region and an image

@@ -12,10 +12,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from torchmil.errors import InputError, one_line
-from torchmil.io.atomic import PathLike, write_bytes
+from torchmil.core.errors import MAX_HEADER_BYTES, InputError, one_line
+from torchmil.io.files import PathLike, write_bytes
 from torchmil.io.migrations import FORMAT_VERSION, Record, migrate
-from torchmil.limits import MAX_HEADER_BYTES
 from torchmil.version import __version__
 
 _KEY = "torchmil"  # a single key, since safetensors writes several in random order

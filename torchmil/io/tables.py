@@ -1,20 +1,192 @@
 """Delimited text, spreadsheets and JSON as rows of text cells, however they were saved."""
 
 import csv
+import io
 import json
 import re
 import unicodedata
-from collections import Counter
+import warnings
+import zipfile
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchmil.errors import InputError, one_line
-from torchmil.io.labelling_tools import coco_records, is_coco
-from torchmil.io.sheets import sheet_values
-from torchmil.io.text import decode_text
-from torchmil.limits import MAX_TABLE_BYTES, MAX_TABLE_CELLS, MAX_TABLE_COLUMNS
+from charset_normalizer import from_bytes
+
+from torchmil.core.errors import (
+    MAX_TABLE_BYTES,
+    MAX_TABLE_CELLS,
+    MAX_TABLE_COLUMNS,
+    InputError,
+    import_extra,
+    listing,
+    one_line,
+)
+
+# A file's bytes as text.
+
+# In order of preference. Left to itself, the library takes a few Russian words in UTF-8 for Windows-1252.
+_ENCODINGS = ["utf_8", "utf_32", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+_ADVICE = "save the file as UTF-8, or name a label table's encoding with `encoding`, such as cp1251 or gbk"
+
+
+def decode_text(content: bytes, path: Path, encoding: str | None = None) -> str:
+    """Unicode or Windows-1252, or else the named encoding, with any line endings."""
+    text = _detected(content, path) if encoding is None else _named(content, path, encoding)
+    return text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
+
+
+def _named(content: bytes, path: Path, encoding: str) -> str:
+    try:
+        return content.decode(encoding)
+    except LookupError as error:
+        raise InputError(
+            f"the encoding {encoding!r} is unknown; try utf-8, cp1251, gbk or the like"
+        ) from error
+    except UnicodeError as error:
+        raise InputError(f"{path}: not text in {encoding}; give another `encoding` ({error})") from error
+
+
+def _detected(content: bytes, path: Path) -> str:
+    matches = from_bytes(content, cp_isolation=_ENCODINGS, threshold=100.0, preemptive_behaviour=False)
+    texts = {each.encoding: str(each) for match in matches for each in (match, *match.submatch)}
+    # No table holds NUL, and the wrong kind of UTF-16 leaves none of its punctuation.
+    readings = {
+        name: text
+        for name, text in texts.items()
+        if "\0" not in text and (not name.startswith("utf_16_") or re.search("[\n,:]", text))
+    }
+    if not readings:
+        raise InputError(f"{path}: not text in UTF-8, UTF-16 or Windows-1252; {_ADVICE}")
+    name = min(readings, key=_ENCODINGS.index)
+    if name == "cp1252" and (word := re.search(r"\w{0,20}[^\0-\x7f][^\s,;|\"]{0,20}", readings[name])):
+        warnings.warn(
+            f"{path}: not Unicode, so it is read as Windows-1252, which gives {word[0]!r}; "
+            f"if that is garbled, {_ADVICE}",
+            stacklevel=2,
+        )
+    return readings[name]
+
+
+# The cells of one sheet of an xlsx file.
+
+
+def sheet_values(content: bytes, path: Path, name: str | None) -> Iterator[list[Any]]:
+    """Each row of the named sheet, or of the first with a table. A merged cell counts in all its places."""
+    import_extra("openpyxl", "formats", f"{path}: reading xlsx")
+    from openpyxl.reader.excel import ExcelReader
+    from openpyxl.utils import range_boundaries
+
+    try:
+        entries = zipfile.ZipFile(io.BytesIO(content)).infolist()
+        if sum(entry.file_size for entry in entries) > MAX_TABLE_BYTES:
+            raise InputError(f"{path}: unpacked, the file is over the limit of {MAX_TABLE_BYTES >> 20} MiB")
+        reader = ExcelReader(io.BytesIO(content), read_only=True, data_only=True)
+        reader.read()
+        sheet = _choose(reader.wb.worksheets, path, name)
+        # openpyxl lists merged cells only when it builds every cell of the book in memory.
+        part = next(link.target for entry, link in reader.parser.find_sheets() if entry.name == sheet.title)
+        merged = re.findall(rb"""mergeCell\s+ref=["']([A-Z]+\d+:[A-Z]+\d+)""", reader.archive.read(part))
+        yield from _spread(sheet, [range_boundaries(cells.decode()) for cells in merged])
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{path}: not a readable xlsx file: {one_line(error)}") from error
+
+
+def _width(values: Any) -> int:
+    return sum(value is not None for value in values)
+
+
+def _choose(sheets: list[Any], path: Path, name: str | None) -> Any:
+    for sheet in sheets:
+        sheet.reset_dimensions()  # some programs write wrong ones
+    if name is not None:
+        for sheet in sheets:
+            if sheet.title.strip().casefold() == str(name).strip().casefold():
+                return sheet
+        raise InputError(f"{path}: no sheet {name!r}; `sheet` takes {listing(s.title for s in sheets)}")
+    visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"] or sheets
+    tables = [s for s in visible if any(_width(row) > 1 for row in islice(s.values, 1000))] or visible[:1]
+    if len(tables) > 1:
+        warnings.warn(
+            f"{path}: read the sheet {tables[0].title!r}, and not {listing(s.title for s in tables[1:])}; "
+            "choose one with `sheet`",
+            stacklevel=2,
+        )
+    return tables[0]
+
+
+def _spread(sheet: Any, merged: list[tuple[int, int, int, int]]) -> Iterator[list[Any]]:
+    starting = defaultdict(list)
+    for left, top, right, bottom in merged:
+        starting[top].append((left - 1, right, bottom))
+    spans: list[tuple[int, int, int, Any]] = []
+    for line, cells in enumerate(sheet.values, 1):
+        values = list(cells)
+        spans = [span for span in spans if span[2] >= line]
+        if _width(values) > 1:  # a title that is merged across the table stays one cell
+            spans += [(*span, values[span[0]]) for span in starting.get(line, ()) if span[0] < len(values)]
+        for left, right, _, value in spans:
+            values += [None] * (right - len(values))
+            values[left:right] = [value] * (right - left)
+        yield values
+
+
+# The terms in the JSON that labelling tools write: COCO's files, and Label Studio's and VIA's cells.
+
+
+def is_coco(content: dict[str, Any]) -> bool:
+    return all(isinstance(content.get(key), list) for key in ("images", "annotations", "categories"))
+
+
+def coco_records(content: dict[str, Any]) -> list[dict[str, Any]]:
+    """A record for each image, with the names of its annotations' categories as its terms."""
+    names = {category["id"]: category["name"] for category in content["categories"]}
+    terms: dict[Any, list[str]] = {image["id"]: [] for image in content["images"]}
+    for annotation in content["annotations"]:
+        segments = annotation.get("segments_info", [annotation])  # the panoptic layout has several
+        terms[annotation["image_id"]] += [names[segment["category_id"]] for segment in segments]
+    return [
+        {"image": image["file_name"], "terms": terms[image["id"]]} | _own_fields(image)
+        for image in content["images"]
+    ]
+
+
+def _own_fields(image: dict[str, Any]) -> dict[str, Any]:
+    """Such as a patient's id."""
+    return {key: value for key, value in image.items() if key != "file_name" and isinstance(value, str | int)}
+
+
+def chosen_terms(value: Any) -> list[str] | None:
+    """What was chosen in one parsed cell, or None if its layout is of no known tool.
+
+    >>> chosen_terms({"choices": ["cat", "dog"]}), chosen_terms([{"x": 3, "rectanglelabels": ["cow"]}])
+    (['cat', 'dog'], ['cow'])
+    >>> chosen_terms({"animals": {"cat": True, "dog": False}}), chosen_terms({"x": 3})
+    (['cat'], None)
+    """
+    if isinstance(value, list):
+        parts = [chosen_terms(item) for item in value]
+        return None if None in parts else [term for part in parts for term in part or ()]
+    if not isinstance(value, dict):
+        return [str(value)]
+    if "taxonomy" in value:
+        return [str(path[-1]) for path in value["taxonomy"]]
+    if keys := [key for key in value if key.endswith(("choices", "labels"))]:
+        return chosen_terms([value[key] for key in keys])
+    if all(isinstance(ticked, bool) for ticked in value.values()):
+        return [term for term, ticked in value.items() if ticked]
+    return chosen_terms(*value.values()) if len(value) == 1 and not _is_number(*value.values()) else None
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+# Delimited text, spreadsheets and JSON as rows of text cells, however they were saved.
 
 LIST_MARK = "\x1f"  # follows each item of a JSON list, so that the items may hold any punctuation
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchmil.core.devices import at_least_float32, constant
 from torchmil.kernels.dispatch import kernel
-from torchmil.runtime import at_least_float32, constant
 
 # Rows give 4X, Y and X + 15Y + 3Z from linear sRGB, so that u' and v' are one division away.
 _X, _Y, _Z = (0.412453, 0.357580, 0.180423), (0.212671, 0.715160, 0.072169), (0.019334, 0.119193, 0.950227)

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from torchmil.errors import check_choice, one_line
-from torchmil.runtime import can_read, is_out_of_memory, on_device
+from torchmil.core.devices import can_read, on_device
+from torchmil.core.errors import check_choice, one_line
+from torchmil.core.memory import is_out_of_memory
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmil.bags import Bags
+from torchmil.core.bags import Bags
+from torchmil.core.devices import Draws, full_precision
 from torchmil.kernels.color import ColorGrid
 from torchmil.kernels.regions import Partition
 from torchmil.kernels.superpixels import Grid
-from torchmil.runtime import Draws, full_precision
 
 Arguments = tuple[Any, ...]
 

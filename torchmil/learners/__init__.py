@@ -3,8 +3,8 @@
 from pkgutil import iter_modules
 from typing import Any
 
-from torchmil.errors import InputError
-from torchmil.registry import Registry
+from torchmil.core.errors import InputError
+from torchmil.core.registry import Registry
 
 LEARNERS = Registry(__name__, [module.name for module in iter_modules(__path__) if not module.ispkg])
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchmil.bags import Bags
-from torchmil.learners.core.minibatches import Minibatches
-from torchmil.learners.core.neural import NeuralLearner
+from torchmil.core.bags import Bags
+from torchmil.learners.common.descent import Minibatches
+from torchmil.learners.common.neural import NeuralLearner
 from torchmil.nn.attention import AttentionNetwork
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchmil.bags import Bags
-from torchmil.errors import InputError
-from torchmil.learners.core.neural import NeuralLearner
-from torchmil.nn.clam import CLAMNetwork
+from torchmil.core.bags import Bags
+from torchmil.core.errors import InputError
+from torchmil.learners.common.neural import NeuralLearner
+from torchmil.nn.attention import CLAMNetwork
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

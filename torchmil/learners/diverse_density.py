@@ -6,15 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmil.bags import Bags
-from torchmil.bags.segments import bag_sum
-from torchmil.errors import check_count, check_positive
-from torchmil.functional.prototypes import prototype_distance
-from torchmil.learners.core.base import Learner
-from torchmil.learners.core.descent import descend
-from torchmil.learners.core.minibatches import Minibatches
-from torchmil.learners.core.scaling import ScaledBags
-from torchmil.learners.core.weighting import ClassWeight
+from torchmil.core.bags import Bags, bag_sum
+from torchmil.core.errors import check_count, check_positive
+from torchmil.functional import prototype_distance
+from torchmil.learners.common.arguments import ClassWeight
+from torchmil.learners.common.base import Learner
+from torchmil.learners.common.descent import Minibatches, descend
+from torchmil.learners.common.scaling import ScaledBags
 
 _CANDIDATES = 8  # tried per start
 

@@ -9,15 +9,15 @@ import torch
 from sklearn.base import clone
 from torch import Tensor, nn
 
-from torchmil.bags import Bags
-from torchmil.decisions.calibration import Calibrator
-from torchmil.errors import InputError, check_count
+from torchmil.core.bags import Bags
+from torchmil.core.errors import InputError, check_count
+from torchmil.core.folds import calibration_folds
 from torchmil.learners import LEARNERS
-from torchmil.learners.core.base import Learner
-from torchmil.learners.core.monitor import log_loss
-from torchmil.learners.core.scaling import ScaledBags
-from torchmil.learners.core.weighting import ClassWeight
-from torchmil.runtime.folds import calibration_folds
+from torchmil.learners.common.arguments import ClassWeight
+from torchmil.learners.common.base import Learner
+from torchmil.learners.common.calibration import Calibrator
+from torchmil.learners.common.scaling import ScaledBags
+from torchmil.learners.common.training import log_loss
 from torchmil.tasks import Task, Terms
 
 _GPMIL = {"inducing": 64, "alpha": 1.0, "kl_weight": 0.2, "tolerance": 0.05}

@@ -10,18 +10,22 @@ import torch.nn.functional as F
 from gpytorch.likelihoods import GaussianLikelihood
 from torch import Tensor
 
-from torchmil.bags import Bags
-from torchmil.errors import check_count, check_positive
-from torchmil.learners.core.arguments import BagsLike
-from torchmil.learners.core.base import Learner
-from torchmil.learners.core.descent import descend
-from torchmil.learners.core.minibatches import Minibatches
-from torchmil.learners.core.scaling import ScaledBags
-from torchmil.learners.core.weighting import ClassWeight
-from torchmil.nn.gp import InstanceGP, median_distance
-from torchmil.nn.likelihood import BagELBO, SoftmaxBagLikelihood
-from torchmil.nn.outcome_likelihoods import HazardLikelihood, MeanBagLikelihood
-from torchmil.runtime import Draws, seeded, spans
+from torchmil.core.bags import Bags
+from torchmil.core.devices import Draws, seeded
+from torchmil.core.errors import check_count, check_positive
+from torchmil.core.memory import spans
+from torchmil.learners.common.arguments import BagsLike, ClassWeight
+from torchmil.learners.common.base import Learner
+from torchmil.learners.common.descent import Minibatches, descend
+from torchmil.learners.common.scaling import ScaledBags
+from torchmil.nn.gp import (
+    BagELBO,
+    HazardLikelihood,
+    InstanceGP,
+    MeanBagLikelihood,
+    SoftmaxBagLikelihood,
+    median_distance,
+)
 from torchmil.tasks import Terms
 
 _DRAWS = 32  # posterior functions that predictions average over

@@ -6,14 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmil.bags import Bags
-from torchmil.bags.segments import bag_mean
-from torchmil.errors import check_count
-from torchmil.kernels.tiles import squared_distance
-from torchmil.learners.core.base import Learner
-from torchmil.learners.core.boosting import quantile_edges
-from torchmil.learners.core.rounds import follow_rounds
-from torchmil.learners.core.scaling import ScaledBags
+from torchmil.core.bags import Bags, bag_mean
+from torchmil.core.errors import check_count
+from torchmil.kernels.distances import squared_distance
+from torchmil.learners.common.base import Learner
+from torchmil.learners.common.boosting import follow_rounds, quantile_edges
+from torchmil.learners.common.scaling import ScaledBags
 
 _LARGEST_STEP = 4.0
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmil.bags import Bags
-from torchmil.errors import InputError, check_choice, check_count, check_positive
-from torchmil.functional.prototypes import prototype_similarity
-from torchmil.learners.core.base import Learner
-from torchmil.learners.core.prototype_search import positive_rows
-from torchmil.learners.core.scaling import ScaledBags, refuse_if_too_slow
+from torchmil.core.bags import Bags
+from torchmil.core.errors import InputError, check_choice, check_count, check_positive
+from torchmil.functional import prototype_similarity
+from torchmil.learners.common.base import Learner
+from torchmil.learners.common.scaling import ScaledBags, refuse_if_too_slow
+from torchmil.learners.ebmil import positive_rows
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmil.bags import Bags
-from torchmil.decisions.calibration import Calibrator
-from torchmil.errors import check_count, check_positive
-from torchmil.functional.kmeans import kmeans
-from torchmil.learners.core import set_kernels
-from torchmil.learners.core.base import Learner
-from torchmil.learners.core.kernel_mixtures import SOME, Index, fit_mixture, inducing_bags
-from torchmil.learners.core.scaling import ScaledBags, refuse_if_too_slow
+from torchmil.core.bags import Bags
+from torchmil.core.errors import check_count, check_positive
+from torchmil.functional import kmeans
+from torchmil.learners.common import set_kernels
+from torchmil.learners.common.base import Learner
+from torchmil.learners.common.calibration import Calibrator
+from torchmil.learners.common.ridge import SOME, Index, fit_mixture, inducing_bags
+from torchmil.learners.common.scaling import ScaledBags, refuse_if_too_slow
 
 _LANDMARKS = 256
 

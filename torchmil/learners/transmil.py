@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from torchmil.bags import Bags
-from torchmil.errors import check_count
-from torchmil.learners.core.neural import NeuralLearner
-from torchmil.learners.core.scaling import ScaledBags
+from torchmil.core.bags import Bags
+from torchmil.core.errors import check_count
+from torchmil.learners.common.neural import NeuralLearner
+from torchmil.learners.common.scaling import ScaledBags
 from torchmil.nn.transmil import TransMILNetwork
 
 

@@ -9,16 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchmil.bags import Bags
-from torchmil.bags.segments import bag_max
-from torchmil.decisions.calibration import Calibrator
-from torchmil.errors import check_count
-from torchmil.functional.kmeans import kmeans
-from torchmil.kernels.tiles import squared_distance
-from torchmil.learners.core.base import Learner
-from torchmil.learners.core.scaling import ScaledBags
-from torchmil.runtime import upload
-from torchmil.runtime.folds import assign_folds
+from torchmil.core.bags import Bags, bag_max
+from torchmil.core.devices import upload
+from torchmil.core.errors import check_count
+from torchmil.core.folds import assign_folds
+from torchmil.functional import kmeans
+from torchmil.kernels.distances import squared_distance
+from torchmil.learners.common.base import Learner
+from torchmil.learners.common.calibration import Calibrator
+from torchmil.learners.common.scaling import ScaledBags
 
 _SAMPLED = 8192  # instances that say what is usual
 _CENTRES = 32

@@ -1,8 +1,8 @@
 from .attention import AttentionNetwork as AttentionNetwork
-from .clam import CLAMNetwork as CLAMNetwork
+from .attention import CLAMNetwork as CLAMNetwork
 from .gp import InstanceGP as InstanceGP
-from .likelihood import BagELBO as BagELBO
-from .likelihood import SoftmaxBagLikelihood as SoftmaxBagLikelihood
+from .gp import BagELBO as BagELBO
+from .gp import SoftmaxBagLikelihood as SoftmaxBagLikelihood
 from .plain import PlainSequential as PlainSequential
 from .pooling import BagPool as BagPool
 from .pooling import GatedAttentionPool as GatedAttentionPool

@@ -1,21 +1,27 @@
-"""A sparse variational GP over instances, with one latent function per term."""
+"""A sparse variational Gaussian process over instances, the likelihoods of a bag, and their ELBO."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import RBFKernel, ScaleKernel
+from gpytorch.likelihoods import Likelihood
 from gpytorch.means import ConstantMean
+from gpytorch.mlls import VariationalELBO
 from gpytorch.models import ApproximateGP
 from gpytorch.variational import MeanFieldVariationalDistribution, VariationalStrategy
 from linear_operator import LinearOperator
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor, nn
+from torch.distributions import Bernoulli, Poisson
 
-from torchmil.bags.segments import bag_mean
-from torchmil.errors import InputError, check_count, check_positive
-from torchmil.kernels.tiles import squared_distance
-from torchmil.runtime import Draws, at_least_float32, full_precision, upload
+from torchmil.core.bags import bag_logsumexp, bag_mean
+from torchmil.core.devices import Draws, at_least_float32, full_precision, upload
+from torchmil.core.errors import InputError, check_count, check_positive
+from torchmil.kernels.distances import squared_distance
+
+# A sparse variational GP over instances, with one latent function per term.
 
 _JITTER = 1e-3  # of the unit-variance kernel; it also bounds the growth of rounding errors
 
@@ -239,3 +245,164 @@ def median_distance(a: Tensor, b: Tensor) -> Tensor:
     middle = ((zeros + len(squared)) // 2).clamp_max(len(squared) - 1)
     median = squared.sort().values.gather(0, middle[None])[0].sqrt()
     return torch.where(median > 0, median, 1.0)
+
+
+# The likelihood of a bag's terms given its instances' latent values, and the ELBO over bags.
+
+
+class SoftmaxBagLikelihood(Likelihood):
+    """The likelihood P(term | bag) = sigmoid(logsumexp(alpha f) / alpha) of its instances' latent values f.
+
+    Call it on latent values ``(..., terms, instances)``, packed one bag after another as in `Bags`, with
+    the ``(B,)`` bag sizes as ``sizes``. It returns a ``Bernoulli`` of shape ``(..., B, terms)``. Called on
+    the posterior of an `InstanceGP`, it averages over draws from that and gives ``(B, terms)``.
+
+    Args:
+        alpha: the sharpness of the pooling. The larger it is, the closer the pooling is to a maximum.
+        size_correction: whether to subtract ln(n) / alpha from the logit of a bag of n instances, so that
+            a bag does not score higher merely for being large.
+        samples: the number of Monte Carlo draws per expectation. They use torch's global CPU generator.
+
+    Three instances with f = 0 give sigmoid(ln 3), or one half with the correction:
+
+    >>> f, sizes = torch.zeros(1, 3), torch.tensor([3])
+    >>> SoftmaxBagLikelihood()(f, sizes=sizes).probs
+    tensor([[0.7500]])
+    >>> SoftmaxBagLikelihood(size_correction=True)(f, sizes=sizes).probs
+    tensor([[0.5000]])
+    """
+
+    def __init__(self, alpha: float = 1.0, *, size_correction: bool = False, samples: int = 4) -> None:
+        super().__init__()
+        check_positive("alpha", alpha)
+        check_count("samples", samples)
+        self.alpha, self.size_correction, self.samples = alpha, size_correction, samples
+
+    def logits(self, function_samples: Tensor, sizes: Tensor) -> Tensor:
+        """Pool latent values ``(..., terms, instances)`` into logits ``(..., bags, terms)``."""
+        values = self.alpha * function_samples.movedim(-1, 0)
+        return (bag_logsumexp(values, sizes, mean=self.size_correction) / self.alpha).movedim(0, -2)
+
+    def forward(self, function_samples: Tensor, sizes: Tensor, **kwargs: Any) -> Bernoulli:
+        return Bernoulli(logits=self.logits(function_samples, sizes), validate_args=False)
+
+    @full_precision
+    def _sample_logits(self, function_dist: MultivariateNormal, sizes: Tensor) -> Tensor:
+        # gpytorch's own sampler drops the covariance between instances while training.
+        return self.logits(function_dist.rsample(torch.Size([self.samples])), sizes)
+
+    def _log_probs(self, observations: Tensor, function_dist: MultivariateNormal, sizes: Tensor) -> Tensor:
+        logits = self._sample_logits(function_dist, sizes)
+        if observations.shape != logits.shape[1:]:
+            raise InputError(
+                f"targets must be (bags, terms) = {tuple(logits.shape[1:])}, got {tuple(observations.shape)}"
+            )
+        y = observations.to(logits.dtype)
+        return F.logsigmoid(logits * (2 * y.nan_to_num() - 1)) * ~y.isnan()
+
+    def expected_log_prob(
+        self, observations: Tensor, function_dist: MultivariateNormal, sizes: Tensor
+    ) -> Tensor:
+        """E[log P(y | f)] for ``(bags, terms)`` labels of 0 and 1. NaN is unknown, and gives zero."""
+        return self._log_probs(observations, function_dist, sizes).mean(0)
+
+    def log_marginal(self, observations: Tensor, function_dist: MultivariateNormal, sizes: Tensor) -> Tensor:
+        """log E[P(y | f)], shaped as in `expected_log_prob`."""
+        log_probs = self._log_probs(observations, function_dist, sizes)
+        return log_probs.logsumexp(0) - log_probs.new_tensor(len(log_probs)).log()
+
+    def marginal(self, function_dist: MultivariateNormal, sizes: Tensor) -> Bernoulli:
+        """P(term | bag), ``(bags, terms)``, averaged over the posterior."""
+        return Bernoulli(self._sample_logits(function_dist, sizes).sigmoid().mean(0), validate_args=False)
+
+
+class BagELBO(VariationalELBO):
+    """The evidence lower bound (ELBO) per training bag, summed over the terms. Minimise its negative.
+
+    Call it as ``elbo(gp(bags.instances), y, sizes=bags.sizes)``, where ``y`` is ``(B, terms)`` with 1, 0,
+    or NaN for unknown. ``weights`` in that shape say how much each label counts. It returns a scalar.
+    gpytorch's own ELBO divides by the number of instances, but this likelihood has one factor per bag.
+
+    Do not register it as a submodule: it holds the model, whose state would then be saved twice.
+
+    Args:
+        likelihood: a `SoftmaxBagLikelihood`.
+        model: an `InstanceGP`.
+        num_bags: the number of bags in the whole training set, not in one batch.
+        beta: the weight of the Kullback-Leibler divergence from the prior.
+
+    If f is nearly 0 everywhere, a bag of three is positive with probability 0.75, and ln 0.75 is -0.29:
+
+    >>> from torchmil.nn import InstanceGP
+    >>> gp = InstanceGP(torch.eye(4), terms=1, outputscale=1e-8)
+    >>> elbo = BagELBO(SoftmaxBagLikelihood(), gp, num_bags=1)
+    >>> round(elbo(gp(torch.zeros(3, 4)), torch.ones(1, 1), sizes=torch.tensor([3])).item(), 2)
+    -0.29
+    """
+
+    def __init__(self, likelihood: Likelihood, model: Any, num_bags: int, beta: float = 1.0) -> None:
+        super().__init__(likelihood, model, num_data=num_bags, beta=beta)
+
+    @full_precision
+    def forward(
+        self,
+        approximate_dist_f: MultivariateNormal,
+        target: Tensor,
+        sizes: Tensor,
+        weights: Tensor | float = 1.0,
+    ) -> Tensor:
+        fit = (self.likelihood.expected_log_prob(target, approximate_dist_f, sizes) * weights).sum() / len(
+            sizes
+        )
+        return fit - self.model.variational_strategy.kl_divergence().sum() * self.beta / self.num_data
+
+
+# The likelihood of a bag's number, grade or survival, given its instances' latent values.
+
+_HIGHEST_LOG_RATE = 15.0
+
+
+class HazardLikelihood(Likelihood):
+    """The latent value is a log hazard, so that events follow a Poisson process.
+
+    An observation is the baseline's cumulative hazard up to the bag's time, negated if it was censored.
+    """
+
+    def forward(self, function_samples: Tensor, **kwargs: Any) -> Poisson:
+        return Poisson(function_samples.exp(), validate_args=False)
+
+    def expected_log_prob(self, observations: Tensor, function_dist: MultivariateNormal) -> Tensor:
+        """In closed form, up to a constant."""
+        log_rate = function_dist.mean + function_dist.lazy_covariance_matrix.diagonal() / 2
+        expected = observations.abs() * log_rate.clamp_max(_HIGHEST_LOG_RATE).exp()
+        return (observations > 0) * function_dist.mean - expected
+
+
+class MeanBagLikelihood(Likelihood):
+    """Any gpytorch likelihood of one value, applied to the mean of each bag's latent values.
+
+    Unlike a soft maximum, a mean lets an instance lower the answer as well as raise it. It is Gaussian too,
+    so its expectations need no samples.
+    """
+
+    def __init__(self, of_mean: Likelihood) -> None:
+        super().__init__()
+        self.of_mean = of_mean
+
+    def logits(self, function_samples: Tensor, sizes: Tensor) -> Tensor:
+        """Pool latent values ``(..., 1, instances)`` into ``(..., bags, 1)``."""
+        return bag_mean(function_samples.movedim(-1, 0), sizes).movedim(0, -2)
+
+    def forward(self, function_samples: Tensor, sizes: Tensor, **kwargs: Any) -> Any:
+        return self.of_mean.forward(self.logits(function_samples, sizes)[..., 0])
+
+    def expected_log_prob(
+        self, observations: Tensor, function_dist: MultivariateNormal, sizes: Tensor
+    ) -> Tensor:
+        """For ``(bags, 1)`` targets and the posterior of an `InstanceGP`. NaN is unknown, and gives zero."""
+        variance = function_dist.lazy_covariance_matrix.variance_of_means(sizes)[0]
+        means = MultivariateNormal(self.logits(function_dist.mean, sizes)[:, 0], DiagLinearOperator(variance))
+        return (
+            self.of_mean.expected_log_prob(observations[:, 0].nan_to_num(), means)[:, None]
+            * ~observations.isnan()
+        )

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torch import nn
 
-from torchmil.errors import InputError, listing
+from torchmil.core.errors import InputError, listing
 
 _LAYERS = {
     layer.__name__: layer

@@ -5,12 +5,49 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from torchmil.bags import Bags
-from torchmil.bags.segments import bag_log_softmax, bag_logsumexp, bag_max, bag_mean, bag_sum
-from torchmil.errors import check_choice, check_positive
-from torchmil.functional.prototypes import prototype_similarity
-from torchmil.nn.checks import check_bags
-from torchmil.runtime import at_least_float32
+from torchmil.core.bags import Bags, bag_log_softmax, bag_logsumexp, bag_max, bag_mean, bag_sum
+from torchmil.core.devices import at_least_float32
+from torchmil.core.errors import InputError, check_choice, check_positive
+from torchmil.functional import prototype_similarity
+
+# What the layers ask of their input.
+
+
+def check_bags(layer: nn.Module, bags: object, width: int | None = None) -> None:
+    """Require `Bags` of that width, and say how to make them from what was given."""
+    name = type(layer).__name__
+    if isinstance(bags, Bags):
+        if width is not None and bags.width != width:
+            raise InputError(f"{name} was built for {width} features, but the bags have {bags.width}")
+        return
+    if not isinstance(bags, Tensor):
+        given, cure = f"a {type(bags).__name__}", "pack one (instances, D) matrix per bag with Bags(matrices)"
+    else:
+        given = f"a tensor of shape {tuple(bags.shape)}"
+        cure = (
+            "pass Bags(x) for bags of one size, or Bags.from_padded(x, mask) for padded ones"
+            if bags.ndim == 3
+            else "pass Bags([x]) for one bag, or Bags.from_packed(x, sizes) for several"
+        )
+    raise InputError(f"{name} takes torchmil.Bags, but got {given}: {cure}")
+
+
+def check_dropout(dropout: float) -> None:
+    if not 0 <= dropout < 1:
+        raise InputError(f"dropout must be at least 0 and below 1, got {dropout}")
+
+
+# Dropout that leaves torch's global generator alone.
+
+
+def drop(x: Tensor, share: float, generator: torch.Generator | None) -> Tensor:
+    """Zero that share of the values, and scale up the rest."""
+    if not share:
+        return x
+    return x * torch.empty_like(x).uniform_(generator=generator).ge_(share).div_(1 - share)
+
+
+# Layers that turn each bag into one vector.
 
 _POOLS = {"mean": bag_mean, "max": bag_max, "sum": bag_sum, "logsumexp": bag_logsumexp}
 

@@ -1,5 +1,9 @@
 """A page of results that needs no server and no network."""
 
+import io
+import os
+import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from importlib.resources import files
@@ -8,17 +12,23 @@ from typing import Any
 
 import numpy as np
 
-from torchmil.annotation import Annotation
-from torchmil.annotator import Annotator
-from torchmil.colors import HEAT, SIGNED, term_color
-from torchmil.features.region_features import PRESETS
-from torchmil.io.atomic import PathLike, atomic_path
+from torchmil.annotator.annotation import Annotation
+from torchmil.annotator.estimator import Annotator
+from torchmil.annotator.model import Model
+from torchmil.core.progress import progress_bar
+from torchmil.core.style import HEADINGS, HEAT, SIGNED, term_color
+from torchmil.evaluation.summary import summarize, summarize_answers
+from torchmil.extraction.features.region_features import PRESETS
+from torchmil.io.files import PathLike, atomic_path
 from torchmil.io.images.pixels import encode
-from torchmil.measures.names import HEADINGS
-from torchmil.report.curves import training_curves
-from torchmil.report.page.destinations import (
+from torchmil.report.entries import Entry, entry_of, mapped_terms, truth_row, view_of
+from torchmil.report.pictures import (
+    SIDE,
     Folder,
+    Kept,
     OneFile,
+    Spool,
+    ZoomLevels,
     check_destination,
     data_address,
     is_folder,
@@ -26,14 +36,94 @@ from torchmil.report.page.destinations import (
     page_of,
     size_text,
 )
-from torchmil.report.page.entries import Entry, entry_of, mapped_terms, truth_row
-from torchmil.report.page.names import short_names, without_folders
-from torchmil.report.page.pictures import Kept, Spool
-from torchmil.report.page.pyramid import SIDE, ZoomLevels
-from torchmil.report.page.results import Scores, results
-from torchmil.report.page.views import view_of
-from torchmil.runtime.progress import progress_bar
+from torchmil.report.plots import TermPlots, kaplan_meier, predicted_against_true, training_curves
+from torchmil.tasks.measures import Answers, is_called
 from torchmil.version import __version__
+
+# A report is sent to others, so it names files without the folders of its author's machine.
+
+_ROOT = re.compile(r"""(?<![^\s'"(\[=])(?:[A-Za-z]:[\\/]|~?/|\\\\|\.\.[\\/])""")
+_SEPARATOR = re.compile(r"[\\/]+")
+_FOLDERS = re.compile(r"""[^\s'"]*[\\/](?=[^\s'"])""")
+
+
+def without_folders(text: str) -> str:
+    """The text with each full path cut down to its last name.
+
+    >>> without_folders("/home/jane/labels.csv: has no row for 'train/a.png'")
+    "labels.csv: has no row for 'train/a.png'"
+    """
+    start = 0
+    while root := _ROOT.search(text, start):
+        start = root.start()
+        end = _end_of_folders(text, root)
+        text = text[:start] + text[end:]
+        start += 1
+    return text
+
+
+def _end_of_folders(text: str, root: re.Match[str]) -> int:
+    """A folder's name may hold spaces, so those that exist are known by that, and others by their looks."""
+    start = root.start()
+    ends = [each.end() for each in _SEPARATOR.finditer(text, root.end())]
+    real = [end for end in ends if text[end : end + 1].strip() and os.path.isdir(text[start:end])]
+    apparent = _FOLDERS.match(text, max(real, default=start))
+    return apparent.end() if apparent else max(real, default=start)
+
+
+def short_names(names: list[str]) -> list[str]:
+    """Inputs' names, in which a full path keeps only the folders that tell it from another."""
+    short = list(map(without_folders, names))
+    shared = {name for name, count in Counter(short).items() if count > 1}
+    clashing = [i for i, name in enumerate(names) if short[i] in shared and os.path.isabs(name)]
+    if len(clashing) > 1:
+        common = os.path.commonpath([os.path.dirname(names[i]) for i in clashing])
+        for i in clashing:
+            short[i] = Path(names[i]).relative_to(common).as_posix()
+    return short
+
+
+# The scores and plots of the inputs whose truth is known.
+
+Scores = dict[str, Any]
+
+
+def results(
+    model: Model, truth: np.ndarray, confidence: np.ndarray, predicted: np.ndarray, scores: Scores | None
+) -> Scores:
+    """The ``scores``, which are worked out if there are none yet, and the addresses of their plots."""
+    if model.kind.is_outcome:
+        return _of_outcome(model, truth, confidence, scores)
+    scores = scores or summarize(
+        truth, confidence, model.terms_, predicted, task=model.task_, top_k=model.top_k
+    )
+    plots = TermPlots()
+    pictures = {}
+    for t, (term, row) in enumerate(scores["per_term"].items()):
+        known = ~np.isnan(truth[:, t] + confidence[:, t])
+        if row["roc_auc"] is not None:
+            drawn = plots.draw(truth[known, t], confidence[known, t], predicted[known, t])
+            pictures[term] = data_address(drawn, "png")
+    return scores | {"plots": pictures}
+
+
+def _of_outcome(model: Model, truth: np.ndarray, values: np.ndarray, scores: Scores | None) -> Scores:
+    task = model.kind
+    scores = scores or summarize_answers(task, Answers(truth, values, model.verdicts(values)), model.terms_)
+    if "confusion_matrix" in scores:
+        return scores
+    called = is_called(values)
+    figure = (
+        kaplan_meier(scores)
+        if "risk_groups" in scores
+        else predicted_against_true(truth[called], values[called])
+    )
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=110)
+    return scores | {"outcome_plot": data_address(picture.getvalue(), "png")}
+
+
+# A page of results that needs no server and no network.
 
 _LEAFLET = {"js": "leaflet.js", "css": "leaflet.css", "licence": "LICENSE"}
 

@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from torchmil.errors import InputError, check_choice
+from torchmil.core.errors import InputError, check_choice
 from torchmil.io.labels import Labels
 from torchmil.tasks.base import Task
-from torchmil.tasks.classes import Binary, Classes, OneVersusRest
 from torchmil.tasks.ordinal import Ordinal
 from torchmil.tasks.outcome import Outcome, Scale
 from torchmil.tasks.regression import Regression
 from torchmil.tasks.survival import Survival
-from torchmil.tasks.terms import Terms
+from torchmil.tasks.terms import Binary, Classes, OneVersusRest, Terms
 
 __all__ = [
     "OFFERED",

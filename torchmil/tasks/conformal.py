@@ -7,8 +7,8 @@ from numbers import Real
 import numpy as np
 from torch import Tensor
 
-from torchmil.errors import InputError, listing
-from torchmil.runtime import upload
+from torchmil.core.devices import upload
+from torchmil.core.errors import InputError, listing
 
 
 def conformal_record(held_out: Tensor, y: Tensor, groups: np.ndarray | None = None) -> Tensor:

@@ -8,9 +8,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from torchmil.errors import InputError
-from torchmil.runtime import upload
-from torchmil.runtime.arrays import Array, to_numpy
+from torchmil.core.devices import Array, to_numpy, upload
+from torchmil.core.errors import InputError
 from torchmil.tasks.base import Task
 from torchmil.tasks.conformal import conformal_cut
 from torchmil.tasks.outcome import COVERAGE, Outcome, Scale

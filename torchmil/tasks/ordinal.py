@@ -8,12 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchmil.errors import InputError, listing
+from torchmil.core.devices import to_numpy
+from torchmil.core.errors import InputError, listing
 from torchmil.io.labels import Labels, term_key
-from torchmil.io.labels.grades import evident_order
-from torchmil.measures.numbers import interval_measures, spearman, weighted_kappa, weighted_mean
-from torchmil.measures.weighted import Answers, Measures
-from torchmil.runtime.arrays import to_numpy
+from torchmil.io.labels.cells import evident_order
+from torchmil.tasks.measures import (
+    Answers,
+    Measures,
+    interval_measures,
+    spearman,
+    weighted_kappa,
+    weighted_mean,
+)
 from torchmil.tasks.outcome import Outcome, Scale
 
 

@@ -9,14 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmil.errors import InputError
+from torchmil.core.devices import TensorState, to_numpy
+from torchmil.core.errors import InputError
 from torchmil.io.labels import Labels
-from torchmil.measures.bootstrap import Bootstrap
-from torchmil.measures.numbers import spearman
-from torchmil.measures.scores import as_scores
-from torchmil.measures.weighted import Answers, Measures
-from torchmil.runtime.arrays import TensorState, to_numpy
 from torchmil.tasks.base import Task
+from torchmil.tasks.bootstrap import Bootstrap
+from torchmil.tasks.measures import Answers, Measures, as_scores, spearman
 
 COVERAGE = 0.9  # of an interval, unless another is asked for
 

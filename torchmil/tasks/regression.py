@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmil.measures.numbers import error_sizes, interval_measures, spearman
-from torchmil.measures.weighted import Answers, Measures
+from torchmil.tasks.measures import Answers, Measures, error_sizes, interval_measures, spearman
 from torchmil.tasks.outcome import Outcome, Scale
 
 

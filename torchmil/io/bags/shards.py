@@ -10,15 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchmil.bags import Bags
-from torchmil.bags.geometry import SlideGeometry
-from torchmil.bags.layouts import Layout, RegionMap, Tiles, tiles_of
-from torchmil.errors import InputError, one_line
-from torchmil.io.atomic import write_bytes
-from torchmil.io.migrations import migrate
-from torchmil.io.model_files import FORMAT_VERSION, check_version, read_file, to_json, write_file
+from torchmil.core.bags import Bags
+from torchmil.core.errors import MAX_HEADER_BYTES, InputError, one_line
+from torchmil.core.layouts import Layout, RegionMap, SlideGeometry, Tiles, tiles_of
+from torchmil.io.files import write_bytes
+from torchmil.io.migrations import FORMAT_VERSION, migrate
+from torchmil.io.model_files import check_version, read_file, to_json, write_file
 from torchmil.io.tables import read_bytes
-from torchmil.limits import MAX_HEADER_BYTES
 
 EXTRACTOR_FILE = "extractor.safetensors"
 MANIFEST_FILE = "manifest.json"

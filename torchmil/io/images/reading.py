@@ -2,8 +2,10 @@
 
 import io
 import os
+import struct
 import sys
 import warnings
+import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,14 +23,52 @@ from PIL import (
 )
 from torch import Tensor
 
-from torchmil.errors import InputError, check_count, import_extra, one_line
-from torchmil.io.atomic import PathLike
+from torchmil.core.errors import InputError, check_count, check_pixel_count, import_extra, one_line
+from torchmil.io.files import PathLike
 from torchmil.io.folders import SLIDE_SUFFIXES
-from torchmil.io.images.pixels import from_array, to_8_bits, upright
-from torchmil.io.images.png import without_large_metadata
-from torchmil.io.images.scale import Decoding, PixelScale, depth_of, stretched
+from torchmil.io.images.pixels import (
+    Decoding,
+    PixelScale,
+    depth_of,
+    from_array,
+    stretched,
+    to_8_bits,
+    upright,
+)
 from torchmil.io.images.tiff import look_at_tiff, read_tiff
-from torchmil.limits import check_pixel_count
+
+# PNG files that Pillow refuses for the size of their metadata.
+
+_METADATA = (b"iCCP", b"zTXt", b"iTXt", b"tEXt")
+_BUDGET = 2**20 - 1024  # for all of it, unpacked
+
+
+def without_large_metadata(content: bytes) -> bytes:
+    """The same picture, without its colour profile and large texts. Small ones may hold its orientation."""
+    kept, at, left = [content[:8]], 8, _BUDGET
+    while at + 8 <= len(content):
+        length, kind = struct.unpack_from(">I4s", content, at)
+        chunk = content[at : at + length + 12]
+        at += length + 12
+        if kind in _METADATA:
+            if kind == b"iCCP" or (size := _unpacked_size(kind, chunk[8:-4])) > left:
+                continue
+            left -= size
+        kept.append(chunk)
+    return b"".join(kept)
+
+
+def _unpacked_size(kind: bytes, data: bytes) -> int:
+    rest = data.partition(b"\0")[2]  # after the keyword
+    if kind == b"tEXt" or (kind == b"iTXt" and rest[:1] == b"\0"):
+        return len(data)
+    packed = rest[1:] if kind == b"zTXt" else rest[2:].split(b"\0", 2)[-1]
+    with suppress(zlib.error):
+        return len(zlib.decompressobj().decompress(packed, _BUDGET + 1))
+    return _BUDGET + 1
+
+
+# Any image that a user may hand us, as the upright RGB picture that a viewer shows.
 
 # Opened by class, since Image.open applies Pillow's own, lower, global limit on pixels.
 _DECODERS: dict[bytes, Any] = {

@@ -1,26 +1,189 @@
-"""TIFF files and slide pyramids."""
+"""TIFF files: their scenes, their channels and their pyramids."""
 
 import logging
+import math
 import re
+import struct
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
 from PIL import Image
 
-from torchmil.errors import InputError, import_extra
-from torchmil.io.images.channels import (
-    channel_count,
-    channel_pages,
-    check_complete,
-    compose,
-    significant_bits,
-)
-from torchmil.io.images.pixels import from_array, to_8_bits, upright
-from torchmil.io.images.scale import Decoding
-from torchmil.limits import MAX_PIXELS, check_pixel_count
+from torchmil.core.errors import MAX_PIXELS, InputError, check_pixel_count, import_extra
+from torchmil.io.images.pixels import Decoding, from_array, to_8_bits, upright
+
+# Choose among the images and the focal planes that one TIFF file can hold.
+
+_COMPANION = re.compile(r"\b(label|macro|thumbnail|overview|preview)\b", re.IGNORECASE)
+_OVERVIEW = 3  # an image that is this many times coarser than the scan only shows where the scan lies
+
+
+class Scene(NamedTuple):
+    """One of tifffile's series, and the microns per pixel across and down that the file states for it."""
+
+    series: Any
+    resolution: tuple[float, float] | None
+
+    @property
+    def mpp(self) -> float:
+        return self.resolution[0] if self.resolution else math.inf
+
+    def __str__(self) -> str:
+        page = self.series.keyframe
+        return f"{page.imagewidth}x{page.imagelength} {self.series.name}".strip()
+
+
+def choose_scene(scenes: Sequence[Scene], number: int | None) -> Scene:
+    """The scene with that number, or else the only one that is a scan of its own."""
+    listed = ", ".join(f"{i} is {scene}" for i, scene in enumerate(scenes[:12]))
+    if number is not None:
+        if number >= len(scenes):
+            raise InputError(f"has no image {number} for `scene`; {listed}")
+        return scenes[number]
+    scans = [each for each in scenes if not _COMPANION.search(each.series.name.replace("_", " "))] or scenes
+    main = max(scans, key=lambda each: each.series.keyframe.size)
+    if main.series.kind == "ome":
+        main = min(main, *scans, key=lambda each: each.mpp)
+    if not all(each is main or _accompanies(each, main) for each in scans):
+        raise InputError(f"holds several images ({listed}); choose one with `scene`, or export each alone")
+    return main
+
+
+def _accompanies(other: Scene, main: Scene) -> bool:
+    """Whether an image without a telling name is only a coarser level of the scan, or its overview."""
+    page = other.series.keyframe
+    same_shape = is_level_of(page, main.series.keyframe)
+    if other.series.kind != "ome":  # only OME states a trustworthy resolution for each image
+        return same_shape or not page.is_tiled
+    coarser = other.mpp / main.mpp
+    return coarser >= _OVERVIEW or (same_shape and coarser > 1.4)
+
+
+def is_level_of(page: Any, finer: Any) -> bool:
+    """Whether a page has the shape of another at a smaller size."""
+    ratio = finer.imagewidth / page.imagewidth
+    return bool(ratio > 1.4 and abs(finer.imagelength / ratio - page.imagelength) <= 2)
+
+
+def plane_count(series: Any) -> int:
+    """How many pictures a series stacks, such as focal planes or times."""
+    return math.prod(length for axis, length in zip(series.axes, series.shape) if axis not in "YXSC")
+
+
+def plane_pages(series: Any, plane: int | None) -> list[Any]:
+    """The pages that hold the channels of one plane, at one level."""
+    count = plane_count(series)
+    if plane is None and count > 1:
+        raise InputError(
+            f"holds {count} focal planes or times; choose one with `plane`, from 0 to {count - 1}"
+        )
+    if (plane or 0) >= count:
+        raise InputError(f"has no plane {plane} for `plane`, but only {count}, counted from 0")
+    pages = [page.aspage() for page in series.pages]
+    if count == 1:
+        return pages
+    axes = series.axes[: -len(series.keyframe.axes)]  # those that run across pages
+    numbers = np.arange(len(pages)).reshape(series.shape[: len(axes)])
+    if "C" in axes:
+        numbers = np.moveaxis(numbers, axes.index("C"), -1)
+    return [pages[i] for i in numbers.reshape(count, -1)[plane or 0]]
+
+
+# TIFF files with one page per channel, as OME, ImageJ and QPTIFF have them.
+
+_PRIMARIES = {"r": 0, "red": 0, "g": 1, "green": 1, "b": 2, "blue": 2}
+_PACKED = {0xFF0000: 0, 0x00FF00: 1, 0x0000FF: 2}
+
+
+def channel_count(level: Any) -> int:
+    """How many grey pages make up one picture of a tifffile series. It is 1 for ordinary files."""
+    count = dict(zip(level.axes, level.shape)).get("C", 1) if level.keyframe.samplesperpixel == 1 else 1
+    if count > 4:
+        raise InputError(
+            f"the image has {count} channels, and 1 to 4 can be shown; save up to three of them as a picture"
+        )
+    return count
+
+
+def check_complete(tiff: Any) -> None:
+    """Cut short, such a file passes for one grey picture: it has lost its other pages, or its description."""
+    first, layout, handle = tiff.pages.first, tiff.tiff, tiff.filehandle
+    if first.samplesperpixel > 1 or "C" in tiff.series[0].axes:
+        return
+    handle.seek(first.offset)
+    (tags,) = struct.unpack(layout.tagnoformat, handle.read(layout.tagnosize))
+    handle.seek(tags * layout.tagsize, 1)
+    (following,) = struct.unpack(layout.offsetformat, handle.read(layout.offsetsize).ljust(layout.offsetsize))
+    declared = (tiff.imagej_metadata or {}).get("channels", 1) if tiff.is_imagej else 1
+    if declared > 1 or (following >= handle.size and len(first.tags) < tags):
+        raise InputError("truncated image: it lacks some of its pages")
+
+
+def channel_pages(level: Any) -> list[Any]:
+    """Each channel's page at the first depth and time. One that this file lacks is None."""
+    outer = level.shape[level.axes.index("C") + 1 :]
+    step = math.prod(outer) // level.keyframe.size
+    pages = [level[i] if i < len(level) else None for i in range(0, channel_count(level) * step, step)]
+    return [page if page is not None and page.parent is level.parent else None for page in pages]
+
+
+def compose(tiff: Any, planes: np.ndarray, notes: list[str]) -> np.ndarray:
+    """``(H, W, 2 to 4)`` uint8 channels as RGB or RGBA."""
+    count = planes.shape[2]
+    order = _declared_order(tiff)[: min(count, 3)]
+    if None in order or len(set(order)) != min(count, 3):
+        order = [0, 1, 2][:count]
+    rgb = np.zeros((*planes.shape[:2], 3), np.uint8)
+    rgb[..., order] = planes[..., :3]
+    shown = ", ".join(("red", "green", "blue")[place] for place in order)
+    if count == 4:
+        names = [channel.get("Name", "").lower() for channel in _ome(tiff, "Channel")]
+        if names[3:4] in (["a"], ["alpha"]) or planes[..., 3].min() == 255:
+            return np.dstack([rgb, planes[..., 3]])
+        rgb, shown = rgb + np.minimum(planes[..., 3:], 255 - rgb), f"{shown}, grey"
+    if count != 3:
+        notes.append(f"its {count} channels are shown as {shown}; for other colours, save it as RGB")
+    return rgb
+
+
+def significant_bits(tiff: Any) -> int | None:
+    """How many bits of each sample the file says that it uses."""
+    for pixels in _ome(tiff, "Pixels"):
+        if (bits := pixels.get("SignificantBits", "")).isdecimal():
+            return int(bits)
+    highest = int(np.max(tiff.pages.first.tags.valueof("MaxSampleValue", 0)))
+    # Some programs write the brightest pixel there, which is no depth.
+    return highest.bit_length() if highest and not highest & (highest + 1) else None
+
+
+def _declared_order(tiff: Any) -> list[Any]:
+    """For each channel, 0, 1 or 2 if the file names or colours it red, green or blue, and otherwise None."""
+    if tiff.is_imagej:
+        tables = np.asarray((tiff.imagej_metadata or {}).get("LUTs", ()))
+        brightest = tables[:, :, -1].tolist() if tables.ndim == 3 else []
+        return [_PACKED.get(red << 16 | green << 8 | blue) for red, green, blue in brightest]
+    order = []
+    for channel in _ome(tiff, "Channel"):
+        colour = channel.get("Color", "")  # RGBA as one signed number
+        packed = int(colour) >> 8 & 0xFFFFFF if colour.removeprefix("-").isdecimal() else 0
+        order.append(_PRIMARIES.get(channel.get("Name", "").lower(), _PACKED.get(packed)))
+    return order
+
+
+def _ome(tiff: Any, tag: str) -> list[ElementTree.Element]:
+    """The first image's elements of one kind."""
+    try:
+        image = ElementTree.fromstring(tiff.ome_metadata).find("{*}Image") if tiff.is_ome else None
+    except ElementTree.ParseError:
+        return []
+    return [] if image is None else image.findall(f".//{{*}}{tag}")
+
+
+# TIFF files and slide pyramids.
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
 _JPEG = (6, 7, 33003, 33005, 34712)  # these codecs hand back RGB

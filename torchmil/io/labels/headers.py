@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from torchmil.errors import InputError, listing
+from torchmil.core.errors import InputError, listing
 from torchmil.io.folders import NAME_SUFFIXES
-from torchmil.io.labels.marks import check_size, only_marks
+from torchmil.io.labels.cells import check_size, only_marks
 from torchmil.io.tables import Row, header_key, is_image_header
 
 # In order of preference, for a table that has several.

@@ -7,13 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchmil.errors import InputError, listing
-from torchmil.io.labels.grades import evident_order
+from torchmil.core.errors import InputError, listing
+from torchmil.io.labels.cells import NO, YES, evident_order, mark, missing_cells, read_numbers, term_key
 from torchmil.io.labels.headers import INDEX_HEADER, Table
 from torchmil.io.labels.labels import Labels
-from torchmil.io.labels.marks import NO, YES, mark, term_key
-from torchmil.io.labels.numbers import read_numbers
-from torchmil.io.missing import missing_cells
 
 OUTCOMES = ("regression", "ordinal", "survival")
 _EVENT_STATES = r"dead|deceased|died|event|progress(ed|ion)|recurred(/progressed)?|relapsed?"

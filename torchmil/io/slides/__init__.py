@@ -1,1 +1,1 @@
-"""Whole slides: one interface over OpenSlide, tifffile and flat images."""
+"""Whole slides: their files, their tissue, their tiles and their stains."""

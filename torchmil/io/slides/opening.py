@@ -4,17 +4,28 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from torchmil.errors import InputError, check_count, import_extra, one_line
-from torchmil.io.atomic import PathLike
-from torchmil.io.companions import DICOM_SUFFIXES, parts_of
+from torchmil.core.errors import (
+    MAX_PIXELS,
+    InputError,
+    check_count,
+    check_pixel_count,
+    import_extra,
+    one_line,
+)
+from torchmil.io.files import PathLike
+from torchmil.io.folders import DICOM_SUFFIXES, parts_of
 from torchmil.io.images.reading import colour_profile
-from torchmil.io.slides.pyramids import FlatPyramid, OpenSlidePyramid
-from torchmil.io.slides.tiff import TiffPyramid, is_plain, scenes_of
-from torchmil.limits import MAX_PIXELS, check_pixel_count
-from torchmil.slides.pyramid import Pyramid
-from torchmil.slides.scenes import choose_scene, plane_count
-from torchmil.slides.slide import Slide
-from torchmil.slides.tiling import check_mpp
+from torchmil.io.images.tiff import choose_scene, plane_count
+from torchmil.io.slides.pyramids import (
+    FlatPyramid,
+    OpenSlidePyramid,
+    Pyramid,
+    TiffPyramid,
+    is_plain,
+    scenes_of,
+)
+from torchmil.io.slides.slide import Slide
+from torchmil.io.slides.tiling import check_mpp
 
 _TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _FLAT_MARKS = (b"\xff\xd8\xff", b"\x89PNG", b"BM", b"RIFF", b"GIF8")

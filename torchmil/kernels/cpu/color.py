@@ -8,8 +8,7 @@ from numpy import float32 as f32
 from torch import Tensor
 
 from torchmil.kernels.color import KNEE, TO_UYD, WHITE_U, WHITE_V, ColorGrid, linear_table
-from torchmil.kernels.cpu.compiling import exact
-from torchmil.kernels.cpu.threads import in_parallel
+from torchmil.kernels.cpu.compiling import exact, in_parallel
 
 _MATRIX = np.array(TO_UYD, dtype=f32)
 

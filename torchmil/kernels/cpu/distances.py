@@ -11,12 +11,10 @@ from numpy import float32 as f32
 from numpy import uint64 as u64  # an unsigned index needs no test for wrapping, so its loop vectorises
 from torch import Tensor
 
-from torchmil.bags import Bags
-from torchmil.kernels.cpu.compiling import reordered
-from torchmil.kernels.cpu.registers import DISTANCE_LANES as LANES
-from torchmil.kernels.cpu.registers import DISTANCE_ROWS as ROWS
-from torchmil.kernels.cpu.registers import add_squared_distances, decay
-from torchmil.kernels.cpu.threads import in_parallel
+from torchmil.core.bags import Bags
+from torchmil.kernels.cpu.compiling import DISTANCE_LANES as LANES
+from torchmil.kernels.cpu.compiling import DISTANCE_ROWS as ROWS
+from torchmil.kernels.cpu.compiling import add_squared_distances, decay, in_parallel, reordered
 from torchmil.kernels.distances import FADED, WIDEST_FOR_POINTS
 
 _STRIP_FLOATS = 2**16  # a strip stays in the second-level cache

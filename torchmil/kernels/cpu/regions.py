@@ -8,8 +8,7 @@ from numpy import float32 as f32
 from numpy import uint64 as u64  # an unsigned index needs no test for wrapping, so its loop vectorises
 from torch import Tensor
 
-from torchmil.kernels.cpu.compiling import clear, exact, reordered
-from torchmil.kernels.cpu.threads import Scratch, in_parallel
+from torchmil.kernels.cpu.compiling import Scratch, clear, exact, in_parallel, reordered
 from torchmil.kernels.regions import BANDS, Partition
 
 

@@ -7,11 +7,9 @@ from numpy import float32 as f32
 from numpy import uint64 as u64  # an unsigned index needs no test for wrapping, so its loop vectorises
 from torch import Tensor
 
-from torchmil.kernels.cpu.compiling import clear, reordered
-from torchmil.kernels.cpu.registers import PRODUCT_LANES as LANES
-from torchmil.kernels.cpu.registers import PRODUCT_ROWS as ROWS
-from torchmil.kernels.cpu.registers import decay, subtract_product
-from torchmil.kernels.cpu.threads import in_parallel
+from torchmil.kernels.cpu.compiling import PRODUCT_LANES as LANES
+from torchmil.kernels.cpu.compiling import PRODUCT_ROWS as ROWS
+from torchmil.kernels.cpu.compiling import clear, decay, in_parallel, reordered, subtract_product
 from torchmil.kernels.spectral import FAINTEST, FLOOR, SHIFT
 
 _MOST_NODES = 1024  # larger matrices leave the cache, and LAPACK's blocking wins

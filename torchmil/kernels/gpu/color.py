@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torchmil.core.devices import constant
 from torchmil.kernels.color import KNEE, TO_UYD, WHITE_U, WHITE_V, ColorGrid
 from torchmil.kernels.gpu.launching import entries, for_any_size, for_each
-from torchmil.runtime import constant
 
 
 def rgb_to_luv(images: Tensor, halve: bool = False) -> Tensor:

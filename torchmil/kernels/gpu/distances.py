@@ -11,10 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchmil.bags import Bags
-from torchmil.kernels.distances import FADED, WIDEST_FOR_POINTS
+from torchmil.core.bags import Bags
+from torchmil.kernels.distances import FADED, NARROW, WIDEST_FOR_POINTS
 from torchmil.kernels.gpu.launching import for_any_size, launch
-from torchmil.kernels.tiles import NARROW
 
 _OTHERS = 32
 _LARGEST_BAG = 256  # a larger bag would keep one program busy, where a matrix product fills the GPU

@@ -1,0 +1,262 @@
+"""The head, which gives each cell a term or none, and the losses that it learns from.
+
+Its K columns are the terms, and then none.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchmil.annotator.maps.cells import OWN
+from torchmil.core.devices import Draws, constant, upload
+from torchmil.core.progress import Progress, progress_bar
+
+FOLDS = 3
+_HIDDEN = 48
+_SHARES = (0.001, 0.01, 0.1)  # of a picture's cells, that a term may take
+_PER_SHARE = 4  # cells that stand for each share in a step
+_RANDOM_CELLS = 96  # of each picture in a step
+_OUTLINED_CELLS = 256
+_BATCH = 16
+_DECAY = 0.05
+_DROPPED = 0.2  # of the channels of each picture
+_NOVELTY = 3.0
+_PERMISSION = 0.3
+_HALO = 0.5  # times the share of the cells that have a term
+_OUTLINES = 2.0
+_HALF_TRUSTED = 5  # this many outlined pictures get half of the full weight
+_TEACHER_ALONE = 0.3  # of the steps
+
+
+class Head(nn.Module):
+    """Three networks of two layers. Each is first trained without one fold, and so can be tested on it.
+
+    Attributes:
+        share_logits: ``(K, shares)``: how much each share of the best cells says of a column.
+    """
+
+    def __init__(self, channels: int, columns: int) -> None:
+        super().__init__()
+        self.hidden = nn.Parameter(torch.zeros(FOLDS, _HIDDEN, channels, device="cpu", dtype=torch.float32))
+        self.hidden_bias = nn.Parameter(self.hidden.new_zeros(FOLDS, _HIDDEN, 1))
+        self.output = nn.Parameter(self.hidden.new_zeros(FOLDS, columns, _HIDDEN))
+        self.output_bias = nn.Parameter(self.hidden.new_zeros(FOLDS, columns, 1))
+        self.share_logits = nn.Parameter(self.hidden.new_zeros(columns, len(_SHARES)))
+
+    @torch.no_grad()
+    def initialize(self, background: bool, draws: Draws) -> None:
+        self.hidden.copy_(draws.normal(*self.hidden.shape) / (3 * self.hidden.shape[2]) ** 0.5)
+        self.output.copy_(draws.normal(*self.output.shape) / 100)
+        self.hidden_bias.zero_()
+        self.output_bias.zero_()[:, -1] = 2 if background else -5
+
+    def forward(self, cells: Tensor) -> Tensor:
+        """``(3, K, N)`` logits, for ``(N, C)`` cells or for each network's own ``(3, N, C)``."""
+        if cells.ndim == 2:  # one product is far quicker than three
+            hidden = torch.addmm(self.hidden_bias.flatten(), cells, self.hidden.flatten(0, 1).T)
+            hidden = hidden.relu_().T.unflatten(0, self.hidden.shape[:2])
+        else:
+            hidden = torch.baddbmm(self.hidden_bias, self.hidden, cells.mT).relu_()
+        return torch.baddbmm(self.output_bias, self.output, hidden)
+
+    def pool(self, by_share: Tensor) -> Tensor:
+        """``(..., K, shares)`` log-odds to a picture's ``(..., K)``."""
+        return (by_share * self.share_logits.softmax(1)).sum(-1)
+
+    def votes(self, cells: Tensor) -> Tensor:
+        """``(3, K)``: each network's log-odds that a picture has each term, and then any term."""
+        counts = [max(1, round(share * len(cells))) for share in _SHARES]
+        best = log_odds(self(cells), 1).topk(counts[-1]).values
+        return self.pool(torch.stack([best[..., :count].mean(-1) for count in counts], -1))
+
+
+def log_odds(logits: Tensor, dim: int) -> Tensor:
+    """Of each term against all the other columns, and in the place of none, of any term."""
+    shifted = logits - logits.detach().amax(dim, keepdim=True)
+    weights = shifted.exp().movedim(dim, -1)
+    others = weights @ (1 - torch.eye(weights.shape[-1], device=logits.device, dtype=logits.dtype))
+    odds = shifted - others.clamp_min(1e-20).log().movedim(-1, dim)
+    terms, none = odds.split([odds.shape[dim] - 1, 1], dim)
+    return torch.cat([terms, -none], dim)
+
+
+class Examples(NamedTuple):
+    """What the head learns from.
+
+    Attributes:
+        cells: for each picture, ``(copies, N, C)``. Further copies show it in other stains.
+        labels: ``(pictures, K)``: 1, 0 or NaN for each term, and then for having any.
+        allowed: ``(pictures, K)`` booleans: the columns that a picture's cells may show.
+        folds: ``(pictures,)``.
+        teacher: for each picture, ``(N, K)`` probabilities from its regions or from its own mask.
+        novelty: for each picture, ``(N,)`` from `novelty`.
+        termless: ``(N, OWN)``: the own components of some cells of the pictures without any term.
+        outlined, outlined_allowed: ``(P, C)`` cells under the outlines, and their ``(P, K)`` columns.
+        outlined_pictures: how many pictures those come from.
+    """
+
+    cells: Sequence[Tensor]
+    labels: Tensor
+    allowed: Tensor
+    folds: np.ndarray
+    teacher: Sequence[Tensor]
+    novelty: Sequence[Tensor]
+    termless: Tensor
+    outlined: Tensor
+    outlined_allowed: Tensor
+    outlined_pictures: int
+
+
+class PictureBatch(NamedTuple):
+    """The pictures of one step.
+
+    Attributes:
+        pictures: their ``(B,)`` positions among the examples.
+        whole: all the ``(N, C)`` cells of each.
+        rows, cells: ``(B, n)`` of those at random, and their ``(3, B, n, C)`` values for each network.
+        done: the share of the training that is over.
+    """
+
+    pictures: np.ndarray
+    whole: Sequence[Tensor]
+    rows: Tensor
+    cells: Tensor
+    done: float
+
+
+Loss = Callable[[Head, Examples, PictureBatch, Draws], Tensor]
+
+
+def presence_loss(odds: Tensor, labels: Tensor) -> Tensor:
+    """The best cells tell whether a picture has a term: binary cross-entropy, over the known labels."""
+    losses = F.binary_cross_entropy_with_logits(odds, labels.nan_to_num(), reduction="none")
+    known = ~labels.isnan()
+    return (losses * known).sum() / known.sum().clamp_min(1)
+
+
+def permission_loss(log_p: Tensor, allowed: Tensor) -> Tensor:
+    """A cell shows one of the columns that are allowed there: -log of the sum of their probabilities."""
+    return -log_p.masked_fill(~allowed, -1e4).logsumexp(-1)
+
+
+def teacher_loss(log_p: Tensor, teacher: Tensor, allowed: Tensor, revised: bool) -> Tensor:
+    """A cell agrees with its teacher. Once ``revised``, the head's own belief counts twice as much."""
+    belief = teacher.clamp_min(1e-3).log()
+    belief = belief + 2 * log_p.detach() if revised else belief
+    return -(belief.masked_fill(~allowed, -1e4).softmax(-1) * log_p).sum(-1).mean()
+
+
+def train(
+    head: Head, examples: Examples, loss: Loss, steps: int, rate: float, seed: int, progress: Progress
+) -> None:
+    """Lower a loss by AdamW, in one cycle that peaks at ``rate``."""
+    rng = np.random.default_rng(seed)
+    draws = Draws(seed, head.hidden.device)
+    optimizer = torch.optim.AdamW(head.requires_grad_().parameters(), weight_decay=_DECAY, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, steps + 10, pct_start=0.15)
+    _, mixes, counts = np.unique(examples.allowed.cpu(), axis=0, return_inverse=True, return_counts=True)
+    chances = counts[mixes.ravel()] ** -0.5  # rare mixes of terms come more often
+    with torch.enable_grad(), progress_bar(steps, "learning maps", progress, "step") as bar:
+        for step in range(steps):
+            pictures = rng.choice(len(chances), _BATCH, p=chances / chances.sum())
+            optimizer.zero_grad()
+            loss(head, examples, _minibatch(examples, pictures, step / steps, rng, draws), draws).backward()
+            optimizer.step()
+            schedule.step()
+            bar.update()
+    head.requires_grad_(False).zero_grad()
+
+
+def _minibatch(
+    examples: Examples, pictures: np.ndarray, done: float, rng: np.random.Generator, draws: Draws
+) -> PictureBatch:
+    whole = [examples.cells[i][rng.integers(len(examples.cells[i]))] for i in pictures]
+    sizes = np.array([len(each) for each in whole])
+    rows = upload(rng.integers(sizes[:, None], size=(len(whole), _RANDOM_CELLS)), draws.device)
+    cells = torch.stack([each[chosen] for each, chosen in zip(whole, rows)]).expand(FOLDS, -1, -1, -1)
+    return PictureBatch(pictures, whole, rows, cells, done)
+
+
+def vote_loss(head: Head, examples: Examples, batch: PictureBatch, draws: Draws) -> Tensor:
+    """Presence + 0.3 permission, from the terms alone. Each network is kept from its own fold."""
+    pictures = upload(batch.pictures, draws.device)
+    seen = upload(examples.folds[batch.pictures] != np.arange(FOLDS)[:, None], draws.device)[..., None]
+    log_p = _with_dropout(head, batch.cells, draws).log_softmax(-1)
+    permission = (permission_loss(log_p, examples.allowed[pictures, None]) * seen).mean()
+
+    places = draws.uniform(len(pictures), len(_SHARES), _PER_SHARE)
+    best = [
+        cells[_best_cells(head, cells, examples.novelty[i], each)]
+        for i, cells, each in zip(batch.pictures, batch.whole, places)
+    ]
+    odds = log_odds(_with_dropout(head, torch.stack(best, 1), draws), -1)
+    by_share = odds.unflatten(2, (-1, *places.shape[1:])).diagonal(dim1=2, dim2=5).mean(3).mT
+    presence = presence_loss(head.pool(by_share), examples.labels[pictures].where(seen, torch.nan))
+    return presence + _PERMISSION * permission
+
+
+def corrected_vote_loss(head: Head, examples: Examples, batch: PictureBatch, draws: Draws) -> Tensor:
+    """`vote_loss` + 2 outlines."""
+    return vote_loss(head, examples, batch, draws) + _OUTLINES * outline_loss(head, examples, draws)
+
+
+def mask_loss(head: Head, examples: Examples, batch: PictureBatch, draws: Draws) -> Tensor:
+    """Teacher + 0.3 permission + 0.5 halo + 2 outlines, from all the pictures."""
+    allowed = examples.allowed[upload(batch.pictures, draws.device), None]
+    teacher = torch.stack([examples.teacher[i][rows] for i, rows in zip(batch.pictures, batch.rows)])
+    log_p = _with_dropout(head, batch.cells, draws).log_softmax(-1)
+    return (
+        teacher_loss(log_p, teacher.float(), allowed, revised=batch.done > _TEACHER_ALONE)
+        + _PERMISSION * permission_loss(log_p, allowed).mean()
+        + _HALO
+        * (1 - teacher[..., -1].float().mean())
+        * halo_loss(head, batch.cells, examples.termless, draws)
+        + _OUTLINES * outline_loss(head, examples, draws)
+    )
+
+
+def halo_loss(head: Head, cells: Tensor, termless: Tensor, draws: Draws) -> Tensor | float:
+    """A cell that looks healthy has no term, whatever lies around it.
+
+    Some ``(3, B, n, C)`` cells keep their surroundings, and get the own look of ``(N, OWN)`` termless ones.
+    """
+    if not len(termless):
+        return 0.0
+    rows = (draws.uniform(*cells.shape[:3]) * (len(termless) - 1)).long()
+    grafted = torch.cat([termless[rows], cells[..., OWN:]], -1)
+    return -_with_dropout(head, grafted, draws).log_softmax(-1)[..., -1].mean()
+
+
+def outline_loss(head: Head, examples: Examples, draws: Draws) -> Tensor | float:
+    """The permission loss under the outlines. A very few count less, or their stain would be learned."""
+    if not examples.outlined_pictures:
+        return 0.0
+    points = (draws.uniform(FOLDS, _OUTLINED_CELLS, 1) * (len(examples.outlined) - 1)).long()
+    log_p = _with_dropout(head, examples.outlined[points], draws).log_softmax(-1)
+    trust = examples.outlined_pictures / (examples.outlined_pictures + _HALF_TRUSTED)
+    return trust * permission_loss(log_p, examples.outlined_allowed[points]).mean()
+
+
+def _with_dropout(head: Head, cells: Tensor, draws: Draws) -> Tensor:
+    """``(3, B, n, K)`` logits for ``(3, B, n, C)`` cells. Each of the B pictures loses some channels."""
+    kept = draws.uniform(*cells.shape[:2], 1, cells.shape[3]) >= _DROPPED
+    return head((cells * (kept.float() / (1 - _DROPPED))).flatten(1, 2)).mT.unflatten(1, cells.shape[1:3])
+
+
+@torch.no_grad()
+def _best_cells(head: Head, cells: Tensor, novelty: Tensor, places: Tensor) -> Tensor:
+    """``(3, K * shares * n)`` rows: a sample of each share of each column's best cells in one picture.
+
+    Only these need gradients. Novel cells are favoured, or a head that knows nothing yet would never
+    meet a speck. ``places`` are ``(shares, n)`` numbers in 0..1.
+    """
+    scores = head(cells.float()).log_softmax(1)
+    scores[:, -1].neg_()
+    scores += _NOVELTY * novelty
+    order = scores.topk(min(len(cells), 2 + int(_SHARES[-1] * len(cells)))).indices
+    ranks = places * constant(_SHARES, places, torch.float32)[:, None] * len(cells)
+    return order[..., ranks.long().flatten()].flatten(1)

@@ -1,0 +1,95 @@
+"""The map's vote on an image's terms, weighed against the learner on held-out folds."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchmil.annotator.maps.cells import CellProjection
+from torchmil.annotator.maps.examples import filled_cells
+from torchmil.annotator.maps.head import Head
+from torchmil.annotator.maps.mask_model import MaskSettings, maps_of
+from torchmil.core.devices import full_precision
+from torchmil.core.errors import InputError
+from torchmil.extraction.extractor import View
+from torchmil.learners.common.calibration import Calibrator
+from torchmil.tasks import Task
+from torchmil.tasks.conformal import decision_state
+
+_MEMBERS = 3  # the learner, the map of each term, and the map of any term
+_LEAST_GAIN = 0.03  # of the held-out loss
+_FEWEST_IMAGES = 30
+_RECORD = ("thresholds_", "conformal_", "conformal_columns_", "conformal_shares_")
+
+
+class Vote(nn.Module):
+    """It has a head of its own, so the masks can be learned again while the confidences stay.
+
+    Its confidences are not the learner's, so it also has the thresholds and the held-out scores that a
+    `Learner` has, by the same names.
+    """
+
+    thresholds_: Tensor
+    conformal_: Tensor
+    conformal_columns_: Tensor
+    conformal_shares_: Tensor
+
+    def __init__(self, settings: MaskSettings, projection: CellProjection, head: Head) -> None:
+        super().__init__()
+        self.settings = settings
+        self.projection = projection
+        self.head = head
+        self.calibrator = Calibrator(_MEMBERS, head.output.shape[1] - 1, head.output.device, by_term=True)
+
+    @classmethod
+    def restore(cls, settings: MaskSettings, state: dict[str, Tensor]) -> "Vote":
+        """From a ``state_dict``."""
+        projection = CellProjection(state["projection.axes"], state["projection.offset"])
+        vote = cls(settings, projection, Head(len(projection.axes), state["head.output"].shape[1]))
+        for name in _RECORD:
+            vote.register_buffer(name, state[name])
+        vote.load_state_dict(state)
+        return vote.requires_grad_(False).eval()
+
+    @full_precision
+    @torch.no_grad()
+    def of_image(self, view: View) -> Tensor:
+        """``(3, terms + 1)``, as `Head.votes` gives them."""
+        if view.picture is None:
+            raise InputError("an image has changed since its bag was extracted; run torchmil extract again")
+        device = self.projection.axes.device
+        pixels = view.picture.pixels()
+        cells = self.projection(maps_of(pixels.to(device), view.cells, self.settings))
+        return self.head.votes(cells[filled_cells(pixels, self.settings).flatten().to(device)])
+
+    @full_precision
+    def forward(self, task: Task, confidences: Tensor, views: list[View]) -> Tensor:
+        """The learner's ``(B, terms)`` confidences, joined with the map's votes on those images."""
+        votes = torch.stack([self.of_image(view.with_picture()).mean(0) for view in views])
+        return task.activate(self.calibrator(self._evidence(task, confidences.to(votes.device), votes)))
+
+    def _evidence(self, task: Task, confidences: Tensor, votes: Tensor) -> Tensor:
+        terms = votes[:, :-1].clone()
+        any_term = votes[:, -1:].repeat(1, terms.shape[1])
+        if (healthy := self.settings.healthy) is not None:
+            terms[:, healthy] = any_term[:, healthy] = -votes[:, -1]
+        return torch.stack([task.to_logits(confidences), terms, any_term])
+
+    @full_precision
+    @torch.no_grad()
+    def weigh(
+        self, task: Task, confidences: Tensor, votes: Tensor, y: Tensor, groups: np.ndarray | None
+    ) -> Tensor | None:
+        """Fit to held-out ``confidences`` and ``votes``. Returns them joined, if the map adds anything."""
+        if len(y) < _FEWEST_IMAGES:
+            return None
+        evidence = self._evidence(task, confidences, votes)
+        alone = Calibrator(1, y.shape[1], y.device, by_term=True).fit(evidence[:1], y, task)
+        joined = self.calibrator.fit(evidence, y, task)
+        thresholds = task.thresholds(lambda: joined, y)
+        self.register_buffer("thresholds_", torch.full_like(y[0], 0.5) if thresholds is None else thresholds)
+        for name, values in decision_state(joined, y, groups).items():
+            self.register_buffer(name, values)
+        self.requires_grad_(False).eval()
+        before, after = (task.loss(task.to_logits(each), y) for each in (alone, joined))
+        # A gain of a few nats in all is what the further weights would fit by chance.
+        return joined if before - after > (_LEAST_GAIN * before).clamp_min(_MEMBERS / len(y)) else None

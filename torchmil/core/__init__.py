@@ -1,0 +1,1 @@
+"""What everything else builds on: bags, errors, devices and memory."""

@@ -1,1 +1,0 @@
-"""From scores to answers: calibration, thresholds, sets and folds."""

@@ -1,1 +1,0 @@
-"""Maps of terms as pictures."""

@@ -1,0 +1,170 @@
+"""The stages that turn a batch of images into bags, and what is known of each input beside its bag."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from torchmil.core.bags import Bags
+from torchmil.core.errors import InputError, check_count
+from torchmil.core.layouts import Layout
+from torchmil.extraction.features.backbones import Backbone
+from torchmil.extraction.features.region_features import RegionFeatures
+from torchmil.extraction.segmentation.base import Segmenter
+from torchmil.io.images.pixels import PixelScale
+from torchmil.io.images.reading import Picture
+from torchmil.io.slides.stain import REFERENCE, normalize_each
+
+# What all `Inputs` yield: bags, and what is known of each input beside its bag.
+
+
+class View(NamedTuple):
+    """What it takes to show where an input's terms are. Whatever the input lacks is None or empty.
+
+    Attributes:
+        layout: where its instances lie.
+        picture: an image at the working size.
+        original: that image's file or array, for borders at its own resolution.
+        cells: its networks' last maps and the first backbone's early ones, where the cut shared them.
+        swept: the `Swept` answer for a slide that a model of images went across.
+        parts: a patient's files, in the order of their instances in the bag.
+        look_again: for a bag that was extracted from an image, what gives that image's own view.
+    """
+
+    layout: Layout | None = None
+    picture: Picture | None = None
+    original: Any = None
+    cells: dict[str, Tensor] | None = None
+    swept: Any = None
+    parts: tuple["Part", ...] = ()
+    look_again: "Callable[[], View | None] | None" = None
+
+    def with_picture(self) -> "View":
+        """The view with the image's pixels and maps, if it lacks them and the image is still there."""
+        again = self.look_again and self.look_again()
+        return self if again is None else again._replace(layout=self.layout)
+
+
+class Part(NamedTuple):
+    """One of a patient's files, and how many instances it has."""
+
+    name: str
+    size: int
+    view: View
+
+
+class Batch(NamedTuple):
+    """Some of the inputs: their positions, and a bag and a view for each."""
+
+    positions: list[int]
+    bags: Bags
+    views: list[View]
+
+    @property
+    def layouts(self) -> list[Layout | None]:
+        return [view.layout for view in self.views]
+
+    @property
+    def by_file(self) -> Bags:
+        """The bags, with each patient's split into those of their files."""
+        sizes = [part.size for view in self.views for part in view.parts]
+        return self.bags.regroup(sizes) if sizes else self.bags
+
+
+# The stages that turn a batch of images into bags.
+
+
+class Extractor(nn.Module):
+    """A segmenter, region features and a working size: all that decides what bag an image becomes."""
+
+    tiling: Any = None  # only an extractor of slides has one
+    scale = PixelScale()
+    keeps_oblongs = False  # see `keep_detail`
+    stain_reference: Tensor
+
+    def __init__(self, segmenter: Any, features: Any, size: int, stain: bool = False) -> None:
+        super().__init__()
+        check_count("size", size)
+        if isinstance(segmenter, type) or not callable(segmenter):
+            raise InputError(f"segmenter must be a module such as NCut(), got {segmenter!r}")
+        self.segmenter = copy.deepcopy(segmenter)
+        self.size = size
+        self.stain = stain
+        if stain:
+            self.register_buffer("stain_reference", torch.tensor(REFERENCE, device="cpu"))
+        features = copy.deepcopy(features)
+        self.features = features if _makes_bags(features) else RegionFeatures(features)
+        self.device = torch.device("cpu")
+        self.batch_size: int | None = None
+        self.eval()
+
+    def place(self, device: torch.device, batch_size: int | None) -> Self:
+        """Move to a device. Small batches suit a CPU's caches, and large ones a GPU."""
+        check_count("batch_size", batch_size, optional=True)
+        self.device = device
+        self.batch_size = batch_size or (max(16, torch.get_num_threads()) if device.type == "cpu" else 64)
+        return self.to(device)
+
+    def keep_detail(self) -> None:
+        """Let an oblong image be longer than the working size, and run backbones at that size too.
+
+        Extractors that were stored without this go on without it, so that their bags keep their meaning.
+        """
+        if self.tiling is not None:
+            return
+        self.keeps_oblongs = True
+        for backbone in self.features.modules():
+            if isinstance(backbone, Backbone):
+                backbone.settings = backbone.settings | {"follows_image": True}
+
+    @property
+    def feature_names(self) -> list[str]:
+        """The feature sources, or the class of a user's own stage."""
+        return getattr(self.features, "names", [type(self.features).__name__])
+
+    @property
+    def shares_networks(self) -> bool:
+        """Whether the cut reads the features' own maps."""
+        return getattr(self.segmenter, "reads_features", False) and type(self.features) is RegionFeatures
+
+    def forward(self, images: Tensor) -> tuple[Bags, Tensor]:
+        """``(B, 3, H, W)`` uint8 to the bags and the ``(B, H, W)`` regions."""
+        return self.with_maps(images)[:2]
+
+    @torch.no_grad()
+    def with_maps(self, images: Tensor) -> tuple[Bags, Tensor, dict[str, Tensor]]:
+        """`forward`, and the networks' maps if the cut shares them. Each network runs once."""
+        if self.stain:
+            images = normalize_each(images, self.stain_reference)
+        if self.shares_networks:
+            cells = self.features.network_maps(images)
+            regions = self.segmenter(images, *list(cells.values())[:1])
+            return self.features(images, regions, cells), regions, cells
+        regions = self.segmenter(images)
+        if not isinstance(self.segmenter, Segmenter):
+            regions = _renumber(regions, images)
+        return self.features(images, regions), regions, {}
+
+
+def _makes_bags(features: Any) -> bool:
+    """Whether this is a whole stage, (images, regions) -> Bags, rather than a spec or a feature map."""
+    if not isinstance(features, nn.Module):
+        return False
+    try:
+        parameters = inspect.signature(features.forward).parameters.values()
+    except ValueError:  # a TorchScript module has no signature
+        return False
+    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) == 2
+
+
+def _renumber(regions: Any, images: Tensor) -> Tensor:
+    """Number the regions from 0 without gaps, which a user's segmenter need not do."""
+    regions = torch.as_tensor(regions, device=images.device)
+    if regions.shape != images[:, 0].shape:
+        raise InputError(
+            f"the segmenter must return the shape {tuple(images[:, 0].shape)}, got {tuple(regions.shape)}"
+        )
+    return torch.stack([image.unique(return_inverse=True)[1] for image in regions])

@@ -1,0 +1,5 @@
+"""Images to regions."""
+
+from torchmil.core.registry import Registry
+
+SEGMENTERS = Registry(__name__, ["ncut", "jseg"])

@@ -1,0 +1,1 @@
+"""Masks and outlines, as people draw them."""

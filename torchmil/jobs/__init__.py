@@ -1,1 +1,0 @@
-"""The long runs that write files: they read a source in flat memory, in one process or several."""

@@ -1,0 +1,1 @@
+"""What the learners share: their base, their state, scaling, training loops and algorithms."""

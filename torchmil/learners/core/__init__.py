@@ -1,1 +1,0 @@
-"""What the learners share: their contract, saved state, scaling, training loops and algorithms."""

@@ -1,1 +1,0 @@
-"""The parts of the HTML report: what it shows of each input, its results, and where its pictures go."""
