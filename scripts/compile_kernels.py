@@ -119,7 +119,7 @@ def build(capability: int) -> None:
 
 
 def main() -> None:
-    for module in ("features.region_features", "segmentation.ncut", "functional"):
+    for module in ("extraction.features.region_features", "extraction.segmentation.ncut", "functional"):
         import_module(f"torchmil.{module}")  # they import every operation
     run = JITFunction.run
     JITFunction.run = lambda *given, **named: run(

@@ -163,7 +163,7 @@ def test_sets_count_patients_and_not_their_images():
     confidences = torch.from_numpy(0.1 + groups[:, None] / 10)
     record = conformal_record(confidences, torch.ones_like(confidences), groups).numpy()[:, :2]
     assert conformal_cut(record, 0.9) == pytest.approx(0.1)
-    with pytest.warns(UserWarning, match="fitted on 9 images or patients, and --coverage 0.95 needs 19"):
+    with pytest.warns(UserWarning, match="fitted on 9 images or patients, and `coverage=0.95` needs 19"):
         assert conformal_cut(record, 0.95) == 0
 
 

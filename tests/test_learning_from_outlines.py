@@ -130,7 +130,7 @@ def test_an_outline_that_contradicts_its_images_terms_is_named(fit, tmp_path):
 
 def test_a_table_says_what_a_class_stands_for(fit, tmp_path):
     (tmp_path / "1.geojson").write_text(json.dumps(features_of(1, "Capsule")))
-    with pytest.warns(UserWarning, match="outlines of 'Capsule' are left out.*--mask-values"):
+    with pytest.warns(UserWarning, match="outlines of 'Capsule' are left out.*`mask_values`"):
         fit(tmp_path)
     (tmp_path / "values.csv").write_text("value,term\nCapsule,none\n")
     tumour, rim = claimed(fit(tmp_path, steps=80, mask_values=tmp_path / "values.csv"))
@@ -150,7 +150,7 @@ def square(name, corner):
         ("1.geojson", square("tumour", 500), "all its outlines lie outside its image or slide of 64x64"),
         ("1.geojson", "{", "not GeoJSON as QuPath exports it"),
         ("1.xml", "<Annotations/>", "not XML as ASAP saves it"),
-        ("1.png", "", "need --mask-values"),
+        ("1.png", "", "need `mask_values`"),
     ],
 )
 def test_outlines_that_cannot_be_used_are_refused(fit, tmp_path, name, content, message):

@@ -275,7 +275,7 @@ def test_extracted_bags_give_what_their_images_do_until_those_are_gone(specks, c
     with pytest.warns(UserWarning, match="map cannot vote"):
         assert np.isfinite(model.predict_proba(tmp_path / "bags")).all()
     blind = clone(model).set_params(learner=quick("LinearProbe")).fit(tmp_path / "bags", root / "labels.csv")
-    with pytest.raises(InputError, match="fit-masks"):
+    with pytest.raises(InputError, match="`fit_masks`"):
         blind.annotate([NEW[1][0]])[0].outlines()
 
 

@@ -8,12 +8,16 @@ from . import report as report
 from .annotator.annotation import Annotation as Annotation
 from .annotator.estimator import Annotator as Annotator
 from .annotator.estimator import load as load
+from .annotator.export import export as export
 from .core.bags import Bags as Bags
 from .core.bags import collate as collate
+from .core.devices import local_device as local_device
 from .core.errors import InputError as InputError
 from .extraction.features.region_features import RegionFeatures as RegionFeatures
+from .extraction.segmentation.jseg import JSEG as JSEG
+from .extraction.segmentation.ncut import NCut as NCut
 from .io.labels import Labels as Labels
-from .annotator.export import export as export
+from .io.slides.tiling import Tiling as Tiling
 from .learners.attention_mil import AttentionMIL as AttentionMIL
 from .learners.citation_knn import CitationKNN as CitationKNN
 from .learners.clam import CLAM as CLAM
@@ -29,9 +33,5 @@ from .learners.set_kernel_gp import SetKernelGP as SetKernelGP
 from .learners.summary_ridge import SummaryRidge as SummaryRidge
 from .learners.transmil import TransMIL as TransMIL
 from .learners.witness_probe import WitnessProbe as WitnessProbe
-from .core.devices import local_device as local_device
-from .extraction.segmentation.jseg import JSEG as JSEG
-from .extraction.segmentation.ncut import NCut as NCut
-from .io.slides.tiling import Tiling as Tiling
 
 __version__: str

@@ -1,6 +1,8 @@
 """Data with no download: mosaics of the photographs that scikit-image ships, drawn slides, and a cohort."""
 
-from collections.abc import Iterator, Sequence
+import csv
+import io
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from os import PathLike
 from pathlib import Path
@@ -9,6 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 from scipy import ndimage
+
+from torchmil.io.files import check_own, write_own
+from torchmil.io.images.pixels import encode
 
 # Composed slides: pieces of pictures laid on glass, with outlines that are known.
 
@@ -120,7 +125,7 @@ def _levels(picture: Image.Image, enlarge: int) -> Iterator[Image.Image]:
         yield picture
 
 
-# Data with no download: mosaics of the photographs that scikit-image ships, drawn slides, and a cohort.
+# Mosaics, slides and a cohort.
 
 __all__ = ["TERMS", "Mosaics", "make_cohort", "make_mosaics", "make_slides"]
 
@@ -304,3 +309,39 @@ def _clinical_cells(share: float, rng: np.random.Generator) -> list[str]:
         f"{min(event, last_visit):.0f}",
         "Dead" if event <= last_visit else "Alive",
     ]
+
+
+# The demo's images, slides, masks and tables as files, so that the other commands can be tried on them.
+
+
+def write_mosaics(out: Path, split: str, count: int, seed: int) -> list[Path]:
+    """A split's images and its table, with true masks for the test split."""
+    mosaics = make_mosaics(count, unseen=split == "test", seed=seed)
+    paths = [out / split / f"{split}_{i:03}.jpg" for i in range(count)]
+    masks = [out / "masks" / f"{path.stem}.png" for path in paths if split == "test"]
+    check_own([*paths, *masks])
+    for path, image in zip(paths, mosaics.images):
+        write_own(path, encode(Image.fromarray(image), "JPEG", quality=92))
+    for path, mask in zip(masks, mosaics.masks):
+        write_own(path, encode(Image.fromarray(mask.astype("uint8") + 1), "PNG"))
+    _write_table(out / "mask_values.csv", [("value", "term"), *enumerate(TERMS, 1)])
+    _write_labels(out / f"{split}.csv", paths, mosaics.terms)
+    return paths
+
+
+def write_slides(out: Path, split: str, count: int, seed: int) -> list[Path]:
+    """A split's slides and its table."""
+    paths, terms = make_slides(out / split, count, unseen=split == "test", seed=seed)
+    _write_labels(out / f"{split}.csv", paths, terms)
+    return paths
+
+
+def _write_labels(table: Path, paths: list[Path], terms: list[list[str]]) -> None:
+    rows = [(path.name, ";".join(each)) for path, each in zip(paths, terms)]
+    _write_table(table, [("image", "terms"), *rows])
+
+
+def _write_table(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    write_own(path, text.getvalue().encode())

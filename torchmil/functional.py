@@ -1,10 +1,10 @@
 """Stateless tensor maths."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from torchmil.core.bags import Bags, as_bags
@@ -79,7 +79,10 @@ def haar_dwt(images: Tensor) -> Tensor:
 
 @full_precision
 def average_hausdorff(
-    a: Bags | Iterable[Any], b: Bags | Iterable[Any] | None = None, *, memory_budget: int | None = None
+    a: Bags | Iterable[ArrayLike],
+    b: Bags | Iterable[ArrayLike] | None = None,
+    *,
+    memory_budget: int | None = None,
 ) -> Tensor:
     """Compute the average Hausdorff distance between every bag of ``a`` and every bag of ``b``.
 
@@ -112,7 +115,7 @@ def average_hausdorff(
 
 
 def prototype_distance(
-    bags: Bags | Iterable[Any], prototypes: Tensor, *, memory_budget: int | None = None
+    bags: Bags | Iterable[ArrayLike], prototypes: Tensor, *, memory_budget: int | None = None
 ) -> Tensor:
     """Compute the Euclidean distance from each prototype to each bag's nearest instance.
 
@@ -134,7 +137,7 @@ def prototype_distance(
 
 
 def prototype_similarity(
-    bags: Bags | Iterable[Any],
+    bags: Bags | Iterable[ArrayLike],
     prototypes: Tensor,
     delta2: float | Tensor,
     *,

@@ -18,7 +18,7 @@ from bench.timing import Clock
 from torchmil import Annotator
 
 ROOT = Path(__file__).parents[2]
-LAST_RELEASE = "531d1e3"
+LAST_RELEASE = "3003eb5"
 _STAGES = {
     "gpmil": "`GPMIL().fit` on 785 lung slides",
     "ensemble": "`Ensemble().fit` on the same",

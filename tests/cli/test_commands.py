@@ -193,8 +193,7 @@ def test_piped_results_are_utf8_in_any_locale(tmp_path, monkeypatch, device):
         ("", "features", 16),
         ("--affinity colour", "colour", 10),
         ("--affinity features --regions 5", "features", 5),
-        ("--regions 16", "colour", 16),
-        ("--segmenter ncut", "colour", 10),
+        ("--regions 12", "features", 12),
     ],
 )
 def test_the_options_choose_the_cut(cli, folder, tmp_path, options, affinity, regions):
@@ -202,8 +201,6 @@ def test_the_options_choose_the_cut(cli, folder, tmp_path, options, affinity, re
     result = cli("fit", folder / "images", *given, *options.split())
     model = torchmil.load(tmp_path / "m")
     assert (model.segmenter.affinity, model.segmenter.regions) == (affinity, regions)
-    unsaid = bool(options) and "--affinity" not in options
-    assert ("cuts on colour" in result.err and "--affinity features" in result.err) == unsaid
     assert result.status == 0
 
 

@@ -78,7 +78,8 @@ def study(tmp_path_factory):
         run(f"extract slides {COLOUR} {TILES} --format h5 --out h5")
         run(f"extract slides {COLOUR} {TILES} --out slide-shards")
         run(f"extract images {COLOUR} --size 48 --out image-shards")
-        run(f"fit fields --labels all.csv {COLOUR} {QUICK} --regions 2 --affinity colour --out fields.model")
+        cut = "--regions 2 --affinity colour --mask-steps 0"
+        run(f"fit fields --labels all.csv {COLOUR} {QUICK} {cut} --out fields.model")
     return root
 
 

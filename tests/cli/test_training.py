@@ -86,7 +86,7 @@ def test_suggestions_are_doubtful_and_varied():
 RANKS = """
 import torch.distributed as dist
 from torchmil import CLAM, evaluation, io
-from torchmil.learners.core import neural
+from torchmil.learners.common import neural
 import numpy as np
 
 neural._FEWEST_STEPS = 40

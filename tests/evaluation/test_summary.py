@@ -3,7 +3,8 @@ import pytest
 from sklearn import metrics
 
 from torchmil import InputError
-from torchmil.evaluation import bootstrap, score_classes, score_terms, summarize
+from torchmil.evaluation import score_classes, score_terms, summarize
+from torchmil.tasks import bootstrap
 from torchmil.tasks.bootstrap import Bootstrap
 from torchmil.tasks.measures import Answers, class_measures, term_measures, top_k_measures
 

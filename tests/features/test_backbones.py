@@ -3,6 +3,8 @@ import sys
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 from samples import photos
 
 import torchmil
@@ -13,12 +15,12 @@ from torchmil.extraction.stages import describe, fingerprint
 
 def fetch(spec, device):
     """These tests download two small models, and skip where the hub is out of reach."""
+    library, _, name = spec.partition(":")
     try:
-        return RegionFeatures(spec).to(device)
-    except InputError as error:
-        if not any(word in str(error).lower() for word in ("connect", "offline", "internet", "403", "404")):
-            raise
+        hf_hub_download(f"timm/{name}" if library == "timm" else name, "config.json")
+    except LocalEntryNotFoundError as error:
         pytest.skip(str(error))
+    return RegionFeatures(spec).to(device)
 
 
 def whole_image(features, images):

@@ -73,5 +73,5 @@ def test_the_gdcs_two_downloads_are_joined_and_its_diagnoses_stay_whole(cli, tab
 
 
 def test_a_slide_table_without_files_is_named(table):
-    with pytest.warns(UserWarning, match="no column of files, so 'PATIENT'.*--image-column"):
+    with pytest.warns(UserWarning, match="no column of files, so 'PATIENT'.*`image_column`"):
         read_slides(table("PATIENT\np1\np2\n"))

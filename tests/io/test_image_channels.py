@@ -92,7 +92,7 @@ def test_a_pyramid_of_channel_pages_is_in_colour_and_names_mpp(tmp_path):
         tiff.write(PLANES, subifds=1, metadata={"axes": "CYX"}, **options)
         tiff.write(PLANES[:, ::2, ::2], subfiletype=1, **options)
     assert np.array_equal(read(tmp_path / "a.ome.tif", size=20), RGB[::2, ::2])
-    with pytest.raises(InputError, match=r"a\.ome\.tif.*--mpp"):
+    with pytest.raises(InputError, match=r"a\.ome\.tif.*`Tiling.mpp`"):
         load_image(tmp_path / "a.ome.tif", 20)
 
 
@@ -106,7 +106,7 @@ def test_twelve_bits_in_sixteen_warn_and_can_be_kept(tmp_path, suffix, channels)
     assert np.array_equal(read(path, bits=12)[..., channels], RGB[..., channels])
     with pytest.raises(InputError, match="reach 4095, which is more than 10 bits"):
         read(path, bits=10)
-    with pytest.raises(InputError, match="--bits 12"):
+    with pytest.raises(InputError, match="`bits=12`"):
         load_image(values, 64)
 
 
@@ -156,10 +156,10 @@ def test_each_slide_is_listed_once(tmp_path):
 
 def test_a_slide_given_as_a_picture_names_mpp(tmp_path):
     (tmp_path / "a.dcm").write_bytes(dicom(b"1.1", 1))
-    with pytest.raises(InputError, match=r"a\.dcm.*--mpp"):
+    with pytest.raises(InputError, match=r"a\.dcm.*`Tiling.mpp`"):
         read(tmp_path / "a.dcm")
     Image.fromarray(RGB).save(tmp_path / "b.mrxs", "JPEG")  # the scanner's preview
-    with pytest.raises(InputError, match=r"b\.mrxs.*--mpp"):
+    with pytest.raises(InputError, match=r"b\.mrxs.*`Tiling.mpp`"):
         load_image(tmp_path / "b.mrxs", 64)
     os.rename(tmp_path / "b.mrxs", tmp_path / "b.jpg")
     with warnings.catch_warnings(action="error"):

@@ -34,7 +34,7 @@ CLINICAL = "case_id,slide_id,subtype,is_female\np,s1,LUAD,1\np,s2,LUSC,1\nq,s3,L
 
 
 def test_classes_beside_a_flag_need_the_column_named(read):
-    with pytest.raises(InputError, match=r"'subtype'.*'is_female'.*--label-column"):
+    with pytest.raises(InputError, match=r"'subtype'.*'is_female'.*`columns`"):
         read(CLINICAL)
     labels = read(CLINICAL, columns=["Subtype"])
     assert (labels.images, present(labels)) == (["s1", "s2", "s3"], [["LUAD"], ["LUSC"], ["LUAD"]])
@@ -55,7 +55,7 @@ def test_a_gap_is_unknown_among_classes(read, gap):
     if gap:
         np.testing.assert_equal(read(text).matrix, labels.matrix)
     else:
-        with pytest.warns(UserWarning, match="unknown.*--label-column"):
+        with pytest.warns(UserWarning, match="unknown.*`columns`"):
             read(text)
 
 
@@ -76,16 +76,16 @@ def test_named_columns_keep_their_values_apart(read):
             [["cyst"], ["scar"]],
             "'diagnosis'.*'target'",
         ),
-        ("image,label,checked\na,0,1\nb,1,1\n", [["0"], ["1"]], "'label'.*'checked'.*--label-column"),
+        ("image,label,checked\na,0,1\nb,1,1\n", [["0"], ["1"]], "'label'.*'checked'.*`columns`"),
         ("image,label,cap,cork\na,0,1,0\nb,1,0,0\n", [["cap"], ["label"]], "'label' is read as one term"),
         ("image,label,diagnosis\na,x1,cyst\nb,x2,scar\n", [["x1"], ["x2"]], "'label', not from 'diagnosis'"),
         ("image,label,present\na,0,1\nb,1,0\n", [["0"], ["1"]], "'label'.*'present'"),
         ("image,tag,diagnosis,ok\na,0,cyst,y\n", [["cyst"]], "'diagnosis'.*'tag'"),
-        ("image,cow,site\na,1,0\nb,0,1\n", [["cow"], []], "'site'.*--label-column"),
-        ("image,cow,camera\na,1,old\nb,0,new\n", [["cow"], []], "'camera'.*--label-column"),
+        ("image,cow,site\na,1,0\nb,0,1\n", [["cow"], []], "'site'.*`columns`"),
+        ("image,cow,camera\na,1,old\nb,0,new\n", [["cow"], []], "'camera'.*`columns`"),
         ("image,terms\na.jpg,cow\n# 2.jpg,sky\n", [["cow"]], "comments: '# 2.jpg'"),
         ("first,cow\nsecond,sky\n", [["sky"]], "line 1 is read as the header"),
-        ("slide,tile,terms\na,b,cow\n", [["cow"]], "'slide', not from 'tile'.*--image-column"),
+        ("slide,tile,terms\na,b,cow\n", [["cow"]], "'slide', not from 'tile'.*`image_column`"),
     ],
 )
 def test_a_second_reading_is_named(read, text, terms, warning):
@@ -116,7 +116,7 @@ def test_ordinary_tables_are_read_without_a_word(read, text, terms):
 
 def test_text_that_is_not_unicode_shows_a_word_and_takes_an_encoding(read):
     text = "image,terms\na.jpg,лес\n"
-    with pytest.warns(UserWarning, match="'ëåñ'.*--encoding"):
+    with pytest.warns(UserWarning, match="'ëåñ'.*`encoding`"):
         read(text, "cp1251")
     assert read(text, "cp1251", encoding="cp1251").terms == ["лес"]
 
@@ -124,10 +124,10 @@ def test_text_that_is_not_unicode_shows_a_word_and_takes_an_encoding(read):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        (CLINICAL, {"columns": ["grade"]}, "no column 'grade' for --label-column.*'subtype'"),
-        (CLINICAL, {"image_column": "file"}, "no column 'file' for --image-column"),
+        (CLINICAL, {"columns": ["grade"]}, "no column 'grade' for `columns`.*'subtype'"),
+        (CLINICAL, {"image_column": "file"}, "no column 'file' for `image_column`"),
         (CLINICAL, {"columns": ["subtype"], "image_column": "subtype"}, "both the images and their terms"),
-        (CLINICAL, {"sheet": "one"}, "--sheet does not apply"),
+        (CLINICAL, {"sheet": "one"}, "`sheet` does not apply"),
         (CLINICAL, {"encoding": "klingon"}, "'klingon' is unknown"),
         ("image,terms\na,é\n", {"encoding": "ascii"}, "not text in ascii"),
         ("image,terms\na,NA\n", {"columns": ["terms"]}, "has no terms"),
@@ -135,7 +135,7 @@ def test_text_that_is_not_unicode_shows_a_word_and_takes_an_encoding(read):
         ("patient,label\np,x\n", {"slides": "who,file\np,a.h5\n"}, "share no column"),
         ("patient,label\np,x\n", {"slides": "patient,file\nq,a.h5\n"}, "write them alike"),
         ("patient,label\np,x\nq,y\n", {"slides": "patient,file\np,a.h5\nq,a.h5\n"}, "both 'p' and 'q'"),
-        ("patient,site,label\np,A,x\n", {"slides": "patient,site,file\np,B,a.h5\n"}, "--join-on"),
+        ("patient,site,label\np,A,x\n", {"slides": "patient,site,file\np,B,a.h5\n"}, "`join_on="),
     ],
 )
 def test_an_option_that_does_not_fit_is_refused(read, text, options, message):
@@ -163,16 +163,16 @@ def test_merged_cells_and_a_second_sheet(tmp_path):
     for row in (["image", "label"], ["z", "mole"]):
         other.append(row)
     book.save(path)
-    with pytest.warns(UserWarning, match="not 'Test'.*--sheet"):
+    with pytest.warns(UserWarning, match="not 'Test'.*`sheet`"):
         assert present(read_labels(path)) == [["cyst"], ["cyst"], ["scar"]]
     assert read_labels(path, sheet="test").images == ["z"]
-    with pytest.raises(InputError, match="--sheet takes 'Sheet', 'Test'"):
+    with pytest.raises(InputError, match="`sheet` takes 'Sheet', 'Test'"):
         read_labels(path, sheet="Train")
 
 
 @pytest.mark.parametrize(
     ("names", "advice"),
-    [(["a"], "masks.*own folder"), (["images/a", "b"], "--skip-missing"), (["b"], "--image-column")],
+    [(["a"], "masks.*own folder"), (["images/a", "b"], "`skip_missing`"), (["b"], "`image_column`")],
 )
 def test_a_name_without_its_one_file_says_what_to_do(names, advice):
     with pytest.raises(InputError, match=advice):

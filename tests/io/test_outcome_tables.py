@@ -64,9 +64,9 @@ def test_an_evident_order_is_found(read, order):
 
 def test_any_other_order_must_be_given(read):
     cells = {"grade": ["G2", "GX", "G1"]}
-    with pytest.raises(InputError, match=r"not evident.*--grades"):
+    with pytest.raises(InputError, match=r"not evident.*`grades`"):
         read(cells, task="ordinal")
-    with pytest.warns(UserWarning, match="'GX' in 'grade' is not among --grades"):
+    with pytest.warns(UserWarning, match="'GX' in 'grade' is not among `grades`"):
         assert read(cells, grades=["g1", "g2"]).matrix[:, 0] == pytest.approx([1, NAN, 0], nan_ok=True)
 
 
@@ -87,8 +87,8 @@ def test_events_read_the_right_way_round(read, option, header, cells):
 @pytest.mark.parametrize(
     ("times", "option", "header", "cells", "message"),
     [
-        ("1 2 3", "event_column", "censorship", "0 1 1", "give it as --censored-column"),
-        ("1 2 3", "censored_column", "os_event", "0 1 1", "give it as --event-column"),
+        ("1 2 3", "event_column", "censorship", "0 1 1", "give it as `censored_column`"),
+        ("1 2 3", "censored_column", "os_event", "0 1 1", "give it as `event_column`"),
         ("1 2 3", "event_column", "status", "1 2 2", "must be 0 and 1, or Alive and Dead"),
         ("1 -2 3", "event_column", "status", "1 0 1", "line 3: 'days' has the negative time -2"),
         (

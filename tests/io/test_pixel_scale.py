@@ -40,7 +40,7 @@ def test_twelve_bits_give_the_answers_of_eight(fields, tmp_path):
     deep = saved(tmp_path / "deep", map(twelve_bits, fields))
     expected = plain.predict_proba(fields)
     np.testing.assert_allclose(fitted(deep, tmp_path / "model").predict_proba(deep), expected, atol=1e-5)
-    with pytest.raises(InputError, match="--bits 12"):
+    with pytest.raises(InputError, match="`bits=12`"):
         plain.predict_proba(deep)
     np.testing.assert_allclose(plain.set_params(bits=12).predict_proba(deep), expected, atol=1e-5)
 
@@ -59,5 +59,5 @@ def test_fields_of_another_resolution_are_resampled(fields, tmp_path):
 
 def test_a_slide_is_not_shrunk_to_one_picture(fields, annotator, tmp_path):
     write_pyramid(tmp_path / "slide.tif", np.tile(fields[0], (16, 16, 1)), 0.5)
-    with pytest.raises(InputError, match="--mpp"):
+    with pytest.raises(InputError, match=r"`Tiling\.mpp`"):
         annotator.annotate([tmp_path / "slide.tif"])

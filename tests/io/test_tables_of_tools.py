@@ -39,7 +39,7 @@ def test_one_list_of_words_is_missing_in_every_column(read, word):
 def test_a_column_of_the_censored_never_reverses_the_risk(read, header):
     text = f"USUBJID,AVAL,{header}\na,100,0\nb,900,1\n"
     assert read(text, time_column="AVAL", censored_column=header).matrix.tolist() == [[100, 1], [900, 0]]
-    with pytest.raises(InputError, match="--censored-column"):
+    with pytest.raises(InputError, match="`censored_column`"):
         read(text, time_column="AVAL", event_column=header)
 
 
@@ -114,5 +114,5 @@ def test_an_ambiguous_table_is_refused_with_the_cause(read, text, cause):
 
 def test_measurements_need_a_task(read):
     labels = read("image,purity\n" + "".join(f"{i},0.{i % 4 + 1}5\n" for i in range(12)), columns=["purity"])
-    with pytest.raises(InputError, match=r"--task regression .* --task ordinal"):
+    with pytest.raises(InputError, match=r"`task='regression'` .* `task='ordinal'`"):
         Annotator().fit(Bags([np.ones((1, 2))] * 12), labels)

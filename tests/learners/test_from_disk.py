@@ -26,7 +26,7 @@ Y = np.arange(8) % 2
 @pytest.fixture
 def cohort(tmp_path, monkeypatch):
     monkeypatch.setattr(neural, "_FEWEST_STEPS", 1)
-    monkeypatch.setattr("torchmil.learners.core.term_model._HELD_OUT_INSTANCES", 600)
+    monkeypatch.setattr("torchmil.learners.common.base._HELD_OUT_INSTANCES", 600)
     rng = np.random.default_rng(0)
     for i, size in enumerate([1100, 300, 40, 500, 260, 1, 700, 90]):
         with h5py.File(tmp_path / f"s{i}.h5", "w") as file:
@@ -114,7 +114,7 @@ def test_fit_and_compare_hold_one_bag_at_a_time(cohort, monkeypatch):
 
     expected, most, read = run(), [], DiskBags.read_bags
     monkeypatch.setattr(base, "IN_MEMORY", 0)
-    monkeypatch.setattr("torchmil.learners.core.term_model.MIB", 8)
+    monkeypatch.setattr("torchmil.learners.common.base.MIB", 8)
     monkeypatch.setattr(DiskBags, "read_bags", lambda *given: most.append(len(bags := read(*given))) or bags)
     found = run()
     np.testing.assert_allclose(found[0], expected[0], atol=1e-4)

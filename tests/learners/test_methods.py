@@ -24,6 +24,7 @@ from torchmil.learners.common.ridge import ridge
 from torchmil.learners.common.scaling import ScaledBags, fit_scaling
 from torchmil.learners.common.set_kernels import exact_distances, self_likeness
 from torchmil.learners.one_norm_svm import _solve
+from torchmil.tasks import Terms
 from torchmil.tasks.terms import choose_thresholds
 
 
@@ -236,7 +237,7 @@ def test_calibration_trusts_the_informative_member_and_undoes_overconfidence(dev
     scores = torch.stack([5 * logits + 3, torch.randn_like(logits)])
     calibrator = Calibrator(2, 3, device, by_term=True)
     with torch.no_grad():
-        calibrator.fit(scores[:, :2000], y[:2000])
+        calibrator.fit(scores[:, :2000], y[:2000], Terms())
         found = score_terms(numpy(y[2000:]), numpy(calibrator(scores[:, 2000:]).sigmoid()), "abc")
     assert found["calibration_error"] < 0.025 and calibrator.shares[0] > 0.9
 

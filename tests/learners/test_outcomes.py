@@ -71,9 +71,7 @@ def test_it_finds_the_outcome_and_what_raises_and_lowers_it(name, task, device, 
         )
         coverage = np.mean(np.less_equal(low, truth) & np.less_equal(truth, high))
         assert coverage > 0.82 and np.mean(np.subtract(high, low)) < 2.5 * np.std(truth)
-        assert (
-            coverage < 0.98 or name == "CLAM"
-        )  # one of its inner fits fails here, which widens the intervals
+        assert coverage < 0.98
 
 
 @pytest.mark.parametrize("name", sorted(set(LEARNER_NAMES) - set(ABLE)))
@@ -210,7 +208,7 @@ def test_each_prediction_says_which_task_it_is_for(device):
         (lambda: number.predict(TEST, covariates=np.ones(400)), "without covariates"),
         (lambda: risk.predict_interval(TEST), "survival has curves"),
         (lambda: risk.predict_survival(TEST, [-1]), "from 0 up"),
-        (lambda: LinearProbe().fit(*planted(10)).predict_interval(TEST), "terms or classes"),
+        (lambda: LinearProbe().fit(*planted(10)).predict_interval(planted(2)[0]), "terms or classes"),
     ):
         with pytest.raises(InputError, match=message):
             call()

@@ -33,7 +33,7 @@ BOTH = ("--features", "color_moments", "--learner", "linear-probe", "--mask-step
 def section(mpp, lesion=LESION):
     shape = round(SIZE[1] / mpp), round(SIZE[0] / mpp)
     pixels = np.full((*shape, 3), GLASS)
-    for (left, top, right, bottom), colour in (((32, 32, 480, 352), PINK), (lesion, PURPLE)):
+    for (left, top, right, bottom), colour in (((32, 16, 480, 368), PINK), (lesion, PURPLE)):
         pixels[round(top / mpp) : round(bottom / mpp), round(left / mpp) : round(right / mpp)] = colour
     return (pixels + np.random.default_rng(0).integers(-2, 3, pixels.shape)).astype(np.uint8)
 

@@ -80,7 +80,7 @@ def test_a_large_box_is_read_in_parts_that_join(tmp_path):
 def test_a_doubtful_resolution_is_an_error_that_names_the_option(tmp_path, resolution):
     tifffile.imwrite(tmp_path / "s.tif", NOISE, tile=(64, 64), resolution=resolution)
     assert open_slide(tmp_path / "s.tif").mpp is None
-    with pytest.raises(InputError, match=r"s\.tif.*--slide-mpp"):
+    with pytest.raises(InputError, match=r"s\.tif.*`slide_mpp`"):
         open_slide(tmp_path / "s.tif").tiles(Tiling())
     assert open_slide(tmp_path / "s.tif", mpp=0.25).mpp == 0.25
 
@@ -158,7 +158,7 @@ def write_ome(path, *images):
 @pytest.mark.parametrize("second", [255 - NOISE, NOISE[:150, :210]], ids=["as large", "smaller"])
 def test_two_scenes_need_a_choice(tmp_path, second):
     path = write_ome(tmp_path / "s.ome.tif", (NOISE, 0.5, {}), (second, 0.5, {}))
-    with pytest.raises(InputError, match=r"several images \(0 is 420x300.*--scene"):
+    with pytest.raises(InputError, match=r"several images \(0 is 420x300.*`scene`"):
         open_slide(path)
     for scene, expected in enumerate((NOISE, second)):
         slide = open_slide(path, scene=scene)
@@ -183,7 +183,7 @@ def test_a_focal_plane_is_chosen(tmp_path, axes):
     tifffile.imwrite(
         tmp_path / "s.ome.tif", stack.transpose(order), photometric=photometric, metadata={"axes": axes}
     )
-    with pytest.raises(InputError, match=r"2 focal planes.*--plane"):
+    with pytest.raises(InputError, match=r"2 focal planes.*`plane`"):
         open_slide(tmp_path / "s.ome.tif")
     assert (open_slide(tmp_path / "s.ome.tif", plane=1).overview(420) == NOISE).all()
 
@@ -200,7 +200,7 @@ def test_a_colour_profile_is_applied_or_named(tmp_path, pieces, name):
     else:
         tile = (64, 64) if name == "tiled.tif" else None
         tifffile.imwrite(tmp_path / name, np.asarray(stored), tile=tile, iccprofile=profile)
-    with pytest.warns(UserWarning, match="colour profile.*--srgb"):
+    with pytest.warns(UserWarning, match="colour profile.*`srgb=True`"):
         assert (open_slide(tmp_path / name).overview(128) == stored).all()
     assert np.abs(open_slide(tmp_path / name, srgb=True).overview(128) - true.astype(int)).max() <= 2
     assert np.abs(np.asarray(stored) - true.astype(int)).max() > 10

@@ -43,7 +43,7 @@ def test_a_model_of_feature_files_knows_how_they_were_made(cli, cohort, tmp_path
         model.fit(tmp_path / "f", cohort / "labels.csv")
     with h5py.File(tmp_path / "g/1.h5", "r+") as file:
         del file.attrs["torchmil_origin"]  # as the last release wrote it
-    with pytest.raises(InputError, match=r"other options.*--stain"):
+    with pytest.raises(InputError, match=r"other options.*`stain`"):
         model.predict([tmp_path / "g/1.h5"])
 
 

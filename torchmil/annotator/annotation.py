@@ -13,6 +13,7 @@ from torchmil.annotator.maps.mask_model import MaskModel
 from torchmil.annotator.maps.score_map import ImageMap, Locator, ScoreMap, SlideMap
 from torchmil.core.errors import InputError
 from torchmil.core.layouts import Layout, RegionMap, Tiles
+from torchmil.core.types import Record
 from torchmil.extraction.extractor import View
 from torchmil.io.images.pixels import encode
 from torchmil.io.images.reading import Picture
@@ -54,9 +55,9 @@ class Annotation:
     unfamiliar: bool = field(default=False, repr=False, kw_only=True)
     located: Locator | ScoreMap | None = field(default=None, repr=False, kw_only=True)
     parts: tuple["Annotation", ...] = field(default=(), repr=False, kw_only=True)
-    answer: dict[str, Any] | None = field(default=None, repr=False, kw_only=True)
+    answer: Record | None = field(default=None, repr=False, kw_only=True)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> Record:
         """Pickle the map, without the networks that made it."""
         return vars(self) | {"located": self.score_map}
 
@@ -154,7 +155,7 @@ class Annotation:
             [] if self.answer or self.areas is None else [term for term in self.terms if not self.areas[term]]
         )
 
-    def outlines(self) -> dict[str, Any]:
+    def outlines(self) -> Record:
         """The `mask` as a GeoJSON FeatureCollection, in full-resolution pixels as QuPath counts them."""
         if isinstance(self.layout, Tiles):
             self.layout.geometry.require_pixels(self.name, "outlines")

@@ -6,17 +6,22 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from torchmil.core.errors import InputError, listing
 from torchmil.inputs.base import Inputs, Labelled
+from torchmil.io.files import PathLike
 from torchmil.io.folders import match_names
 from torchmil.io.labels import Labels, read_columns, term_key
 from torchmil.io.labels.cells import in_order, is_missing, is_number, missing_cells, read_numbers
 from torchmil.io.tables import header_key
 from torchmil.learners.common.calibration import as_covariates
+
+CovariatesLike = Labels | PathLike | Sequence[str] | Mapping[str, ArrayLike] | ArrayLike
+"""A table, the headers of some of its columns, a dict of columns, or a matrix."""
 
 _MOST_CATEGORIES = 100
 
@@ -68,7 +73,7 @@ class Covariate(NamedTuple):
         return np.hstack([ranks, marks]) if self.ordered else marks
 
 
-def with_covariates(labels: Labels, given: Any) -> tuple[Labels, list[Covariate]]:
+def with_covariates(labels: Labels, given: CovariatesLike | None) -> tuple[Labels, list[Covariate]]:
     """The labels with what ``fit`` was given as their ``covariates``, and its columns if they have names."""
     if given is None:
         return labels, []
@@ -87,7 +92,9 @@ def with_covariates(labels: Labels, given: Any) -> tuple[Labels, list[Covariate]
     return replace(labels, covariates=_encoded(covariates, table) if names else None), covariates
 
 
-def prediction_covariates(given: Any, covariates: Sequence[Covariate], width: int, inputs: Inputs) -> Any:
+def prediction_covariates(
+    given: CovariatesLike | None, covariates: Sequence[Covariate], width: int, inputs: Inputs
+) -> np.ndarray | None:
     """``(len(inputs), width)`` for a model that was fitted with these covariates, or None if it has none.
 
     Where ``given`` is a table, its rows go to the inputs by name.
@@ -112,7 +119,9 @@ def prediction_covariates(given: Any, covariates: Sequence[Covariate], width: in
     return _encoded(covariates, table)
 
 
-def labels_with_covariates(labels: Labels, given: Any, covariates: Sequence[Covariate], width: int) -> Labels:
+def labels_with_covariates(
+    labels: Labels, given: CovariatesLike | None, covariates: Sequence[Covariate], width: int
+) -> Labels:
     """As `with_covariates`, for a fitted model. Named covariates are by default the labels' own columns."""
     if covariates and (given is None or _has_columns(given)):
         table = labels if given is None else _as_table(given, len(labels))
@@ -142,11 +151,11 @@ def _encoded(covariates: Sequence[Covariate], table: Labels) -> np.ndarray:
     return np.hstack([each.encode(table.column(each.name, blanks=True), where) for each in covariates])
 
 
-def _are_names(given: Any) -> bool:
+def _are_names(given: object) -> TypeGuard[str | Sequence[str]]:
     return isinstance(given, str | list | tuple) and all(isinstance(name, str) for name in given)
 
 
-def _has_columns(given: Any) -> bool:
+def _has_columns(given: object) -> bool:
     """Whether it is a dict of columns, or a pandas frame."""
     return isinstance(given, Mapping) or hasattr(given, "iterrows")
 

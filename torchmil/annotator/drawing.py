@@ -1,12 +1,14 @@
 """Maps of terms as pictures, of images and of slides."""
 
+from __future__ import annotations
+
 import math
 import textwrap
 import warnings
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +20,11 @@ from torchmil.annotator.maps.slide_grid import reopened
 from torchmil.core.errors import InputError
 from torchmil.core.layouts import Tiles, enlarge
 from torchmil.core.style import HEAT, SIGNED, Color, term_color
+from torchmil.core.types import Record
 from torchmil.io.slides.slide import Slide
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 # Colour scales.
 
@@ -49,7 +55,7 @@ class Caption(NamedTuple):
     terms: list[str]
     scores: dict[str, float]
     unfamiliar: bool
-    answer: dict[str, Any] | None = None
+    answer: Record | None = None
 
     @property
     def ramp(self) -> tuple[Color, ...]:
@@ -62,7 +68,7 @@ class Caption(NamedTuple):
         return list(self.scores).index(term)
 
 
-def answer_text(answer: dict[str, Any]) -> str:
+def answer_text(answer: Record) -> str:
     """An outcome in a few words.
 
     >>> answer_text({"purity": 0.7123, "low": 0.5, "high": 0.9})
@@ -78,7 +84,7 @@ def answer_text(answer: dict[str, Any]) -> str:
     return f"{shorten(name)} {shown[name]} ({note})"
 
 
-def _short(value: Any) -> str:
+def _short(value: object) -> str:
     if not isinstance(value, float):
         return shorten(str(value))
     return f"{value:.3g}" if abs(value) < 1000 else f"{value:.0f}"
@@ -252,7 +258,7 @@ def slide_panels(found: SlideMap, caption: Caption, terms: list[str | None], sid
     return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
 
 
-def _slide_heat(axes: Any, found: SlideMap, caption: Caption, term: str, picture: Image.Image) -> str:
+def _slide_heat(axes: Axes, found: SlideMap, caption: Caption, term: str, picture: Image.Image) -> str:
     from matplotlib.cm import ScalarMappable
     from matplotlib.colors import LinearSegmentedColormap
 
@@ -274,7 +280,7 @@ def _slide_heat(axes: Any, found: SlideMap, caption: Caption, term: str, picture
     return f"{shorten(term)} {caption.scores[term]:.2f}: {share:.0%} of the tissue{area}"
 
 
-def _outlines(axes: Any, found: SlideMap, caption: Caption, picture: Image.Image) -> str:
+def _outlines(axes: Axes, found: SlideMap, caption: Caption, picture: Image.Image) -> str:
     from matplotlib.lines import Line2D
 
     labels = found.mask(picture.height, picture.width)
@@ -293,7 +299,7 @@ def _outlines(axes: Any, found: SlideMap, caption: Caption, picture: Image.Image
     return shorten(caption.name) + f": {NO_CALL_TEXT}" * caption.unfamiliar
 
 
-def _scale_bar(axes: Any, found: SlideMap, pixels: int) -> None:
+def _scale_bar(axes: Axes, found: SlideMap, pixels: int) -> None:
     from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
 
     across = found.grid.size[0] * (found.mpp or 1)

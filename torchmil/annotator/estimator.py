@@ -11,12 +11,14 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, clone
 from torch import Tensor, nn
 
 from torchmil.annotator import fitting
 from torchmil.annotator.annotation import Annotation
 from torchmil.annotator.covariates import (
+    CovariatesLike,
     by_position,
     labels_with_covariates,
     prediction_covariates,
@@ -32,10 +34,13 @@ from torchmil.core.devices import Array, Device, resolve_device
 from torchmil.core.errors import InputError, OnError, check_count, listing, reraise
 from torchmil.core.origin import check_bags
 from torchmil.core.progress import Progress
+from torchmil.core.types import Grade
+from torchmil.extraction.extractor import Cut, Extractor
+from torchmil.extraction.features.region_features import Features
 from torchmil.extraction.stages import Stages
 from torchmil.functional import check_images
-from torchmil.inputs.base import Inputs, Labelled, as_labels
-from torchmil.inputs.opening import as_inputs
+from torchmil.inputs.base import Inputs, Labelled, LabelsLike, as_labels
+from torchmil.inputs.opening import InputsLike, as_inputs
 from torchmil.io.files import PathLike
 from torchmil.io.labels import Labels, read_labels
 from torchmil.io.slides.tiling import Tiling
@@ -48,7 +53,11 @@ from torchmil.tasks.measures import is_called
 
 
 def prepare_for(
-    model: Model, images: Any, covariates: Any, asked: Tiling | None, progress: Progress
+    model: Model,
+    images: InputsLike,
+    covariates: CovariatesLike | None,
+    asked: Tiling | None,
+    progress: Progress,
 ) -> tuple[Inputs, Predictor]:
     """The images as `Inputs` that are ready to be read, and the predictor for its bags."""
     lesion_column(model.lesion, model.task_, model.terms_)
@@ -69,7 +78,7 @@ def prepare_for(
     return inputs.through(model.extractor_, progress), Predictor(model, known)
 
 
-def slide_tiling(extractor: Any, asked: Tiling | None) -> Tiling | None:
+def slide_tiling(extractor: Extractor | None, asked: Tiling | None) -> Tiling | None:
     """How slides are to be read: as a model of tiles has it, with what ``asked`` says of the files."""
     if extractor is None or extractor.tiling is None:
         return asked
@@ -89,9 +98,6 @@ def slide_tiling(extractor: Any, asked: Tiling | None) -> Tiling | None:
                 f"{key}={value}; leave that option out"
             )
     return kept
-
-
-# The Annotator, which is the public face of fitting, predicting and deciding.
 
 
 class Annotator(Model, BaseEstimator):
@@ -151,8 +157,8 @@ class Annotator(Model, BaseEstimator):
 
     def __init__(
         self,
-        segmenter: Any = None,
-        features: Any = "classic",
+        segmenter: Cut | None = None,
+        features: Features = "classic",
         learner: Learner | None = None,
         *,
         tiling: Tiling | None = None,
@@ -188,16 +194,16 @@ class Annotator(Model, BaseEstimator):
 
     def fit(
         self,
-        images: Any,
-        terms: Any,
+        images: InputsLike,
+        terms: LabelsLike,
         *,
-        groups: Any = None,
+        groups: ArrayLike | None = None,
         masks: PathLike | None = None,
         mask_values: PathLike | None = None,
         on_error: OnError | None = None,
-        covariates: Any = None,
-        grades: Sequence[Any] | None = None,
-        sample_weight: Any = None,
+        covariates: CovariatesLike | None = None,
+        grades: Sequence[Grade] | None = None,
+        sample_weight: ArrayLike | None = None,
         **training: Any,
     ) -> Self:
         """Learn from one list of terms per image, or from `Labels`, a table's path or a dict by image name.
@@ -262,8 +268,8 @@ class Annotator(Model, BaseEstimator):
 
     def fit_masks(
         self,
-        images: Any,
-        terms: Any,
+        images: InputsLike,
+        terms: LabelsLike,
         masks: PathLike | None = None,
         *,
         mask_values: PathLike | None = None,
@@ -302,7 +308,7 @@ class Annotator(Model, BaseEstimator):
                 setattr(self, name, getattr(model, name))
         return self
 
-    def predict_values(self, images: Any, *, covariates: Any = None) -> np.ndarray:
+    def predict_values(self, images: InputsLike, *, covariates: CovariatesLike | None = None) -> np.ndarray:
         """`predict_proba` for terms and classes. For an outcome, ``(images, 1)`` numbers or scores."""
         inputs, predictor = prepare(self, images, covariates)
         return self._confidences(inputs, predictor, range(len(inputs)))
@@ -319,28 +325,28 @@ class Annotator(Model, BaseEstimator):
 
     def _decode(
         self,
-        images: Any,
-        covariates: Any,
+        images: InputsLike,
+        covariates: CovariatesLike | None,
         decode: Callable[[Decoder, Tensor], Array],
         *,
         calibrated: bool = True,
     ) -> np.ndarray:
         """An outcome's answers. They are tried on no input first, so that an error comes at once."""
         inputs, predictor = prepare(self, images, covariates)
-        decode(self.learner_.reading, torch.zeros(0, 1, device="cpu", dtype=torch.float32))
+        decode(self.learner_.decoder(), torch.zeros(0, 1, device="cpu", dtype=torch.float32))
         if calibrated:
             predictor.require_calibration()
         values = self._confidences(inputs, predictor, range(len(inputs)))
-        found = decode(self.learner_.reading, torch.from_numpy(values))
+        found = decode(self.learner_.decoder(), torch.from_numpy(values))
         return found.cpu().numpy() if isinstance(found, Tensor) else found
 
-    def predict_proba(self, images: Any, *, covariates: Any = None) -> np.ndarray:
+    def predict_proba(self, images: InputsLike, *, covariates: CovariatesLike | None = None) -> np.ndarray:
         """``(images, terms)`` confidences, or for an ordinal outcome ``(images, grades)``."""
         if self.kind.is_outcome:
             return self._decode(images, covariates, lambda decoder, values: decoder.probabilities(values))
         return self.predict_values(images, covariates=covariates)
 
-    def predict(self, images: Any, *, covariates: Any = None) -> np.ndarray:
+    def predict(self, images: InputsLike, *, covariates: CovariatesLike | None = None) -> np.ndarray:
         """``(images, terms)`` of 0 and 1, as `decide` chooses; or each image's number, grade or risk."""
         if self.kind.is_outcome:
             return self._decode(
@@ -350,7 +356,7 @@ class Annotator(Model, BaseEstimator):
         confidences = self._confidences(inputs, predictor, range(len(inputs)))
         return np.where(np.isnan(confidences), np.int64(-1), predictor.model.decide(confidences))
 
-    def predict_maps(self, images: Tensor, terms: Any = None) -> Tensor:
+    def predict_maps(self, images: Tensor, terms: LabelsLike | None = None) -> Tensor:
         """``(B, terms, H, W)`` probabilities for a ``(B, 3, H, W)`` tensor, on that tensor's device.
 
         A term that an image does not have is zero throughout.
@@ -373,16 +379,20 @@ class Annotator(Model, BaseEstimator):
                 maps[i, column] = torch.from_numpy(found.term_map(column, *found.picture_shape))
         return maps.to(images.device)
 
-    def predict_interval(self, images: Any, coverage: float = 0.9, *, covariates: Any = None) -> np.ndarray:
+    def predict_interval(
+        self, images: InputsLike, coverage: float = 0.9, *, covariates: CovariatesLike | None = None
+    ) -> np.ndarray:
         """``(images, 2)``: the lowest and the highest number or grade, with the truth between that often."""
         return self._decode(images, covariates, lambda decoder, values: decoder.intervals(values, coverage))
 
-    def predict_survival(self, images: Any, times: Any, *, covariates: Any = None) -> np.ndarray:
+    def predict_survival(
+        self, images: InputsLike, times: ArrayLike, *, covariates: CovariatesLike | None = None
+    ) -> np.ndarray:
         """``(images, len(times))``: the probability of no event by each time; NaN past the follow-up."""
         return self._decode(images, covariates, lambda decoder, values: decoder.survival(values, times))
 
     def predict_sets(
-        self, images: Any, coverage: float = 0.9, *, covariates: Any = None
+        self, images: InputsLike, coverage: float = 0.9, *, covariates: CovariatesLike | None = None
     ) -> list[list[str] | None]:
         """One list of terms per image, most confident first, by conformal prediction.
 
@@ -394,22 +404,24 @@ class Annotator(Model, BaseEstimator):
         predictor.ask_for(coverage)
         return predictor.model.sets_from(self._confidences(inputs, predictor, range(len(inputs))), coverage)
 
-    def score(self, images: Any, terms: Any, *, covariates: Any = None) -> float:
+    def score(
+        self, images: InputsLike, terms: LabelsLike, *, covariates: CovariatesLike | None = None
+    ) -> float:
         """As a learner's ``score``, such as the accuracy or the C-index. The arguments are as in `fit`."""
         inputs, predictor, labelled = prepare_labelled(self, images, terms, None, covariates)
         confidences = self._confidences(inputs, predictor, labelled.positions)
         task = predictor.task
-        found = self.learner_.reading.chosen(confidences)
+        found = self.learner_.decoder().chosen(confidences)
         return task.score(task.truth(labelled.labels, self.terms_), found)
 
     def annotate(
-        self, images: Any, *, on_error: OnError | None = None, covariates: Any = None
+        self, images: InputsLike, *, on_error: OnError | None = None, covariates: CovariatesLike | None = None
     ) -> list[Annotation]:
         """One `Annotation` per image. ``on_error`` is as in `fit`."""
         return list(self.iter_annotate(images, on_error=on_error, covariates=covariates))
 
     def iter_annotate(
-        self, images: Any, *, on_error: OnError | None = None, covariates: Any = None
+        self, images: InputsLike, *, on_error: OnError | None = None, covariates: CovariatesLike | None = None
     ) -> Iterator[Annotation]:
         """The same as `annotate`, one at a time and in flat memory."""
         numbered = self.enumerate_annotations(images, on_error=on_error, covariates=covariates)
@@ -417,11 +429,11 @@ class Annotator(Model, BaseEstimator):
 
     def enumerate_annotations(
         self,
-        images: Any,
+        images: InputsLike,
         positions: Sequence[int] | None = None,
         *,
         on_error: OnError | None = None,
-        covariates: Any = None,
+        covariates: CovariatesLike | None = None,
     ) -> Iterator[tuple[int, Annotation]]:
         """As `iter_annotate`, with each image's position, and for only the rising ``positions`` if given."""
         inputs, predictor = prepare(self, images, covariates)
@@ -430,7 +442,7 @@ class Annotator(Model, BaseEstimator):
         return predictor.annotate(inputs, inputs.stream(positions, on_error or reraise, "annotating"))
 
     def annotate_blocks(
-        self, inputs: Any, blocks: Sequence[Sequence[int]], on_error: OnError | None
+        self, inputs: InputsLike, blocks: Sequence[Sequence[int]], on_error: OnError | None
     ) -> Iterator[Iterator[tuple[int, Annotation]]]:
         """`enumerate_annotations` for each block of positions. None depends on the other blocks."""
         inputs, predictor = prepare(self, inputs)
@@ -455,7 +467,7 @@ class Annotator(Model, BaseEstimator):
         """
         write_model(path, self)
 
-    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, str]:
+    def _repr_mimebundle_(self, **kwargs: object) -> dict[str, str]:
         """In a notebook, a fitted Annotator shows its stages and its terms."""
         if not hasattr(self, "learner_"):
             return dict(super()._repr_mimebundle_(**kwargs))
@@ -476,7 +488,9 @@ class Annotator(Model, BaseEstimator):
         return {"text/plain": repr(self), "text/html": table}
 
 
-def prepare(annotator: Annotator, images: Any, covariates: Any = None) -> tuple[Inputs, Predictor]:
+def prepare(
+    annotator: Annotator, images: InputsLike, covariates: CovariatesLike | None = None
+) -> tuple[Inputs, Predictor]:
     """`prepare_for` the Annotator's model."""
     annotator.check_fitted()
     model = annotator
@@ -490,7 +504,11 @@ def prepare(annotator: Annotator, images: Any, covariates: Any = None) -> tuple[
 
 
 def prepare_labelled(
-    annotator: Annotator, images: Any, terms: Any, groups: Any = None, covariates: Any = None
+    annotator: Annotator,
+    images: InputsLike,
+    terms: LabelsLike,
+    groups: ArrayLike | None = None,
+    covariates: CovariatesLike | None = None,
 ) -> tuple[Inputs, Predictor, Labelled]:
     """As `prepare`, for the images that have labels. Named covariates are by default the labels' columns."""
     annotator.check_fitted()
@@ -503,7 +521,7 @@ def prepare_labelled(
     return (*prepare(annotator, inputs, by_position(labelled, len(inputs))), labelled)
 
 
-def _read_like(model: Model, terms: Any) -> Labels:
+def _read_like(model: Model, terms: LabelsLike) -> Labels:
     """Labels for a fitted model. A table is read as its training table was."""
     if isinstance(terms, str | os.PathLike):
         terms = read_labels(terms, **model.reading_of_tables)
@@ -527,7 +545,7 @@ def load(
     device: Device = "auto",
     *,
     segmenter: nn.Module | None = None,
-    features: Any = None,
+    features: Features | None = None,
     learner: Learner | None = None,
 ) -> Annotator | Learner:
     """The `Annotator` or the learner that ``save`` wrote. Nothing is unpickled or downloaded.

@@ -5,7 +5,6 @@ import json
 import logging
 import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torchmil.annotator.estimator import Annotator
 from torchmil.annotator.model import Model
 from torchmil.core.errors import InputError, import_extra
+from torchmil.core.types import Record
 from torchmil.extraction.features.backbones import Backbone
 from torchmil.io.files import PathLike, check_writable, write_bytes
 from torchmil.learners.common.base import Learner
@@ -24,7 +24,7 @@ from torchmil.version import __version__
 _OUTPUTS = ["confidences", "instance_scores"]
 
 
-def export(model: Annotator | Learner, path: PathLike, *, tiles: bool = False) -> dict[str, Any]:
+def export(model: Annotator | Learner, path: PathLike, *, tiles: bool = False) -> Record:
     """Write a fitted model's `to_module` as ``.pt2`` or ``.onnx``. It takes one bag of any size.
 
     Args:
@@ -84,7 +84,7 @@ def _backbones(model: Model) -> list[Backbone]:
     return list(sources)
 
 
-def _describe(model: Model, examples: dict[str, Tensor]) -> dict[str, Any]:
+def _describe(model: Model, examples: dict[str, Tensor]) -> Record:
     by_threshold = model.by_threshold_ or model.sensitivity or model.kind.rule == Terms.rule
     tiling = getattr(model.extractor_, "tiling", None)
     return {
@@ -99,13 +99,13 @@ def _describe(model: Model, examples: dict[str, Tensor]) -> dict[str, Any]:
     }
 
 
-def _as_pt2(program: torch.export.ExportedProgram, record: dict[str, Any]) -> bytes:
+def _as_pt2(program: torch.export.ExportedProgram, record: Record) -> bytes:
     content = io.BytesIO()
     torch.export.save(program, content, extra_files={"torchmil.json": json.dumps(record)})
     return content.getvalue()
 
 
-def _as_onnx(program: torch.export.ExportedProgram, record: dict[str, Any]) -> bytes:
+def _as_onnx(program: torch.export.ExportedProgram, record: Record) -> bytes:
     import_extra("onnxscript", "onnx", "writing .onnx")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from sklearn.base import clone
 
 from torchmil.annotator.familiarity import KnownPatients, fit_known_instances
@@ -16,6 +17,7 @@ from torchmil.core.devices import to_numpy
 from torchmil.core.disk_bags import DiskBags
 from torchmil.core.errors import InputError, listing, reraise
 from torchmil.core.folds import encode_groups
+from torchmil.core.types import Record
 from torchmil.extraction.extractor import Extractor
 from torchmil.inputs.base import Inputs, Labelled
 from torchmil.io.labels import Labels
@@ -75,7 +77,7 @@ def new_learner(learner: Learner | None, seed: int, device: torch.device) -> Lea
     return fresh
 
 
-def weights_by_image(learner: Learner, labels: Labels, sample_weight: Any) -> dict[str, float]:
+def weights_by_image(learner: Learner, labels: Labels, sample_weight: ArrayLike | None) -> dict[str, float]:
     """Checked weights by the labels' names for their images. Empty if none were given."""
     if sample_weight is None:
         return {}
@@ -83,7 +85,7 @@ def weights_by_image(learner: Learner, labels: Labels, sample_weight: Any) -> di
     return dict(zip(labels.images, as_sample_weights(sample_weight, len(labels)).tolist()))
 
 
-def check_training(learner: Learner, training: dict[str, Any]) -> None:
+def check_training(learner: Learner, training: Record) -> None:
     """Refuse options for the learner's ``fit`` that it would not act on, before the long work."""
     options = ("validation", "callback", "checkpoint", "distributed")
     if unknown := set(training) - {*options, "patience"}:
@@ -111,7 +113,7 @@ def gather_validation(
     return inputs.gather(labelled.positions, reraise).bags, matrix
 
 
-def takes_vote(learner: Learner, labels: Labels, sample_weight: Any) -> bool:
+def takes_vote(learner: Learner, labels: Labels, sample_weight: ArrayLike | None) -> bool:
     """Whether the map may join the learner: the default one, on terms or classes alone."""
     if not isinstance(learner, Ensemble) or learner.held_out_confidences is None:
         return False

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +25,7 @@ from torchmil.core.layouts import Tiles
 from torchmil.core.memory import MIB
 from torchmil.extraction.extractor import Batch, View
 from torchmil.inputs.base import Inputs, Labelled
-from torchmil.io.files import is_own_export
+from torchmil.io.files import PathLike, is_own_export
 from torchmil.io.outlines.drawn import Drawn
 from torchmil.io.outlines.folders import MaskFolder
 from torchmil.learners.common.base import Learner
@@ -46,13 +45,18 @@ class Outlined:
     """
 
     def __init__(
-        self, masks: Any, table: Any, parts: Inputs, labels: dict[int, np.ndarray], terms: list[str]
+        self,
+        masks: PathLike | None,
+        table: PathLike | None,
+        parts: Inputs,
+        labels: dict[int, np.ndarray],
+        terms: list[str],
     ) -> None:
         if not isinstance(masks, str | os.PathLike) or not os.path.isdir(masks):
             raise InputError(f"masks must be a folder of PNG, GeoJSON or ASAP XML files, got {masks!r:.200}")
         if not parts.has_places():
             raise InputError(f"{parts.where}: bags without coordinates have no masks; leave out `masks`")
-        self.folder = MaskFolder(Path(masks), table and Path(table), terms)
+        self.folder = MaskFolder(Path(masks), Path(table) if table else None, terms)
         self.paths = self._corrected(self._matched(parts, list(labels)))
         shown = {position: self.folder.read(path, None).columns for position, path in self.paths.items()}
         self.paths = {
@@ -126,7 +130,7 @@ class Outlined:
             )
 
 
-# Choose the inputs that the masks learn from, and keep what they need while the bags are extracted.
+# One fit's masks.
 
 _MOST_IMAGES = 1500
 _MOST_SLIDES = 160
@@ -150,8 +154,8 @@ class MaskFit:
         self,
         inputs: Inputs,
         labelled: Labelled,
-        masks: Any,
-        table: Any,
+        masks: PathLike | None,
+        table: PathLike | None,
         steps: int | None,
         seed: int,
     ) -> None:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -21,10 +21,11 @@ from torchmil.core.devices import to_numpy
 from torchmil.core.errors import InputError, check_count, one_line
 from torchmil.core.memory import is_out_of_memory
 from torchmil.core.origin import Origin
+from torchmil.core.types import Record
 from torchmil.extraction.extractor import Extractor
+from torchmil.extraction.features.region_features import Features
 from torchmil.extraction.stages import describe, restore
 from torchmil.io.files import PathLike
-from torchmil.io.migrations import Record
 from torchmil.io.model_files import read_model_file, within, write_model_file
 from torchmil.learners import LEARNERS
 from torchmil.learners.common.base import Learner
@@ -32,8 +33,6 @@ from torchmil.learners.common.state import restore_learner, warn_of_training_dat
 from torchmil.tasks import Classes, Task, Terms, task_named
 from torchmil.tasks.conformal import conformal_cut, sensitive_thresholds
 from torchmil.tasks.measures import is_called
-
-# What a fitted Annotator is made of, and how it gets from confidences to answers.
 
 _HELD_OUT = (
     "held-out scores, which this model lacks. "
@@ -59,7 +58,7 @@ class Model:
     patients_: KnownPatients | None = None
     covariates_: Sequence[Covariate] = ()
     by_threshold_: bool = False
-    read_with_: dict[str, Any] | None = None  # as in `Labels`
+    read_with_: Record | None = None  # as in `Labels`
     label_columns_: Sequence[str] = ()  # the same
     # The settings that hold after a fit too.
     seed: int = 0
@@ -101,7 +100,7 @@ class Model:
         return known if known is not None and known.of_regions else None
 
     @property
-    def reading_of_tables(self) -> dict[str, Any]:
+    def reading_of_tables(self) -> Record:
         """The arguments with which `read_labels` reads a table as it read the training table."""
         grades = {} if self.kind.grades is None else {"grades": self.kind.grades}
         return {"task": self.task_, **(self.read_with_ or {}), **grades}
@@ -189,7 +188,7 @@ class Model:
 
     def verdicts(self, confidences: np.ndarray, coverage: float | None = None) -> np.ndarray:
         """What the measures take as ``predicted``: the terms; or the grades, intervals or risk groups."""
-        return self.learner_.reading.verdicts(confidences, self.decide(confidences), coverage)
+        return self.learner_.decoder().verdicts(confidences, self.decide(confidences), coverage)
 
     def ranked(self, confidences: np.ndarray, chosen: np.ndarray) -> list[list[str]]:
         """Each input's chosen terms, most confident first."""
@@ -231,7 +230,7 @@ def write_model(path: PathLike, model: Model) -> None:
 
 
 def read_model(
-    path: PathLike, segmenter: nn.Module | None, features: object, learner: Learner | None
+    path: PathLike, segmenter: nn.Module | None, features: Features | None, learner: Learner | None
 ) -> Model | Learner:
     """A `Model`, or a learner that was saved on its own. The arguments stand in for a user's own stages."""
     record, tensors = read_model_file(path)
@@ -253,7 +252,7 @@ def _model(
     record: Record,
     tensors: dict[str, Tensor],
     segmenter: nn.Module | None,
-    features: object,
+    features: Features | None,
     learner: Learner | None,
 ) -> Model:
     model = Model()

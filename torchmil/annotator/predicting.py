@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,9 +13,10 @@ from torch import Tensor
 from torchmil.annotator.annotation import Annotation
 from torchmil.annotator.model import Model
 from torchmil.core.bags import BagStore
-from torchmil.core.devices import to_numpy
+from torchmil.core.devices import Array, to_numpy
 from torchmil.core.errors import InputError, listing
 from torchmil.core.origin import Origin, check_bags
+from torchmil.core.types import Record
 from torchmil.extraction.extractor import Batch, View
 from torchmil.extraction.stages import origin_of
 from torchmil.inputs.base import Inputs
@@ -91,21 +92,21 @@ class Predictor:
     def require_calibration(self) -> None:
         """Refuse if sets, intervals and curves would not hold for these inputs."""
 
-    def answer_columns(self, confidences: np.ndarray) -> dict[str, list[Any]]:
+    def answer_columns(self, confidences: np.ndarray) -> Record:
         """The headings of an outcome's answers, each with an entry per bag. Terms and classes have none.
 
         The first has the outcome's own name.
         """
-        columns = self.model.learner_.reading.columns(confidences, self._coverage, self._times)
+        columns = self.model.learner_.decoder().columns(confidences, self._coverage, self._times)
         if not columns or self.model.terms_[0] in columns:
             return columns
         return {self.model.terms_[0]: columns.pop(next(iter(columns)))} | columns
 
-    def _given(self, positions: Any) -> dict[str, np.ndarray]:
+    def _given(self, positions: list[int] | np.ndarray) -> dict[str, np.ndarray]:
         """The learner's further arguments for those inputs."""
         return {} if self.covariates is None else {"covariates": self.covariates[positions]}
 
-    def confidences(self, bags: Any, positions: Any) -> np.ndarray:
+    def confidences(self, bags: BagStore, positions: list[int] | np.ndarray) -> np.ndarray:
         """``(B, T)`` for bags in memory or on disk, without the work of scoring the instances."""
         return self._link(
             self.model.learner_.predict_values(bags, **self._given(positions)), self._unfamiliar(bags)
@@ -202,7 +203,7 @@ class Predictor:
         )
         return np.where(np.isnan(confidences), confidences, joined)
 
-    def _link(self, probabilities: Any, unfamiliar: np.ndarray) -> np.ndarray:
+    def _link(self, probabilities: Array, unfamiliar: np.ndarray) -> np.ndarray:
         linked = self.task.link(torch.from_numpy(to_numpy(probabilities).astype(np.float32)))
         return np.where(unfamiliar[:, None], np.float32("nan"), linked.numpy())
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from torchmil.core.bags import Bags
 from torchmil.core.errors import InputError, listing, reraise
 from torchmil.core.layouts import Tiles
 from torchmil.core.progress import Progress
+from torchmil.core.types import Record
 from torchmil.extraction.extractor import Batch, View
 from torchmil.extraction.tiles import lay_tiles, most_tiles, read_tiles
 from torchmil.inputs.base import Inputs
@@ -86,7 +87,7 @@ def deciding_column(name: object, terms: list[str], shown: np.ndarray, lesion: i
     return columns[0] if columns else None
 
 
-# Apply a model that was fitted on images across a slide, field by field.
+# The sweep.
 
 _FIELDS_AT_ONCE = 64
 _SMALLEST_MAP = 32
@@ -183,7 +184,7 @@ class Sweep(Predictor):
             "slides; leave out `coverage` and `times`, or fit a model on slides with `Tiling.mpp`"
         )
 
-    def answer_columns(self, confidences: np.ndarray) -> dict[str, list[Any]]:
+    def answer_columns(self, confidences: np.ndarray) -> Record:
         """An outcome's intervals and curves hold for single fields only, so a slide gets none."""
         columns = super().answer_columns(confidences)
         return columns | {name: [None] * len(confidences) for name in list(columns)[1:]}

@@ -20,8 +20,6 @@ from torchmil.cli.options import (
 from torchmil.cli.printing import plain, say
 from torchmil.core.errors import InputError, reraise
 
-# ``torchmil annotate``.
-
 
 def annotate(
     model: ModelFile,
@@ -110,9 +108,6 @@ def _times(text: str | None) -> list[float]:
         raise InputError(
             f"--times must be numbers with commas between, as in 365,1825; got {text!r}"
         ) from error
-
-
-# ``torchmil export``.
 
 
 def export(

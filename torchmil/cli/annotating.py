@@ -7,17 +7,19 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from torchmil.annotator.annotation import Annotation
+from torchmil.annotator.covariates import CovariatesLike
 from torchmil.annotator.estimator import Annotator, prepare
 from torchmil.annotator.predicting import warn_of_unfamiliar
 from torchmil.core.errors import InputError, OnError, listing
 from torchmil.core.memory import spans
 from torchmil.core.progress import progress_bar
 from torchmil.core.ranks import Ranks
+from torchmil.inputs.opening import InputsLike
 from torchmil.io.files import PathLike
 from torchmil.report.html_report import Report
 from torchmil.report.outputs import (
@@ -60,13 +62,13 @@ class _Block(NamedTuple):
 
 def write_annotations(
     annotator: Annotator,
-    images: Any,
+    images: InputsLike,
     outputs: Outputs,
     ranks: Ranks,
     on_error: OnError,
     coverage: float | None = None,
     times: Sequence[float] = (),
-    covariates: Any = None,
+    covariates: CovariatesLike | None = None,
     report: Report | None = None,
     announce: Callable[[str], object] = print,
 ) -> int:

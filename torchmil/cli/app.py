@@ -22,6 +22,7 @@ from typer import Option
 from torchmil.cli import annotate, demo, evaluate, extract, fit
 from torchmil.cli.printing import NOTES, say
 from torchmil.core.errors import InputError, one_line
+from torchmil.core.types import Record
 from torchmil.version import __version__
 
 # Start and end the process without Python's search for garbage, which finds none then.
@@ -53,9 +54,7 @@ def with_groups(command: Callable[..., None], without: Collection[str] = ()) -> 
         without: the fields that mean nothing to this command. They are not offered, and keep their defaults.
     """
     parameters = list(inspect.signature(command).parameters.values())
-    groups: dict[str, Any] = {
-        each.name: each.annotation for each in parameters if is_dataclass(each.annotation)
-    }
+    groups: Record = {each.name: each.annotation for each in parameters if is_dataclass(each.annotation)}
     for group in groups.values():  # the help lists the command's own options first
         parameters += inspect.signature(group).parameters.values()
     hidden = {*groups, *without}
@@ -73,7 +72,7 @@ def with_groups(command: Callable[..., None], without: Collection[str] = ()) -> 
     return run
 
 
-# The program: its commands, and how errors end it.
+# The program.
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 

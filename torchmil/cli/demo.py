@@ -19,10 +19,11 @@ def demo(
     """Train and test on composed mosaics, with no download."""
     from torchmil.annotator.estimator import Annotator
     from torchmil.cli.annotating import Outputs, write_annotations
-    from torchmil.cli.demo_files import write_mosaics, write_slides
     from torchmil.core.devices import resolve_device
     from torchmil.core.ranks import Ranks
+    from torchmil.demo import write_mosaics, write_slides
     from torchmil.evaluation.assessment import assess
+    from torchmil.inputs.images import Images
     from torchmil.io import check_writable, read_labels
     from torchmil.io.files import check_own, writing_own
     from torchmil.io.slides.tiling import Tiling
@@ -46,7 +47,7 @@ def demo(
             "These slides are composed: drawings in the colours of H&E, on glass, from two imagined scanners."
         )
         print("Training sees whether a slide has a lesion, but no outline.\n")
-        train, test = (write_slides(out, name, count, seed) for name, count in (("train", 16), ("test", 6)))
+        files = write_slides(out, "train", 16, seed), write_slides(out, "test", 6, seed)
         annotator.set_params(tiling=Tiling(0.5, 112))
         outputs.outlines = out / "outlines"
         masks = None
@@ -54,11 +55,10 @@ def demo(
     else:
         print("These images are composed: mosaics of the photographs that scikit-image ships.")
         print("Training sees each mosaic's terms but no outline; the test mosaics share no pixel with it.\n")
-        train, test = (
-            write_mosaics(out, name, count, seed) for name, count in (("train", 120), ("test", 24))
-        )
+        files = write_mosaics(out, "train", 120, seed), write_mosaics(out, "test", 24, seed)
         masks = (out / "masks", out / "mask_values.csv")
         hint = f"See which region earned each term: {outputs.overlays} and {out / 'report.html'}"
+    train, test = (Images(paths, [path.name for path in paths], paths[0].parent) for paths in files)
     annotator.fit(train, out / "train.csv")
     with writing_own(out / "model.safetensors") as path:
         annotator.save(path)

@@ -31,8 +31,6 @@ from torchmil.cli.options import (
 from torchmil.cli.printing import print_comparison, print_json, print_scores, say
 from torchmil.core.errors import InputError
 
-# ``torchmil evaluate``.
-
 
 def evaluate(
     model: ModelFile,
@@ -102,9 +100,6 @@ def evaluate(
         page.write(report, scores, announce=say)
     write_curves(kaplan_meier, scores)
     failures.finish()
-
-
-# ``torchmil compare``.
 
 
 def compare(
@@ -187,9 +182,6 @@ def compare(
 
 def _listed(values: list[str] | None) -> list[str]:
     return [part.strip() for value in values or () for part in value.split(",")]
-
-
-# ``torchmil suggest``.
 
 
 def suggest(

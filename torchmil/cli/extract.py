@@ -10,8 +10,6 @@ from torchmil.cli.options import CutOptions, Device, Features, InputOptions, See
 from torchmil.cli.printing import plain, say
 from torchmil.core.errors import InputError, check_choice
 
-# ``torchmil extract``.
-
 
 def extract(
     options: InputOptions,
@@ -51,9 +49,6 @@ def extract(
     if ranks.rank == 0:
         print(plain(f"{out} holds {total} bags: {total - reused} extracted now, {reused} already there"))
     failures.finish()
-
-
-# ``torchmil preview``.
 
 
 def preview(

@@ -132,7 +132,7 @@ def _check_dropped(folder: Path, names: list[str]) -> None:
         warnings.warn(f"{folder}: removing the bags of {listing(gone)}, whose files are gone", stacklevel=2)
 
 
-# Extract images or slides into a folder. One loop serves every format, and resumes after a kill.
+# The loop.
 
 # A writer claims the folder when it is made. It has ``runs()`` of positions, each of which becomes one file;
 # ``plan(run)``, which gives that file's key and whether it is up to date; ``write``; and ``finish``.

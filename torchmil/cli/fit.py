@@ -4,7 +4,7 @@ import time
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -24,6 +24,7 @@ from torchmil.cli.options import (
 )
 from torchmil.cli.printing import plain, say
 from torchmil.core.errors import InputError, listing
+from torchmil.core.types import Record
 from torchmil.learners import LEARNERS, learner_named
 
 if TYPE_CHECKING:
@@ -88,12 +89,12 @@ class TrainingOptions:
                 raise InputError("--epochs needs a neural learner: attention-mil, clam or transmil")
             learner.set_params(epochs=self.epochs)
 
-    def arguments(self, learner: "Learner", out: Path) -> dict[str, Any]:
+    def arguments(self, learner: "Learner", out: Path) -> Record:
         """For ``Annotator.fit``, apart from a validation table."""
         from torchmil.learners.common.training import Checkpoint
 
         able = learner.training_options()
-        found: dict[str, Any] = {
+        found: Record = {
             "validation": self.share,
             "patience": self.patience or 10,
             "distributed": "ranks" in able,
@@ -123,7 +124,7 @@ class _Narrator:
             )
 
 
-def conclude(learner: "Learner", arguments: dict[str, Any]) -> None:
+def conclude(learner: "Learner", arguments: Record) -> None:
     """Say how training ended, and remove the checkpoint. Call it once the model is saved."""
     if (checkpoint := arguments.get("checkpoint")) is not None:
         if checkpoint.resumed:
@@ -135,9 +136,6 @@ def conclude(learner: "Learner", arguments: dict[str, Any]) -> None:
             f"Kept step {best['step']} of {judged[-1]['step']}, with a validation loss of "
             f"{best['validation_loss']:.3f} and a score of {best['validation_score']:.3f}"
         )
-
-
-# ``torchmil fit``.
 
 
 def fit(
@@ -258,9 +256,6 @@ def _summary(table: "Labels", unit: str) -> str:
         f"Read the labels of {len(table)} {unit}s{inputs if table.label_columns else ''}: "
         f"{', '.join(counts) or 'no terms'}{f'; unknown for {unknown}' if unknown else ''}{patients}"
     )
-
-
-# ``torchmil fit-masks``.
 
 
 def fit_masks(

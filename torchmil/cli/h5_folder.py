@@ -1,12 +1,14 @@
 """Extracted slides as one .h5 each."""
 
+from __future__ import annotations
+
 import io
 import json
 import warnings
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +21,9 @@ from torchmil.io.bags.shards import is_shard_folder
 from torchmil.io.files import PARTIAL, back_up, write_bytes
 from torchmil.io.model_files import to_json
 from torchmil.io.slides.opening import open_slide
+
+if TYPE_CHECKING:
+    import h5py
 
 # One slide's features and tiles, laid out as TRIDENT, CLAM or STAMP reads them.
 
@@ -44,7 +49,7 @@ class Extracted(NamedTuple):
     origin: Origin
 
 
-def _write_trident(file: Any, slide: Extracted) -> None:
+def _write_trident(file: h5py.File, slide: Extracted) -> None:
     """CLAM's attributes are there too, but it takes ``patch_size`` for pixels of one of the levels."""
     coords = _write_datasets(file, slide)
     size = slide.origin["size"]
@@ -63,11 +68,11 @@ def _write_trident(file: Any, slide: Extracted) -> None:
         )
 
 
-def _write_clam(file: Any, slide: Extracted) -> None:
+def _write_clam(file: h5py.File, slide: Extracted) -> None:
     _write_datasets(file, slide).attrs["tile_size_px"] = slide.origin["size"]
 
 
-def _write_datasets(file: Any, slide: Extracted) -> Any:
+def _write_datasets(file: h5py.File, slide: Extracted) -> h5py.Dataset:
     """Returns the coordinates, which describe each tile at the coarsest level that has its detail."""
     tiles = slide.tiles
     assert tiles.slide and tiles.extent and tiles.slide_size
@@ -91,7 +96,7 @@ def _write_datasets(file: Any, slide: Extracted) -> Any:
     return coords
 
 
-def _write_stamp(file: Any, slide: Extracted) -> None:
+def _write_stamp(file: h5py.File, slide: Extracted) -> None:
     tiles = slide.tiles
     assert tiles.extent and tiles.mpp
     encoder = slide.origin["encoder"]
@@ -106,14 +111,11 @@ def _write_stamp(file: Any, slide: Extracted) -> None:
     )
 
 
-LAYOUTS: dict[str, Callable[[Any, Extracted], None]] = {
+LAYOUTS: dict[str, Callable[[h5py.File, Extracted], None]] = {
     "h5": _write_trident,
     "clam": _write_clam,
     "stamp": _write_stamp,
 }
-
-
-# Extracted slides as one .h5 each.
 
 
 class H5Writer:

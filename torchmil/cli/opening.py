@@ -13,6 +13,7 @@ from torchmil.annotator.model import Model
 from torchmil.cli.options import CutOptions, InputOptions, given
 from torchmil.core.devices import Device
 from torchmil.core.errors import InputError, check_choice, listing
+from torchmil.core.types import Record
 from torchmil.extraction.segmentation import SEGMENTERS
 from torchmil.extraction.segmentation.ncut import default_cut
 from torchmil.inputs.base import Inputs
@@ -21,8 +22,6 @@ from torchmil.inputs.patients import bag_by
 from torchmil.io.labels import Labels, add_slide_columns, read_columns, read_labels, read_slides
 from torchmil.io.slides.tiling import Tiling, check_mpp
 from torchmil.io.tables import header_key
-
-# From a command's options to its inputs, its labels, and its stages or its model.
 
 _TILING = (
     "mpp",
@@ -70,7 +69,7 @@ def _refuse_for_bags(inputs: Inputs, flags: list[str]) -> None:
 
 def stage_settings(
     inputs: Inputs, options: InputOptions, cut: CutOptions, seed: int, features: str | None = None
-) -> dict[str, Any]:
+) -> Record:
     """The arguments that `Annotator`, `Stages` and ``compare`` share, for a new model of these inputs."""
     tiling = asked_tiling(inputs, options)
     flags = given(cut, "regions", "segmenter", "affinity", "size")
@@ -159,7 +158,7 @@ _ANSWERS = ("label_column", *_FOLLOW_UP, "grades")
 
 
 def open_labelled(
-    options: InputOptions, task: str, remembered: dict[str, Any] | None = None
+    options: InputOptions, task: str, remembered: Record | None = None
 ) -> tuple[Inputs, Labels]:
     """The inputs and their labels, ready to fit or to score.
 
@@ -178,11 +177,11 @@ def open_labelled(
     return _arrange(inputs, add_slide_columns(inputs.labels, _read_slides(options.slides, options)), options)
 
 
-def _table_arguments(options: InputOptions) -> dict[str, Any]:
+def _table_arguments(options: InputOptions) -> Record:
     return {name: getattr(options, name) for name in (*_TABLE, "slides", "join_on")}
 
 
-def _answer_arguments(options: InputOptions, remembered: dict[str, Any]) -> dict[str, Any]:
+def _answer_arguments(options: InputOptions, remembered: Record) -> Record:
     """The arguments of `read_labels` that say which columns hold the answers."""
     asked = {"columns": options.label_column} | {name: getattr(options, name) for name in _FOLLOW_UP}
     if options.grades is not None:
@@ -262,7 +261,7 @@ def open_partly_labelled(
     if names:
         inputs, covariates = open_with_covariates(options, names)
     elif options.bag_by:  # the patients that the labels lack are wanted too
-        table: dict[str, Any] = {"slides": options.labels} if options.slides is None else {"sheet": None}
+        table: Record = {"slides": options.labels} if options.slides is None else {"sheet": None}
         table |= dict.fromkeys((*_ANSWERS, "join_on"))
         inputs = open_unlabelled(replace(options, **table))
     return inputs, [i for i, name in enumerate(inputs.names) if name in known], covariates

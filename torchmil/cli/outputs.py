@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import typer
 
@@ -10,6 +9,7 @@ from torchmil.annotator.estimator import Annotator
 from torchmil.cli.options import InputOptions
 from torchmil.cli.printing import NOTES, say
 from torchmil.core.errors import InputError
+from torchmil.core.types import Record
 from torchmil.io.bags.shards import EXTRACTOR_FILE, SHARD_NAME, is_shard_folder
 from torchmil.io.files import atomic_path, check_writable
 from torchmil.io.folders import FEATURE_SUFFIXES, IMAGE_SUFFIXES
@@ -89,7 +89,7 @@ def check_curves(path: Path | None, task: str) -> None:
         raise InputError(f"{path}: --kaplan-meier must end in .png, .pdf or .svg")
 
 
-def write_curves(path: Path | None, scores: dict[str, Any]) -> None:
+def write_curves(path: Path | None, scores: Record) -> None:
     from torchmil.report import kaplan_meier
 
     if path is not None:

@@ -4,12 +4,10 @@ import json
 import re
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from torchmil.core.errors import listing
 from torchmil.core.style import HEADINGS
-
-# Tables on stdout, and messages on stderr.
+from torchmil.core.types import Record
 
 NOTES: list[str] = []
 """The warnings and errors that the running command has said, for its report."""
@@ -56,11 +54,11 @@ def say(message: str) -> None:
     print(plain(message), file=sys.stderr)
 
 
-def cell_text(value: Any) -> str:
+def cell_text(value: object) -> str:
     return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else plain(str(value))
 
 
-def print_table(rows: Sequence[Sequence[Any]], text_columns: int = 1) -> None:
+def print_table(rows: Sequence[Sequence[object]], text_columns: int = 1) -> None:
     """Aligned columns: text to the left, then numbers to the right."""
     cells = [[cell_text(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
@@ -72,28 +70,27 @@ def print_table(rows: Sequence[Sequence[Any]], text_columns: int = 1) -> None:
         print("  ".join(padded).rstrip())
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
 # The tables that ``evaluate`` and ``compare`` print.
 
-Scores = dict[str, Any]
 
 _INPUTS = {"clinic": "clinic alone", "slides": "slides alone", "both": "both"}
 _BY_SUBGROUP = ("c_index", "weighted_kappa", "spearman", "mae", "accuracy", "map", "roc_auc", "coverage")
 
 
-def _interval(intervals: Scores, key: str) -> str:
+def _interval(intervals: Record, key: str) -> str:
     ends = intervals.get(key)
     return "" if ends is None else "[{:.3f}, {:.3f}]".format(*ends)
 
 
-def _with_interval(values: Scores, intervals: Scores, key: str) -> str:
+def _with_interval(values: Record, intervals: Record, key: str) -> str:
     return f"{cell_text(values.get(key))} {_interval(intervals, key)}".strip()
 
 
-def _resampling(scores: Scores) -> str:
+def _resampling(scores: Record) -> str:
     bootstrap = scores["bootstrap"]
     if bootstrap["units"] < 2:
         return "no intervals, since they need at least two {by}".format(**bootstrap)
@@ -105,7 +102,7 @@ def _print_left_out(of: str, terms: list[str]) -> None:
         print(f"Left out of {of}, for lack of a positive or a negative image: {listing(terms, 1000)}")
 
 
-def _print_sensitivities(scores: Scores, of: str) -> None:
+def _print_sensitivities(scores: Record, of: str) -> None:
     if not scores["per_term"]:
         return
     first = next(iter(scores["per_term"].values()))
@@ -118,7 +115,7 @@ def _print_sensitivities(scores: Scores, of: str) -> None:
     print_table([["term", *keys], *rows])
 
 
-def _print_confusion(scores: Scores, of: str) -> None:
+def _print_confusion(scores: Record, of: str) -> None:
     if "confusion_matrix" not in scores:
         return
     print(f"\nConfusion matrix{of}:")
@@ -129,7 +126,7 @@ def _print_confusion(scores: Scores, of: str) -> None:
         print(f"Left out of this and the accuracy, for not having exactly one of these classes: {left_out}")
 
 
-def _print_risk_groups(scores: Scores, of: str) -> None:
+def _print_risk_groups(scores: Record, of: str) -> None:
     if "risk_groups" not in scores:
         return
     print(f"\nRisk groups{of}, parted at the median risk in training:")
@@ -144,7 +141,7 @@ def _print_risk_groups(scores: Scores, of: str) -> None:
         print(f"Log-rank test: p = {scores['log_rank_p']:.2g}")
 
 
-def _print_subgroups(scores: Scores, of: str) -> None:
+def _print_subgroups(scores: Record, of: str) -> None:
     if "by" not in scores:
         return
     keys = [key for key in _BY_SUBGROUP if key in scores]
@@ -156,7 +153,7 @@ def _print_subgroups(scores: Scores, of: str) -> None:
     print_table([["value", "images", *map(HEADINGS.get, keys)], *rows])
 
 
-def _print_uncalled(scores: Scores, of: str) -> None:
+def _print_uncalled(scores: Record, of: str) -> None:
     if scores["no_call"]:
         print(
             f"\nNo call{of} for {scores['no_call']}. They count as misses where a measure judges calls, and "
@@ -166,7 +163,7 @@ def _print_uncalled(scores: Scores, of: str) -> None:
         print(f"\nLeft out of every measure, since their files could not be used: {scores['unusable']}")
 
 
-def _print_details(scores: Scores, of: str = "") -> None:
+def _print_details(scores: Record, of: str = "") -> None:
     for show in (
         _print_uncalled,
         _print_sensitivities,
@@ -177,7 +174,7 @@ def _print_details(scores: Scores, of: str = "") -> None:
         show(scores, of)
 
 
-def print_scores(scores: Scores) -> None:
+def print_scores(scores: Record) -> None:
     """Each term's scores, then the overall ones, then the details."""
     if scores["per_term"]:
         first = next(iter(scores["per_term"].values()))
@@ -199,7 +196,7 @@ def print_scores(scores: Scores) -> None:
     _print_details(scores)
 
 
-def print_comparison(rows: list[Scores]) -> None:
+def print_comparison(rows: list[Record]) -> None:
     """Means and deviations over the folds, their intervals, their differences, and the best row's details."""
     done = [row for row in rows if "error" not in row]
     best = done[0]
@@ -207,7 +204,7 @@ def print_comparison(rows: list[Scores]) -> None:
     with_covariates = any(row["inputs"] != "slides" for row in rows)
     headings = [*["inputs"] * with_covariates, "features", "learner"]
 
-    def table(shown: list[Scores], cells: list[list[Any]], *more: str) -> None:
+    def table(shown: list[Record], cells: list[list[object]], *more: str) -> None:
         names = [
             [*[_INPUTS[row["inputs"]]] * with_covariates, row["features"], row["learner"]] for row in shown
         ]

@@ -10,6 +10,7 @@ from typing import Any, Protocol, overload, runtime_checkable
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils import _pytree
 from torch.utils.data import default_collate
@@ -17,6 +18,7 @@ from torch.utils.data import default_collate
 from torchmil.core.devices import upload
 from torchmil.core.errors import InputError
 from torchmil.core.memory import empty_matrix, spans
+from torchmil.core.types import Record
 
 # Reductions over the instances of each bag, for values ``(total, ...)`` packed as in `Bags`.
 
@@ -88,7 +90,7 @@ def bag_log_softmax(values: Tensor, sizes: Tensor) -> Tensor:
     return values - spread(bag_logsumexp(values, sizes), sizes, values.shape[0])
 
 
-# Ragged bags of instances: the one data type between stages.
+# The bags.
 
 Columns = range | slice | Sequence[int]
 
@@ -123,13 +125,13 @@ class Bags:
 
     def __init__(
         self,
-        bags: Iterable[Any],
+        bags: Iterable[ArrayLike],
         *,
         sources: Mapping[str, Columns] | None = None,
         names: Sequence[str] | None = None,
-        coords: Iterable[Any] | None = None,
+        coords: Iterable[ArrayLike] | None = None,
         shared_units: Iterable[str] = (),
-        areas: Iterable[Any] | None = None,
+        areas: Iterable[ArrayLike] | None = None,
     ) -> None:
         if isinstance(bags, Bags):
             sources = sources or bags.sources
@@ -164,7 +166,7 @@ class Bags:
     def _set(
         self,
         instances: Tensor,
-        sizes: Any,
+        sizes: ArrayLike,
         sources: Mapping[str, Columns] | None,
         names: Sequence[str] | None,
         coords: Tensor | None,
@@ -195,7 +197,7 @@ class Bags:
     def from_packed(
         cls,
         instances: Tensor,
-        sizes: Any,
+        sizes: ArrayLike,
         *,
         sources: Mapping[str, Columns] | None = None,
         names: Sequence[str] | None = None,
@@ -259,7 +261,7 @@ class Bags:
             **cls._details(parts[0], coords=joined("coords"), areas=joined("areas")),
         )
 
-    def _details(self, **changes: Any) -> dict[str, Any]:
+    def _details(self, **changes: Any) -> Record:
         """What `from_packed` needs to make bags like these."""
         return {
             name: getattr(self, name) for name in ("sources", "shared_units", "coords", "areas")
@@ -279,7 +281,7 @@ class Bags:
         """The bags, that many at a time. A traced graph cannot loop over them, and takes them all at once."""
         return [self] if torch.compiler.is_compiling() else [self[span] for span in spans(len(self), count)]
 
-    def regroup(self, sizes: Any, names: Sequence[str] | None = None) -> Bags:
+    def regroup(self, sizes: ArrayLike, names: Sequence[str] | None = None) -> Bags:
         """The same instances, in order, as bags of other sizes: one for each patient, for example."""
         return Bags.from_packed(self.instances, sizes, names=names, **self._details())
 
@@ -456,7 +458,7 @@ def bag_spans(sizes: np.ndarray, instances: int) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise(cuts)]
 
 
-def as_bags(bags: Bags | Iterable[Any]) -> Bags:
+def as_bags(bags: Bags | Iterable[ArrayLike]) -> Bags:
     """`Bags` as they are; a list of matrices packed."""
     return bags if isinstance(bags, Bags) else Bags(bags)
 
@@ -465,7 +467,7 @@ def _label(names: Sequence[str] | None, index: int) -> str:
     return f"bag {index}" if names is None else f"bag {index} ({str(names[index])!r})"
 
 
-def _as_tensor(values: Any) -> Tensor:
+def _as_tensor(values: ArrayLike) -> Tensor:
     if isinstance(values, Tensor):
         return values
     array = np.asarray(values)
@@ -476,14 +478,14 @@ def _as_tensor(values: Any) -> Tensor:
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
-def _pack(name: str, values: Iterable[Any] | None, sizes: list[int]) -> Tensor | None:
+def _pack(name: str, values: Iterable[ArrayLike] | None, sizes: list[int]) -> Tensor | None:
     parts = None if values is None else [_as_tensor(value) for value in values]
     if parts is not None and [len(part) for part in parts] != sizes:
         raise InputError(f"{name} must have one row for each instance of each bag")
     return torch.cat(parts) if parts else None
 
 
-def _as_matrix(bag: Any, label: str) -> Tensor:
+def _as_matrix(bag: ArrayLike, label: str) -> Tensor:
     try:
         matrix = _as_tensor(bag)
     except (TypeError, ValueError) as error:

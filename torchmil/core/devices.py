@@ -28,7 +28,7 @@ def is_accelerator(device: torch.device) -> bool:
     return device.type != "cpu" and device.type == accelerator()
 
 
-def on_device(device: torch.device) -> AbstractContextManager[Any]:
+def on_device(device: torch.device) -> AbstractContextManager[object]:
     """Make an accelerator the current one, for a ``with`` block."""
     return torch.accelerator.device_index(device.index) if is_accelerator(device) else nullcontext()
 
@@ -133,7 +133,7 @@ def readable(result: Tensor) -> Tensor:
     return result if result.is_cpu else result.as_subclass(HostReadable)
 
 
-def to_numpy(values: Any) -> np.ndarray:
+def to_numpy(values: object) -> np.ndarray:
     """An array from a tensor on any device, a sparse matrix or a list."""
     if isinstance(values, Tensor):
         values = values.detach().cpu()

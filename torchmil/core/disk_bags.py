@@ -48,9 +48,6 @@ def column_statistics(x: Tensor) -> Tensor:
     return torch.stack([(first + mean).to(dtype), deviation.to(dtype), least, greatest])
 
 
-# Bags that stay in their files.
-
-
 class BagFile(Protocol):
     """A file of packed instances."""
 

@@ -1,15 +1,15 @@
 """Folds that keep groups whole."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from torchmil.core.devices import to_numpy
 from torchmil.core.errors import InputError
 
 
-def encode_groups(groups: Any, count: int) -> np.ndarray | None:
+def encode_groups(groups: ArrayLike | None, count: int) -> np.ndarray | None:
     """Group names as numbers from 0."""
     if groups is None:
         return None

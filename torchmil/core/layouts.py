@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchmil.core.bags import Bags
 from torchmil.core.errors import InputError
+from torchmil.core.types import Record
 
 # A slide's size, origin and scale. Every conversion of a coordinate or an area goes through this.
 
@@ -86,9 +87,6 @@ class SlideGeometry:
             )
 
 
-# Where a bag's instances lie: as regions of an image, or as tiles with coordinates.
-
-
 @dataclass(frozen=True)
 class RegionMap:
     """Instance i is the pixels where ``ids`` is i.
@@ -140,7 +138,7 @@ class Tiles:
     slide: str | None = None
     tissue: np.ndarray | None = None
     ink: np.ndarray | None = None
-    opening: dict[str, Any] = field(default_factory=dict)
+    opening: Record = field(default_factory=dict)
 
     @property
     def slide_size(self) -> tuple[int, int] | None:

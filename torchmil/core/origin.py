@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchmil.core.errors import InputError, listing
+from torchmil.core.types import Record
 
-Origin = dict[str, Any]
+Origin = Record
 """Facts, under the keys of `_FACTS`. What is not known is absent."""
 
 # What TRIDENT and STAMP call an encoder, and its name on the hub, each in plain letters.

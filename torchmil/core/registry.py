@@ -5,8 +5,9 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from torchmil.core.errors import InputError
+from torchmil.core.types import Record
 
-Description = dict[str, Any]
+Description = Record
 
 
 class Registry:

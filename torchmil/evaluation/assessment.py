@@ -4,17 +4,19 @@ import warnings
 from collections.abc import Callable
 from itertools import compress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from torchmil.annotator.estimator import Annotator, prepare_labelled
 from torchmil.annotator.predicting import warn_of_unfamiliar
 from torchmil.core.errors import InputError, OnError, listing, reraise
 from torchmil.core.folds import encode_groups
+from torchmil.core.types import Record
 from torchmil.evaluation.masks import MaskScorer, TrueMasks
 from torchmil.evaluation.summary import subgroup_by_image, summarize_answers
 from torchmil.inputs.base import Labelled
+from torchmil.inputs.opening import InputsLike
 from torchmil.io.labels import Labels
 from torchmil.tasks.measures import Answers
 from torchmil.tasks.outcome import COVERAGE
@@ -22,18 +24,18 @@ from torchmil.tasks.outcome import COVERAGE
 
 def assess(
     annotator: Annotator,
-    images: Any,
+    images: InputsLike,
     labels: Labels,
     masks: tuple[Path, Path | None] | None,
     on_error: OnError | None,
     observe: Callable[..., None] | None = None,
     *,
-    groups: Any = None,
+    groups: ArrayLike | None = None,
     coverage: float | None = None,
     seed: int = 0,
     by: str | None = None,
     observes_masks: bool = False,
-) -> dict[str, Any]:
+) -> Record:
     """What `summarize` gives, and `MaskScorer` too if ``masks`` has a folder and its table of values.
 
     ``observe`` sees each annotation with its true labels; with ``observes_masks`` also its true mask, as
@@ -87,7 +89,7 @@ def assess(
         sets=predictor.model.sets_from(confidence, coverage) if has_sets and coverage else None,
         groups=encode_groups(read.groups, len(confidence)),
         seed=seed,
-        by=subgroup_of and [subgroup_of[image] for image in read.labels.images],
+        by=[subgroup_of[image] for image in read.labels.images] if subgroup_of else None,
     )
     if annotator.sensitivity is not None:
         for term, threshold in zip(terms, predictor.model.thresholds_.tolist()):

@@ -10,22 +10,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from torchmil.annotator.covariates import with_covariates
+from torchmil.annotator.covariates import CovariatesLike, with_covariates
 from torchmil.annotator.fitting import new_learner, task_for
 from torchmil.core.bags import Bags
 from torchmil.core.devices import Device, resolve_device
 from torchmil.core.errors import InputError, MissingExtraError, OnError, check_count, reraise
 from torchmil.core.progress import Progress, progress_bar
 from torchmil.core.ranks import Ranks, present_ranks
+from torchmil.core.types import Grade
 from torchmil.evaluation.splits import make_splits
 from torchmil.evaluation.summary import subgroup_by_image
 from torchmil.evaluation.trials import Comparison, Fold, Result, Trial, rank_rows
+from torchmil.extraction.extractor import Cut
 from torchmil.extraction.features.region_features import SOURCES, RegionFeatures, expand
 from torchmil.extraction.stages import Stages
-from torchmil.inputs.base import Inputs, as_labels
-from torchmil.inputs.opening import as_inputs
+from torchmil.inputs.base import Inputs, LabelsLike, as_labels
+from torchmil.inputs.opening import InputsLike, as_inputs
 from torchmil.io.slides.tiling import Tiling
 from torchmil.learners import LEARNERS, learner_named
 from torchmil.learners.common.base import Learner
@@ -84,6 +87,7 @@ def plan_extractions(
         wanted = dict.fromkeys(part for spec in specs for part in expand(spec))
         own = stages._replace(features=[parts[part].sources[0] for part in wanted])
         extractor = inputs.new_extractor(own, positions)
+        assert extractor is not None
         name_of = dict(zip(wanted, extractor.feature_names))
         extractions.append((extractor, {spec: [name_of[part] for part in expand(spec)] for spec in specs}))
     return extractions  # type: ignore[return-value]
@@ -104,7 +108,7 @@ def _warn_of_another_cut(inputs: Inputs, spec: str) -> None:
         )
 
 
-# Cross-validate features x learners.
+# The comparison.
 
 _BASELINE = "linear-probe"
 
@@ -119,15 +123,15 @@ class _Entry(NamedTuple):
 
 
 def compare(
-    images: Any,
-    terms: Any,
+    images: InputsLike,
+    terms: LabelsLike,
     *,
     features: Sequence[str] | None = None,
     learners: Sequence[Any] | None = None,
-    groups: Any = None,
+    groups: ArrayLike | None = None,
     folds: int = 5,
     task: str = "auto",
-    segmenter: Any = None,
+    segmenter: Cut | None = None,
     size: int = 384,
     bits: int | None = None,
     tiling: Tiling | None = None,
@@ -138,10 +142,10 @@ def compare(
     on_error: OnError | None = None,
     progress: Progress = None,
     distributed: bool = False,
-    covariates: Any = None,
-    grades: Sequence[Any] | None = None,
+    covariates: CovariatesLike | None = None,
+    grades: Sequence[Grade] | None = None,
     splits: Any = None,
-    by: Any = None,
+    by: ArrayLike | None = None,
     sensitivity: float | None = None,
 ) -> Comparison:
     """Cross-validate every pair of features and learner, on the same folds.

@@ -12,6 +12,7 @@ from torchmil.annotator.annotation import Annotation
 from torchmil.annotator.maps.score_map import Locator, SlideMap
 from torchmil.core.errors import InputError, listing
 from torchmil.core.layouts import nearest_indices
+from torchmil.core.types import Record
 from torchmil.extraction.segmentation.base import bounded_size
 from torchmil.io.labels.cells import term_key
 from torchmil.io.outlines.drawn import DrawnPicture
@@ -72,7 +73,7 @@ class MaskScorer:
         counts = np.bincount(pairs.ravel(), minlength=(width - 1) * width).reshape(-1, width)
         self._confusion += counts[:, :-1]
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> Record:
         """The keys are top_region_purity, pixel_accuracy, and per_term for the purity of each."""
         return {
             "top_region_purity": _share(self._purity.sum(), self._pairs.sum()),
@@ -82,7 +83,7 @@ class MaskScorer:
             },
         }
 
-    def overlaps(self) -> dict[str, Any]:
+    def overlaps(self) -> Record:
         """The keys are miou and dice, means over the terms that have true pixels, and per_term for each."""
         both, claimed, true = (
             counts[:-1]

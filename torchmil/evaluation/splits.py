@@ -91,9 +91,6 @@ def _split(where: str, roles: dict[str, list[str]]) -> NamedSplit:
     return NamedSplit(where, roles["train"], test)
 
 
-# The folds of a comparison: drawn at random, or given by name.
-
-
 class Split(NamedTuple):
     """What messages call a fold, and its rising rows among the labelled inputs."""
 

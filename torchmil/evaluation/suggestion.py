@@ -2,17 +2,19 @@
 
 from collections.abc import Collection
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchmil.annotator.covariates import CovariatesLike
 from torchmil.annotator.drawing import answer_text
 from torchmil.annotator.estimator import Annotator, prepare
 from torchmil.annotator.predicting import Predictor
 from torchmil.core.errors import OnError, check_count, reraise
+from torchmil.inputs.opening import InputsLike
 from torchmil.io.labels.cells import NO_CALL
 from torchmil.kernels.distances import squared_distance
 from torchmil.tasks.measures import is_called
@@ -53,9 +55,6 @@ def most_useful(doubt: Tensor, looks: Tensor, count: int, labelled: Tensor | Non
     return rows[torch.cat(chosen)].tolist() if chosen else []
 
 
-# The unlabelled images that are most worth labelling next.
-
-
 class Suggestion(NamedTuple):
     """An image to label.
 
@@ -74,12 +73,12 @@ class Suggestion(NamedTuple):
 
 def suggest(
     annotator: Annotator,
-    images: Any,
+    images: InputsLike,
     count: int = 20,
     *,
     labelled: Collection[int] = (),
     on_error: OnError | None = None,
-    covariates: Any = None,
+    covariates: CovariatesLike | None = None,
 ) -> list[Suggestion]:
     """Choose images that the model is unsure of, and that differ from each other. The best comes first.
 

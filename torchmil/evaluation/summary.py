@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from torchmil.core.devices import to_numpy
 from torchmil.core.errors import InputError, check_choice, check_count
+from torchmil.core.types import Record
 from torchmil.io.labels import Labels, term_key
 from torchmil.io.labels.cells import missing_cells
 from torchmil.tasks import OFFERED, Ordinal, Task
@@ -16,7 +18,7 @@ from torchmil.tasks.measures import Answers, Measures, as_scores, is_called, set
 # The scores of each hospital, or of each value of any other column.
 
 
-def subgroup_values(by: Any, count: int) -> np.ndarray:
+def subgroup_values(by: ArrayLike | None, count: int) -> np.ndarray:
     """One name for each of ``count`` rows, in one spelling, and "unknown" for a gap."""
     values = to_numpy(by).astype(str)
     if values.shape != (count,):
@@ -26,7 +28,7 @@ def subgroup_values(by: Any, count: int) -> np.ndarray:
     return np.array([spellings[term_key(value)] for value in values.tolist()])
 
 
-def subgroup_by_image(by: Any, labels: Labels) -> dict[str, str] | None:
+def subgroup_by_image(by: ArrayLike | None, labels: Labels) -> dict[str, str] | None:
     """Each image's subgroup. ``by`` is a column's header, or a value for each row of the labels, or None."""
     if by is None:
         return None
@@ -34,7 +36,7 @@ def subgroup_by_image(by: Any, labels: Labels) -> dict[str, str] | None:
     return dict(zip(labels.images, subgroup_values(values, len(labels)).tolist()))
 
 
-def score_subgroups(task: Task, answers: Answers, by: np.ndarray, whole: Bootstrap) -> dict[str, Any]:
+def score_subgroups(task: Task, answers: Answers, by: np.ndarray, whole: Bootstrap) -> Record:
     """For each value, the largest first: its "images", the overall measures, and their "intervals".
 
     A subgroup of too few images or groups gets no intervals.
@@ -56,23 +58,20 @@ def score_subgroups(task: Task, answers: Answers, by: np.ndarray, whole: Bootstr
     return found
 
 
-# Every measure that applies to some predictions, with its confidence interval.
-
-
 def summarize(
-    truth: Any,
-    confidence: Any,
+    truth: ArrayLike | Labels,
+    confidence: ArrayLike,
     terms: Sequence[str],
-    predicted: Any = None,
+    predicted: ArrayLike | None = None,
     *,
     task: str | Task = "terms",
     top_k: int | None = None,
     sets: Sequence[Sequence[str] | None] | None = None,
-    groups: Any = None,
+    groups: ArrayLike | None = None,
     resamples: int = RESAMPLES,
     seed: int = 0,
-    by: Any = None,
-) -> dict[str, Any]:
+    by: ArrayLike | None = None,
+) -> Record:
     """What ``torchmil evaluate`` prints: the scores, each overall one with a 95% bootstrap interval.
 
     Args:
@@ -114,11 +113,11 @@ def summarize_answers(
     terms: Sequence[str],
     top_k: int | None = None,
     sets: Sequence[Sequence[str] | None] | None = None,
-    groups: Any = None,
+    groups: ArrayLike | None = None,
     resamples: int = RESAMPLES,
     seed: int = 0,
-    by: Any = None,
-) -> dict[str, Any]:
+    by: ArrayLike | None = None,
+) -> Record:
     """`summarize`, for answers that need no checks."""
     count = len(answers.truth)
     members = None if sets is None else _members(sets, terms, count)
@@ -151,7 +150,7 @@ def summarize_answers(
 
 def further_scores(
     task: Task, answers: Answers, terms: Sequence[str], bootstrap: Bootstrap, by: np.ndarray | None
-) -> dict[str, Any]:
+) -> Record:
     """The scores that ``compare`` takes over all its folds together."""
     return {
         **task.pooled_scores(answers, terms, bootstrap.unit_of),

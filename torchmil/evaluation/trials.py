@@ -13,6 +13,7 @@ from torchmil.annotator.predicting import Predictor
 from torchmil.core.bags import Bags
 from torchmil.core.disk_bags import DiskBags
 from torchmil.core.errors import InputError
+from torchmil.core.types import Grade, Record
 from torchmil.evaluation.splits import Split
 from torchmil.evaluation.summary import further_scores
 from torchmil.inputs.base import Labelled
@@ -34,7 +35,7 @@ class Fold(NamedTuple):
 class Result(NamedTuple):
     """One row of a comparison, its answers in each fold, and the resamples of its measures."""
 
-    row: dict[str, Any]
+    row: Record
     folds: list[Answers] | None = None
     draws: dict[str, Resampled] | None = None
 
@@ -113,7 +114,7 @@ class Trial:
         }
         return Result(row, parts, draws)
 
-    def _over_folds(self, parts: list[Answers], scores: list[dict[str, Any]]) -> dict[str, float | None]:
+    def _over_folds(self, parts: list[Answers], scores: list[Record]) -> dict[str, float | None]:
         """Each measure's mean and deviation."""
         pooled = [as_scores(self.task.pooled_measures(part, np.ones((len(part.truth), 1)))) for part in parts]
         row = {}
@@ -136,7 +137,7 @@ class Trial:
 # The rows of a comparison, ranked and set against the best.
 
 
-class Comparison(list[dict[str, Any]]):
+class Comparison(list[Record]):
     """The rows that `compare` gives, as a list, with the folds and the predictions behind them.
 
     Attributes:
@@ -164,7 +165,7 @@ class Comparison(list[dict[str, Any]]):
     groups: list[str] | None
     confidences: list[np.ndarray | None]
     predicted: list[np.ndarray | None]
-    grades: list[Any]
+    grades: list[Grade]
     tests: list[np.ndarray]
     answers: list[list[Answers] | None]
 

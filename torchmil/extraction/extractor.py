@@ -6,19 +6,22 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from torchmil.core.bags import Bags
 from torchmil.core.errors import InputError, check_count
 from torchmil.core.layouts import Layout
 from torchmil.extraction.features.backbones import Backbone
-from torchmil.extraction.features.region_features import RegionFeatures
+from torchmil.extraction.features.region_features import Features, RegionFeatures
 from torchmil.extraction.segmentation.base import Segmenter
 from torchmil.io.images.pixels import PixelScale
-from torchmil.io.images.reading import Picture
+from torchmil.io.images.reading import ImageLike, Picture
 from torchmil.io.slides.stain import REFERENCE, normalize_each
+from torchmil.io.slides.tiling import Tiling
 
-# What all `Inputs` yield: bags, and what is known of each input beside its bag.
+Cut = Callable[..., Tensor]
+"""A segmenter, or any function from ``(B, 3, H, W)`` images to their ``(B, H, W)`` regions."""
 
 
 class View(NamedTuple):
@@ -36,7 +39,7 @@ class View(NamedTuple):
 
     layout: Layout | None = None
     picture: Picture | None = None
-    original: Any = None
+    original: ImageLike | None = None
     cells: dict[str, Tensor] | None = None
     swept: Any = None
     parts: tuple["Part", ...] = ()
@@ -74,29 +77,26 @@ class Batch(NamedTuple):
         return self.bags.regroup(sizes) if sizes else self.bags
 
 
-# The stages that turn a batch of images into bags.
-
-
 class Extractor(nn.Module):
     """A segmenter, region features and a working size: all that decides what bag an image becomes."""
 
-    tiling: Any = None  # only an extractor of slides has one
+    tiling: Tiling | None = None  # only an extractor of slides has one
     scale = PixelScale()
     keeps_oblongs = False  # see `keep_detail`
     stain_reference: Tensor
 
-    def __init__(self, segmenter: Any, features: Any, size: int, stain: bool = False) -> None:
+    def __init__(self, segmenter: Cut, features: Features, size: int, stain: bool = False) -> None:
         super().__init__()
         check_count("size", size)
         if isinstance(segmenter, type) or not callable(segmenter):
             raise InputError(f"segmenter must be a module such as NCut(), got {segmenter!r}")
-        self.segmenter = copy.deepcopy(segmenter)
+        self.segmenter: Any = copy.deepcopy(segmenter)  # None for tiles
         self.size = size
         self.stain = stain
         if stain:
             self.register_buffer("stain_reference", torch.tensor(REFERENCE, device="cpu"))
         features = copy.deepcopy(features)
-        self.features = features if _makes_bags(features) else RegionFeatures(features)
+        self.features: Any = features if _makes_bags(features) else RegionFeatures(features)
         self.device = torch.device("cpu")
         self.batch_size: int | None = None
         self.eval()
@@ -149,7 +149,7 @@ class Extractor(nn.Module):
         return self.features(images, regions), regions, {}
 
 
-def _makes_bags(features: Any) -> bool:
+def _makes_bags(features: Features) -> bool:
     """Whether this is a whole stage, (images, regions) -> Bags, rather than a spec or a feature map."""
     if not isinstance(features, nn.Module):
         return False
@@ -160,7 +160,7 @@ def _makes_bags(features: Any) -> bool:
     return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) == 2
 
 
-def _renumber(regions: Any, images: Tensor) -> Tensor:
+def _renumber(regions: ArrayLike, images: Tensor) -> Tensor:
     """Number the regions from 0 without gaps, which a user's segmenter need not do."""
     regions = torch.as_tensor(regions, device=images.device)
     if regions.shape != images[:, 0].shape:

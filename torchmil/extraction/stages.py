@@ -10,9 +10,9 @@ from torchmil.core.devices import Device, resolve_device
 from torchmil.core.errors import InputError, check_count
 from torchmil.core.origin import Origin
 from torchmil.core.registry import Description, missing_stage
-from torchmil.extraction.extractor import Extractor
+from torchmil.extraction.extractor import Cut, Extractor
 from torchmil.extraction.features.backbones import Backbone
-from torchmil.extraction.features.region_features import SOURCES, RegionFeatures
+from torchmil.extraction.features.region_features import SOURCES, Features, RegionFeatures
 from torchmil.extraction.segmentation import SEGMENTERS
 from torchmil.extraction.segmentation.ncut import NCut, default_cut
 from torchmil.extraction.tiles import TileExtractor
@@ -27,8 +27,8 @@ from torchmil.nn.plain import PlainSequential
 class Stages(NamedTuple):
     """The settings of `Annotator` that decide how an image or a slide becomes a bag."""
 
-    segmenter: Any = None
-    features: Any = "classic"
+    segmenter: Cut | None = None
+    features: Features = "classic"
     size: int = 384
     tiling: Tiling | None = None
     seed: int = 0
@@ -51,7 +51,7 @@ class Stages(NamedTuple):
         return extractor.place(resolve_device(self.device), self.batch_size)
 
 
-# An extractor as settings and weights: saving it, restoring it, and saying what it is.
+# Saving, restoring and comparing an extractor.
 
 _LIBRARYS_OWN = {"name", "architecture", "arguments"}  # settings whose wording varies between versions
 _NOT_IN_FINGERPRINT = ("scale", "exact_ties", "keeps_oblongs")
@@ -142,7 +142,10 @@ def read_extractor(path: Path) -> StoredExtractor:
 
 
 def restore(
-    description: Description, state: dict[str, Tensor], segmenter: Any = None, features: Any = None
+    description: Description,
+    state: dict[str, Tensor],
+    segmenter: Cut | None = None,
+    features: Features | None = None,
 ) -> Extractor:
     """The extractor that `describe` described. ``segmenter`` and ``features`` stand in for a user's own."""
     features = _restore_features(description["features"], features)

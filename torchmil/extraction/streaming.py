@@ -7,7 +7,7 @@ from contextlib import closing
 from functools import partial
 from itertools import chain, islice, tee
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,12 +20,12 @@ from torchmil.core.layouts import RegionMap
 from torchmil.core.memory import read_ahead, shrinking, spans
 from torchmil.extraction.extractor import Batch, Extractor, View
 from torchmil.extraction.features.backbones import early_maps
-from torchmil.io.images.reading import Picture, load_with_picture
+from torchmil.io.images.reading import ImageLike, ImageSequence, Picture, load_with_picture
 
 # Decode and upload the next window of images while the device works on this one.
 
 _Loaded = tuple[Tensor, tuple[int, int], Picture]
-Load = Callable[[Any], _Loaded]
+Load = Callable[[ImageLike], _Loaded]
 
 
 class Window(NamedTuple):
@@ -41,7 +41,11 @@ class Window(NamedTuple):
 
 
 def prefetch(
-    images: Any, windows: Iterable[Sequence[int]], load: Load, device: torch.device, on_error: OnError
+    images: ImageSequence,
+    windows: Iterable[Sequence[int]],
+    load: Load,
+    device: torch.device,
+    on_error: OnError,
 ) -> Generator[Window, None, None]:
     """One `Window` for each list of positions, without the images that ``on_error`` is told of."""
     threads = torch.get_num_threads()
@@ -63,7 +67,7 @@ def prefetch(
         stacked.close()
 
 
-def _begin(item: Any, position: int, load: Load, decoders: ThreadPoolExecutor) -> Future[_Loaded]:
+def _begin(item: ImageLike, position: int, load: Load, decoders: ThreadPoolExecutor) -> Future[_Loaded]:
     """Decode a file on a thread. Other images are decoded here, since they may not be thread-safe."""
     image = item[0] if isinstance(item, tuple) and item else item  # it may be (image, label)
     if isinstance(image, str | PathLike):
@@ -76,7 +80,7 @@ def _begin(item: Any, position: int, load: Load, decoders: ThreadPoolExecutor) -
     return future
 
 
-def _stack(loads: dict[int, Future[_Loaded]], device: torch.device, stream: Any) -> Window:
+def _stack(loads: dict[int, Future[_Loaded]], device: torch.device, stream: torch.Stream | None) -> Window:
     loaded = {position: load.result() for position, load in loads.items() if load.exception() is None}
     by_shape = defaultdict(list)
     for position, (pixels, _, _) in loaded.items():
@@ -87,7 +91,7 @@ def _stack(loads: dict[int, Future[_Loaded]], device: torch.device, stream: Any)
     return Window(stacks, {position: (size, picture) for position, (_, size, picture) in loaded.items()})
 
 
-def _to_device(images: list[Tensor], device: torch.device, stream: Any) -> Tensor:
+def _to_device(images: list[Tensor], device: torch.device, stream: torch.Stream | None) -> Tensor:
     """Stack and upload images. NumPy copies them, since torch would start more threads from this one."""
     arrays = [image.numpy() for image in images]
     if stream is None:
@@ -102,16 +106,13 @@ def _to_device(images: list[Tensor], device: torch.device, stream: Any) -> Tenso
     return uploaded
 
 
-# Any number of images through an extractor, in flat memory.
-
-
 def window_size(extractor: Extractor) -> int:
     """How many images to decode at a time: enough that those of one shape fill batches."""
     return max(32, 2 * (extractor.batch_size or 1))
 
 
 def stream(
-    extractor: Extractor, images: Any, blocks: Iterable[Sequence[int]], on_error: OnError = reraise
+    extractor: Extractor, images: ImageSequence, blocks: Iterable[Sequence[int]], on_error: OnError = reraise
 ) -> Iterator[list[Batch]]:
     """The batches of each block of positions. Decoding runs ahead, from one block into the next."""
     step = window_size(extractor)
@@ -127,7 +128,7 @@ def stream(
             ]
 
 
-def _extract(extractor: Extractor, window: Window, images: Any) -> Batch:
+def _extract(extractor: Extractor, window: Window, images: ImageSequence) -> Batch:
     def attempt(batch_size: int) -> tuple[Bags, list[Tensor], list[dict[str, Tensor]]]:
         parts = []
         regions = list[Tensor]()
@@ -158,7 +159,7 @@ def _extract(extractor: Extractor, window: Window, images: Any) -> Batch:
     return Batch(list(window.originals), bags[[row_of[position] for position in window.originals]], views)
 
 
-def _original(images: Any, position: int) -> Any:
+def _original(images: ImageSequence, position: int) -> ImageLike | None:
     """The image to read again at full size. None for a Dataset, which might give another next time."""
     if isinstance(images, list | tuple) and not isinstance(images[position], tuple):
         return images[position]

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Generator
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from torchmil.core.memory import read_ahead, shrinking, spans
 from torchmil.core.progress import Progress, progress_bar
 from torchmil.extraction.extractor import Extractor, View
 from torchmil.extraction.features.backbones import Backbone
-from torchmil.extraction.features.region_features import RegionFeatures
+from torchmil.extraction.features.region_features import Features, RegionFeatures
 from torchmil.io.slides.slide import Slide
 from torchmil.io.slides.stain import Stains, estimate_stains, normalize_stains, unmarked
 from torchmil.io.slides.tiling import Tiling, covered, tile_corners
@@ -140,15 +140,12 @@ def find_stains(slide: Slide, layout: Tiles, tiling: Tiling) -> Stains | None:
     return stains
 
 
-# Slides to bags, with tiles as the instances.
-
-
 class TileExtractor(Extractor):
     """A tiling and features: all that decides what bag a slide becomes. A tile is one whole region."""
 
     tiling: Tiling
 
-    def __init__(self, tiling: Tiling, features: Any) -> None:
+    def __init__(self, tiling: Tiling, features: Features) -> None:
         super().__init__(nn.Identity(), features, tiling.size, tiling.stain)
         self.tiling = tiling
         self.segmenter = None

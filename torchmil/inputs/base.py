@@ -9,22 +9,26 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from torchmil.core.bags import Bags
 from torchmil.core.errors import InputError, OnError
 from torchmil.core.memory import MIB
 from torchmil.core.origin import Origin, common_origin
 from torchmil.core.progress import Progress, progress_bar
-from torchmil.extraction.extractor import Batch
+from torchmil.core.types import Grade
+from torchmil.extraction.extractor import Batch, Extractor
 from torchmil.extraction.stages import Stages, origin_of
 from torchmil.io.bags.reading import Gathered
+from torchmil.io.files import PathLike
 from torchmil.io.folders import match_names
 from torchmil.io.images.pixels import PixelScale
 from torchmil.io.labels import Labels, read_labels
 from torchmil.io.slides.tiling import Tiling
 from torchmil.tasks import as_outcome
 
-# Join inputs to their labels and their groups.
+LabelsLike = Labels | PathLike | Mapping[str, object] | Iterable[object] | ArrayLike
+"""Whatever ``fit`` takes as ``terms``."""
 
 
 class Labelled(NamedTuple):
@@ -45,7 +49,9 @@ class Labelled(NamedTuple):
         return self.select(np.searchsorted(self.positions, positions))
 
 
-def pair(names: list[str], named: bool, where: object, terms: Any, groups: Any, task: str) -> Labelled:
+def pair(
+    names: list[str], named: bool, where: object, terms: LabelsLike, groups: ArrayLike | None, task: str
+) -> Labelled:
     """As `Inputs.pair`, for the inputs of those names."""
     labels = as_labels(terms, task)
     table = labels.path or "the labels"
@@ -58,7 +64,7 @@ def pair(names: list[str], named: bool, where: object, terms: Any, groups: Any, 
     return Labelled(list(range(len(names))), labels, groups)
 
 
-def as_labels(terms: Any, task: str, grades: Sequence[Any] | None = None) -> Labels:
+def as_labels(terms: LabelsLike, task: str, grades: Sequence[Grade] | None = None) -> Labels:
     """Whatever ``fit`` takes as ``terms``. ``grades`` give the order of an ordinal outcome."""
     if isinstance(terms, str | os.PathLike):
         return read_labels(terms, task=task, grades=grades)
@@ -68,8 +74,6 @@ def as_labels(terms: Any, task: str, grades: Sequence[Any] | None = None) -> Lab
     return terms if isinstance(terms, Labels) else Labels.from_terms(terms)
 
 
-# What every kind of input can do.
-
 IN_MEMORY = 256 * MIB  # training bags that are already in files stay there if they take more
 
 
@@ -77,7 +81,7 @@ class Inputs:
     """Numbered inputs that come out as bags.
 
     `as_inputs` tells what the files are, and `tiled` whether pictures are slides. `through` then gives the
-    source its extractor, which is a fitted model's or comes from `new_extractor`. After that, `read` and
+    inputs their extractor, which is a fitted model's or comes from `new_extractor`. After that, `read` and
     `gather` are the same for every kind.
 
     Attributes:
@@ -111,7 +115,7 @@ class Inputs:
     def __len__(self) -> int:
         return len(self.names)
 
-    def pair(self, terms: Any, groups: Any = None, task: str = "auto") -> Labelled:
+    def pair(self, terms: LabelsLike, groups: ArrayLike | None = None, task: str = "auto") -> Labelled:
         """Join the inputs to their labels: by name where both sides have names, and else by position.
 
         If ``terms`` is the path of a table, it is read for that ``task``.
@@ -127,7 +131,7 @@ class Inputs:
         flag = "`slide_mpp`" if folder is None else "`slide_folder`"
         raise InputError(f"{self.where}: {flag} does not apply, since these are not feature files; omit it")
 
-    def new_extractor(self, stages: Stages, positions: Sequence[int]) -> Any:
+    def new_extractor(self, stages: Stages, positions: Sequence[int]) -> Extractor | None:
         """The extractor for a new model of the inputs at some positions. None for plain bags."""
         if not self.has_pixels:
             return None

@@ -15,6 +15,7 @@ from torchmil.core.disk_bags import DiskBags
 from torchmil.core.errors import InputError, OnError, listing, reporting, reraise
 from torchmil.core.layouts import SlideGeometry, Tiles, tiles_of
 from torchmil.core.origin import Origin
+from torchmil.core.types import Record
 from torchmil.extraction.extractor import Batch, View
 from torchmil.inputs import base
 from torchmil.inputs.base import Inputs
@@ -75,7 +76,7 @@ class FeatureFiles(base.Inputs):
         stated = FeatureFile(file).geometry
         geometry = stated.slide.told(self._slide_mpp, file)
         slide = self._slides[position]
-        opening: dict[str, Any] = self._opening | {"srgb": bool(self.origin(position).get("srgb"))}
+        opening: Record = self._opening | {"srgb": bool(self.origin(position).get("srgb"))}
         if slide is not None:
             with open_slide(slide, self._slide_mpp, **opening) as opened:
                 if stated.microns and geometry.true_mpp is None:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any
 
 from torchmil.core.errors import OnError
 from torchmil.core.memory import spans
@@ -12,7 +11,7 @@ from torchmil.extraction.streaming import stream, window_size
 from torchmil.inputs.base import Inputs, digest_of
 from torchmil.inputs.slides import Slides
 from torchmil.io.images.pixels import PixelScale
-from torchmil.io.images.reading import has_deep_pixels, read_header, read_peak
+from torchmil.io.images.reading import ImageSequence, has_deep_pixels, read_header, read_peak
 from torchmil.io.slides.tiling import Tiling
 
 
@@ -23,11 +22,13 @@ class Images(Inputs):
     has_pixels = True
     has_regions = True
 
-    def __init__(self, items: Any, names: list[str] | None = None, where: object = "the images") -> None:
+    def __init__(
+        self, items: ImageSequence, names: list[str] | None = None, where: object = "the images"
+    ) -> None:
         self.items = items
         self.where = where
         self.named = names is not None
-        self.files = () if names is None else items
+        self.files = () if names is None else [items[i] for i in range(len(items))]
         self.names = [str(i) for i in range(len(items))] if names is None else names
 
     def tiled(self, tiling: Tiling | None) -> Inputs:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 
 from torchmil.core.bags import Bags
 from torchmil.core.disk_bags import DiskBags
@@ -30,19 +30,28 @@ from torchmil.io.folders import (
     find_files,
     fitting_files,
 )
+from torchmil.io.images.reading import ImageLike
 from torchmil.io.labels import Labels
 
+InputsLike = Inputs | Bags | DiskBags | PathLike | Iterable[ImageLike] | Dataset[ImageLike]
+"""Whatever the Annotator's methods take as ``images``."""
 
-def as_inputs(inputs: Any) -> Inputs:
-    """The source for whatever the Annotator's methods take as ``images``."""
+
+def as_inputs(inputs: InputsLike) -> Inputs:
+    """Tell which kind of input it is. A new kind gets its line here, or in `open_paths`."""
     if isinstance(inputs, Inputs):
         return inputs
     if isinstance(inputs, Bags | DiskBags):
         return PackedBags(inputs)
-    if _is_path(inputs):
+    if isinstance(inputs, str | os.PathLike):
         return open_paths([Path(inputs)])
     if isinstance(inputs, Image.Image) or (isinstance(inputs, np.ndarray | Tensor) and _is_one_image(inputs)):
         raise InputError("expected a sequence of images, got a single image: pass [image]")
+    return _sequence(inputs)
+
+
+def _sequence(inputs: Any) -> Inputs:
+    """Images in memory, or the paths of files or folders."""
     indexed = all(hasattr(inputs, name) for name in ("__len__", "__getitem__"))
     if isinstance(inputs, Mapping) or not (indexed or isinstance(inputs, Iterable)):
         raise InputError(f"expected a sequence or a Dataset of images, got {type(inputs).__name__}")
@@ -121,7 +130,7 @@ def _open_bag_file(path: Path) -> Inputs:
 
 
 def with_slides(
-    features: Any, slide_folder: PathLike | None = None, slide_mpp: float | None = None
+    features: InputsLike, slide_folder: PathLike | None = None, slide_mpp: float | None = None
 ) -> Inputs:
     """Feature files that know their slides, for an `Annotator` to take as its ``images``.
 
@@ -135,7 +144,7 @@ def with_slides(
     return inputs
 
 
-def skip_missing(images: Any, labels: Labels) -> Labels:
+def skip_missing(images: InputsLike, labels: Labels) -> Labels:
     """The labels without the rows that fit none of ``images``, and without the terms that only those list.
 
     A warning counts the rows.

@@ -13,10 +13,10 @@ from torchmil.core.errors import InputError, OnError, listing
 from torchmil.core.memory import spans
 from torchmil.core.origin import Origin
 from torchmil.core.progress import Progress
-from torchmil.extraction.extractor import Batch, Part, View
+from torchmil.extraction.extractor import Batch, Extractor, Part, View
 from torchmil.extraction.stages import Stages
 from torchmil.inputs.base import Inputs
-from torchmil.inputs.opening import as_inputs
+from torchmil.inputs.opening import InputsLike, as_inputs
 from torchmil.io.bags.reading import Gathered
 from torchmil.io.folders import match_names
 from torchmil.io.labels import Labels
@@ -57,7 +57,7 @@ class Patients(Inputs):
     def through(self, extractor: Any, progress: Progress) -> "Patients":
         return Patients(self.parts.through(extractor, progress), self.names, self.members)
 
-    def new_extractor(self, stages: Stages, positions: Sequence[int]) -> Any:
+    def new_extractor(self, stages: Stages, positions: Sequence[int]) -> Extractor | None:
         return self.parts.new_extractor(stages, self._files(positions))
 
     def part_positions(self, position: int) -> list[int]:
@@ -116,7 +116,7 @@ class Patients(Inputs):
         return Gathered(whole, files.bags.merge(rows, [self.names[patient] for patient in whole]))
 
 
-def bag_by(images: Any, labels: Labels, column: str) -> tuple[Patients, Labels]:
+def bag_by(images: InputsLike, labels: Labels, column: str) -> tuple[Patients, Labels]:
     """One bag for each value of a column, and those bags' labels. Both go to an `Annotator` as they are.
 
     A bag has every term that one of its files has. It keeps the columns on which its files agree.

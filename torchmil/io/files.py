@@ -15,9 +15,9 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from torchmil.core.errors import InputError, listing
+from torchmil.core.types import Record
 
 # Writes that finish whole or leave the existing file as it was.
 
@@ -237,7 +237,7 @@ def is_own_export(path: Path) -> bool:
     return isinstance(content, dict) and content.get(_SHAPES_SEAL) == _shapes_digest(content.get("features"))
 
 
-def sealed_collection(features: list[dict[str, Any]]) -> dict[str, Any]:
+def sealed_collection(features: list[Record]) -> Record:
     """A FeatureCollection with a digest, which QuPath's export of it lacks."""
     return {"type": "FeatureCollection", "features": features, _SHAPES_SEAL: _shapes_digest(features)}
 

@@ -83,7 +83,7 @@ def _series(head: bytes) -> bytes | None:
     return found
 
 
-# Find the files in a folder, and match a table's names to them.
+# Finding and matching.
 
 TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".svs", ".btf", ".tf2", ".tf8", ".ptif", ".ptiff"})
 # What only scanners write. Those that nothing here can open are listed too, so that they get an error.

@@ -6,16 +6,15 @@ them. To change what is stored, raise `FORMAT_VERSION` and add a step.
 
 import json
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torchmil.core.layouts import RegionMap
+from torchmil.core.types import Record
 
 FORMAT_VERSION = 4
-Record = dict[str, Any]
 Tensors = dict[str, Tensor]
 
 _EXTRA = "_extra_state"

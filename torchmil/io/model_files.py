@@ -21,10 +21,10 @@ _KEY = "torchmil"  # a single key, since safetensors writes several in random or
 _PRIVATE = ("patients", "signatures_", "learner.signatures_")
 
 
-def to_json(value: Any) -> str:
+def to_json(value: object) -> str:
     """Canonical JSON, with NumPy's scalars and arrays as plain values."""
 
-    def plain(item: Any) -> Any:
+    def plain(item: object) -> Any:
         if isinstance(item, np.generic | np.ndarray):
             return item.tolist()
         raise InputError(f"a setting of type {type(item).__name__} cannot be saved")

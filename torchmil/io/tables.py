@@ -24,6 +24,7 @@ from torchmil.core.errors import (
     listing,
     one_line,
 )
+from torchmil.core.types import Record
 
 # A file's bytes as text.
 
@@ -138,11 +139,11 @@ def _spread(sheet: Any, merged: list[tuple[int, int, int, int]]) -> Iterator[lis
 # The terms in the JSON that labelling tools write: COCO's files, and Label Studio's and VIA's cells.
 
 
-def is_coco(content: dict[str, Any]) -> bool:
+def is_coco(content: Record) -> bool:
     return all(isinstance(content.get(key), list) for key in ("images", "annotations", "categories"))
 
 
-def coco_records(content: dict[str, Any]) -> list[dict[str, Any]]:
+def coco_records(content: Record) -> list[Record]:
     """A record for each image, with the names of its annotations' categories as its terms."""
     names = {category["id"]: category["name"] for category in content["categories"]}
     terms: dict[Any, list[str]] = {image["id"]: [] for image in content["images"]}
@@ -155,7 +156,7 @@ def coco_records(content: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _own_fields(image: dict[str, Any]) -> dict[str, Any]:
+def _own_fields(image: Record) -> Record:
     """Such as a patient's id."""
     return {key: value for key, value in image.items() if key != "file_name" and isinstance(value, str | int)}
 
@@ -186,7 +187,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float)
 
 
-# Delimited text, spreadsheets and JSON as rows of text cells, however they were saved.
+# Any table as rows.
 
 LIST_MARK = "\x1f"  # follows each item of a JSON list, so that the items may hold any punctuation
 
@@ -298,7 +299,7 @@ def _text(value: Any) -> str:
     return "" if value is None or value != value else str(value)
 
 
-class _Object(dict[str, Any]):
+class _Object(Record):
     """A JSON object that remembers the values of a repeated key."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
@@ -323,7 +324,7 @@ def _json_rows(text: str, path: Path) -> Iterator[Row]:
         yield Row(line, [_text(record.get(key)) for key in header])
 
 
-def _flat(record: Any, path: Path, line: int) -> dict[str, Any]:
+def _flat(record: Any, path: Path, line: int) -> Record:
     """One record, with a nested ``{term: mark}`` object spread into columns."""
     if not isinstance(record, dict):
         raise InputError(f"{path}, line {line}: expected an object with an image and its terms")

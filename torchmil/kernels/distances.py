@@ -119,7 +119,7 @@ def lift_block(x: Tensor, block: Block, centre: Tensor, *, right: bool = False) 
     return [lift(x.index_select(0, p.flatten()), centre, right=right).unflatten(0, p.shape) for p in pieces]
 
 
-# Distances between instances, reduced by bag a tile at a time, so that the whole table never exists.
+# The operations.
 
 FADED = 30.0  # exp(-d^2) stops falling at this squared distance, short of the slow denormal numbers
 WIDEST_FOR_POINTS = 64  # beyond this, a matrix product finds nearest instances as fast as a kernel

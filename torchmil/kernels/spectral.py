@@ -28,7 +28,7 @@ def rayleigh_ritz(basis: Tensor, product: Tensor) -> tuple[Tensor, Tensor]:
     return values.flip(-1).to(basis.dtype), vectors.flip(-1).mT.to(basis.dtype)
 
 
-# The dense graph of superpixels, and the subspace of its leading eigenvectors.
+# The graph and its subspace.
 
 FAINTEST = 20.0  # beyond exp(-20), products turn denormal, which CPUs handle slowly
 FLOOR = 1e-5  # of the likeness, so that an odd superpixel stays tied to its neighbours

@@ -55,7 +55,7 @@ def join_strays(region: Tensor, piece: Tensor, neighbours: Tensor, price: Tensor
             return region.long()
 
 
-# SLIC superpixels (Achanta et al.), connected by construction, and which of them touch.
+# SLIC.
 
 ROUNDS = 3
 _FAR = 1e8  # a squared distance beyond any real one

@@ -93,7 +93,7 @@ def search_locality(
     ), index
 
 
-# Citation-kNN (Wang and Zucker) under the average Hausdorff distance.
+# The learner.
 
 _REFERENCES = (1, 2, 3, 5, 8, 12, 18, 25)
 _NEIGHBOURS = 64  # how many of the nearest bags are examined to break ties

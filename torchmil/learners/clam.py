@@ -65,7 +65,9 @@ class CLAM(NeuralLearner):
         logits, instance_loss, focus = self.network_.losses(bags, marks, generator)
         columns = self._columns_in_loss(y)
         bag_loss = self.task.loss(logits, y, weights) + self.focus_penalty * columns * focus
-        return torch.lerp(bag_loss, columns * instance_loss, 0.0 if self.task.faint else self.instance_weight)
+        return torch.lerp(
+            bag_loss, columns * instance_loss, 0.0 if self.task.noise == "extreme" else self.instance_weight
+        )
 
     def _floats_per_instance(self) -> int:
         return self.n_features_in_ + 5 * self.network_.encoder.out_features + 6 * len(self.learned_)

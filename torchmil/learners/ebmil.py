@@ -16,6 +16,8 @@ from torchmil.functional import kmeans, nearest_squared
 from torchmil.learners.common.base import Learner
 from torchmil.learners.common.boosting import bin_columns, boost, follow_rounds, quantile_edges
 from torchmil.learners.common.scaling import ScaledBags, refuse_if_too_slow
+from torchmil.learners.common.training import Training
+from torchmil.tasks import Terms
 
 # EBMIL's candidates: positive and opposite prototypes for a chunk of terms, mapped and binned.
 
@@ -149,7 +151,7 @@ def _even_edges(squared: Tensor, bins: int, delta2: float) -> Tensor:
     return nearest - delta2 * torch.log1p(shares * torch.expm1((nearest - farthest) / delta2)) + 1e-7
 
 
-# Existence-based multiple-instance learning (Yuan, Wang and Song).
+# The learner.
 
 _WIDTHS = (0.25, 1.0, 4.0)
 
@@ -287,7 +289,8 @@ class EBMIL(Learner):
         truth = torch.as_tensor(y, device=data.device)
         losses = []
         for delta2 in _WIDTHS:
-            held_out = clone(self).set_params(delta2=delta2).cross_predict_terms(data.store, y, groups, folds)
+            trial = clone(self).set_params(delta2=delta2)
+            held_out = trial.cross_predict_terms(data.store, y, groups, folds, Terms(), None, Training())
             losses.append((held_out - truth).square().nanmean())
         return _WIDTHS[int(torch.stack(losses).argmin())]
 

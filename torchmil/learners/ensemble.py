@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torchmil.core.bags import Bags
 from torchmil.core.errors import InputError, check_count
 from torchmil.core.folds import calibration_folds
+from torchmil.core.types import Record
 from torchmil.learners import LEARNERS
 from torchmil.learners.common.arguments import ClassWeight
 from torchmil.learners.common.base import Learner
@@ -75,7 +76,7 @@ class Ensemble(Learner):
             raise InputError(f"members must be a list of one or more torchmil learners, got {self.members!r}")
         return [clone(member) for member in self.members]
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Record:
         members = self.members_ if "members_" in self._modules else self._unfitted_members()
         return {**super().settings(), "members": [LEARNERS.describe(member) for member in members]}
 
@@ -134,7 +135,7 @@ class Ensemble(Learner):
         It has not if even its training loss is hardly below `SummaryRidge`'s loss on unseen bags.
         """
         is_default_gpmil = self.members is None and type(member) is LEARNERS["gpmil"]
-        if not is_default_gpmil or self.task.is_outcome or not _is_cohort(data):
+        if not is_default_gpmil or self.task.noise != "low" or not _is_cohort(data):
             return False
         return member.history_[-1]["loss"] > _CLEARLY_BELOW * float(log_loss(Terms(), scores[0], y))
 
@@ -150,7 +151,7 @@ class Ensemble(Learner):
         self.calibrator_ = self._new_calibrator()
 
     def _new_calibrator(self) -> Calibrator:
-        by_term = not self.task.is_outcome
+        by_term = not self.task.signed
         return Calibrator(len(self.members_), len(self.learned_), self.learned_.device, by_term)
 
     def holds_training_features(self) -> bool:
@@ -183,7 +184,7 @@ class Ensemble(Learner):
         shares = self.calibrator_.shares
         total = torch.stack([score * shares[i] for i, score in scores.items()]).sum(0)
         mean = total / torch.stack([shares[i] for i in scores]).sum()
-        return mean if self.task.is_outcome else mean.clamp_max(1)
+        return mean if self.task.signed else mean.clamp_max(1)
 
     def _score_instances(self, bags: Bags) -> Tensor:
         return self._blend(
@@ -204,10 +205,10 @@ def _is_cohort(data: ScaledBags) -> bool:
     return len(data) >= _COHORT_BAGS and data.total > _COHORT_BAG_SIZE * len(data)
 
 
-def _default_members(data: ScaledBags | None, task: Task | None) -> dict[str, dict[str, Any]]:
+def _default_members(data: ScaledBags | None, task: Task | None) -> dict[str, Record]:
     """Each one's settings, by its name. The further ones pay only for the terms and classes of slides."""
-    members: dict[str, dict[str, Any]] = {"summary-ridge": {}, "gpmil": _GPMIL, "linear-probe": {}}
-    if data is None or task is None or task.is_outcome:
+    members: dict[str, Record] = {"summary-ridge": {}, "gpmil": _GPMIL, "linear-probe": {}}
+    if data is None or task is None or task.noise != "low":
         return members
     if _is_cohort(data):
         members["attention-mil"] = _ATTENTION

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from gpytorch.likelihoods import GaussianLikelihood
 from torch import Tensor
 
 from torchmil.core.bags import Bags
-from torchmil.core.devices import Draws, seeded
+from torchmil.core.devices import Array, Draws, seeded
 from torchmil.core.errors import check_count, check_positive
 from torchmil.core.memory import spans
 from torchmil.learners.common.arguments import BagsLike, ClassWeight
@@ -26,16 +25,15 @@ from torchmil.nn.gp import (
     SoftmaxBagLikelihood,
     median_distance,
 )
-from torchmil.tasks import Terms
 
 _DRAWS = 32  # posterior functions that predictions average over
 _WAVES = 256  # random Fourier features behind each
 # The starting length scale, in median distances, and the starting variance. An outcome is smoother. In
 # large bags, a wider kernel finds a rare kind of instance sooner, and needs fewer inducing points.
-_START, _LARGE_START, _OUTCOME_START = (0.5, 10.0), (1.0, 10.0), (1.5, 4.0)
+_START, _LARGE_START, _NOISY_START = (0.5, 10.0), (1.0, 10.0), (1.5, 4.0)
 _INDUCING = 256
 _SMALL_BAG = 32  # instances on average
-_OUTCOME_CAUTION = 5  # an outcome is noisier than a term, so its prior counts this many times more
+_NOISY_CAUTION = 5  # an outcome is noisier than a term, so its prior counts this many times more
 _LIKELIHOODS = {"regression": GaussianLikelihood, "ordinal": GaussianLikelihood, "survival": HazardLikelihood}
 
 
@@ -112,8 +110,9 @@ class GPMIL(Learner):
         points = data.centres(inducing, rows, groups, self.seed)
         self.pooling_ = {"alpha": self.alpha, "size_correction": self.size_correction}
         self.likelihood_ = self._likelihood(samples=2).to(data.device)
-        task = self.task if self.task.is_outcome else Terms()  # the likelihood takes classes as terms too
-        reach, variance = _OUTCOME_START if task.is_outcome else _LARGE_START if large else _START
+        task = self.task.by_column()
+        noisy = task.noise != "low"
+        reach, variance = _NOISY_START if noisy else _LARGE_START if large else _START
         self.gp_ = gp = InstanceGP(
             points,
             y.shape[1],
@@ -136,9 +135,7 @@ class GPMIL(Learner):
         batches = Minibatches(data, y, self.batch_size, rng, weights=self._label_weights(y))
         monitor = self._monitor(data, y)
         count = len(batches.labelled)
-        elbo = BagELBO(
-            self.likelihood_, gp, count, self.kl_weight * (_OUTCOME_CAUTION if task.is_outcome else 1)
-        )
+        elbo = BagELBO(self.likelihood_, gp, count, self.kl_weight * (_NOISY_CAUTION if noisy else 1))
         with seeded(self.seed):
             self.steps_ = descend(
                 lambda bags, labels, weights: (
@@ -155,7 +152,7 @@ class GPMIL(Learner):
         self.history_ = monitor.history
 
     def _likelihood(self, samples: int = 4) -> SoftmaxBagLikelihood | MeanBagLikelihood:
-        if self.task.is_outcome:
+        if self.task_name_ in _LIKELIHOODS:
             return MeanBagLikelihood(_LIKELIHOODS[self.task_name_]())
         return SoftmaxBagLikelihood(**self.pooling_, samples=samples)  # type: ignore[arg-type]
 
@@ -211,8 +208,7 @@ class GPMIL(Learner):
             latent = (projection @ values.flatten(1)).view(*residual.shape, -1)
             latent.addcmul_(residual[..., None], gain[terms, 0]).add_(gp.mean_module.constant[terms])
             parts.append(self.likelihood_.logits(latent.permute(1, 2, 0), bags.sizes))
-        pooled = torch.cat(parts, -1)
-        return pooled if self.task.is_outcome else pooled.sigmoid()
+        return self.task.by_column().activate(torch.cat(parts, -1))
 
     def _predict(self, bags: Bags) -> Tensor:
         return self._bag_draws(bags, *self._project(bags)).mean(0)
@@ -225,11 +221,9 @@ class GPMIL(Learner):
         return self._bag_draws(bags, projection, whitening).mean(0), self._expected(projection)
 
     def _expected(self, projection: Tensor) -> Tensor:
-        """E[f] for an outcome, and otherwise E[sigmoid(f)], by MacKay's approximation."""
-        mean, variance = self.gp_.moments(projection)
-        return mean if self.task.is_outcome else (mean / (1 + math.pi / 8 * variance).sqrt()).sigmoid()
+        return self.task.expected(*self.gp_.moments(projection))
 
-    def predict_uncertainty(self, bags: BagsLike) -> Any:
+    def predict_uncertainty(self, bags: BagsLike) -> Array:
         """Return the posterior standard deviation of each probability, in the shape of `predict_proba`.
 
         With more than two classes, it is that of each class against the rest. For an outcome it is

@@ -73,12 +73,11 @@ def fit_linear(
         yield axes.T @ theta[:, :-1], theta[:, -1:]
 
 
-# A linear model of each bag's mean.
+# The learner.
 
 _CS = (0.001, 0.01, 0.1, 1.0, 10.0)
-# For an outcome, C is the prior variance of the score, shared among the columns.
-_VARIANCES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
-_FAINT_VARIANCES = (1.0,)
+# For noisy labels, C is the prior variance of the score, shared among the columns.
+_VARIANCES = {"high": (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0), "extreme": (1.0,)}
 
 
 @dataclass(eq=False, repr=False)
@@ -131,7 +130,7 @@ class LinearProbe(Learner):
         for weights, bias in fit_linear(x, y, used, choices, self.task):
             logits = (x @ weights + bias).take_along_dim(folds[None, :, None], 0)[0]
             fault = self.task.loss(logits, y, counts) / y.shape[1]
-            if not self.task.is_outcome:
+            if not self.task.signed:
                 fault = _misranking(logits, y, folds) + 1e-3 * fault
             fits.append((fault, weights[-1], bias[-1, 0], logits))
         best = int(torch.stack([fit[0] for fit in fits]).argmin())
@@ -144,8 +143,9 @@ class LinearProbe(Learner):
     def _choices(self, width: int) -> tuple[float, ...]:
         if self.C is not None:
             return (self.C,)
-        variances = _FAINT_VARIANCES if self.task.faint else _VARIANCES
-        return tuple(variance / width for variance in variances) if self.task.is_outcome else _CS
+        if self.task.noise == "low":
+            return _CS
+        return tuple(variance / width for variance in _VARIANCES[self.task.noise])
 
     def _floats_per_instance(self) -> int:
         return self.n_features_in_ + 2 * len(self.bias_)

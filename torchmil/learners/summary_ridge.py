@@ -67,7 +67,7 @@ def _project(z: Tensor, signs: Tensor, mixing: Tensor) -> Tensor:
     return (mixing @ (mixed * signs[0]) @ mixing).flatten(1) * math.sqrt(2 * WAVES)
 
 
-# A kernel machine over whole bags that keeps nothing of its training bags.
+# The learner.
 
 # The most landmarks, and the s of the kernel between instances, exp(-s d^2).
 _FOR_SMALL_BAGS = 1024, 4.0

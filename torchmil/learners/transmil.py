@@ -3,13 +3,13 @@
 import math
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from torchmil.core.bags import Bags
 from torchmil.core.errors import check_count
+from torchmil.core.types import Record
 from torchmil.learners.common.neural import NeuralLearner
 from torchmil.learners.common.scaling import ScaledBags
 from torchmil.nn.transmil import TransMILNetwork
@@ -57,7 +57,7 @@ class TransMIL(NeuralLearner):
 
     def _fit(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> Tensor | None:
         check_count("max_instances", self.max_instances, optional=True)
-        self.architecture_: dict[str, Any] = {
+        self.architecture_: Record = {
             "hidden": self.hidden,
             "heads": self.heads,
             "landmarks": self.landmarks,

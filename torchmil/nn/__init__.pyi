@@ -1,7 +1,7 @@
 from .attention import AttentionNetwork as AttentionNetwork
 from .attention import CLAMNetwork as CLAMNetwork
-from .gp import InstanceGP as InstanceGP
 from .gp import BagELBO as BagELBO
+from .gp import InstanceGP as InstanceGP
 from .gp import SoftmaxBagLikelihood as SoftmaxBagLikelihood
 from .plain import PlainSequential as PlainSequential
 from .pooling import BagPool as BagPool

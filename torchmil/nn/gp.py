@@ -90,7 +90,7 @@ class _SharedStrategy(VariationalStrategy):
         return (variance + posterior.variational_mean.square() - variance.log() - 1).sum(-1) / 2
 
     @full_precision
-    def __call__(self, x: Tensor, prior: bool = False, **kwargs: Any) -> MultivariateNormal:
+    def __call__(self, x: Tensor, prior: bool = False, **kwargs: object) -> MultivariateNormal:
         x = x.to(self.inducing_points.dtype)
         if prior:
             return self.model.forward(x)
@@ -283,7 +283,7 @@ class SoftmaxBagLikelihood(Likelihood):
         values = self.alpha * function_samples.movedim(-1, 0)
         return (bag_logsumexp(values, sizes, mean=self.size_correction) / self.alpha).movedim(0, -2)
 
-    def forward(self, function_samples: Tensor, sizes: Tensor, **kwargs: Any) -> Bernoulli:
+    def forward(self, function_samples: Tensor, sizes: Tensor, **kwargs: object) -> Bernoulli:
         return Bernoulli(logits=self.logits(function_samples, sizes), validate_args=False)
 
     @full_precision
@@ -368,7 +368,7 @@ class HazardLikelihood(Likelihood):
     An observation is the baseline's cumulative hazard up to the bag's time, negated if it was censored.
     """
 
-    def forward(self, function_samples: Tensor, **kwargs: Any) -> Poisson:
+    def forward(self, function_samples: Tensor, **kwargs: object) -> Poisson:
         return Poisson(function_samples.exp(), validate_args=False)
 
     def expected_log_prob(self, observations: Tensor, function_dist: MultivariateNormal) -> Tensor:

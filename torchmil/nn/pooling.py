@@ -47,7 +47,7 @@ def drop(x: Tensor, share: float, generator: torch.Generator | None) -> Tensor:
     return x * torch.empty_like(x).uniform_(generator=generator).ge_(share).div_(1 - share)
 
 
-# Layers that turn each bag into one vector.
+# The layers.
 
 _POOLS = {"mean": bag_mean, "max": bag_max, "sum": bag_sum, "logsumexp": bag_logsumexp}
 

@@ -178,9 +178,6 @@ def _pseudo_inverse(a: Tensor) -> Tensor:
     return z
 
 
-# The network of Shao et al.'s TransMIL.
-
-
 class TransMILNetwork(nn.Module):
     """The network of `torchmil.TransMIL`: two layers of self-attention, with a position encoding between.
 

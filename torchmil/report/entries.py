@@ -14,6 +14,7 @@ from torchmil.annotator.model import Model
 from torchmil.core.errors import InputError
 from torchmil.core.layouts import RegionMap
 from torchmil.core.style import HEAT, SIGNED
+from torchmil.core.types import Record
 from torchmil.io.outlines.shapes import outlines
 from torchmil.io.slides.slide import Slide
 from torchmil.report.pictures import LARGEST_SIDE, Spool, ZoomLevels
@@ -21,7 +22,7 @@ from torchmil.tasks.measures import true_classes
 
 # What a report says in words and numbers of one input: the model's answer, and the truth.
 
-Entry = dict[str, Any]
+Entry = Record
 
 _MAPPED = 3  # terms that get a heat map even if they are neither given nor true
 _FEW_TERMS = 6  # which all get one
@@ -66,7 +67,7 @@ def _warnings(annotation: Annotation) -> list[str]:
     return [f"{term} is called, but not outlined." for term in annotation.not_outlined]
 
 
-def _outcome_truth(answer: dict[str, Any], truth: Any, model: Model) -> Entry:
+def _outcome_truth(answer: Record, truth: Any, model: Model) -> Entry:
     if len(truth) == 2:
         return {"trueAnswer": f"{'an event' if truth[1] else 'censored'} at {truth[0]:g}"}
     given = next(iter(answer.values()))
@@ -90,7 +91,7 @@ def mapped_terms(entry: Entry) -> list[int]:
 
 # What the viewer shows of one photograph, slide or bag. Places are in full-resolution pixels.
 
-View = dict[str, Any]
+View = Record
 
 _HEAT_SIDE = 128
 _BEST = 6  # tiles or instances of each term
@@ -201,7 +202,7 @@ def _silhouette(tissue: np.ndarray) -> Image.Image:
 
 def _best_tiles(
     annotation: Annotation, column: int, extent: float, slide: Slide | None, spool: Spool
-) -> list[dict[str, Any]]:
+) -> list[Record]:
     """A term's best tiles that do not overlap one another."""
     assert annotation.slide_map is not None
     coords = annotation.slide_map.tiles.coords
@@ -219,7 +220,7 @@ def _best_tiles(
     return best
 
 
-def _best_instances(annotation: Annotation, column: int) -> list[dict[str, Any]]:
+def _best_instances(annotation: Annotation, column: int) -> list[Record]:
     scores = annotation.region_scores[:, column]
     best = np.argsort(-scores, kind="stable")[:_BEST].tolist()
     return [{"number": i, "score": round(float(scores[i]), 3)} for i in best]

@@ -4,7 +4,7 @@ import io
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from importlib.resources import files
 from pathlib import Path
@@ -17,6 +17,7 @@ from torchmil.annotator.estimator import Annotator
 from torchmil.annotator.model import Model
 from torchmil.core.progress import progress_bar
 from torchmil.core.style import HEADINGS, HEAT, SIGNED, term_color
+from torchmil.core.types import Record
 from torchmil.evaluation.summary import summarize, summarize_answers
 from torchmil.extraction.features.region_features import PRESETS
 from torchmil.io.files import PathLike, atomic_path
@@ -85,12 +86,10 @@ def short_names(names: list[str]) -> list[str]:
 
 # The scores and plots of the inputs whose truth is known.
 
-Scores = dict[str, Any]
-
 
 def results(
-    model: Model, truth: np.ndarray, confidence: np.ndarray, predicted: np.ndarray, scores: Scores | None
-) -> Scores:
+    model: Model, truth: np.ndarray, confidence: np.ndarray, predicted: np.ndarray, scores: Record | None
+) -> Record:
     """The ``scores``, which are worked out if there are none yet, and the addresses of their plots."""
     if model.kind.is_outcome:
         return _of_outcome(model, truth, confidence, scores)
@@ -107,7 +106,7 @@ def results(
     return scores | {"plots": pictures}
 
 
-def _of_outcome(model: Model, truth: np.ndarray, values: np.ndarray, scores: Scores | None) -> Scores:
+def _of_outcome(model: Model, truth: np.ndarray, values: np.ndarray, scores: Record | None) -> Record:
     task = model.kind
     scores = scores or summarize_answers(task, Answers(truth, values, model.verdicts(values)), model.terms_)
     if "confusion_matrix" in scores:
@@ -123,7 +122,7 @@ def _of_outcome(model: Model, truth: np.ndarray, values: np.ndarray, scores: Sco
     return scores | {"outcome_plot": data_address(picture.getvalue(), "png")}
 
 
-# A page of results that needs no server and no network.
+# The page.
 
 _LEAFLET = {"js": "leaflet.js", "css": "leaflet.css", "licence": "LICENSE"}
 
@@ -151,7 +150,7 @@ class Report:
         annotator: Annotator,
         title: str = "torchmil report",
         *,
-        about: Mapping[str, Any] | None = None,
+        about: Record | None = None,
         notes: list[str] | None = None,
         coverage: float | None = None,
     ) -> None:
@@ -192,7 +191,7 @@ class Report:
         self._items.append(entry | view_of(annotation, mapped_terms(entry), true_mask, self._spool))
 
     def write(
-        self, path: PathLike, scores: Scores | None = None, *, announce: Callable[[str], object] = print
+        self, path: PathLike, scores: Record | None = None, *, announce: Callable[[str], object] = print
     ) -> None:
         """Write the report. An earlier one at that path stays until the new one is complete.
 
@@ -214,7 +213,7 @@ class Report:
         with new_folder(Path(path), size) as folder:
             self._write_page(page, scores, folder)
 
-    def _write_page(self, path: Path, scores: Scores | None, destination: OneFile | Folder) -> None:
+    def _write_page(self, path: Path, scores: Record | None, destination: OneFile | Folder) -> None:
         from jinja2 import Environment, PackageLoader
 
         def address(kept: Kept) -> str:
@@ -230,7 +229,7 @@ class Report:
         ):
             file.writelines(stream)
 
-    def _data(self, destination: OneFile | Folder) -> dict[str, Any]:
+    def _data(self, destination: OneFile | Folder) -> Record:
         """What the page's scripts read."""
         model = self.annotator
         items = []
@@ -243,19 +242,19 @@ class Report:
             "colours": list(map(term_color, range(len(model.terms_)))),
             "rule": model.rule,
             "thresholds": self.annotator.thresholds_.tolist(),
-            "heat": SIGNED if model.kind.is_outcome else HEAT,
+            "heat": SIGNED if model.kind.signed else HEAT,
             "sets": self._sets(),
             "side": destination.side,
             "isFolder": isinstance(destination, Folder),
             "items": items,
         }
 
-    def _sets(self) -> dict[str, Any] | None:
+    def _sets(self) -> Record | None:
         if self.coverage is None or self.annotator.kind.is_outcome or not self._confidences:
             return None
         return {"coverage": self.coverage, "of": self.annotator.sets_from(self._confidences, self.coverage)}
 
-    def _sections(self, scores: Scores | None) -> dict[str, Any]:
+    def _sections(self, scores: Record | None) -> Record:
         """What the template fills in."""
         model = self.annotator
         history = model.learner_.history_
@@ -291,7 +290,7 @@ class Report:
         }
 
 
-def _zoomable(pyramid: ZoomLevels | None, destination: OneFile | Folder) -> dict[str, Any] | None:
+def _zoomable(pyramid: ZoomLevels | None, destination: OneFile | Folder) -> Record | None:
     """The addresses of as many of a slide's squares as the destination takes."""
     levels = [] if pyramid is None else pyramid.levels(destination.most_squares)
     if pyramid is None or not levels:

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import math
 import re
 import unicodedata
 import warnings
@@ -12,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, compress, count
 from pathlib import Path, PurePosixPath
-from typing import Any, TextIO
+from typing import TextIO
 
 import numpy as np
 
@@ -84,7 +83,7 @@ class ScoreTable:
             [*fixed, *(f"score:{term}" if header_key(term) in taken else as_text(term) for term in terms)]
         )
 
-    def add(self, row: Iterable[Any]) -> None:
+    def add(self, row: Iterable[object]) -> None:
         self._rows.writerow(row)
 
     def write(self, line: str) -> None:
@@ -123,11 +122,11 @@ def answer_writer(file: TextIO, columns: Sequence[str], name: str, areas: bool, 
     return write
 
 
-def as_cell(value: Any, digits: int = 7) -> str:
+def as_cell(value: object, digits: int = 7) -> str:
     """A number, or text that stays text. None and NaN are blank."""
     if isinstance(value, str):
         return as_text(value)
-    return "" if value is None or math.isnan(value) else f"{value:.{digits}g}"
+    return "" if value is None or value != value else f"{value:.{digits}g}"
 
 
 def jsonl_writer(
@@ -212,23 +211,31 @@ def _numbers(*values: float) -> list[str]:
     return [as_cell(value, 9) for value in values]
 
 
-def _term_cells(comparison: Comparison, truth: Any, confidence: Any, predicted: Any) -> list[str]:
+def _term_cells(
+    comparison: Comparison, truth: np.ndarray, confidence: np.ndarray, predicted: np.ndarray
+) -> list[str]:
     marks = (truth == 1, np.isnan(truth), predicted)
     true, unknown, given = (as_list(list(compress(comparison.terms, each))) for each in marks)
     return [true, unknown, NO_CALL if np.isnan(confidence).all() else given, *_numbers(*confidence)]
 
 
-def _number_cells(comparison: Comparison, truth: Any, confidence: Any, predicted: Any) -> list[str]:
+def _number_cells(
+    comparison: Comparison, truth: np.ndarray, confidence: np.ndarray, predicted: np.ndarray
+) -> list[str]:
     return _numbers(*truth, *confidence, *predicted)
 
 
-def _grade_cells(comparison: Comparison, truth: Any, confidence: Any, predicted: Any) -> list[str]:
+def _grade_cells(
+    comparison: Comparison, truth: np.ndarray, confidence: np.ndarray, predicted: np.ndarray
+) -> list[str]:
     predicted = np.where(np.isnan(confidence), np.nan, predicted)
     grades = ["" if np.isnan(i) else as_cell(comparison.grades[int(i)]) for i in (*truth, *predicted)]
     return [*grades, *_numbers(*confidence)]
 
 
-def _survival_cells(comparison: Comparison, truth: Any, confidence: Any, predicted: Any) -> list[str]:
+def _survival_cells(
+    comparison: Comparison, truth: np.ndarray, confidence: np.ndarray, predicted: np.ndarray
+) -> list[str]:
     group = "" if np.isnan(confidence[0]) else "high" if predicted[0] else "low"
     return [*_numbers(*truth, *confidence), group]
 

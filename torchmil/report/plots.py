@@ -1,16 +1,20 @@
 """Plots of training, of each term's results, and of outcomes."""
 
+from __future__ import annotations
+
 import io
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
 from torchmil.core.errors import InputError
+from torchmil.core.types import Record
 from torchmil.tasks.measures import BINS, confidence_bins
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 # How training went, as a picture.
@@ -103,7 +107,7 @@ class TermPlots:
 _COLOURS = {"low": "#2166ac", "high": "#b2182b"}
 
 
-def kaplan_meier(scores: dict[str, Any]) -> "Figure":
+def kaplan_meier(scores: Record) -> Figure:
     """The survival of the low and the high risks, with ticks for censoring and the numbers at risk.
 
     Args:
@@ -137,7 +141,7 @@ def kaplan_meier(scores: dict[str, Any]) -> "Figure":
     return figure
 
 
-def _draw_curve(axes: Any, group: dict[str, Any], name: str) -> None:
+def _draw_curve(axes: Axes, group: Record, name: str) -> None:
     times = np.array([0, *group["times"]])
     survival = np.array([1, *group["survival"]])
     label = f"{name} risk: {group['events']} events among {group['images']}"
@@ -146,7 +150,7 @@ def _draw_curve(axes: Any, group: dict[str, Any], name: str) -> None:
     axes.plot(times[censored], survival[censored], "|", color=_COLOURS[name], markersize=5, alpha=0.6)
 
 
-def predicted_against_true(truth: np.ndarray, found: np.ndarray) -> "Figure":
+def predicted_against_true(truth: np.ndarray, found: np.ndarray) -> Figure:
     """A dot for each bag, and the line on which they would lie without any error."""
     from matplotlib.figure import Figure
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchmil.core.errors import InputError, check_choice
+from torchmil.core.types import Grade
 from torchmil.io.labels import Labels
 from torchmil.tasks.base import Task
 from torchmil.tasks.ordinal import Ordinal
@@ -48,7 +49,7 @@ def choose_task(name: str, y: np.ndarray, images: Sequence[str] | None = None) -
     return task
 
 
-def as_outcome(y: Any, task: str, grades: Sequence[Any] | None = None) -> Any:
+def as_outcome(y: Any, task: str, grades: Sequence[Grade] | None = None) -> Any:
     """For the task of an outcome, the values that a user gave as `Labels`. Anything else stays as it is."""
     if grades is not None and task != Ordinal.name:
         raise InputError(f'grades are for task="ordinal", and the task is {task!r}')
@@ -66,7 +67,7 @@ def task_of_labels(name: str, labels: Labels) -> Task:
     return task
 
 
-def task_named(name: str, grades: Sequence[Any] | None) -> Task:
+def task_named(name: str, grades: Sequence[Grade] | None) -> Task:
     """The task that a model file names, with the ``grades`` of an ordinal outcome."""
     return TASKS[name](None if grades is None else np.array(grades))
 

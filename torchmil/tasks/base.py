@@ -3,14 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from torchmil.core.devices import to_numpy
 from torchmil.core.errors import InputError, listing
+from torchmil.core.types import Grade, Record
 from torchmil.io.folders import match_names
 from torchmil.io.labels import Labels, term_key
 from torchmil.tasks.bootstrap import Bootstrap, sensitivities
@@ -19,7 +21,7 @@ from torchmil.tasks.measures import Answers, Measures, as_decisions, as_matrices
 # The forms that ``y`` may take, as one (bags, terms) matrix of 1, 0 and NaN for unknown.
 
 
-def encode_targets(y: Any, count: int) -> tuple[np.ndarray, np.ndarray | None]:
+def encode_targets(y: ArrayLike, count: int) -> tuple[np.ndarray, np.ndarray | None]:
     """The float32 matrix, and the classes if ``y`` is 1-D. Two classes make one term, the second.
 
     >>> encode_targets(["dog", "cat", "dog"], 3)[0].ravel().tolist()
@@ -70,9 +72,6 @@ def label_rows(labels: Labels, names: Sequence[str] | None, count: int) -> np.nd
     return np.arange(count)
 
 
-# What every task provides. The rest of the package asks the task, and never which task it is.
-
-
 @dataclass(frozen=True, eq=False)
 class Task(ABC):
     """One kind of answer: its targets, its loss, its decisions and its measures.
@@ -84,7 +83,9 @@ class Task(ABC):
         exclusive: whether the columns are rivals, so that a bag, or a place in it, has only one.
         coupled: whether the loss joins the columns, so that they cannot be fitted one by one.
         is_outcome: whether it is an `Outcome`, whose answer is one score and no probability.
-        faint: whether a label says so little that settings are better fixed than chosen by the data.
+        noise: that of a label. With "high", a learner must be careful not to learn it by heart. With
+            "extreme", a label says so little that settings are better fixed than chosen by the data.
+        signed: whether a learner's values raise or lower the answer, or else are probabilities.
         middle: the value that speaks neither for nor against.
         neutral: the same among the instances' scores, as the user gets them.
         rule: how a bag gets its answer by default: by "thresholds", as the "likeliest", or as an "outcome".
@@ -98,7 +99,8 @@ class Task(ABC):
     exclusive: ClassVar[bool] = False
     coupled: ClassVar[bool] = False
     is_outcome: ClassVar[bool] = False
-    faint: ClassVar[bool] = False
+    noise: ClassVar[Literal["low", "high", "extreme"]] = "low"
+    signed: ClassVar[bool] = False
     middle: ClassVar[float] = 0.5
     neutral: ClassVar[float] = 0.0
     rule: ClassVar[str] = "thresholds"
@@ -109,7 +111,7 @@ class Task(ABC):
     # Targets
 
     @property
-    def grades(self) -> list[Any] | None:
+    def grades(self) -> list[Grade] | None:
         """The ordered values of the answer, if it has any."""
         return None
 
@@ -203,6 +205,14 @@ class Task(ABC):
     def to_logits(self, values: Tensor) -> Tensor:
         """The inverse of `activate`."""
 
+    @abstractmethod
+    def expected(self, mean: Tensor, variance: Tensor) -> Tensor:
+        """The mean value of a column whose logit has a normal distribution."""
+
+    @abstractmethod
+    def by_column(self) -> "Task":
+        """The task in which each column is a question of its own."""
+
     def starting_bias(self, y: Tensor) -> Tensor:
         """``(T,)``: the best logits for a model that has not yet looked at the bags."""
         return self.to_logits(y.nanmean(0))
@@ -221,7 +231,7 @@ class Task(ABC):
         """The standard deviations of the learner's scores, as those of `columns`."""
         return per_term
 
-    def term_columns(self, columns: Any) -> Any:
+    def term_columns(self, columns: Tensor) -> Tensor:
         """The inverse of `columns`."""
         return columns
 
@@ -270,10 +280,15 @@ class Task(ABC):
         )
 
     def as_answers(
-        self, truth: Any, confidence: Any, terms: Sequence[str], predicted: Any, top_k: int | None
+        self,
+        truth: ArrayLike | Labels,
+        confidence: ArrayLike,
+        terms: Sequence[str],
+        predicted: ArrayLike | None,
+        top_k: int | None,
     ) -> Answers:
         """What a user gave to ``summarize``, checked."""
-        truth, confidence = as_matrices(truth, confidence, terms)
+        truth, confidence = as_matrices(to_numpy(truth), confidence, terms)
         if predicted is None:
             values = torch.from_numpy(confidence.copy())
             half = values.new_tensor(0.5)
@@ -282,19 +297,19 @@ class Task(ABC):
 
     def term_intervals(
         self, answers: Answers, terms: Sequence[str], bootstrap: Bootstrap
-    ) -> dict[str, dict[str, Any]]:
+    ) -> dict[str, Record]:
         """Each term's further scores, with their intervals."""
         return sensitivities(answers, terms, bootstrap)
 
     @abstractmethod
-    def scores(self, answers: Answers, terms: Sequence[str]) -> dict[str, Any]:
+    def scores(self, answers: Answers, terms: Sequence[str]) -> Record:
         """What ``evaluate`` reports, overall and per term."""
 
     @abstractmethod
     def measures(self, answers: Answers, weights: np.ndarray) -> Measures:
         """The overall `scores`, for each weighting of the bags."""
 
-    def pooled_scores(self, answers: Answers, terms: Sequence[str], units: np.ndarray) -> dict[str, Any]:
+    def pooled_scores(self, answers: Answers, terms: Sequence[str], units: np.ndarray) -> Record:
         """Further scores, which ``compare`` takes over all its folds together instead of averaging.
 
         ``units`` numbers each bag's patient or group.

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from torchmil.core.errors import check_count
 from torchmil.core.folds import encode_groups
+from torchmil.core.types import Record
 from torchmil.tasks.measures import Answers, Measures, as_scores, ratio
 
 LEVEL = 0.95
@@ -47,7 +49,9 @@ class Resampled(NamedTuple):
 class Bootstrap:
     """Seeded resamples of ``images`` images, in which each group is drawn whole."""
 
-    def __init__(self, images: int, groups: Any = None, resamples: int = RESAMPLES, seed: int = 0) -> None:
+    def __init__(
+        self, images: int, groups: ArrayLike | None = None, resamples: int = RESAMPLES, seed: int = 0
+    ) -> None:
         check_count("resamples", resamples, 2)
         check_count("seed", seed, 0)
         numbers = encode_groups(groups, images)
@@ -57,7 +61,7 @@ class Bootstrap:
         self.resamples = resamples
         self.seed = seed
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Record:
         """What a reader needs to know of how the intervals were made."""
         return {
             "level": LEVEL,
@@ -105,13 +109,13 @@ def intervals_of(draws: dict[str, Resampled]) -> dict[str, list[float] | None]:
 # Each term's sensitivity and specificity, with their intervals.
 
 
-def sensitivities(answers: Answers, terms: Sequence[str], bootstrap: Bootstrap) -> dict[str, dict[str, Any]]:
+def sensitivities(answers: Answers, terms: Sequence[str], bootstrap: Bootstrap) -> dict[str, Record]:
     """For each term, "sensitivity", "specificity" and their "intervals".
 
     Resamples of a few positives, or of a perfect score, hardly vary. So an interval is widened to hold
     Wilson's too, for which each group counts once.
     """
-    found: dict[str, dict[str, Any]] = {term: {"intervals": {}} for term in terms}
+    found: dict[str, Record] = {term: {"intervals": {}} for term in terms}
     for name, label in (("sensitivity", 1), ("specificity", 0)):
         cases = (answers.truth == label).T.astype(np.float64)
         right = cases * ((answers.predicted == label) & ~np.isnan(answers.confidence)).T

@@ -1,7 +1,6 @@
 """From a fitted model's values to its answers: terms, classes, numbers, grades, intervals and curves."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from torchmil.core.devices import Array, to_numpy, upload
 from torchmil.core.errors import InputError
+from torchmil.core.types import Record
 from torchmil.tasks.base import Task
 from torchmil.tasks.conformal import conformal_cut
 from torchmil.tasks.outcome import COVERAGE, Outcome, Scale
@@ -54,7 +54,7 @@ class Decoder:
         """What the task's measures take as ``predicted``, given the terms that were ``decided``."""
         return decided
 
-    def columns(self, values: np.ndarray, coverage: float | None, times: ArrayLike) -> dict[str, list[Any]]:
+    def columns(self, values: np.ndarray, coverage: float | None, times: ArrayLike) -> Record:
         """An outcome's answers as the columns of a table, with None for what cannot be said."""
         return {}
 
@@ -114,7 +114,7 @@ class OutcomeDecoder(Decoder):
     def verdicts(self, values: np.ndarray, decided: np.ndarray, coverage: float | None) -> np.ndarray:
         return to_numpy(self.scale.verdicts(self._placed(values), self._cut(coverage)))
 
-    def columns(self, values: Array, coverage: float | None, times: ArrayLike) -> dict[str, list[Any]]:
+    def columns(self, values: Array, coverage: float | None, times: ArrayLike) -> Record:
         moments = as_times(times).tolist()
         columns = self.task.describe(self.scale, self._placed(values), self._cut(coverage), moments)
         called = ~np.isnan(to_numpy(values)[:, 0])

@@ -1,12 +1,14 @@
 """How well answers match the truth: for many weightings of the images at once, and as plain scores."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from torchmil.core.errors import InputError
+from torchmil.core.types import Record
 
 # Every overall measure, for many weightings of the images at once.
 # A bootstrap resample is a row of counts, so a thousand resamples cost a few matrix products. Throughout,
@@ -230,7 +232,9 @@ def as_scores(measures: Measures) -> dict[str, float | None]:
     return {name: None if np.isnan(value) else float(value) for name, (value,) in measures.items()}
 
 
-def as_matrices(truth: Any, confidence: Any, terms: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+def as_matrices(
+    truth: ArrayLike, confidence: ArrayLike, terms: Sequence[str]
+) -> tuple[np.ndarray, np.ndarray]:
     """Both as float64, checked to be ``(images, terms)``."""
     truth = np.asarray(truth, dtype=np.float64)
     confidence = np.asarray(confidence, dtype=np.float64)
@@ -245,7 +249,9 @@ def as_matrices(truth: Any, confidence: Any, terms: Sequence[str]) -> tuple[np.n
     return truth, confidence
 
 
-def as_decisions(predicted: Any, confidence: np.ndarray, thresholds: Any = 0.5) -> np.ndarray:
+def as_decisions(
+    predicted: ArrayLike | None, confidence: np.ndarray, thresholds: ArrayLike = 0.5
+) -> np.ndarray:
     """The given decisions as booleans, or else those that the thresholds make."""
     predicted = confidence >= thresholds if predicted is None else np.asarray(predicted)
     if predicted.shape != confidence.shape or not np.isin(predicted[is_called(confidence)], (0, 1)).all():
@@ -254,8 +260,13 @@ def as_decisions(predicted: Any, confidence: np.ndarray, thresholds: Any = 0.5) 
 
 
 def score_terms(
-    truth: Any, confidence: Any, terms: Sequence[str], thresholds: Any = 0.5, *, predicted: Any = None
-) -> dict[str, Any]:
+    truth: ArrayLike,
+    confidence: ArrayLike,
+    terms: Sequence[str],
+    thresholds: ArrayLike = 0.5,
+    *,
+    predicted: ArrayLike | None = None,
+) -> Record:
     """Score confidences against the true terms.
 
     Args:
@@ -294,7 +305,7 @@ def score_terms(
     }
 
 
-def score_classes(truth: Any, confidence: Any, classes: Sequence[str]) -> dict[str, Any]:
+def score_classes(truth: ArrayLike, confidence: ArrayLike, classes: Sequence[str]) -> Record:
     """Score each image's most confident class against its one true class.
 
     Args:

@@ -6,10 +6,12 @@ from typing import Any, Self
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from torchmil.core.devices import to_numpy
 from torchmil.core.errors import InputError, listing
+from torchmil.core.types import Grade, Record
 from torchmil.io.labels import Labels, term_key
 from torchmil.io.labels.cells import evident_order
 from torchmil.tasks.measures import (
@@ -89,20 +91,20 @@ class Ordinal(Outcome):
     columns_of_y = ("grade",)
 
     @property
-    def grades(self) -> list[Any]:
+    def grades(self) -> list[Grade]:
         assert self.classes is not None
         return self.classes.tolist()
 
     @classmethod
-    def read(cls, y: Any, grades: Sequence[Any] | None = None) -> Labels:
+    def read(cls, y: ArrayLike, grades: Sequence[Grade] | None = None) -> Labels:
         values = np.array(y, object) if isinstance(y, list | tuple) else to_numpy(y)
         if values.shape[1:] not in ((), (1,)) or values.ndim == 0:
             raise InputError(f"for ordinal, y must be one grade per bag, but it has the shape {values.shape}")
         given = values.ravel().tolist()
         known = list(dict.fromkeys(value for value in given if value is not None and value == value))
         if grades is None:
-            ordered = getattr(getattr(y, "dtype", None), "ordered", False)  # as in pandas
-            grades = list(y.dtype.categories) if ordered else evident_order(known)
+            dtype: Any = getattr(y, "dtype", None)  # that of pandas may have an order
+            grades = list(dtype.categories) if getattr(dtype, "ordered", False) else evident_order(known)
         position = {grade: i for i, grade in enumerate(grades)}
         if strange := [value for value in known if value not in position]:
             raise InputError(f"y has {listing(strange)}, which is none of the grades {listing(grades)}")
@@ -122,7 +124,7 @@ class Ordinal(Outcome):
             mine[theirs == i] = position.get(term_key(str(grade)), np.nan)
         return mine
 
-    def describe(self, scale: Scale, values: Tensor, cut: float, times: Sequence[float]) -> dict[str, Any]:
+    def describe(self, scale: Scale, values: Tensor, cut: float, times: Sequence[float]) -> Record:
         chosen = np.array(self.grades, object)[scale.verdicts(values, cut).cpu().numpy()]
         shares = scale.probabilities(values).T.tolist()
         columns = dict(zip(("grade", "low", "high"), chosen.T.tolist()))
@@ -147,7 +149,7 @@ class Ordinal(Outcome):
             "mae": weighted_mean(np.abs(chosen - truth), weights),
         } | (interval_measures(truth, ends, weights) if ends.shape[1] else {})
 
-    def pooled_scores(self, answers: Answers, terms: Sequence[str], units: np.ndarray) -> dict[str, Any]:
+    def pooled_scores(self, answers: Answers, terms: Sequence[str], units: np.ndarray) -> Record:
         known = answers.select(answers.comparable)
         confusion = np.zeros((len(self.grades),) * 2, dtype=np.int64)
         np.add.at(confusion, (known.truth[:, 0].astype(int), known.predicted[:, 0].astype(int)), 1)

@@ -3,14 +3,16 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, NoReturn, Self
+from typing import ClassVar, Literal, NoReturn, Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from torchmil.core.devices import TensorState, to_numpy
 from torchmil.core.errors import InputError
+from torchmil.core.types import Grade, Record
 from torchmil.io.labels import Labels
 from torchmil.tasks.base import Task
 from torchmil.tasks.bootstrap import Bootstrap
@@ -85,6 +87,8 @@ class Outcome(Task):
     """
 
     is_outcome = True
+    noise: ClassVar[Literal["low", "high", "extreme"]] = "high"
+    signed = True
     middle = 0.0
     neutral = 0.5
     rule = "outcome"
@@ -98,7 +102,7 @@ class Outcome(Task):
         raise InputError(f"{what} is for terms and classes, and not for {self.name}; leave it out")
 
     @classmethod
-    def read(cls, y: Any, grades: Sequence[Any] | None = None) -> Labels:
+    def read(cls, y: ArrayLike, grades: Sequence[Grade] | None = None) -> Labels:
         """Labels from the values that a user gave in Python."""
         width = len(cls.columns_of_y)
         form = "one number per bag" if width == 1 else f"a pair ({', '.join(cls.columns_of_y)}) per bag"
@@ -177,6 +181,12 @@ class Outcome(Task):
     def to_logits(self, values: Tensor) -> Tensor:
         return values
 
+    def expected(self, mean: Tensor, variance: Tensor) -> Tensor:
+        return mean
+
+    def by_column(self) -> Task:
+        return self
+
     def starting_bias(self, y: Tensor) -> Tensor:
         return y.new_zeros(y.shape[1])
 
@@ -211,13 +221,18 @@ class Outcome(Task):
         return torch.ones_like(probabilities[:, 0])
 
     @abstractmethod
-    def describe(self, scale: Scale, values: Tensor, cut: float, times: Sequence[float]) -> dict[str, Any]:
+    def describe(self, scale: Scale, values: Tensor, cut: float, times: Sequence[float]) -> Record:
         """The columns of a table of answers: for each heading, a list with an entry per bag."""
 
     # Measures
 
     def as_answers(
-        self, truth: Any, confidence: Any, terms: Sequence[str], predicted: Any, top_k: int | None
+        self,
+        truth: ArrayLike | Labels,
+        confidence: ArrayLike,
+        terms: Sequence[str],
+        predicted: ArrayLike | None,
+        top_k: int | None,
     ) -> Answers:
         labels = truth if isinstance(truth, Labels) else self.read(truth, self.grades)
         given = to_numpy(confidence).ravel().tolist()
@@ -239,7 +254,7 @@ class Outcome(Task):
 
     def term_intervals(
         self, answers: Answers, terms: Sequence[str], bootstrap: Bootstrap
-    ) -> dict[str, dict[str, Any]]:
+    ) -> dict[str, Record]:
         return {}
 
     @abstractmethod
@@ -253,7 +268,7 @@ class Outcome(Task):
     def measures(self, answers: Answers, weights: np.ndarray) -> Measures:
         return self.measures_of_known(answers.select(answers.comparable), weights[answers.comparable])
 
-    def scores(self, answers: Answers, terms: Sequence[str]) -> dict[str, Any]:
+    def scores(self, answers: Answers, terms: Sequence[str]) -> Record:
         measures = self.measures(answers, np.ones((len(answers.truth), 1)))
         images = int((~np.isnan(answers.truth).any(1)).sum())
         return {"images": images, **as_scores(measures), "left_out": [], "per_term": {}}

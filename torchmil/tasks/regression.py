@@ -1,12 +1,13 @@
 """A number for each bag, such as a tumour's purity."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchmil.core.types import Record
 from torchmil.tasks.measures import Answers, Measures, error_sizes, interval_measures, spearman
 from torchmil.tasks.outcome import Outcome, Scale
 
@@ -51,7 +52,7 @@ class Regression(Outcome):
     scale = NumberScale
     columns_of_y = ("value",)
 
-    def describe(self, scale: Scale, values: Tensor, cut: float, times: Sequence[float]) -> dict[str, Any]:
+    def describe(self, scale: Scale, values: Tensor, cut: float, times: Sequence[float]) -> Record:
         low, high = scale.interval(values, cut).T.tolist()
         return {"value": values[:, 0].tolist(), "low": low, "high": high}
 

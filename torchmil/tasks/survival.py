@@ -11,9 +11,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from torchmil.core.errors import InputError
+from torchmil.core.types import Grade, Record
 from torchmil.io.labels import Labels
 from torchmil.tasks.measures import Answers, Measures, ratio
 from torchmil.tasks.outcome import Outcome, Scale
@@ -44,9 +46,7 @@ def concordance(time: np.ndarray, event: np.ndarray, risk: np.ndarray, weights: 
     return ratio(right, pairs)
 
 
-def risk_groups(
-    time: np.ndarray, event: np.ndarray, is_high: np.ndarray, units: np.ndarray
-) -> dict[str, Any]:
+def risk_groups(time: np.ndarray, event: np.ndarray, is_high: np.ndarray, units: np.ndarray) -> Record:
     """The Kaplan-Meier curves of the low and the high risks, and the log-rank test between them.
 
     Rows of the same one of the ``units``, such as a patient's slides, are not taken as independent.
@@ -79,7 +79,7 @@ def _clustered_log_rank(time: np.ndarray, event: np.ndarray, is_high: np.ndarray
     return float(stats.chi2.sf(by_unit.sum() ** 2 / (by_unit @ by_unit), 1))
 
 
-def _curve(sample: Any, time: np.ndarray, event: np.ndarray) -> dict[str, Any]:
+def _curve(sample: Any, time: np.ndarray, event: np.ndarray) -> Record:
     from scipy import stats
 
     curve = stats.ecdf(sample).sf
@@ -94,7 +94,7 @@ def _curve(sample: Any, time: np.ndarray, event: np.ndarray) -> dict[str, Any]:
     }
 
 
-# The time to an event, which for some bags had not yet come when they were last seen.
+# The scale and the task.
 
 _LEAST_HAZARD = 1e-4  # so that a target keeps its sign before the first event
 _HIGHEST_SCORE = 15.0
@@ -170,13 +170,13 @@ class Survival(Outcome):
     compared = ("c_index",)
     scale = HazardScale
     columns_of_y = ("time", "event")
-    faint = True
+    noise = "extreme"
 
     @classmethod
-    def read(cls, y: Any, grades: Sequence[Any] | None = None) -> Labels:
-        fields = getattr(getattr(y, "dtype", None), "names", None)
-        if fields:  # as in scikit-survival, where the event is the boolean field
-            y = np.stack([y[name] for name in sorted(fields, key=lambda name: y.dtype[name].kind == "b")], 1)
+    def read(cls, y: ArrayLike, grades: Sequence[Grade] | None = None) -> Labels:
+        if isinstance(y, np.ndarray) and y.dtype.names:  # as in scikit-survival, whose event is boolean
+            fields = [y[name] for name in y.dtype.names]
+            y = np.stack(sorted(fields, key=lambda field: field.dtype.kind == "b"), 1)
         return super().read(y)
 
     def names(self, terms: Sequence[str]) -> list[str]:
@@ -217,7 +217,7 @@ class Survival(Outcome):
         """A target rises with its bag's time, and so can stand in for it."""
         return self.score(np.hstack([np.abs(y), y > 0]), values)
 
-    def describe(self, scale: Scale, values: Tensor, cut: float, times: Sequence[float]) -> dict[str, Any]:
+    def describe(self, scale: Scale, values: Tensor, cut: float, times: Sequence[float]) -> Record:
         assert isinstance(scale, HazardScale)
         times = times or scale.usual_times()
         groups = np.where(scale.verdicts(values, cut)[:, 0].cpu(), "high", "low").tolist()
@@ -237,7 +237,7 @@ class Survival(Outcome):
         time, event = answers.truth.T
         return {"c_index": concordance(time, event, answers.confidence[:, 0], weights)}
 
-    def pooled_scores(self, answers: Answers, terms: Sequence[str], units: np.ndarray) -> dict[str, Any]:
+    def pooled_scores(self, answers: Answers, terms: Sequence[str], units: np.ndarray) -> Record:
         known = answers.select(answers.comparable)
         time, event = known.truth.T
         is_high = known.predicted[:, 0] == 1

@@ -1,7 +1,6 @@
 """Any number of terms for each bag, or exactly one of several classes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchmil.core.errors import InputError
+from torchmil.core.types import Record
 from torchmil.tasks.base import Task
 from torchmil.tasks.measures import (
     Answers,
@@ -53,7 +53,7 @@ def top_terms(probabilities: Tensor, frequencies: Tensor | None, count: int) -> 
     return torch.zeros_like(probabilities, dtype=torch.bool).scatter_(1, best, True)
 
 
-# Any number of terms for each bag.
+# Terms, of which a bag may have any number.
 
 _TOP_SHARE = 0.01
 _FEWEST_FIELDS = 3
@@ -95,6 +95,13 @@ class Terms(Task):
     def to_logits(self, values: Tensor) -> Tensor:
         return values.logit(1e-7)
 
+    def expected(self, mean: Tensor, variance: Tensor) -> Tensor:
+        """By MacKay's approximation."""
+        return (mean / (1 + np.pi / 8 * variance).sqrt()).sigmoid()
+
+    def by_column(self) -> Task:
+        return Terms()
+
     def for_members(self) -> Task:
         return Terms()
 
@@ -124,7 +131,7 @@ class Terms(Task):
         answers = Answers(y, probabilities, probabilities >= 0.5)
         return float(term_measures(answers, np.ones((len(y), 1)))["map"][0])
 
-    def scores(self, answers: Answers, terms: Sequence[str]) -> dict[str, Any]:
+    def scores(self, answers: Answers, terms: Sequence[str]) -> Record:
         return score_terms(answers.truth, answers.confidence, terms, predicted=answers.predicted)
 
     def measures(self, answers: Answers, weights: np.ndarray) -> Measures:
@@ -194,7 +201,7 @@ class OneVersusRest(Terms):
         right &= is_called(probabilities)
         return float(right[known].mean()) if known.any() else float("nan")
 
-    def pooled_scores(self, answers: Answers, terms: Sequence[str], units: np.ndarray) -> dict[str, Any]:
+    def pooled_scores(self, answers: Answers, terms: Sequence[str], units: np.ndarray) -> Record:
         """These are pooled, because a fold of a few patients may lack a class."""
         return score_classes(answers.truth, answers.confidence, terms)
 
@@ -232,7 +239,7 @@ class Binary(OneVersusRest):
     def column_deviations(self, per_term: Tensor) -> Tensor:
         return per_term.repeat(1, 2)
 
-    def term_columns(self, columns: Any) -> Any:
+    def term_columns(self, columns: Tensor) -> Tensor:
         return columns[:, 1:]
 
     def link(self, per_term: Tensor) -> Tensor:

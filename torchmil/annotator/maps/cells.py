@@ -82,7 +82,7 @@ def _compressed(responses: Tensor) -> Tensor:
     return (responses + _FAINTEST).log_()
 
 
-# A picture as a grid of cells, each described by filters and by a backbone's maps.
+# From dense maps to the vectors of cells.
 
 OWN = 32  # the first components of a cell describe the cell itself
 _AROUND = 72, 160  # the others what lies around it: a quarter of its channels, within these bounds

@@ -119,7 +119,7 @@ def _covered_tiles(drawn: Drawn, tiles: Tiles, columns: int) -> np.ndarray:
     return _count_labels(labels, owners, len(labels), columns) / _SAMPLES**2
 
 
-# The head's examples: whole images, or single tiles of slides.
+# From the cases to the cells that teach.
 
 _MOST_TILES = 768
 _SAMPLED_PICTURES, _SAMPLED_CELLS = 96, 128  # that the projection is fitted on

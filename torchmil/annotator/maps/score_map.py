@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,9 +21,10 @@ from torchmil.core.devices import full_precision
 from torchmil.core.errors import InputError
 from torchmil.core.layouts import RegionMap, SlideGeometry, Tiles, enlarge
 from torchmil.core.memory import spans
+from torchmil.core.types import Record
 from torchmil.extraction.extractor import View
 from torchmil.extraction.segmentation.base import bounded_size
-from torchmil.io.images.reading import Picture, load_image
+from torchmil.io.images.reading import ImageLike, Picture, load_image
 from torchmil.io.outlines.shapes import outlines
 
 _MOST_IMAGE_PIXELS = 2**24  # borders follow the picture up to this size, and are enlarged beyond it
@@ -60,7 +60,7 @@ class ScoreMap(ABC):
         """Each term's share of the `area`."""
 
     @abstractmethod
-    def outlines(self, terms: Sequence[str]) -> dict[str, Any]:
+    def outlines(self, terms: Sequence[str]) -> Record:
         """The mask as GeoJSON."""
 
     @abstractmethod
@@ -115,7 +115,7 @@ class ImageMap(ScoreMap):
         layout: RegionMap,
         region_scores: np.ndarray,
         picture: Picture | None = None,
-        original: Any = None,
+        original: ImageLike | None = None,
         sharp: bool = False,
     ) -> None:
         self.scores = scores
@@ -127,7 +127,7 @@ class ImageMap(ScoreMap):
         self.original = original
         self.sharp = sharp
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> Record:
         """An original that is an array may be large, and stays behind."""
         return vars(self) | {"original": self.original if isinstance(self.original, Path) else None}
 
@@ -164,7 +164,7 @@ class ImageMap(ScoreMap):
     def shares(self) -> np.ndarray:
         return self._counts(self.full_mask) / self.area
 
-    def outlines(self, terms: Sequence[str]) -> dict[str, Any]:
+    def outlines(self, terms: Sequence[str]) -> Record:
         return outlines(self.full_mask, terms)
 
     def covered_by(self, instances: Sequence[int], values: np.ndarray) -> list[np.ndarray]:
@@ -231,7 +231,7 @@ class SlideMap(ScoreMap):
     def shares(self) -> np.ndarray:
         return self._counts(self.labels) / max(1, int(self.tissue.sum()))
 
-    def outlines(self, terms: Sequence[str]) -> dict[str, Any]:
+    def outlines(self, terms: Sequence[str]) -> Record:
         return outlines(self.labels, terms, (self.grid.cell,) * 2, self.geometry)
 
     def covered_by(self, instances: Sequence[int], values: np.ndarray) -> list[np.ndarray]:

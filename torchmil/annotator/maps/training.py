@@ -44,23 +44,30 @@ _CELLS = 512  # of each mask, that teach
 _FAVOUR = 0.3  # for a small finding's cells: their chance falls with this power of its area
 _BODY = 3  # cells across a finding that is not thin
 _SURE = 6.0  # a difference of logits
+_BROAD = 0.25  # of its pictures, from which on a finding is a tissue that whole regions show
 
 
 def self_train(
     model: MaskModel, shown: Sequence[Shown], examples: Examples, steps: int, seed: int, progress: Progress
 ) -> None:
-    """Train the model's head for that many steps in all. The masks are drawn anew for each round."""
+    """Train the model's head for that many steps in all. The masks are drawn anew for each round.
+
+    If the findings turn out to be broad, the regions get a full say in the model's masks.
+    """
     assert isinstance(model.head, Head)
     rng = np.random.default_rng(seed)
+    area = 0.0
     for _ in range(_ROUNDS):
-        taught = _taught_by_masks(model, shown, examples, rng)
+        taught, area = _taught_by_masks(model, shown, examples, rng)
         train(model.head, taught, mask_loss, math.ceil(steps / _ROUNDS), _LOW_RATE, seed, progress)
+    if area > _BROAD:
+        model.settings = replace(model.settings, prior_power=1.0)
 
 
 def _taught_by_masks(
     model: MaskModel, shown: Sequence[Shown], examples: Examples, rng: np.random.Generator
-) -> Examples:
-    """Some of the examples, with the model's masks as their teacher.
+) -> tuple[Examples, float]:
+    """Some of the examples with the model's masks as their teacher, and the mean share that a finding takes.
 
     A speck or a crack would only be blurred by its mask. So where a term's masks are mostly thin, the
     head's own probabilities stand in for the thin ones.
@@ -88,7 +95,7 @@ def _taught_by_masks(
         cells.append(examples.cells[i][:, upload(sample, model.device)])
         teacher.append(shares[sample].to(model.device))
     kept = upload(chosen, model.device)
-    return examples._replace(
+    taught = examples._replace(
         cells=cells,
         labels=examples.labels[kept],
         allowed=examples.allowed[kept],
@@ -96,6 +103,8 @@ def _taught_by_masks(
         teacher=teacher,
         novelty=[],
     )
+    areas = [1 - float(mask[-1].mean()) for mask, has in zip(masks, terms) if has.any()]
+    return taught, sum(areas) / max(1, len(areas))
 
 
 def _logits(model: MaskModel, examples: Examples, picture: int, used: Tensor) -> Tensor:
@@ -119,7 +128,7 @@ def _mask(model: MaskModel, pixels: Tensor, logits: Tensor, terms: Tensor) -> Te
     return F.avg_pool2d(F.one_hot(scores.argmax(0), len(logits)).movedim(-1, 0).float(), FINER)
 
 
-# Fit a `MaskModel`: first the classifier of instances, and then the head on cells.
+# The whole fit.
 
 _MOST_STEPS = 300  # in which the head learns to vote
 _RATE = 0.01

@@ -7,7 +7,6 @@ Settings identify extracted bags, so a further one must not change those that ne
 import json
 import re
 from collections import OrderedDict
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from safetensors import safe_open
 from torch import nn
 
 from torchmil.core.errors import InputError, import_extra, listing
+from torchmil.core.types import Record
 
 # What the model cards of pathology backbones say, and their ``config.json`` files leave out.
 
@@ -30,8 +30,8 @@ class Card(NamedTuple):
     """
 
     architecture: str | None
-    arguments: dict[str, Any]
-    settings: dict[str, Any]
+    arguments: Record
+    settings: Record
 
 
 _GATED = {"mlp_layer": "SwiGLUPacked", "act_layer": "SiLU"}
@@ -86,7 +86,7 @@ def _letters(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())
 
 
-def _weight_shapes(folder: Path) -> Mapping[str, Any]:
+def _weight_shapes(folder: Path) -> Record:
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, "pt") as file:
             return {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
@@ -96,9 +96,7 @@ def _weight_shapes(folder: Path) -> Mapping[str, Any]:
     return {}
 
 
-# Fetch a network from timm, transformers or torchvision, and build it again from its settings.
-
-Settings = dict[str, Any]
+Settings = Record
 
 _IDLE_WEIGHTS = (
     r"pooler\.|mask_token|num_batches_tracked|position_ids|position_index"  # no feature depends on them
@@ -157,7 +155,7 @@ def _preprocessing(mean: Any, std: Any, size: int, bicubic: bool, stride: int, f
 def _timm(name: str) -> tuple[nn.Module, Settings]:
     timm = import_extra("timm", "backbones", f"the backbone timm:{name}")
     name = name.removeprefix("local-dir:")
-    card, given = NO_CARD, dict[str, Any]()
+    card, given = NO_CARD, Record()
     if Path(name).is_dir():
         saved = json.loads((Path(name) / "config.json").read_text(encoding="utf-8"))
         card, given = folder_card(Path(name), saved["architecture"]), saved.get("model_args") or {}
@@ -229,7 +227,7 @@ def _hf(name: str) -> tuple[nn.Module, Settings]:
     }
 
 
-def _check_weights(name: str, network: nn.Module, loading: dict[str, Any]) -> None:
+def _check_weights(name: str, network: nn.Module, loading: Record) -> None:
     """Refuse a network that is not the one that its weights were trained in. Heads may come and go."""
     prefix = f"{network.base_model_prefix}."
     body = {part for part, _ in network.named_children()} - {"pooler"}

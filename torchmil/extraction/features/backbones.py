@@ -205,7 +205,7 @@ def _cpu_has_bfloat16() -> bool:
     return bool(found.get("avx512_bf16") or found.get("amx_bf16")) and torch.backends.mkldnn.is_available()
 
 
-def _precision(x: Tensor, half: bool) -> AbstractContextManager[Any]:
+def _precision(x: Tensor, half: bool) -> AbstractContextManager[object]:
     """Autocast if ``half``, unless the caller has chosen a type already."""
     if not half or torch.is_autocast_enabled(x.device.type):
         return nullcontext()

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchmil.core.devices import seeded
+from torchmil.core.types import Record
 from torchmil.kernels.color import ColorGrid, color_cells, rgb_to_luv, unit_rgb
 from torchmil.kernels.regions import (
     Partition,
@@ -40,7 +41,7 @@ class RegionMaps:
 
     def __init__(self, images: Tensor, regions: Partition) -> None:
         self.images, self.regions = images, regions
-        self.computed: dict[str, Any] = {}
+        self.computed: Record = {}
 
     @_once
     def rgb(self) -> Tensor:

@@ -21,6 +21,9 @@ from torchmil.functional import check_images
 from torchmil.kernels.color import unit_rgb
 from torchmil.kernels.regions import Partition, pool, region_bands
 
+Features = str | nn.Module | Sequence[str | nn.Module]
+"""A `RegionFeatures`, or anything that one takes."""
+
 # Model files refer to sources by name, so what a name computes never changes: a variant gets a new name.
 # The flag marks sources whose columns share one unit.
 SOURCES: dict[str, tuple[Callable[[RegionMaps], Tensor], bool]] = {

@@ -1,7 +1,6 @@
 """What the segmenters share: input checks, chunks of images, and the way back to full size."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torchmil.core.devices import full_precision
 from torchmil.core.layouts import enlarge
 from torchmil.core.memory import images_per_chunk, spans
+from torchmil.core.types import Record
 from torchmil.functional import check_images
 from torchmil.kernels.color import rgb_to_luv, unit_rgb
 from torchmil.kernels.superpixels import Grid, components, join_strays
@@ -36,9 +36,6 @@ def keep_largest(labels: Tensor, neighbours: Tensor, contrast: Tensor, pixels: T
     return join_strays(region, piece, neighbours, (contrast * 64).round(), count).clamp_min(0)
 
 
-# What the segmenters share: input checks, chunks of images, and the way back to full size.
-
-
 class Segmenter(nn.Module):
     """``(B, 3, H, W)``, uint8 or float in 0..1, to ``(B, H, W)`` int64 regions numbered from 0."""
 
@@ -49,7 +46,7 @@ class Segmenter(nn.Module):
         """Whether the cut can use a backbone's map."""
         return False
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Record:
         """Every constructor argument that shapes the result."""
         raise NotImplementedError
 

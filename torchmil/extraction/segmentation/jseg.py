@@ -1,13 +1,12 @@
 """JSEG (Deng and Manjunath): regions that are uniform in their mix of colours."""
 
-from typing import Any
-
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torchmil.core.errors import check_count, check_positive
+from torchmil.core.types import Record
 from torchmil.extraction.segmentation.base import Segmenter, bounded_size, shrink_to_luv
 from torchmil.functional import kmeans
 from torchmil.kernels.distances import squared_distance
@@ -60,7 +59,7 @@ class JSEG(Segmenter):
         self.windows = tuple(sorted((window | 1 for window in windows), reverse=True))
         self.seed, self.memory_budget = seed, memory_budget
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Record:
         return {name: getattr(self, name) for name in ("regions", "colors", "windows", "merge", "seed")}
 
     def _bytes_per_image(self, height: int, width: int) -> int:

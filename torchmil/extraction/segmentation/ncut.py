@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from torch import Tensor
 from torchmil.core.devices import Draws, can_read
 from torchmil.core.errors import InputError, check_choice, check_count, check_positive
 from torchmil.core.layouts import enlarge
+from torchmil.core.types import Record
 from torchmil.extraction.segmentation.base import (
     Segmenter,
     bounded_size,
@@ -294,7 +295,7 @@ def _pivots(points: Tensor) -> Tensor:
     return points.gather(2, torch.cat(chosen, 2)).mT
 
 
-# Normalized Cut (Shi and Malik).
+# The segmenter.
 
 _PIXEL_GRAPH_LIMIT = 32768
 # The cosine distance of the features, and the LUV distance, at which affinity falls to 1/e.
@@ -358,7 +359,7 @@ class NCut(Segmenter):
         self.contrast = contrast or (0.33 if nodes == "superpixels" else 2.0)
         self.reach = reach or 3.0
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Record:
         names = ("regions", "nodes", "superpixels", "compactness", "contrast", "reach", "seed")
         # Stored bags are named by these settings, so this one is left out while it has its default.
         later = {} if self.affinity == "colour" else {"affinity": self.affinity}

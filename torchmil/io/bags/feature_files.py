@@ -7,7 +7,7 @@ import re
 import threading
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +20,7 @@ from torch import Tensor, serialization
 
 from torchmil.core.errors import MAX_BAG_VALUES, InputError, import_extra, one_line
 from torchmil.core.layouts import MPP_AT_1X, Bounds, SlideGeometry
+from torchmil.core.types import Record
 from torchmil.io.files import PathLike
 from torchmil.io.folders import FEATURE_KEYS, coordinate_files
 
@@ -47,7 +48,7 @@ class TileGeometry:
     microns: float | None = None
 
 
-def _numbers(attributes: Mapping[str, Any], *keys: str) -> list[float]:
+def _numbers(attributes: Record, *keys: str) -> list[float]:
     found = []
     for key in keys:
         try:
@@ -58,18 +59,18 @@ def _numbers(attributes: Mapping[str, Any], *keys: str) -> list[float]:
     return found
 
 
-def _number(attributes: Mapping[str, Any], *keys: str) -> float | None:
+def _number(attributes: Record, *keys: str) -> float | None:
     return next(iter(_numbers(attributes, *keys)), None)
 
 
-def _text(attributes: Mapping[str, Any], *keys: str) -> str | None:
+def _text(attributes: Record, *keys: str) -> str | None:
     for value in map(attributes.get, keys):
         if isinstance(value, str | bytes) and value:
             return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     return None
 
 
-def read_geometry(attributes: Mapping[str, Any], coords: np.ndarray | None = None) -> TileGeometry:
+def read_geometry(attributes: Record, coords: np.ndarray | None = None) -> TileGeometry:
     """From the attributes of a file's root, features and coordinates, taken together."""
     stated_size = _number(attributes, "tile_size_px", "patch_size")
     size = round(stated_size) if stated_size else None
@@ -86,7 +87,7 @@ def read_geometry(attributes: Mapping[str, Any], coords: np.ndarray | None = Non
     return _in_pixels(attributes, size, bounds)
 
 
-def _in_pixels(attributes: Mapping[str, Any], size: int | None, bounds: Bounds | None) -> TileGeometry:
+def _in_pixels(attributes: Record, size: int | None, bounds: Bounds | None) -> TileGeometry:
     """CLAM describes the level that it cut from, and TRIDENT the magnifications."""
     downsample = _number(attributes, "downsample") or (None if _number(attributes, "patch_level") else 1.0)
     full = _number(attributes, "level0_magnification")
@@ -103,7 +104,7 @@ def _in_pixels(attributes: Mapping[str, Any], size: int | None, bounds: Bounds |
     return TileGeometry(extent, size, mpp, slide)
 
 
-def _slide_size(attributes: Mapping[str, Any], downsample: float | None) -> tuple[int, int] | None:
+def _slide_size(attributes: Record, downsample: float | None) -> tuple[int, int] | None:
     sides = _numbers(attributes, "level0_width", "level0_height")
     if not sides and downsample:
         factors = (_numbers(attributes, "downsample") or [downsample]) * 2
@@ -119,7 +120,7 @@ def _is_first_stamp(tile_size: float | None, coords: np.ndarray | None) -> bool:
     return int(np.gcd.reduce(steps, None)) in (_FIRST_STAMP[1], 0)
 
 
-def read_origin(attributes: Mapping[str, Any], geometry: TileGeometry) -> dict[str, Any]:
+def read_origin(attributes: Record, geometry: TileGeometry) -> Record:
     """How the features were made. Only torchmil's own files say all of it."""
     stated = {
         "instances": geometry.extent and "tiles",
@@ -137,7 +138,7 @@ def read_origin(attributes: Mapping[str, Any], geometry: TileGeometry) -> dict[s
 class _Type:
     """Stands in for ``numpy.dtype``, for numbers only."""
 
-    def __init__(self, code: Any, *_: Any) -> None:
+    def __init__(self, code: Any, *_: object) -> None:
         if not isinstance(code, str) or not re.fullmatch(r"[fiub][1248]", code):
             raise pickle.UnpicklingError(f"an array of {code!r}")
         self.dtype = np.dtype(code)
@@ -149,7 +150,7 @@ class _Type:
 class _Array:
     """Stands in for ``numpy.ndarray``, whose own constructor can make objects out of any bytes."""
 
-    def __init__(self, *_: Any) -> None:
+    def __init__(self, *_: object) -> None:
         pass
 
     def __setstate__(self, state: tuple) -> None:
@@ -192,19 +193,16 @@ def load_arrays(path: Path) -> Any:
     return content.values if isinstance(content, _Array) else content
 
 
-# One bag per file: CLAM's, TRIDENT's and STAMP's .h5, and plain .pt and .npy.
-
-
 class _Content(NamedTuple):
     """An open file, whose values are not yet read. One vector for the ``whole_slide`` has no place."""
 
     features: Any
     coords: Any
-    attributes: dict[str, Any]
+    attributes: Record
     whole_slide: bool = False
 
 
-def _content(features: Any, coords: Any, attributes: dict[str, Any]) -> _Content:
+def _content(features: Any, coords: Any, attributes: Record) -> _Content:
     """A slide encoder's ``(D,)`` is a bag of one. Coordinates beside it are its tiles', and not its own."""
     if len(getattr(features, "shape", None) or ()) == 1 and len(features):
         return _Content(features[:][None], None, attributes, whole_slide=True)
@@ -253,11 +251,11 @@ class FeatureFile:
         return read_geometry(attributes, None if coords is None else coords.numpy())
 
     @property
-    def origin(self) -> dict[str, Any]:
+    def origin(self) -> Record:
         """How the features were made, as far as that is recorded."""
         return read_origin(self._placement()[1], self.geometry)
 
-    def _placement(self) -> tuple[Tensor | None, dict[str, Any]]:
+    def _placement(self) -> tuple[Tensor | None, Record]:
         """The coordinates and the attributes. CLAM keeps some or all of them in a file beside this one."""
         with _open(self.path) as content:
             coords = _coords(content.coords)

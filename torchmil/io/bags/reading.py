@@ -199,7 +199,7 @@ def open_shards(folder: ShardFolder, positions: Sequence[int], memory: float, pr
     return Gathered(list(positions), store)
 
 
-# Files of bags: the way in for every format.
+# Any format.
 
 _READERS = {".arff": read_arff, ".mat": read_matlab} | dict.fromkeys(
     (".csv", ".tsv", ".txt", ".data"), read_instance_table

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ import torch
 from torchmil.core.bags import Bags
 from torchmil.core.errors import MAX_HEADER_BYTES, InputError, one_line
 from torchmil.core.layouts import Layout, RegionMap, SlideGeometry, Tiles, tiles_of
+from torchmil.core.types import Record
 from torchmil.io.files import write_bytes
 from torchmil.io.migrations import FORMAT_VERSION, migrate
 from torchmil.io.model_files import check_version, read_file, to_json, write_file
@@ -30,7 +30,7 @@ def write_shard(path: Path, bags: Bags, layouts: Sequence[Layout | None], finger
     maps = [layout for layout in layouts if isinstance(layout, RegionMap)]
     kind = torch.uint8 if bags.host_sizes.max() <= 256 else torch.int32
     tensors |= {f"regions.{i}": regions.ids.to(kind) for i, regions in enumerate(maps)}
-    record: dict[str, Any] = {
+    record: Record = {
         "extractor": fingerprint,
         "names": bags.names,
         "image_sizes": [regions.size for regions in maps],

@@ -8,7 +8,7 @@ import warnings
 import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 import torch
@@ -36,6 +36,18 @@ from torchmil.io.images.pixels import (
     upright,
 )
 from torchmil.io.images.tiff import look_at_tiff, read_tiff
+
+ImageLike = PathLike | Image.Image | np.ndarray | Tensor
+"""A path, a PIL image, an ``(H, W, C)`` array or a ``(C, H, W)`` tensor."""
+
+
+class ImageSequence(Protocol):
+    """A list or a Dataset, whose items are images or pairs of an image and its label."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, position: int, /) -> Any: ...
+
 
 # PNG files that Pillow refuses for the size of their metadata.
 
@@ -68,7 +80,7 @@ def _unpacked_size(kind: bytes, data: bytes) -> int:
     return _BUDGET + 1
 
 
-# Any image that a user may hand us, as the upright RGB picture that a viewer shows.
+# Any image.
 
 # Opened by class, since Image.open applies Pillow's own, lower, global limit on pixels.
 _DECODERS: dict[bytes, Any] = {
@@ -150,14 +162,14 @@ def read_header(path: PathLike) -> tuple[float | None, int, bool]:
     return None, 0, False
 
 
-def has_deep_pixels(image: Any) -> bool:
+def has_deep_pixels(image: ImageLike) -> bool:
     """Whether an image in memory holds integers of more than 8 bits."""
     if isinstance(image, Image.Image):
         return image.mode.startswith("I")
     return str(getattr(image, "dtype", "")).endswith(("uint16", "uint32"))
 
 
-def read_peak(image: Any, size: int) -> int | None:
+def read_peak(image: ImageLike, size: int) -> int | None:
     """The `Decoding.peak` of anything that `load_image` takes."""
     decoding = Decoding()
     with suppress(InputError):
@@ -182,7 +194,7 @@ def colour_profile(path: Path) -> bytes | None:
     return None
 
 
-def load_image(image: Any, size: int | None) -> tuple[Tensor, tuple[int, int]]:
+def load_image(image: ImageLike | bytes, size: int | None) -> tuple[Tensor, tuple[int, int]]:
     """A path, PIL image, ``(H, W, C)`` array or ``(C, H, W)`` tensor, with its longer side at most ``size``.
 
     Returns the ``(3, h, w)`` uint8 tensor, and the image's own height and width.
@@ -191,7 +203,7 @@ def load_image(image: Any, size: int | None) -> tuple[Tensor, tuple[int, int]]:
 
 
 def _load(
-    image: Any, size: int, scale: PixelScale, decoding: Decoding, keeps_oblongs: bool = False
+    image: ImageLike | bytes, size: int, scale: PixelScale, decoding: Decoding, keeps_oblongs: bool = False
 ) -> tuple[Tensor, tuple[int, int]]:
     # A JPEG is not decoded at a reduced size if its resolution may call for more.
     picture, original = _open(image, size, decoding, draft=scale.mpp is None)
@@ -214,7 +226,7 @@ def _load(
 
 
 def _open(
-    image: Any, size: int, decoding: Decoding, draft: bool = True
+    image: ImageLike | bytes, size: int, decoding: Decoding, draft: bool = True
 ) -> tuple[Image.Image, tuple[int, int]]:
     if isinstance(image, str | os.PathLike | bytes):
         return _decode(image, size, decoding, shrinks=True, draft=draft)
@@ -239,15 +251,14 @@ class Picture:
 
 
 def load_with_picture(
-    image: Any, size: int, scale: PixelScale, keeps_oblongs: bool
+    image: ImageLike, size: int, scale: PixelScale, keeps_oblongs: bool
 ) -> tuple[Tensor, tuple[int, int], Picture]:
     """`load_image` on a model's scale, and the smaller of the file and the pixels as a `Picture`."""
     decoding = Decoding(assumed=scale.bits)
     pixels, original = _load(image, size, scale, decoding, keeps_oblongs)
-    is_file = isinstance(image, str | os.PathLike)
-    _warn(image if is_file else "an image in memory", decoding)
+    _warn(image if isinstance(image, str | os.PathLike) else "an image in memory", decoding)
     stored: bytes | Tensor = pixels
-    if is_file and scale == PixelScale():
+    if isinstance(image, str | os.PathLike) and scale == PixelScale():
         with suppress(OSError):
             stored = Path(image).read_bytes() if 0 < os.path.getsize(image) < pixels.numel() else pixels
     return pixels, original, Picture(stored, max(pixels.shape[1:]))
@@ -258,7 +269,7 @@ def _to_tensor(picture: Image.Image) -> Tensor:
     return torch.from_numpy(np.frombuffer(planes, np.uint8).reshape(3, picture.height, picture.width))
 
 
-def _from_memory(image: Any, decoding: Decoding) -> Image.Image:
+def _from_memory(image: ImageLike, decoding: Decoding) -> Image.Image:
     if isinstance(image, Image.Image):
         try:
             return upright(_to_rgb(image, decoding), image.getexif().get(_ORIENTATION))

@@ -1,5 +1,7 @@
 """TIFF files: their scenes, their channels and their pyramids."""
 
+from __future__ import annotations
+
 import logging
 import math
 import re
@@ -7,7 +9,7 @@ import struct
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
@@ -15,6 +17,9 @@ from PIL import Image
 
 from torchmil.core.errors import MAX_PIXELS, InputError, check_pixel_count, import_extra
 from torchmil.io.images.pixels import Decoding, from_array, to_8_bits, upright
+
+if TYPE_CHECKING:
+    from tifffile import TiffFile, TiffPage, TiffPageSeries
 
 # Choose among the images and the focal planes that one TIFF file can hold.
 
@@ -25,7 +30,7 @@ _OVERVIEW = 3  # an image that is this many times coarser than the scan only sho
 class Scene(NamedTuple):
     """One of tifffile's series, and the microns per pixel across and down that the file states for it."""
 
-    series: Any
+    series: TiffPageSeries
     resolution: tuple[float, float] | None
 
     @property
@@ -63,18 +68,18 @@ def _accompanies(other: Scene, main: Scene) -> bool:
     return coarser >= _OVERVIEW or (same_shape and coarser > 1.4)
 
 
-def is_level_of(page: Any, finer: Any) -> bool:
+def is_level_of(page: TiffPage, finer: TiffPage) -> bool:
     """Whether a page has the shape of another at a smaller size."""
     ratio = finer.imagewidth / page.imagewidth
     return bool(ratio > 1.4 and abs(finer.imagelength / ratio - page.imagelength) <= 2)
 
 
-def plane_count(series: Any) -> int:
+def plane_count(series: TiffPageSeries) -> int:
     """How many pictures a series stacks, such as focal planes or times."""
     return math.prod(length for axis, length in zip(series.axes, series.shape) if axis not in "YXSC")
 
 
-def plane_pages(series: Any, plane: int | None) -> list[Any]:
+def plane_pages(series: TiffPageSeries, plane: int | None) -> list[TiffPage]:
     """The pages that hold the channels of one plane, at one level."""
     count = plane_count(series)
     if plane is None and count > 1:
@@ -99,7 +104,7 @@ _PRIMARIES = {"r": 0, "red": 0, "g": 1, "green": 1, "b": 2, "blue": 2}
 _PACKED = {0xFF0000: 0, 0x00FF00: 1, 0x0000FF: 2}
 
 
-def channel_count(level: Any) -> int:
+def channel_count(level: TiffPageSeries) -> int:
     """How many grey pages make up one picture of a tifffile series. It is 1 for ordinary files."""
     count = dict(zip(level.axes, level.shape)).get("C", 1) if level.keyframe.samplesperpixel == 1 else 1
     if count > 4:
@@ -109,7 +114,7 @@ def channel_count(level: Any) -> int:
     return count
 
 
-def check_complete(tiff: Any) -> None:
+def check_complete(tiff: TiffFile) -> None:
     """Cut short, such a file passes for one grey picture: it has lost its other pages, or its description."""
     first, layout, handle = tiff.pages.first, tiff.tiff, tiff.filehandle
     if first.samplesperpixel > 1 or "C" in tiff.series[0].axes:
@@ -123,7 +128,7 @@ def check_complete(tiff: Any) -> None:
         raise InputError("truncated image: it lacks some of its pages")
 
 
-def channel_pages(level: Any) -> list[Any]:
+def channel_pages(level: TiffPageSeries) -> list[TiffPage]:
     """Each channel's page at the first depth and time. One that this file lacks is None."""
     outer = level.shape[level.axes.index("C") + 1 :]
     step = math.prod(outer) // level.keyframe.size
@@ -131,7 +136,7 @@ def channel_pages(level: Any) -> list[Any]:
     return [page if page is not None and page.parent is level.parent else None for page in pages]
 
 
-def compose(tiff: Any, planes: np.ndarray, notes: list[str]) -> np.ndarray:
+def compose(tiff: TiffFile, planes: np.ndarray, notes: list[str]) -> np.ndarray:
     """``(H, W, 2 to 4)`` uint8 channels as RGB or RGBA."""
     count = planes.shape[2]
     order = _declared_order(tiff)[: min(count, 3)]
@@ -150,7 +155,7 @@ def compose(tiff: Any, planes: np.ndarray, notes: list[str]) -> np.ndarray:
     return rgb
 
 
-def significant_bits(tiff: Any) -> int | None:
+def significant_bits(tiff: TiffFile) -> int | None:
     """How many bits of each sample the file says that it uses."""
     for pixels in _ome(tiff, "Pixels"):
         if (bits := pixels.get("SignificantBits", "")).isdecimal():
@@ -160,7 +165,7 @@ def significant_bits(tiff: Any) -> int | None:
     return highest.bit_length() if highest and not highest & (highest + 1) else None
 
 
-def _declared_order(tiff: Any) -> list[Any]:
+def _declared_order(tiff: TiffFile) -> list[Any]:
     """For each channel, 0, 1 or 2 if the file names or colours it red, green or blue, and otherwise None."""
     if tiff.is_imagej:
         tables = np.asarray((tiff.imagej_metadata or {}).get("LUTs", ()))
@@ -174,7 +179,7 @@ def _declared_order(tiff: Any) -> list[Any]:
     return order
 
 
-def _ome(tiff: Any, tag: str) -> list[ElementTree.Element]:
+def _ome(tiff: TiffFile, tag: str) -> list[ElementTree.Element]:
     """The first image's elements of one kind."""
     try:
         image = ElementTree.fromstring(tiff.ome_metadata).find("{*}Image") if tiff.is_ome else None
@@ -196,7 +201,7 @@ _MICRONS = {"µm": 1.0, "μm": 1.0, "um": 1.0, "nm": 1e-3, "mm": 1e3, "cm": 1e4,
 logging.getLogger("tifffile").addHandler(logging.NullHandler())  # our own error names the cause
 
 
-def stated_resolution(tiff: Any, number: int) -> tuple[float, float] | None:
+def stated_resolution(tiff: TiffFile, number: int) -> tuple[float, float] | None:
     """One series' microns per pixel across and down, from OME's, Aperio's, ImageJ's or TIFF's own fields."""
     page = tiff.series[number].keyframe
     if tiff.is_ome:
@@ -218,7 +223,7 @@ def stated_resolution(tiff: Any, number: int) -> tuple[float, float] | None:
     return (unit / across, unit / down) if unit and across and down else None
 
 
-def look_at_tiff(tiff: Any, decoding: Decoding) -> int:
+def look_at_tiff(tiff: TiffFile, decoding: Decoding) -> int:
     """Note what an open file's header says, and return the longer side of its picture."""
     first = tiff.pages.first
     with suppress(ValueError, ElementTree.ParseError):  # a picture can do without
@@ -270,7 +275,7 @@ def read_tiff(file: BinaryIO, size: int | None, decoding: Decoding, *, shrinks: 
         return upright(picture, first.tags.valueof("Orientation"))
 
 
-def _levels(tiff: Any) -> list[tuple[Any, Any]]:
+def _levels(tiff: TiffFile) -> list[tuple[TiffPageSeries, TiffPage]]:
     """From large to small, each level's first page, and its series if that page starts one."""
     first, series = tiff.pages.first, tiff.series[0]
     own = any(page is not None and page.parent is tiff and page.offset == first.offset for page in series[:1])
@@ -282,7 +287,9 @@ def _levels(tiff: Any) -> list[tuple[Any, Any]]:
     ]
 
 
-def _choose_level(levels: list[tuple[Any, Any]], size: int | None) -> tuple[Any, Any]:
+def _choose_level(
+    levels: list[tuple[TiffPageSeries, TiffPage]], size: int | None
+) -> tuple[TiffPageSeries, TiffPage]:
     allowed = [each for each in levels if each[0].imagelength * each[0].imagewidth <= MAX_PIXELS] or levels[
         -1:
     ]
@@ -290,7 +297,7 @@ def _choose_level(levels: list[tuple[Any, Any]], size: int | None) -> tuple[Any,
     return covering[-1] if covering else allowed[0]
 
 
-def _samples(page: Any) -> np.ndarray:
+def _samples(page: TiffPage) -> np.ndarray:
     """``(H, W, samples)``."""
     end = page.parent.filehandle.size
     if any(at + count > end for at, count in zip(page.dataoffsets, page.databytecounts)):
@@ -300,7 +307,7 @@ def _samples(page: Any) -> np.ndarray:
     return np.moveaxis(values, 0, -1).reshape(*values.shape[1:3], -1)
 
 
-def _channels(level: Any, notes: list[str]) -> np.ndarray | None:
+def _channels(level: TiffPageSeries, notes: list[str]) -> np.ndarray | None:
     """``(H, W, channels)``, or None if the others are in other files."""
     pages = channel_pages(level)
     if all(page is not None for page in pages):
@@ -317,7 +324,7 @@ def _channels(level: Any, notes: list[str]) -> np.ndarray | None:
     return None
 
 
-def _scaled(values: np.ndarray, alpha: bool, tiff: Any, decoding: Decoding) -> np.ndarray:
+def _scaled(values: np.ndarray, alpha: bool, tiff: TiffFile, decoding: Decoding) -> np.ndarray:
     if values.dtype.kind != "u":
         return values
     alpha = alpha and values.shape[2] in (2, 4)
@@ -332,7 +339,7 @@ def _scaled(values: np.ndarray, alpha: bool, tiff: Any, decoding: Decoding) -> n
     return np.concatenate([colour, opacity], -1)
 
 
-def _interpret(page: Any, values: np.ndarray) -> Image.Image:
+def _interpret(page: TiffPage, values: np.ndarray) -> Image.Image:
     kind = page.photometric
     if kind == _PALETTE:
         table = page.colormap.T

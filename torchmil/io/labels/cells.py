@@ -12,6 +12,7 @@ from statistics import median
 from typing import Any
 
 from torchmil.core.errors import MAX_TABLE_CELLS, InputError, listing
+from torchmil.core.types import Grade
 from torchmil.io.tables import LIST_MARK, chosen_terms, clean
 
 # The one list of words by which tables say that a value is not known.
@@ -264,7 +265,7 @@ _GRADE_WORDS = (
 _MOST_GRADES = 30
 
 
-def evident_order(grades: Sequence[Any]) -> list[Any]:
+def evident_order(grades: Sequence[Grade]) -> list[Any]:
     """Different grades, lowest first. Where their order is not evident, the error says how to give it.
 
     >>> evident_order(["Stage IV", "Stage IIA", "Stage I"]), evident_order(["high", "low"])
@@ -282,7 +283,7 @@ def evident_order(grades: Sequence[Any]) -> list[Any]:
     return ordered
 
 
-def in_order(grades: Sequence[Any]) -> list[Any] | None:
+def in_order(grades: Sequence[Grade]) -> list[Any] | None:
     """As `evident_order`, but None in place of an error."""
     if all(isinstance(grade, Real) for grade in grades):
         return sorted(grades)

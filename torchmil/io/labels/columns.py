@@ -259,7 +259,7 @@ def _lists_every_pair(images: list[str], terms: list[str]) -> bool:
     return len(set(zip(images, terms))) == len(set(images)) * len(set(terms))
 
 
-# Choose the columns of a table that hold its terms, and say so wherever another choice is plausible.
+# Choosing the columns.
 
 _NOTE_HEADERS = ("notes", "comment", "comments", "remarks")
 _NUMBERED_HEADER = rf"({'|'.join(TERM_HEADERS)})\d+"

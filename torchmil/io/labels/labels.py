@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from torchmil.core.devices import to_numpy
 from torchmil.core.errors import InputError, listing
+from torchmil.core.types import Grade, Record
 from torchmil.io.files import PathLike
 from torchmil.io.folders import IMAGE_SUFFIXES, find_files, match_names
 from torchmil.io.labels.cells import is_missing, only_marks, term_key
@@ -106,7 +108,7 @@ def patient_groups(columns: Mapping[str, list[str]], given: Any, count: int, tab
     return _in_one_spelling(columns[header], table)
 
 
-def _as_names(groups: Any, count: int) -> list[str]:
+def _as_names(groups: ArrayLike | None, count: int) -> list[str]:
     values = to_numpy(groups)
     if values.shape != (count,):
         raise InputError(f"groups must have one entry for each of the {count} bags, got shape {values.shape}")
@@ -145,9 +147,6 @@ def _joined(groups: np.ndarray, patients: list[str | None], column: str) -> np.n
     return np.array([first[sets[name]] for name in names])
 
 
-# Which terms each image has.
-
-
 @dataclass(eq=False, repr=False)
 class Labels:
     """Images and their terms.
@@ -175,8 +174,8 @@ class Labels:
     unmentioned: float = 0.0
     label_columns: list[str] = field(default_factory=list)
     task: str | None = None
-    grades: list[Any] = field(default_factory=list)
-    read_with: dict[str, Any] = field(default_factory=dict)
+    grades: list[Grade] = field(default_factory=list)
+    read_with: Record = field(default_factory=dict)
     covariates: np.ndarray | None = None
 
     def __post_init__(self) -> None:

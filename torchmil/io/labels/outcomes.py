@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchmil.core.errors import InputError, listing
+from torchmil.core.types import Grade
 from torchmil.io.labels.cells import NO, YES, evident_order, mark, missing_cells, read_numbers, term_key
 from torchmil.io.labels.headers import INDEX_HEADER, Table
 from torchmil.io.labels.labels import Labels
@@ -28,7 +29,7 @@ class OutcomeColumns(NamedTuple):
     time: str | None
     event: str | None
     censored: str | None
-    grades: Sequence[str] | None
+    grades: Sequence[Grade] | None
 
     @property
     def kind(self) -> str | None:
@@ -47,7 +48,7 @@ class OutcomeColumns(NamedTuple):
 
 def read_outcome(table: Table, image: int, asked: OutcomeColumns) -> Labels:
     """Labels without the table's other columns."""
-    grades: list[str] = []
+    grades: list[Grade] = []
     if asked.kind == "survival":
         used, values = _follow_up(table, asked)
     else:
@@ -97,7 +98,7 @@ def _by_image(table: Table, image: int, values: np.ndarray) -> dict[str, np.ndar
     return rows
 
 
-def _grades(table: Table, column: int, order: Sequence[str] | None) -> tuple[list[str], list[float]]:
+def _grades(table: Table, column: int, order: Sequence[Grade] | None) -> tuple[list[Grade], list[float]]:
     """The grades in order, and each cell's position among them."""
     cells = table.columns[column]
     missing = missing_cells(cells)

@@ -1,7 +1,6 @@
 """Read `Labels` from a table or from class folders."""
 
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from torchmil.core.errors import InputError, listing
+from torchmil.core.types import Grade
 from torchmil.io.files import PathLike
 from torchmil.io.folders import FEATURE_SUFFIXES, IMAGE_SUFFIXES, find_files, match_names
 from torchmil.io.labels.cells import Marks, check_size, term_key
@@ -102,11 +102,11 @@ def _advice(patients: Table, slides: Table) -> str:
     count, i, j = max((len(a & b), i, j) for i, a in enumerate(mine) for j, b in enumerate(theirs))
     if count == 0:
         return "no column holds the same ids in both, so write them alike"
-    example = shlex.quote(f"{patients.header[i]}={slides.header[j]}")
+    example = f"{patients.header[i]}={slides.header[j]}"
     return f"name the columns to join on with `join_on='LEFT=RIGHT'`, such as `join_on={example!r}`"
 
 
-# Read `Labels` from a table or from class folders.
+# Reading the labels.
 
 _TABLE_OPTIONS = ("image_column", "encoding", "sheet", "slides", "join_on")
 
@@ -124,7 +124,7 @@ def read_labels(
     time_column: str | None = None,
     event_column: str | None = None,
     censored_column: str | None = None,
-    grades: Sequence[str] | None = None,
+    grades: Sequence[Grade] | None = None,
 ) -> Labels:
     """Read a CSV, TSV, xlsx, JSON or JSON Lines table, or a folder with one subfolder per class.
 

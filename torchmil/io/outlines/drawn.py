@@ -3,17 +3,22 @@
 Both draw as labels: a term's column, then none, then a class that is no term, and -1 where nothing is marked.
 """
 
+from __future__ import annotations
+
 import copy
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from torchmil.core.errors import InputError
 from torchmil.core.layouts import Bounds, SlideGeometry, Tiles
+
+if TYPE_CHECKING:
+    from shapely import Geometry
 
 # Shapes as pixels, in time that follows their length however often they cross themselves.
 
@@ -21,7 +26,7 @@ _AREA_SAMPLES = 64  # along each side
 
 
 def rasterize(
-    shapes: list[tuple[int, Any]],
+    shapes: list[tuple[int, Geometry]],
     height: int,
     width: int,
     scale: tuple[float, float] = (1.0, 1.0),
@@ -54,7 +59,7 @@ def rasterize(
     return mask
 
 
-def filled_area(shape: Any) -> float:
+def filled_area(shape: Geometry) -> float:
     """The area that `rasterize` fills. Shapely's own cancels where a ring crosses itself."""
     if not shape.length or shape.is_valid:
         return float(shape.area)
@@ -118,7 +123,7 @@ def _each_of(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return positions, np.arange(len(positions)) - (counts.cumsum() - counts)[positions]
 
 
-# What a person has marked on one image or slide: a picture of values, or shapes.
+# Pictures and shapes, behind one interface.
 
 Box = tuple[float, float, float, float]  # x, y, width and height, in the input's own pixels
 _MOST_OUTSIDE = 0.02  # of the picture's side, that a shape may reach beyond it without a word
@@ -139,7 +144,7 @@ class Drawn(ABC):
         """The labels in a box, as int16 of that shape."""
 
     @abstractmethod
-    def on(self, geometry: SlideGeometry) -> "Drawn":
+    def on(self, geometry: SlideGeometry) -> Drawn:
         """The marks on a slide's canvas, if they were drawn on its scanned part alone."""
 
     @abstractmethod
@@ -202,7 +207,7 @@ class DrawnPicture(Drawn):
             labels = np.where(middles >= 0, middles, marked)
         return labels
 
-    def on(self, geometry: SlideGeometry) -> "DrawnPicture":
+    def on(self, geometry: SlideGeometry) -> DrawnPicture:
         """QuPath exports a picture of the scanned part, and ``annotate`` one of the canvas."""
         if geometry.bounds is None or not self._has_shape_of(geometry.bounds[2:]):
             return self
@@ -250,7 +255,7 @@ class DrawnShapes(Drawn):
         from_qupath: whether they count from the corner of a slide's scanned part, and not of its canvas.
     """
 
-    def __init__(self, path: Path, shapes: Sequence[tuple[int, Any]], from_qupath: bool = False) -> None:
+    def __init__(self, path: Path, shapes: Sequence[tuple[int, Geometry]], from_qupath: bool = False) -> None:
         self.path = path
         self._from_qupath = from_qupath
         self.shapes = sorted(shapes, key=lambda pair: -filled_area(pair[1]))
@@ -265,7 +270,7 @@ class DrawnShapes(Drawn):
         shapes = [(label + 1, geometry) for label, geometry in nearby]
         return (rasterize(shapes, shape[0], shape[1], scale, (x, y)) - 1).astype(np.int16)
 
-    def on(self, geometry: SlideGeometry) -> "DrawnShapes":
+    def on(self, geometry: SlideGeometry) -> DrawnShapes:
         from shapely.affinity import translate
 
         if geometry.bounds is None or not self._from_qupath:

@@ -1,9 +1,11 @@
 """Outlines as polygons: read from QuPath's GeoJSON and ASAP's XML, and traced from a mask for QuPath."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
@@ -11,8 +13,12 @@ import numpy as np
 from torchmil.core.errors import MAX_TABLE_BYTES, InputError, one_line
 from torchmil.core.layouts import SlideGeometry
 from torchmil.core.style import term_color
+from torchmil.core.types import Record
 from torchmil.io.files import sealed_collection
 from torchmil.io.tables import read_bytes
+
+if TYPE_CHECKING:
+    from shapely import Geometry
 
 # An outline as a drawing tool saves it.
 
@@ -27,7 +33,7 @@ class Shape(NamedTuple):
     """
 
     classes: tuple[str, ...]
-    geometry: Any
+    geometry: Geometry
     plane: int = 0
 
 
@@ -53,23 +59,23 @@ def read_shapes(path: Path) -> list[Shape]:
     return [shape for shape in shapes if not shape.geometry.is_empty]
 
 
-def _features(content: Any) -> Iterator[dict[str, Any]]:
+def _features(content: Any) -> Iterator[Record]:
     """Each one, and then those that an exported hierarchy nests in it."""
     for feature in content if isinstance(content, list) else content.get("features", [content]):
         yield feature
         yield from _features(_properties(feature).get("childObjects") or [])
 
 
-def _properties(feature: dict[str, Any]) -> dict[str, Any]:
+def _properties(feature: Record) -> Record:
     return feature.get("properties") or {}
 
 
-def _is_detected(feature: dict[str, Any]) -> bool:
+def _is_detected(feature: Record) -> bool:
     properties = _properties(feature)
     return (properties.get("objectType") or properties.get("object_type") or feature.get("id")) in _DETECTED
 
 
-def _shape(feature: dict[str, Any]) -> Shape:
+def _shape(feature: Record) -> Shape:
     import shapely
 
     named = _properties(feature).get("classification") or {}
@@ -107,7 +113,7 @@ def _groups(group: str | None, parents: dict[str | None, str | None]) -> tuple[s
     return tuple(groups)
 
 
-def _geometry(annotation: ElementTree.Element) -> Any:
+def _geometry(annotation: ElementTree.Element) -> Geometry:
     import shapely
 
     corners = sorted(annotation.iter("Coordinate"), key=lambda corner: int(corner.get("Order", 0)))
@@ -128,7 +134,7 @@ def outlines(
     terms: Sequence[str],
     scale: tuple[float, float] = (1.0, 1.0),
     geometry: SlideGeometry | None = None,
-) -> dict[str, Any]:
+) -> Record:
     """A FeatureCollection with a valid polygon, holes included, for each connected piece of each term.
 
     Args:
@@ -172,7 +178,7 @@ def outlines(
     return sealed_collection(features)
 
 
-def _polygons(inside: np.ndarray) -> list[Any]:
+def _polygons(inside: np.ndarray) -> list[Geometry]:
     """Borders run midway between pixel centres, and along the image's edge."""
     import contourpy
     import shapely

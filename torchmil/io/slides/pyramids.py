@@ -1,9 +1,11 @@
 """A slide's levels: read through OpenSlide, decoded from a TIFF's own tiles, or held in memory."""
 
+from __future__ import annotations
+
 import threading
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from PIL import Image
@@ -13,6 +15,9 @@ from torchmil.core.layouts import Bounds
 from torchmil.io.images.pixels import depth_of, to_8_bits
 from torchmil.io.images.reading import read_whole
 from torchmil.io.images.tiff import Scene, is_level_of, plane_pages, significant_bits, stated_resolution
+
+if TYPE_CHECKING:
+    from tifffile import TiffFile, TiffPage
 
 # What a reader of slide files provides.
 
@@ -99,20 +104,20 @@ _GREY, _RGB, _YCBCR, _JPEG = 1, 2, 6, 7
 _CACHE_BYTES = 192 * 2**20
 
 
-def is_plain(page: Any) -> bool:
+def is_plain(page: TiffPage) -> bool:
     """Whether a page's decoded values are its upright colours."""
     colours = page.photometric in (_GREY, _RGB) or (page.photometric == _YCBCR and page.compression == _JPEG)
     return bool(colours and page.tags.valueof("Orientation", 1) == 1 and page.imagedepth == 1)
 
 
-def scenes_of(tiff: Any) -> list[Scene]:
+def scenes_of(tiff: TiffFile) -> list[Scene]:
     return [Scene(series, stated_resolution(tiff, number)) for number, series in enumerate(tiff.series)]
 
 
 class TiffPyramid(Pyramid):
     """Tiled or striped, with the channels interleaved, in planes, or on one page each."""
 
-    def __init__(self, tiff: Any, scene: Scene, plane: int | None, bits: int | None) -> None:
+    def __init__(self, tiff: TiffFile, scene: Scene, plane: int | None, bits: int | None) -> None:
         import_extra("imagecodecs", "slides", "reading this slide")
         self._tiff, self._lock = tiff, threading.Lock()
         series, self.resolution = scene
@@ -198,13 +203,13 @@ class TiffPyramid(Pyramid):
         self._tiff.close()
 
 
-def _chunk_shape(page: Any) -> tuple[int, int]:
+def _chunk_shape(page: TiffPage) -> tuple[int, int]:
     if page.is_tiled:
         return page.tilelength, page.tilewidth
     return min(page.rowsperstrip, page.imagelength), page.imagewidth
 
 
-def _unlisted_levels(tiff: Any, resolution: tuple[float, float] | None) -> list[list[Any]]:
+def _unlisted_levels(tiff: TiffFile, resolution: tuple[float, float] | None) -> list[list[TiffPage]]:
     """Tiled pages that show the first at a smaller size, which some writers do not mark as its levels."""
     levels = [tiff.pages.first]
     for series, stated in scenes_of(tiff)[1:]:

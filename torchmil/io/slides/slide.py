@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from torchmil.core.errors import InputError, check_count, check_pixel_count, check_positive, one_line
 from torchmil.core.layouts import SlideGeometry
+from torchmil.core.types import Record
 from torchmil.io.images.pixels import believable_mpp
 from torchmil.io.slides.pyramids import Pyramid
 from torchmil.io.slides.tiling import Tiling, tile_corners
@@ -59,7 +60,7 @@ def colour_conversion(profile: bytes | None, srgb: bool | None) -> Conversion | 
     return None
 
 
-# An open slide: any box at any scale, its tissue, and its tiles.
+# The open slide.
 
 _LARGEST_READ = 2048
 _MOST_ENLARGED = 16
@@ -104,10 +105,10 @@ class Slide:
             self._opened[os.getpid()] = self._opener()
         return self._opened[os.getpid()]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> Record:
         return vars(self) | {"_opened": {}, "_convert": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: Record) -> None:
         vars(self).update(state)
         self._convert = colour_conversion(self._pyramid.profile, bool(self._srgb))
 

@@ -3,12 +3,12 @@
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from os import PathLike
-from typing import Any
 
 import numpy as np
 from scipy import ndimage
 
 from torchmil.core.errors import InputError, check_count, check_positive
+from torchmil.core.types import Record
 from torchmil.io.slides.tissue import Tissue
 
 _LARGEST_TILE = 8192
@@ -77,7 +77,7 @@ class Tiling:
             if not isinstance(value, Real) or not 0 <= float(value) <= most:
                 raise InputError(f"{name} must be a share from 0 to {most}, got {value!r}")
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Record:
         """What a model file keeps. They identify extracted bags, so "srgb" is there only if it is set."""
         return {
             "mpp": float(self.mpp),
@@ -94,7 +94,7 @@ class Tiling:
         return replace(self, srgb=self.srgb if other.srgb is None else other.srgb, **about_files)
 
     @property
-    def opening(self) -> dict[str, Any]:
+    def opening(self) -> Record:
         """The arguments for `open_slide` that choose the pixels."""
         return {"scene": self.scene, "plane": self.plane, "srgb": self.srgb}
 

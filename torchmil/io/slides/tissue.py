@@ -163,7 +163,7 @@ def darkly_stained(red: np.ndarray, green: np.ndarray, blue: np.ndarray) -> np.n
     return np.asarray((red < 70) & (brown | purple))
 
 
-# Find the tissue in a slide's overview, at about 16 pixels to a tile.
+# The tissue.
 
 _LEAST_COLOUR = 7  # of 255, between the strongest and the weakest channel
 _SMALLEST_PIECE = 24  # pixels: a tenth of a tile. A smaller piece counts if it is clearly stained

@@ -1,7 +1,5 @@
 """Colour conversion and binning, a row at a time."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from numpy import float32 as f32
@@ -27,7 +25,7 @@ def rgb_to_luv(images: Tensor, halve: bool = False) -> Tensor:
 
 
 @exact
-def _cube_root(y: Any) -> Any:
+def _cube_root(y: np.float32) -> np.float32:
     """On KNEE..1: a blend of the square and fourth roots, then two of Halley's steps."""
     half = np.sqrt(y)
     t = f32(0.42) * half + f32(0.58) * np.sqrt(half)
@@ -39,7 +37,14 @@ def _cube_root(y: Any) -> Any:
 
 @exact
 def _luv(
-    start: int, stop: int, images: Any, halve: bool, table: Any, luv: Any, linear: Any, small: Any
+    start: int,
+    stop: int,
+    images: np.ndarray,
+    halve: bool,
+    table: np.ndarray,
+    luv: np.ndarray,
+    linear: np.ndarray,
+    small: np.ndarray,
 ) -> None:
     height, width = luv.shape[2:]
     red, green, blue, m = linear[0], linear[1], linear[2], _MATRIX
@@ -76,12 +81,20 @@ def color_cells(planes: Tensor, grid: ColorGrid) -> Tensor:
 
 
 @exact
-def _level(value: Any, scale: Any, offset: Any, last: Any) -> Any:
+def _level(value: np.float32, scale: np.float32, offset: np.float32, last: np.float32) -> np.float32:
     return min(max(np.floor(value * scale + offset), f32(0)), last)
 
 
 @exact
-def _cells(start: int, stop: int, planes: Any, unit: Any, hsv: bool, steps: Any, cells: Any) -> None:
+def _cells(
+    start: int,
+    stop: int,
+    planes: np.ndarray,
+    unit: np.float32,
+    hsv: bool,
+    steps: np.ndarray,
+    cells: np.ndarray,
+) -> None:
     height, width = planes.shape[2:]
     s0, o0, l0 = steps[0, 0], steps[0, 1], steps[0, 2]
     s1, o1, l1 = steps[1, 0], steps[1, 1], steps[1, 2]

@@ -21,6 +21,7 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.dispatcher import Dispatcher
 from numba.extending import intrinsic
 from numpy import float32 as f32
 from torch import Tensor
@@ -52,13 +53,13 @@ reordered = _compiler(fastmath={"reassoc", "contract", "nsz"})
 
 
 @exact
-def clear(matrix: Any) -> None:
+def clear(matrix: np.ndarray) -> None:
     for i in range(matrix.shape[0]):
         for j in range(matrix.shape[1]):
             matrix[i, j] = 0
 
 
-def compile_ahead(loop: Any) -> None:
+def compile_ahead(loop: Dispatcher) -> None:
     """If the cache is cold, have a second process compile the other loops while this one does its own."""
     if (folder := loop.stats.cache_path) and not getattr(sys, "frozen", False):
         _start_helper(folder)
@@ -81,7 +82,7 @@ def _start_helper(folder: str) -> None:
 
 _WORTH_A_THREAD = 50_000  # elements; handing work to a thread takes about as long as touching this many
 _FIRST_PROCESS = os.getpid()
-Scratch = Sequence[tuple[Any, Any]]
+Scratch = Sequence[tuple[int | tuple[int, ...], type]]
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 # glibc gives freed memory back to the system until it has seen one block this large come and go. Without
@@ -114,7 +115,9 @@ def _on_threads(work: Callable[[], None], threads: int) -> None:
         work()
 
 
-def in_parallel(loop: Any, count: int, elements: int, *arguments: Any, scratch: Scratch = ()) -> None:
+def in_parallel(
+    loop: Dispatcher, count: int, elements: int, *arguments: object, scratch: Scratch = ()
+) -> None:
     """Call ``loop(start, stop, *arguments)`` on even shares of ``range(count)``, with tensors as arrays.
 
     ``elements`` is about how much work there is in all. At most ``torch.get_num_threads()`` threads run.
@@ -128,7 +131,7 @@ def in_parallel(loop: Any, count: int, elements: int, *arguments: Any, scratch: 
         _share(loop, count, elements, arrays, scratch)
 
 
-def _share(loop: Any, count: int, elements: int, arrays: list[Any], scratch: Scratch) -> None:
+def _share(loop: Dispatcher, count: int, elements: int, arrays: list[Any], scratch: Scratch) -> None:
     threads = min(torch.get_num_threads(), count, elements // _WORTH_A_THREAD)
 
     def fresh() -> list[np.ndarray]:

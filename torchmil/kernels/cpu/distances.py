@@ -3,8 +3,6 @@
 They are sums of direct differences, which do not cancel as a matrix product does.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 from numpy import float32 as f32
@@ -59,19 +57,19 @@ def _run(a: Bags, y: Tensor, sizes: np.ndarray, index: np.ndarray, mode: int, la
 def _compare(
     start: int,
     end: int,
-    shares: Any,
-    x: Any,
-    a: Any,
-    y: Any,
-    b: Any,
-    index: Any,
+    shares: np.ndarray,
+    x: np.ndarray,
+    a: np.ndarray,
+    y: np.ndarray,
+    b: np.ndarray,
+    index: np.ndarray,
     mode: int,
-    out: Any,
-    block: Any,
-    panels: Any,
-    squared: Any,
-    ends: Any,
-    carried: Any,
+    out: np.ndarray,
+    block: np.ndarray,
+    panels: np.ndarray,
+    squared: np.ndarray,
+    ends: np.ndarray,
+    carried: np.ndarray,
 ) -> None:
     """Each share of the bags of ``x`` against its list of the bags of ``y``; ``a`` and ``b`` are their edges.
 

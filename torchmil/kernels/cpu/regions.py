@@ -1,9 +1,8 @@
 """Statistics by region, summed over the runs of one region within each row."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from numba.core.dispatcher import Dispatcher
 from numpy import float32 as f32
 from numpy import uint64 as u64  # an unsigned index needs no test for wrapping, so its loop vectorises
 from torch import Tensor
@@ -12,7 +11,9 @@ from torchmil.kernels.cpu.compiling import Scratch, clear, exact, in_parallel, r
 from torchmil.kernels.regions import BANDS, Partition
 
 
-def _run(loop: Any, regions: Partition, shape: tuple[int, ...], scratch: Scratch, *arguments: Any) -> Tensor:
+def _run(
+    loop: Dispatcher, regions: Partition, shape: tuple[int, ...], scratch: Scratch, *arguments: object
+) -> Tensor:
     """``(B, count, *shape)`` from a loop over images."""
 
     def find() -> np.ndarray:
@@ -26,7 +27,7 @@ def _run(loop: Any, regions: Partition, shape: tuple[int, ...], scratch: Scratch
 
 
 @exact
-def _find_runs(start: int, stop: int, ids: Any, ends: Any) -> None:
+def _find_runs(start: int, stop: int, ids: np.ndarray, ends: np.ndarray) -> None:
     """Each row of ``ends`` starts with the ends of that row's runs. The last of them is the width."""
     for image in range(start, stop):
         for y in range(ids.shape[1]):
@@ -52,17 +53,17 @@ def region_moments(
 def _moments(
     start: int,
     stop: int,
-    ids: Any,
-    ends: Any,
-    cells: Any,
+    ids: np.ndarray,
+    ends: np.ndarray,
+    cells: np.ndarray,
     stride: int,
     absolute: bool,
-    out: Any,
-    weights: Any,
-    spans: Any,
-    touched: Any,
-    sums: Any,
-    area: Any,
+    out: np.ndarray,
+    weights: np.ndarray,
+    spans: np.ndarray,
+    touched: np.ndarray,
+    sums: np.ndarray,
+    area: np.ndarray,
 ) -> None:
     height, width = ids.shape[1:]
     count, order, channels = out.shape[1:]
@@ -131,7 +132,9 @@ def region_shapes(regions: Partition, radii: bool = False) -> Tensor:
 
 
 @reordered
-def _shapes(start: int, stop: int, ids: Any, ends: Any, out: Any, sums: Any) -> None:
+def _shapes(
+    start: int, stop: int, ids: np.ndarray, ends: np.ndarray, out: np.ndarray, sums: np.ndarray
+) -> None:
     count, columns = out.shape[1:]
     for image in range(start, stop):
         clear(sums)
@@ -178,14 +181,14 @@ def _count(cells: Tensor, regions: Partition, size: int, stride: int, distance: 
 def _tally(
     start: int,
     stop: int,
-    ids: Any,
-    ends: Any,
-    cells: Any,
+    ids: np.ndarray,
+    ends: np.ndarray,
+    cells: np.ndarray,
     stride: int,
     distance: int,
-    out: Any,
-    votes: Any,
-    counts: Any,
+    out: np.ndarray,
+    votes: np.ndarray,
+    counts: np.ndarray,
 ) -> None:
     """Each cell adds one to its region's histogram; or, with a ``distance``, its number of matches."""
     height, width = ids.shape[1:]
@@ -219,7 +222,7 @@ def region_bands(regions: Partition) -> Tensor:
 
 
 @exact
-def _bands(start: int, stop: int, ids: Any, ends: Any, out: Any) -> None:
+def _bands(start: int, stop: int, ids: np.ndarray, ends: np.ndarray, out: np.ndarray) -> None:
     height, width = ids.shape[1:]
     for image in range(start, stop):
         for y in range(height):

@@ -1,7 +1,5 @@
 """The superpixels' graph, and a Cholesky factor with its solves, an image at a time."""
 
-from typing import Any
-
 import numpy as np
 from numpy import float32 as f32
 from numpy import uint64 as u64  # an unsigned index needs no test for wrapping, so its loop vectorises
@@ -23,7 +21,7 @@ def affinity(colour: Tensor, place: Tensor, area: Tensor) -> Tensor:
 
 
 @reordered
-def _affinity(start: int, stop: int, nodes: Any, weights: Any) -> None:
+def _affinity(start: int, stop: int, nodes: np.ndarray, weights: np.ndarray) -> None:
     count = nodes.shape[2]
     for task in range(start, stop):
         n, i, out = nodes[task // count], task % count, weights[task // count, task % count]
@@ -52,14 +50,14 @@ def inverse_iteration(weights: Tensor, scale: Tensor, start: Tensor, solves: int
 def _iterate(
     start: int,
     stop: int,
-    weights: Any,
-    scale: Any,
-    first: Any,
+    weights: np.ndarray,
+    scale: np.ndarray,
+    first: np.ndarray,
     solves: int,
-    basis: Any,
-    upper: Any,
-    columns: Any,
-    rows: Any,
+    basis: np.ndarray,
+    upper: np.ndarray,
+    columns: np.ndarray,
+    rows: np.ndarray,
 ) -> None:
     count, nodes = first.shape
     size = len(upper)
@@ -91,7 +89,7 @@ def _iterate(
 
 
 @reordered
-def _factor(upper: Any) -> None:
+def _factor(upper: np.ndarray) -> None:
     """The upper triangle of M becomes U, with M = U^T U. What lies below the diagonal means nothing."""
     size, line = upper.shape
     for top in range(0, size, ROWS):
@@ -111,7 +109,7 @@ def _factor(upper: Any) -> None:
 
 
 @reordered
-def _solve(upper: Any, columns: Any) -> None:
+def _solve(upper: np.ndarray, columns: np.ndarray) -> None:
     """``columns`` becomes M^-1 ``columns``: down the rows with U^T, then back up with U."""
     (size, line), width = upper.shape, columns.shape[1]
     for step in range(0, 2 * size, ROWS):

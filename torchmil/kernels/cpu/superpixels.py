@@ -1,7 +1,5 @@
 """SLIC, and the connected pieces of a graph."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from numpy import float32 as f32
@@ -30,7 +28,9 @@ def components(labels: Tensor, neighbours: Tensor) -> Tensor:
 
 
 @exact
-def _components(start: int, stop: int, labels: Any, neighbours: Any, piece: Any, stack: Any) -> None:
+def _components(
+    start: int, stop: int, labels: np.ndarray, neighbours: np.ndarray, piece: np.ndarray, stack: np.ndarray
+) -> None:
     for image in range(start, stop):
         for first in range(labels.shape[1]):
             if piece[image, first] >= 0:
@@ -56,7 +56,14 @@ def join_strays(region: Tensor, piece: Tensor, neighbours: Tensor, price: Tensor
 
 @exact
 def _join(
-    start: int, stop: int, piece: Any, neighbours: Any, price: Any, count: int, region: Any, best: Any
+    start: int,
+    stop: int,
+    piece: np.ndarray,
+    neighbours: np.ndarray,
+    price: np.ndarray,
+    count: int,
+    region: np.ndarray,
+    best: np.ndarray,
 ) -> None:
     nodes = piece.shape[1]
     for image in range(start, stop):
@@ -101,16 +108,16 @@ def slic(luv: Tensor, grid: Grid, compactness: float) -> Tensor:
 def _slic(
     start: int,
     stop: int,
-    luv: Any,
+    luv: np.ndarray,
     cell: int,
-    weight: Any,
-    labels: Any,
-    pixels: Any,
-    centres: Any,
-    choice: Any,
-    sums: Any,
-    costs: Any,
-    marks: Any,
+    weight: np.ndarray,
+    labels: np.ndarray,
+    pixels: np.ndarray,
+    centres: np.ndarray,
+    choice: np.ndarray,
+    sums: np.ndarray,
+    costs: np.ndarray,
+    marks: np.ndarray,
 ) -> None:
     height, width = luv.shape[2:]
     nodes, columns, line = len(centres), width // cell, width + 1
@@ -153,7 +160,7 @@ def _slic(
 
 
 @exact
-def _spread(marks: Any, neighbours: Any, flooding: bool, out: Any) -> None:
+def _spread(marks: np.ndarray, neighbours: np.ndarray, flooding: bool, out: np.ndarray) -> None:
     for i in range(len(marks)):
         mine, other = marks[i], neighbours[i]
         offered = (other > 0) & ((np.int16(other + mine) == 0) | (not flooding))
@@ -161,7 +168,7 @@ def _spread(marks: Any, neighbours: Any, flooding: bool, out: Any) -> None:
 
 
 @reordered
-def _move_centres(pixels: Any, choice: Any, centres: Any, sums: Any) -> None:
+def _move_centres(pixels: np.ndarray, choice: np.ndarray, centres: np.ndarray, sums: np.ndarray) -> None:
     clear(sums)
     for node in range(len(centres)):
         rival = np.int32(-1)
@@ -189,7 +196,9 @@ def _move_centres(pixels: Any, choice: Any, centres: Any, sums: Any) -> None:
 
 
 @exact
-def _choose(pixels: Any, centres: Any, columns: int, choice: Any, costs: Any) -> None:
+def _choose(
+    pixels: np.ndarray, centres: np.ndarray, columns: int, choice: np.ndarray, costs: np.ndarray
+) -> None:
     """Give each pixel to the nearest of the nine centres around its cell; in a tie, the last."""
     nodes, size = choice.shape
     cost, least, chosen = costs[0], costs[1], costs[2]
@@ -235,7 +244,9 @@ def touching(labels: Tensor, grid: Grid) -> Tensor:
 
 
 @exact
-def _touching(start: int, stop: int, labels: Any, columns: int, neighbours: Any, places: Any) -> None:
+def _touching(
+    start: int, stop: int, labels: np.ndarray, columns: int, neighbours: np.ndarray, places: np.ndarray
+) -> None:
     height, width = labels.shape[1:]
     for image in range(start, stop):
         for node in range(neighbours.shape[1]):

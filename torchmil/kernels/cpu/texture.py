@@ -1,7 +1,5 @@
 """The Haar transform, local binary patterns and dense SIFT."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from numpy import float32 as f32
@@ -24,7 +22,15 @@ def haar(planes: Tensor, channels: tuple[int, ...]) -> Tensor:
 
 
 @exact
-def _haar(start: int, stop: int, planes: Any, channels: Any, bands: Any, sums: Any, steps: Any) -> None:
+def _haar(
+    start: int,
+    stop: int,
+    planes: np.ndarray,
+    channels: np.ndarray,
+    bands: np.ndarray,
+    sums: np.ndarray,
+    steps: np.ndarray,
+) -> None:
     height, width = planes.shape[2:]
     for task in range(start, stop):
         image, c = task // len(channels), task % len(channels)
@@ -51,7 +57,7 @@ def block_energy(bands: Tensor) -> Tensor:
 
 
 @exact
-def _energy(start: int, stop: int, bands: Any, energy: Any, squares: Any) -> None:
+def _energy(start: int, stop: int, bands: np.ndarray, energy: np.ndarray, squares: np.ndarray) -> None:
     height, width = bands.shape[2:]
     for task in range(start, stop):
         image, c = task // 3, task % 3
@@ -73,7 +79,7 @@ def edge_types(bands: Tensor, threshold: float) -> Tensor:
 
 
 @exact
-def _edges(start: int, stop: int, bands: Any, threshold: Any, types: Any) -> None:
+def _edges(start: int, stop: int, bands: np.ndarray, threshold: np.float32, types: np.ndarray) -> None:
     step, diagonal = f32(TIE_STEP) * threshold, f32(0.5**0.5)
     for image in range(start, stop):
         lh, hl, hh, out = bands[image, 1], bands[image, 2], bands[image, 3], types[image]
@@ -102,7 +108,7 @@ _TENT = np.array([0.25, 0.75, 0.75, 0.25], dtype=f32)  # a pixel's weight across
 
 
 @exact
-def _padded(plane: Any, white: Any, out: Any) -> None:
+def _padded(plane: np.ndarray, white: np.float32, out: np.ndarray) -> None:
     """``plane / white``, one pixel in from the top left of ``out``, with its edges repeated all around."""
     height, width = plane.shape
     for y in range(len(out)):
@@ -130,7 +136,9 @@ def binary_patterns(planes: Tensor, margin: float) -> Tensor:
 
 
 @exact
-def _patterns(start: int, stop: int, planes: Any, margin: Any, patterns: Any, light: Any) -> None:
+def _patterns(
+    start: int, stop: int, planes: np.ndarray, margin: np.float32, patterns: np.ndarray, light: np.ndarray
+) -> None:
     height, width = planes.shape[2:]
     for image in range(start, stop):
         _padded(planes[image, 0], f32(1), light)
@@ -164,7 +172,7 @@ def dense_sift(planes: Tensor, white: float) -> Tensor:
 
 
 @exact
-def _direction(dy: Any, dx: Any) -> Any:
+def _direction(dy: np.float32, dx: np.float32) -> np.float32:
     """atan2 in eighths of a turn, 0..8."""
     t = min(abs(dx), abs(dy)) / max(abs(dx), abs(dy), f32(1e-30))
     angle = f32(0)
@@ -177,7 +185,14 @@ def _direction(dy: Any, dx: Any) -> Any:
 
 @exact
 def _sift(
-    start: int, stop: int, planes: Any, white: Any, descriptors: Any, grey: Any, lines: Any, cells: Any
+    start: int,
+    stop: int,
+    planes: np.ndarray,
+    white: np.float32,
+    descriptors: np.ndarray,
+    grey: np.ndarray,
+    lines: np.ndarray,
+    cells: np.ndarray,
 ) -> None:
     rows, columns = descriptors.shape[2:]
     magnitude, angle, length, total = lines[0], lines[1], lines[2], lines[3]

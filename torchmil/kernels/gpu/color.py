@@ -1,7 +1,5 @@
 """Colour conversion and binning, each in one pass."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -35,7 +33,7 @@ def rgb_to_luv(images: Tensor, halve: bool = False) -> Tensor:
 
 
 @triton.jit
-def _linear(images: tl.tensor, at: tl.tensor, width: tl.tensor, HALVE: tl.constexpr) -> Any:
+def _linear(images: tl.tensor, at: tl.tensor, width: tl.tensor, HALVE: tl.constexpr) -> tl.tensor:
     if HALVE:
         corner = images + 4 * at - 2 * (at % width)
         total = tl.load(corner).to(tl.int32) + tl.load(corner + 1).to(tl.int32)
@@ -47,7 +45,7 @@ def _linear(images: tl.tensor, at: tl.tensor, width: tl.tensor, HALVE: tl.conste
 
 
 @triton.jit
-def _mix(row: tl.tensor, r: tl.tensor, g: tl.tensor, b: tl.tensor) -> Any:
+def _mix(row: tl.tensor, r: tl.tensor, g: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.load(row) * r + tl.load(row + 1) * g + tl.load(row + 2) * b
 
 
@@ -84,7 +82,7 @@ def color_cells(planes: Tensor, grid: ColorGrid) -> Tensor:
 
 
 @triton.jit
-def _refine(cell: tl.tensor, value: tl.tensor, step: tl.tensor) -> Any:
+def _refine(cell: tl.tensor, value: tl.tensor, step: tl.tensor) -> tl.tensor:
     last = tl.load(step + 2)
     return cell * (last + 1) + tl.minimum(
         tl.maximum(tl.floor(value * tl.load(step) + tl.load(step + 1)), 0.0), last

@@ -3,8 +3,6 @@
 They are sums of direct differences, which do not cancel as a matrix product does.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 import triton
@@ -70,7 +68,7 @@ def _run(a: Bags, b: Bags, index: Tensor | None, likeness: bool, nearest: bool) 
 @triton.jit
 def _squared(
     x: tl.tensor, rows: tl.tensor, y: tl.tensor, columns: tl.tensor, width: tl.tensor, OTHERS: tl.constexpr
-) -> Any:
+) -> tl.tensor:
     """``(16, OTHERS)`` squared distances between some rows of x and of y."""
     total = tl.zeros((16, OTHERS, 8), tl.float32)
     for start in range(0, width, 8):

@@ -36,7 +36,7 @@ def for_each(program: Any, total: int, *arguments: Any, **constants: Any) -> Non
 
 
 @triton.jit
-def entries(total: tl.tensor, BLOCK: tl.constexpr) -> Any:
+def entries(total: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """This program's entries, and which are real. The others repeat the last, so loads need no mask."""
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     return tl.minimum(index, total - 1), index < total

@@ -1,7 +1,5 @@
 """The graph of superpixels, and decompositions of small matrices."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -100,7 +98,7 @@ def affinity(colour: Tensor, place: Tensor, area: Tensor) -> Tensor:
 
 
 @triton.jit
-def _squared(rows: tl.tensor, i: tl.tensor, j: tl.tensor, WIDTH: tl.constexpr) -> Any:
+def _squared(rows: tl.tensor, i: tl.tensor, j: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     total = tl.zeros_like(i).to(tl.float32)
     for c in tl.static_range(WIDTH):
         step = tl.load(rows + i * WIDTH + c) - tl.load(rows + j * WIDTH + c)

@@ -1,7 +1,5 @@
 """SLIC, and the connected pieces of a graph."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 import triton
@@ -20,7 +18,7 @@ def _shape(neighbours: Tensor) -> dict[str, int]:
 
 
 @triton.jit
-def _linked(neighbours: tl.tensor, node: tl.tensor, links: tl.tensor, LINKS: tl.constexpr) -> Any:
+def _linked(neighbours: tl.tensor, node: tl.tensor, links: tl.tensor, LINKS: tl.constexpr) -> tl.tensor:
     """The places of some nodes' links, and the nodes at their ends. Spare places repeat the last."""
     at = node[:, None] * links + tl.minimum(tl.arange(0, LINKS), links - 1)[None, :]
     return at, tl.load(neighbours + at)

@@ -1,7 +1,5 @@
 """The Haar transform, local binary patterns and dense SIFT."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -15,7 +13,7 @@ from torchmil.kernels.texture import ARCTANGENT, PATTERN_OF_CODE, SIFT_CLIP, SIF
 
 
 @triton.jit
-def _block(plane: tl.tensor, cell: tl.tensor, height: tl.tensor, width: tl.tensor) -> Any:
+def _block(plane: tl.tensor, cell: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
     """The four values of a 2x2 block, with the plane's edge repeated."""
     y, x = cell // ((width + 1) // 2) * 2, cell % ((width + 1) // 2) * 2
     top, bottom, right = (
@@ -133,7 +131,7 @@ def _edges(
 
 
 @triton.jit
-def _pixel(plane: tl.tensor, y: tl.tensor, x: tl.tensor, height: tl.tensor, width: tl.tensor) -> Any:
+def _pixel(plane: tl.tensor, y: tl.tensor, x: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
     """With the edges repeated."""
     return tl.load(
         plane + tl.minimum(tl.maximum(y, 0), height - 1) * width + tl.minimum(tl.maximum(x, 0), width - 1)
@@ -215,7 +213,7 @@ def dense_sift(planes: Tensor, white: float) -> Tensor:
 
 
 @triton.jit
-def _direction(dy: tl.tensor, dx: tl.tensor, series: tl.tensor) -> Any:
+def _direction(dy: tl.tensor, dx: tl.tensor, series: tl.tensor) -> tl.tensor:
     """atan2 in eighths of a turn, 0..8."""
     t = tl.minimum(tl.abs(dx), tl.abs(dy)) / tl.maximum(tl.maximum(tl.abs(dx), tl.abs(dy)), 1e-30)
     angle = tl.zeros_like(t)

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from torchmil.core.bags import Bags, BagStore, as_bags
 from torchmil.core.devices import to_numpy
 from torchmil.core.errors import InputError, check_choice, listing
 from torchmil.core.folds import encode_groups, held_out_share, hidden
+from torchmil.core.types import Grade
 from torchmil.io.labels import Labels
 from torchmil.io.labels.labels import shared_patients
 from torchmil.learners.common.calibration import as_covariates
@@ -33,7 +35,7 @@ from torchmil.tasks.base import encode_targets, indicator_matrix, label_rows
 ClassWeight = Mapping[Any, float] | str | None
 
 
-def as_sample_weights(sample_weight: Any, count: int) -> np.ndarray:
+def as_sample_weights(sample_weight: ArrayLike | None, count: int) -> np.ndarray:
     weights = to_numpy(sample_weight)
     if weights.shape != (count,) or weights.dtype.kind not in "biuf":
         raise InputError(
@@ -67,9 +69,7 @@ def class_weights(class_weight: ClassWeight, y: np.ndarray, terms: list[str], ta
     return np.broadcast_to(by_label, y.shape).astype(np.float32)
 
 
-# The arguments of ``fit``, checked and in one form.
-
-BagsLike = Bags | BagStore | Iterable[Any]
+BagsLike = Bags | BagStore | Iterable[ArrayLike]
 
 
 class Problem(NamedTuple):
@@ -98,12 +98,12 @@ def as_store(bags: BagsLike) -> BagStore:
 
 def as_problem(
     bags: BagsLike,
-    y: Any,
-    groups: Any,
+    y: ArrayLike | Labels,
+    groups: ArrayLike | None,
     terms: Sequence[str] | None,
     task: str,
-    covariates: Any,
-    grades: Sequence[Any] | None,
+    covariates: ArrayLike | None,
+    grades: Sequence[Grade] | None,
 ) -> Problem:
     """Check the arguments of ``fit``. A term that cannot be learned gets a warning."""
     check_choice("task", task, ("auto", *OFFERED))
@@ -145,7 +145,9 @@ def as_problem(
     return Problem(store, matrix, groups, names, chosen, known)
 
 
-def weighted(problem: Problem, y: Any, class_weight: ClassWeight, sample_weight: Any) -> Problem:
+def weighted(
+    problem: Problem, y: ArrayLike | Labels, class_weight: ClassWeight, sample_weight: ArrayLike | None
+) -> Problem:
     """The problem with weights. ``sample_weight`` follows the rows of ``y``, as it was given to ``fit``."""
     if class_weight is None and sample_weight is None:
         return problem
@@ -153,7 +155,7 @@ def weighted(problem: Problem, y: Any, class_weight: ClassWeight, sample_weight:
     if sample_weight is not None:
         count = len(problem.y)
         rows = label_rows(y, getattr(problem.bags, "names", None), count) if isinstance(y, Labels) else None
-        by_row = as_sample_weights(sample_weight, count if rows is None else len(y))
+        by_row = as_sample_weights(sample_weight, len(y) if isinstance(y, Labels) else count)
         weights *= (by_row if rows is None else by_row[rows])[:, None]
         problem = problem._replace(y=hidden(problem.y, np.flatnonzero(weights[:, 0] == 0)))
     if class_weight is not None:
@@ -165,7 +167,7 @@ def _targets(scale: Scale, labels: np.ndarray) -> np.ndarray:
     return scale.targets(torch.from_numpy(labels).double()).float().numpy()
 
 
-def outcome_truth(task: Outcome, y: Any, store: BagStore) -> np.ndarray:
+def outcome_truth(task: Outcome, y: ArrayLike | Labels, store: BagStore) -> np.ndarray:
     """The labels of some other bags, in the form of those that a model was fitted on."""
     labels = as_outcome(y, task.name, None if task.classes is None else task.classes.tolist())
     return task.truth(labels, labels.terms)[label_rows(labels, getattr(store, "names", None), len(store))]
@@ -189,7 +191,7 @@ def hold_out(share: float, problem: Problem, seed: int) -> tuple[Problem, tuple[
     return problem._replace(y=y), (cached_store(problem.bags).select(rows), problem.y[rows])
 
 
-def check_other_patients(training: Any, validation: Any) -> None:
+def check_other_patients(training: ArrayLike | Labels, validation: Any) -> None:
     """Refuse validation `Labels` that name a patient of the training ones."""
     if not isinstance(training, Labels) or not isinstance(validation, Labels):
         return
@@ -222,7 +224,7 @@ def as_validation(validation: Any, problem: Problem) -> tuple[BagStore, np.ndarr
     return store, matrix
 
 
-def _like(y: Any, store: BagStore, problem: Problem) -> np.ndarray:
+def _like(y: ArrayLike | Labels, store: BagStore, problem: Problem) -> np.ndarray:
     if isinstance(problem.task, Outcome) and problem.outcome is not None:
         return _targets(problem.outcome[1], outcome_truth(problem.task, y, store))
     classes = problem.task.classes

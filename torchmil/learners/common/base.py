@@ -22,6 +22,7 @@ from torchmil.core.folds import calibration_folds, hidden, split_rows
 from torchmil.core.memory import MIB, chunk_budget, read_ahead, shrinking
 from torchmil.core.origin import Origin
 from torchmil.core.ranks import present_ranks
+from torchmil.core.types import Record
 from torchmil.io.files import PathLike
 from torchmil.io.labels import Labels
 from torchmil.io.model_files import within
@@ -222,7 +223,7 @@ class Learner(ClassifierMixin, BaseEstimator, nn.Module):
             held = as_validation(validation, problem)
             check_other_patients(y, validation[1])
         bags = cached_store(problem.bags)
-        device = bags.device if self.device is None else resolve_device(self.device)
+        device = self._device_for(bags)
         training = Training(
             held,
             patience,
@@ -347,7 +348,7 @@ class Learner(ClassifierMixin, BaseEstimator, nn.Module):
         """
         task = task or Terms()
         store = cached_store(bags)
-        device = bags.device if self.device is None else resolve_device(self.device)
+        device = self._device_for(bags)
         store.check_finite()
         learnable = task.learnable(y)
 
@@ -377,6 +378,9 @@ class Learner(ClassifierMixin, BaseEstimator, nn.Module):
             del self._training
         self.requires_grad_(False).eval()
         return held_out
+
+    def _device_for(self, bags: BagStore) -> torch.device:
+        return bags.device if self.device is None else resolve_device(self.device)
 
     def _source_weights(self, data: ScaledBags, y: Tensor, groups: np.ndarray | None) -> dict[str, float]:
         if self.weigh_sources and self.standardize:
@@ -448,8 +452,8 @@ class Learner(ClassifierMixin, BaseEstimator, nn.Module):
         weights: dict[str, float] | None,
         training: Training,
     ) -> Tensor:
-        """A fitted learner's held-out probabilities; NaN where a fold could not learn a term."""
-        result = self.fallback_.new_empty(y.shape)
+        """Held-out probabilities; NaN where a fold could not learn a term."""
+        result = torch.empty(y.shape, device=self._device_for(bags), dtype=torch.float32)
         for rows, inner in self.fit_folds(bags, y, groups, folds, task, weights, training):
             if bags.large:
                 sample = partial(
@@ -473,10 +477,9 @@ class Learner(ClassifierMixin, BaseEstimator, nn.Module):
             bags = list(bags)
             as_tensors = any(isinstance(bag, Tensor) for bag in bags)
             for i, bag in enumerate(bags):
-                if len(getattr(bag, "shape", ())) == 2 and bag.shape[1] != self.n_features_in_:
-                    raise InputError(
-                        f"bag {i} has {bag.shape[1]} columns, but {self.n_features_in_} were fitted"
-                    )
+                shape: Sequence[int] = getattr(bag, "shape", ())
+                if len(shape) == 2 and shape[1] != self.n_features_in_:
+                    raise InputError(f"bag {i} has {shape[1]} columns, but {self.n_features_in_} were fitted")
         packed = as_store(bags)
         if len(packed):
             if packed.width != self.n_features_in_:
@@ -510,8 +513,7 @@ class Learner(ClassifierMixin, BaseEstimator, nn.Module):
         as_covariates(covariates, len(packed), self.n_covariates)  # before the long work
         return self.read_out(self.predict_terms(packed), covariates), give
 
-    @property
-    def reading(self) -> Decoder:
+    def decoder(self) -> Decoder:
         """What turns `predict_values` into answers."""
         self._check_fitted()
         if isinstance(task := self.task, Outcome):
@@ -538,7 +540,7 @@ class Learner(ClassifierMixin, BaseEstimator, nn.Module):
 
     def predict_proba(self, bags: BagsLike, *, covariates: ArrayLike | None = None) -> Array:
         """``(B, T)`` probabilities; or ``(B, classes)`` after a 1-D ``y``, and so for grades."""
-        return self._decode(bags, covariates, self.reading.probabilities)
+        return self._decode(bags, covariates, self.decoder().probabilities)
 
     def forward(self, bags: BagsLike, *, covariates: ArrayLike | None = None) -> Array:
         """The same as `predict_values`."""
@@ -550,7 +552,7 @@ class Learner(ClassifierMixin, BaseEstimator, nn.Module):
         For an outcome it is ``(B,)``: the number, the median grade, or a risk that is higher for an earlier
         event. The risk is the logarithm of the hazard, relative to the average training bag's.
         """
-        return self._decode(bags, covariates, self.reading.answers)
+        return self._decode(bags, covariates, self.decoder().answers)
 
     def predict_interval(
         self, bags: BagsLike, coverage: float = COVERAGE, *, covariates: ArrayLike | None = None
@@ -559,7 +561,7 @@ class Learner(ClassifierMixin, BaseEstimator, nn.Module):
 
         The width comes from the errors on held-out training bags, so new bags must be drawn like those.
         """
-        return self._decode(bags, covariates, partial(self.reading.intervals, coverage=coverage))
+        return self._decode(bags, covariates, partial(self.decoder().intervals, coverage=coverage))
 
     def predict_survival(
         self, bags: BagsLike, times: ArrayLike, *, covariates: ArrayLike | None = None
@@ -568,11 +570,11 @@ class Learner(ClassifierMixin, BaseEstimator, nn.Module):
 
         A time past the longest follow-up in training gets NaN.
         """
-        return self._decode(bags, covariates, partial(self.reading.survival, times=times))
+        return self._decode(bags, covariates, partial(self.decoder().survival, times=times))
 
     def shown(self, per_term: Tensor) -> Tensor:
         """The instances' scores as the user gets them."""
-        if not self.task.is_outcome:
+        if not self.task.signed:
             return self.task.columns(per_term)
         deviations = (per_term - self.fusion_.usual.float()) / self.instance_spread_
         return 0.5 + deviations / (2 * (1 + deviations.square()).sqrt())
@@ -606,7 +608,7 @@ class Learner(ClassifierMixin, BaseEstimator, nn.Module):
         task = self.task
         if isinstance(task, Outcome):
             store = self._accept(bags)[0]
-            chosen = self.reading.chosen(to_numpy(self._values(store, covariates)[0]))
+            chosen = self.decoder().chosen(to_numpy(self._values(store, covariates)[0]))
             return task.score(outcome_truth(task, y, store), chosen)
         if isinstance(y, Labels):
             bags = as_store(bags)
@@ -743,7 +745,7 @@ class Learner(ClassifierMixin, BaseEstimator, nn.Module):
         """How many covariates it was fitted with."""
         return len(self.fusion_.centre) if "fusion_" in self._modules else 0
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Record:
         """The arguments that a model file keeps. The device and the budget belong to the machine."""
         arguments = BaseEstimator.get_params(self, deep=False)
         return {name: value for name, value in arguments.items() if name not in ("device", "memory_budget")}

@@ -14,8 +14,6 @@ from torchmil.learners.common.descent import labelled_bags
 from torchmil.learners.common.scaling import ScaledBags
 from torchmil.learners.common.training import Monitor, log_loss
 
-# Balanced real AdaBoost over binned columns, batched over terms.
-
 _EDGE_SAMPLE = 256
 
 

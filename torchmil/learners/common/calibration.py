@@ -1,7 +1,6 @@
 """From held-out scores to answers that mean what they say, alone or joined with covariates."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -239,7 +238,7 @@ def _minimise(objective: Callable[[], Tensor], tensors: list[Tensor]) -> None:
 # The last stage of a learner that has covariates or an outcome: from its scores to its answers.
 
 
-def as_covariates(covariates: Any, count: int, width: int | None = None) -> np.ndarray:
+def as_covariates(covariates: object, count: int, width: int | None = None) -> np.ndarray:
     """Checked ``(count, C)`` float64. ``width`` is that of a fitted model's, which may be 0."""
     if covariates is None:
         if width:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torchmil.core.bags import Bags, bag_spans, packed_rows
 from torchmil.core.devices import upload
 from torchmil.core.memory import read_ahead
 from torchmil.core.ranks import Ranks
+from torchmil.core.types import Record
 from torchmil.learners.common.scaling import ScaledBags
 from torchmil.learners.common.training import Monitor, Saved
 
@@ -115,7 +116,7 @@ class Minibatches:
             yield Minibatch(scaled, self.y[rows], self.weights[rows], count, weight)
 
 
-# Minibatch gradient descent over whole bags, for the learners that have parameters.
+# The descent.
 
 _SHORTEST_PERIOD = 10  # steps between two entries of the history
 
@@ -161,7 +162,7 @@ class _Run:
         self.best = [tensors[key] for i in range(len(self.parameters)) if (key := f"best.{i}") in tensors]
         for i, generator in enumerate(self.generators):
             generator.set_state(tensors[f"draws.{i}"])
-        moments: dict[int, dict[str, Any]] = {}
+        moments: dict[int, Record] = {}
         for key in (key for key in tensors if key.startswith("optimizer.")):
             _, number, name = key.split(".")
             moments.setdefault(int(number), {})[name] = tensors[key].clone()

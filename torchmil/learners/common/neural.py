@@ -21,8 +21,6 @@ from torchmil.learners.common.descent import BAG_CAP, Loss, Minibatches, descend
 from torchmil.learners.common.scaling import ScaledBags
 from torchmil.learners.common.training import OPTIONS
 
-# The training loop that the neural learners share.
-
 _FEWEST_STEPS = 200
 _PATIENCE = 8
 _MORE_STEPS = 1.5  # for all the bags, and for the last quarter of the steps at a lower rate
@@ -83,7 +81,7 @@ class NeuralLearner(Learner):
             raise InputError(f"weight_decay must be at least 0, got {self.weight_decay}")
         held_out = None
         enough = None
-        if self.task.is_outcome and self._training.validation is None:
+        if self.task.noise != "low" and self._training.validation is None:
             held_out, enough = self._stop_early_in_folds(data, y, groups)
         self._build_children(None)
         self.network_.bias.copy_(self.task.starting_bias(y))
@@ -128,7 +126,7 @@ class NeuralLearner(Learner):
         return self._predict_and_score(bags)[1]
 
     def _predict_and_score(self, bags: Bags) -> tuple[Tensor, Tensor]:
-        if self.task.is_outcome:
+        if self.task.signed:
             return self.network_.contributions(self._prepared(bags))
         logits, evidence = self.network_.explain(self._prepared(bags))
         # Unlike a sigmoid, this keeps large values apart.
@@ -247,7 +245,7 @@ class NetworkLearner(NeuralLearner):
         return self._predict(bags), self._score_instances(bags)
 
     def _explains(self) -> bool:
-        return self.takes_ == "bags" and hasattr(self.network, "explain") and not self.task.is_outcome
+        return self.takes_ == "bags" and hasattr(self.network, "explain") and not self.task.signed
 
 
 class _Adapter(nn.Module):

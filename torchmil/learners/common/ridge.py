@@ -77,9 +77,8 @@ def _influence(out: Tensor, residuals: Tensor, precisions: Tensor) -> Tensor:
 
 # Kernel ridge regression on bags, whose kernel's mixture and noise are chosen on held-out predictions.
 
-_NOISES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
-_OUTCOME_NOISES = (*_NOISES, 3.0, 10.0)
-_FAINT_NOISES = (2.0,)
+_LOW_NOISES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+_NOISES = {"low": _LOW_NOISES, "high": (*_LOW_NOISES, 3.0, 10.0), "extreme": (2.0,)}
 _SHARES = (0.0, 0.4, 0.8)
 SOME = 1024  # bags on which the mixture is chosen
 
@@ -124,8 +123,7 @@ def fit_mixture(
     """
     mean = task.ridge_targets(y).nanmean(0)
     targets = (task.ridge_targets(y) - mean).double()
-    choices = _FAINT_NOISES if task.faint else _OUTCOME_NOISES if task.is_outcome else _NOISES
-    noises = targets.new_tensor(choices if noise is None else [noise])
+    noises = targets.new_tensor(_NOISES[task.noise] if noise is None else [noise])
     grouped = groups is not None and groups.max() > 0
     folds = assign_folds(y.cpu().numpy(), groups, 10, seed) if grouped else None
 
@@ -137,7 +135,7 @@ def fit_mixture(
         weights, held_out = kernel_ridge(kernel(share, kept, columns), inducing, targets[kept], noises, inner)
         return weights, held_out, (held_out - targets[kept]).square().nanmean((1, 2))
 
-    shares = [_SHARES[1]] if task.faint else list(_SHARES)
+    shares = [_SHARES[1]] if task.noise == "extreme" else list(_SHARES)
     if len(rows) > SOME and len(shares) > 1:
         sample = Draws(seed, y.device).subset(len(rows), SOME)
         shares = [min(shares, key=lambda share: float(fit(share, sample)[2].min()))]

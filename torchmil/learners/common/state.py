@@ -10,6 +10,7 @@ from sklearn.base import clone
 from torch import Tensor, nn
 
 from torchmil.core.registry import Description
+from torchmil.core.types import Record
 from torchmil.io.files import PathLike
 from torchmil.io.model_files import json_tensor, write_model_file
 from torchmil.learners import LEARNERS
@@ -23,7 +24,7 @@ def _is_fitted_name(name: str) -> bool:
     return name.endswith("_") and name[0] != "_"
 
 
-def _plain_state(learner: nn.Module) -> dict[str, Any]:
+def _plain_state(learner: nn.Module) -> Record:
     return {name: value for name, value in vars(learner).items() if _is_fitted_name(name)}
 
 
@@ -31,12 +32,12 @@ def _buffers(learner: nn.Module) -> dict[str, Tensor]:
     return dict(learner.named_buffers(recurse=False, remove_duplicate=False))
 
 
-def fitted_state(learner: nn.Module) -> dict[str, Any]:
+def fitted_state(learner: nn.Module) -> Record:
     """All of it, by its attributes' names."""
     return _plain_state(learner) | _buffers(learner) | dict(learner.named_children())
 
 
-def replace_state(learner: nn.Module, state: dict[str, Any]) -> None:
+def replace_state(learner: nn.Module, state: Record) -> None:
     """Forget an earlier fit, and take that state."""
     for name in fitted_state(learner):
         delattr(learner, name)
@@ -51,7 +52,7 @@ def extra_state(learner: nn.Module) -> Tensor:
     return json_tensor({"plain": plain, "arrays": arrays, "buffers": list(_buffers(learner))})
 
 
-def stored_state(state: dict[str, Tensor], device: torch.device) -> dict[str, Any]:
+def stored_state(state: dict[str, Tensor], device: torch.device) -> Record:
     """The `fitted_state` in a ``state_dict``, but for the children."""
     extra = json.loads(state["_extra_state"].cpu().numpy().tobytes())
     plain = {name: value for name, value in extra["plain"].items() if _is_fitted_name(name)}

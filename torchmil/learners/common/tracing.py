@@ -85,7 +85,7 @@ def _follow_device(graph: fx.Graph) -> None:
             node.target = torch.ops.aten.reshape.default
 
 
-# A fitted learner as a plain module of one bag.
+# The module of one bag.
 
 _EXAMPLE_SIZE = 7
 _BANDS = 3

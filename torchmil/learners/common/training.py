@@ -16,8 +16,8 @@ from torchmil.core.bags import Bags, BagStore
 from torchmil.core.errors import InputError
 from torchmil.core.origin import Origin, differences
 from torchmil.core.ranks import Ranks
+from torchmil.core.types import Record
 from torchmil.io.files import PathLike, check_writable
-from torchmil.io.migrations import Record
 from torchmil.io.model_files import checksum, read_file, write_file
 from torchmil.learners.common.scaling import ScaledBags, signatures
 from torchmil.tasks import Task
@@ -130,7 +130,7 @@ class Checkpoint:
         self.path.unlink(missing_ok=True)
 
 
-# Follow a training run: its history, its validation, when to stop, and its checkpoint.
+# The options of a run, and its monitor.
 
 Entry = dict[str, float]
 Callback = Callable[[Entry], Any]
@@ -150,7 +150,7 @@ class Training:
 
     def only(self, options: Collection[str]) -> "Training":
         """A copy in which all but these options are switched off."""
-        dropped: dict[str, Any] = {name: None for name in OPTIONS if name not in options}
+        dropped: Record = {name: None for name in OPTIONS if name not in options}
         return replace(self, **dropped)
 
     def for_terms(self, columns: np.ndarray) -> "Training":
@@ -193,7 +193,7 @@ class Monitor:
         self.predict = predict
         self._origin = cache(origin)
         self.ranks = training.ranks or Ranks(device)
-        self._entries: list[dict[str, Any]] = []
+        self._entries: list[Record] = []
 
     @property
     def history(self) -> list[Entry]:
@@ -207,7 +207,7 @@ class Monitor:
         judged = [entry for entry in self._entries if np.isfinite(entry.get("validation_loss", np.nan))]
         return min(judged, key=lambda entry: entry["validation_loss"], default=None)
 
-    def report(self, entry: dict[str, Any], probabilities: Tensor | None = None) -> bool:
+    def report(self, entry: Record, probabilities: Tensor | None = None) -> bool:
         """Add an entry, with the validation's ``probabilities`` if they are at hand. True means stop."""
         self._entries.append(entry)
         training = self.training
@@ -248,6 +248,6 @@ class Monitor:
             checkpoint.keep(self._origin(), Saved(record, tensors))
 
 
-def _is_true(answer: Any) -> bool:
+def _is_true(answer: object) -> bool:
     """Whether a callback asks to stop. A logger may return something else, such as a count of bytes."""
     return isinstance(answer, bool | np.bool_) and bool(answer)
