@@ -10,14 +10,21 @@ from pathlib import Path
 
 import manual_reference
 import nbformat
+import numpy as np
 import pytest
+import torch
 import typer
 from nbclient import NotebookClient
 from PIL import Image
+from samples import planted
 
+from torchmil import Annotator
 from torchmil.cli.app import app
+from torchmil.core.bags import bag_mean
 from torchmil.demo import make_mosaics
+from torchmil.inputs import feature_files, opening
 from torchmil.io import Labels, read_labels
+from torchmil.learners.common import base
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -141,3 +148,15 @@ def test_notebooks_run_offline_and_draw(path, tmp_path, monkeypatch):
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(tmp_path)}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert sum("image/png" in output.get("data", ()) for output in outputs) >= 2
+
+
+def test_the_learner_and_the_kind_of_input_in_the_notes_on_development_work(tmp_path, monkeypatch):
+    names = vars(base) | vars(feature_files) | {"F": torch.nn.functional, "bag_mean": bag_mean}
+    for code in blocks(ROOT / "docs" / "development.md", "python"):
+        exec(code, names)
+    monkeypatch.setattr(opening, "_KINDS", (*opening._KINDS, names["NumpyArchive"]))
+    bags, y = planted(60, terms=1)
+    np.savez(tmp_path / "bags.npz", *bags)
+    terms = [["marked"] * int(mark) for mark in y[:, 0]]
+    annotator = Annotator(learner=names["MeanDifference"](), device="cpu").fit(tmp_path / "bags.npz", terms)
+    assert annotator.score(tmp_path / "bags.npz", terms) > 0.9

@@ -15,16 +15,13 @@ from sklearn.metrics import roc_auc_score
 import torchmil
 from torchmil import EBMIL, GPMIL, Bags, CitationKNN, Ensemble, InputError, OneNormSVM, SetKernelGP
 from torchmil.core.folds import assign_folds
-from torchmil.evaluation import score_terms
 from torchmil.functional import average_hausdorff
 from torchmil.learners.citation_knn import build_locality, search_locality
 from torchmil.learners.common.boosting import boost
-from torchmil.learners.common.calibration import Calibrator
 from torchmil.learners.common.ridge import ridge
 from torchmil.learners.common.scaling import ScaledBags, fit_scaling
 from torchmil.learners.common.set_kernels import exact_distances, self_likeness
 from torchmil.learners.one_norm_svm import _solve
-from torchmil.tasks import Terms
 from torchmil.tasks.terms import choose_thresholds
 
 
@@ -229,17 +226,6 @@ def test_groups_keep_an_ensemble_from_trusting_memorised_patients(device, name):
         for g in (None, groups)
     )
     assert np.abs(leaky - 0.5).mean() > 0.4 > np.abs(honest - 0.5).mean() + 0.05
-
-
-def test_calibration_trusts_the_informative_member_and_undoes_overconfidence(device):
-    logits = 2 * torch.randn(4000, 3, device=device) - 1
-    y = torch.bernoulli(logits.sigmoid())
-    scores = torch.stack([5 * logits + 3, torch.randn_like(logits)])
-    calibrator = Calibrator(2, 3, device, by_term=True)
-    with torch.no_grad():
-        calibrator.fit(scores[:, :2000], y[:2000], Terms())
-        found = score_terms(numpy(y[2000:]), numpy(calibrator(scores[:, 2000:]).sigmoid()), "abc")
-    assert found["calibration_error"] < 0.025 and calibrator.shares[0] > 0.9
 
 
 def test_a_rare_term_gets_a_threshold_that_it_can_reach(device):

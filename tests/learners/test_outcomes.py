@@ -46,7 +46,8 @@ TEST, TEST_Y = cohort(400, 1)
 @cache
 def fitted(name, task, device):
     gp = quick("GPMIL", max_steps=100)
-    learner = {"GPMIL": gp, "Ensemble": Ensemble([quick("SetKernelGP"), gp], folds=2)}.get(name, quick(name))
+    ensemble = Ensemble([quick("SetKernelGP"), gp], folds=2)
+    learner = {"GPMIL": gp, "Ensemble": ensemble, "CLAM": quick("CLAM", min_steps=300)}.get(name, quick(name))
     return learner.set_params(device=device).fit(TRAIN, Y[task], task=task)
 
 

@@ -112,6 +112,11 @@ class Inputs:
     watch: Callable[[Batch], None] | None = None
     _origin: Origin | None = None
 
+    @staticmethod
+    def recognises(path: Path) -> bool:
+        """For a kind whose constructor takes one path that holds all the inputs: whether this is such."""
+        return False
+
     def __len__(self) -> int:
         return len(self.names)
 

@@ -20,8 +20,9 @@ from torchmil.extraction.extractor import Batch, View
 from torchmil.inputs import base
 from torchmil.inputs.base import Inputs
 from torchmil.io.bags.feature_files import FeatureFile
-from torchmil.io.bags.reading import Gathered, open_feature_files
+from torchmil.io.bags.reading import BAG_FILE_SUFFIXES, Gathered, open_feature_files, read_bags
 from torchmil.io.folders import IMAGE_SUFFIXES, find_files, fitting_files
+from torchmil.io.labels import Labels
 from torchmil.io.slides.opening import open_slide
 
 # Bags of features in one file each, and where their tiles lie on their slides.
@@ -119,7 +120,7 @@ _INSTANCES_PER_BATCH = 16384
 
 
 class PackedBags(Inputs):
-    """`Bags` or the result of ``open_bags`` from the caller, or the bags of a file that holds them all."""
+    """`Bags` or the result of ``open_bags`` from the caller."""
 
     def __init__(self, bags: Bags | DiskBags, where: object = "the bags") -> None:
         self.bags = bags
@@ -142,3 +143,16 @@ class PackedBags(Inputs):
         if len(positions) and list(positions) == list(range(positions[0], positions[-1] + 1)):
             return self.bags[positions[0] : positions[-1] + 1]  # a slice copies nothing
         return self.bags[list(positions)]
+
+
+class BagFile(PackedBags):
+    """One file that holds all the bags, and perhaps their labels."""
+
+    @staticmethod
+    def recognises(path: Path) -> bool:
+        return path.is_file() and path.suffix.lower() in BAG_FILE_SUFFIXES
+
+    def __init__(self, path: Path) -> None:
+        bags, targets, terms = read_bags(path)
+        super().__init__(bags, path)
+        self.labels = None if targets is None else Labels(self.names, terms, targets)

@@ -17,11 +17,9 @@ from torchmil.core.bags import Bags
 from torchmil.core.disk_bags import DiskBags
 from torchmil.core.errors import InputError, listing
 from torchmil.inputs.base import Inputs
-from torchmil.inputs.feature_files import FeatureFiles, PackedBags
+from torchmil.inputs.feature_files import BagFile, FeatureFiles, PackedBags
 from torchmil.inputs.images import Images
 from torchmil.inputs.shards import Shards
-from torchmil.io.bags.reading import BAG_FILE_SUFFIXES, read_bags
-from torchmil.io.bags.shards import is_shard_folder
 from torchmil.io.files import PathLike
 from torchmil.io.folders import (
     FEATURE_SUFFIXES,
@@ -33,12 +31,14 @@ from torchmil.io.folders import (
 from torchmil.io.images.reading import ImageLike
 from torchmil.io.labels import Labels
 
+_KINDS = (Shards, BagFile)  # those that hold all the inputs under one path
+
 InputsLike = Inputs | Bags | DiskBags | PathLike | Iterable[ImageLike] | Dataset[ImageLike]
 """Whatever the Annotator's methods take as ``images``."""
 
 
 def as_inputs(inputs: InputsLike) -> Inputs:
-    """Tell which kind of input it is. A new kind gets its line here, or in `open_paths`."""
+    """Tell which kind of input it is."""
     if isinstance(inputs, Inputs):
         return inputs
     if isinstance(inputs, Bags | DiskBags):
@@ -80,14 +80,16 @@ def _is_one_image(array: np.ndarray | Tensor) -> bool:
 
 
 def open_paths(paths: Sequence[Path]) -> Inputs:
-    """Folders and files of images or of features; or one bag file, or one folder of shards."""
+    """Folders and files of images or of features; or one path that holds all the inputs."""
     for path in paths:
         if not path.exists():
             raise InputError(f"{path}: no such file or folder")
-        if is_shard_folder(path) or (path.is_file() and path.suffix.lower() in BAG_FILE_SUFFIXES):
+        for kind in _KINDS:
+            if not kind.recognises(path):
+                continue
             if len(paths) > 1:
-                raise InputError(f"{path}: a bag file or a folder of extracted bags must be the only input")
-            return Shards(path) if path.is_dir() else _open_bag_file(path)
+                raise InputError(f"{path}: holds a whole set of inputs, so it must be the only input")
+            return kind(path)
     files: dict[str, Path] = {}
     for path in paths:
         if path.is_dir():
@@ -120,13 +122,6 @@ def _list(folder: Path) -> list[str]:
             stacklevel=2,
         )
     return names
-
-
-def _open_bag_file(path: Path) -> Inputs:
-    bags, targets, terms = read_bags(path)
-    inputs = PackedBags(bags, path)
-    inputs.labels = None if targets is None else Labels(inputs.names, terms, targets)
-    return inputs
 
 
 def with_slides(

@@ -16,13 +16,15 @@ from torchmil.extraction.stages import Stages, fingerprint, origin_of, read_extr
 from torchmil.extraction.streaming import stream
 from torchmil.inputs import base
 from torchmil.io.bags.reading import Gathered, open_shards
-from torchmil.io.bags.shards import EXTRACTOR_FILE, ShardFolder
+from torchmil.io.bags.shards import EXTRACTOR_FILE, ShardFolder, is_shard_folder
 from torchmil.io.images.pixels import PixelScale
 from torchmil.io.slides.opening import open_slide
 
 
 class Shards(base.Inputs):
     """A folder of shards. The inputs that could not be extracted come last, and fail again."""
+
+    recognises = staticmethod(is_shard_folder)
 
     def __init__(self, folder: Path) -> None:
         self.folder = ShardFolder(folder)

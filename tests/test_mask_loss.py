@@ -1,0 +1,146 @@
+"""Each term of the masks' loss, against a calculation by hand."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from torchmil.annotator.maps import head as losses
+from torchmil.annotator.maps.cells import OWN
+from torchmil.annotator.maps.head import FOLDS, Examples, Head, PictureBatch
+from torchmil.core.devices import Draws
+
+SHARES = torch.tensor([0.5, 0.3, 0.2])  # of two terms and none
+CHANNELS = OWN + 1
+
+
+@pytest.fixture
+def draws(monkeypatch):
+    monkeypatch.setattr(losses, "_DROPPED", 0)
+    return Draws(0, torch.device("cpu"))
+
+
+def head_with(shares, channel=0):
+    """A head that gives a cell of zeros those shares. One channel raises the logit of the first term."""
+    head = Head(CHANNELS, len(shares)).requires_grad_(False)
+    head.output_bias[:] = shares.log()[:, None]
+    head.hidden[:, 0, channel] = 1
+    head.output[:, 0, 0] = 1
+    return head
+
+
+def examples_with(**fields):
+    """Three pictures of 1,000 cells, one in each fold, that have the first term and lack the second."""
+    usual = Examples(
+        cells=[torch.zeros(1, 1000, CHANNELS)] * 3,
+        labels=torch.tensor([[1.0, 0, 1]] * 3),
+        allowed=torch.tensor([[True, False, True]] * 3),
+        folds=np.arange(3),
+        teacher=[torch.tensor([0.25, 0, 0.75]).expand(1000, 3)] * 3,
+        novelty=[torch.zeros(1000)] * 3,
+        termless=torch.zeros(0, OWN),
+        outlined=torch.zeros(0, CHANNELS),
+        outlined_allowed=torch.zeros(0, 3, dtype=torch.bool),
+        outlined_pictures=0,
+    )
+    return usual._replace(**fields)
+
+
+def batch_of(examples, done=0.0):
+    rows = torch.arange(8).expand(3, 8)
+    whole = [each[0] for each in examples.cells]
+    cells = torch.stack([each[:8] for each in whole]).expand(FOLDS, -1, -1, -1)
+    return PictureBatch(np.arange(3), whole, rows, cells, done)
+
+
+OUTLINED = {
+    "outlined": torch.zeros(9, CHANNELS),
+    "outlined_allowed": torch.tensor([[False, True, False]] * 9),
+    "outlined_pictures": 15,
+}
+OUTLINE_LOSS = 15 / (15 + 5) * -math.log(0.3)
+
+
+def test_log_odds_are_of_each_term_and_then_of_any():
+    found = losses.log_odds(SHARES.log()[None] + 7, 1)[0]
+    assert found.exp().tolist() == pytest.approx([0.5 / 0.5, 0.3 / 0.7, 0.8 / 0.2])
+
+
+def test_presence_is_the_mean_over_the_known_labels():
+    odds = torch.tensor([0.8, 0.4, 0.1]).logit()
+    found = losses.presence_loss(odds, torch.tensor([1, 0, math.nan]))
+    assert found.item() == pytest.approx(-(math.log(0.8) + math.log(0.6)) / 2)
+    assert losses.presence_loss(odds, torch.tensor([1, math.nan, math.nan])) == pytest.approx(-math.log(0.8))
+    assert losses.presence_loss(odds, torch.full((3,), math.nan)) == 0
+
+
+def test_permission_sums_the_allowed_columns():
+    found = losses.permission_loss(SHARES.log(), torch.tensor([True, False, True]))
+    assert found.item() == pytest.approx(-math.log(0.7))
+
+
+@pytest.mark.parametrize(("revised", "first"), [(False, 0.1 / 0.4), (True, 0.025 / (0.025 + 0.012))])
+def test_the_teacher_is_shared_among_the_allowed_columns(revised, first):
+    teacher, allowed = torch.tensor([0.1, 0.6, 0.3]), torch.tensor([True, False, True])
+    found = losses.teacher_loss(SHARES.log(), teacher, allowed, revised)
+    assert found.item() == pytest.approx(-first * math.log(0.5) - (1 - first) * math.log(0.2))
+
+
+@pytest.mark.parametrize(("channel", "none"), [(0, 0.2), (OWN, 0.2 / (0.5 * math.e + 0.5))])
+def test_the_halo_replaces_a_cells_own_look_and_keeps_its_surroundings(draws, channel, none):
+    cells = torch.ones(FOLDS, 2, 4, CHANNELS)
+    found = losses.halo_loss(head_with(SHARES, channel), cells, torch.zeros(5, OWN), draws)
+    assert found.item() == pytest.approx(-math.log(none))
+
+
+def test_a_vote_is_the_mean_of_three_shares_of_the_best_cells():
+    cells = torch.zeros(1000, CHANNELS)
+    cells[500, 0] = 3
+    assert head_with(SHARES).votes(cells)[:, 0].tolist() == pytest.approx([(3 + 0.3 + 0.03) / 3] * 3, 1e-5)
+
+
+def test_the_loss_of_the_vote_by_hand(draws):
+    presence = -(math.log(0.5) + math.log(0.7) + math.log(0.8)) / 3
+    expected = presence + 0.3 * (2 / 3) * -math.log(0.7)  # each network sees two of the three pictures
+    examples = examples_with(**OUTLINED)
+    arguments = head_with(SHARES), examples, batch_of(examples), draws
+    assert losses.vote_loss(*arguments).item() == pytest.approx(expected)
+    assert losses.corrected_vote_loss(*arguments).item() == pytest.approx(expected + 2 * OUTLINE_LOSS)
+
+
+def test_a_network_learns_nothing_from_its_own_fold(draws):
+    head = head_with(SHARES).requires_grad_()
+    examples = examples_with(folds=np.ones(3, int))
+    losses.vote_loss(head, examples, batch_of(examples), draws).backward()
+    assert head.output_bias.grad.flatten(1).any(1).tolist() == [True, False, True]
+
+
+def test_the_vote_learns_from_a_novel_speck_that_the_head_does_not_yet_know(draws):
+    cells = torch.zeros(1, 1000, CHANNELS)
+    cells[0, 500, 1] = 1
+    gradients = []
+    for novelty in (cells[0, :, 1], -cells[0, :, 1]):
+        head = head_with(SHARES)
+        head.hidden_bias.fill_(1)
+        examples = examples_with(cells=[cells] * 3, novelty=[novelty] * 3)
+        losses.vote_loss(head.requires_grad_(), examples, batch_of(examples), draws).backward()
+        gradients.append(head.hidden.grad[:, 0, 1].sum().item())
+    assert gradients[0] < 0 == gradients[1]
+
+
+@pytest.mark.parametrize(("done", "first"), [(0.2, 0.25), (0.4, 0.0625 / (0.0625 + 0.03))])
+def test_the_loss_of_the_masks_by_hand(draws, done, first):
+    teacher = -first * math.log(0.5) - (1 - first) * math.log(0.2)
+    expected = teacher + 0.3 * -math.log(0.7) + 0.5 * 0.25 * -math.log(0.2) + 2 * OUTLINE_LOSS
+    examples = examples_with(termless=torch.zeros(5, OWN), **OUTLINED)
+    found = losses.mask_loss(head_with(SHARES), examples, batch_of(examples, done), draws)
+    assert found.item() == pytest.approx(expected)
+
+
+def test_dropout_keeps_the_mean_of_a_channel():
+    logits = losses._with_dropout(
+        head_with(torch.ones(2)), torch.ones(FOLDS, 2000, 2, CHANNELS), Draws(0, torch.device("cpu"))
+    )[..., 0]
+    assert logits.unique().tolist() == [0, 1.25] and logits.mean().item() == pytest.approx(1, abs=0.03)
+    assert torch.equal(logits[..., 0], logits[..., 1]), "all of a picture's cells lose the same channels"
