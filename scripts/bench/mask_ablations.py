@@ -73,10 +73,13 @@ class Trial:
         self.held = labels.select(np.flatnonzero(held))
         self.source, predictor = prepare(annotator, self.held.paths_in(images))
         self.model = predictor.model
+        self.least_confidence = self.model.mask_model_.settings.least_confidence
         self.batches = list(self.source.read(range(len(self.held)), reraise))
 
     def refit(self, **changes: Any) -> MaskModel:
-        return fit_mask_model(self.cases, self.training._replace(**changes)).model
+        masks = fit_mask_model(self.cases, self.training._replace(**changes)).model
+        masks.settings = replace(masks.settings, least_confidence=self.least_confidence)
+        return masks
 
     def score(self, masks: MaskModel | None) -> float:
         """Dice for findings, and otherwise mIoU."""

@@ -24,7 +24,7 @@ from torchmil.inputs.opening import as_inputs
 
 GLASS, PINK, PURPLE = (243, 241, 243), (225, 150, 195), (110, 60, 150)
 SIZE = (512, 384)  # microns
-LESION = (128, 64, 320, 256)
+LESION = (128, 96, 320, 288)
 TILE = 32  # microns
 SCALES = (0.4, 0.5, 0.8, 1.0)
 BOTH = ("--features", "color_moments", "--learner", "linear-probe", "--mask-steps", 0)
@@ -33,7 +33,7 @@ BOTH = ("--features", "color_moments", "--learner", "linear-probe", "--mask-step
 def section(mpp, lesion=LESION):
     shape = round(SIZE[1] / mpp), round(SIZE[0] / mpp)
     pixels = np.full((*shape, 3), GLASS)
-    for (left, top, right, bottom), colour in (((32, 16, 480, 368), PINK), (lesion, PURPLE)):
+    for (left, top, right, bottom), colour in (((32, 32, 480, 352), PINK), (lesion, PURPLE)):
         pixels[round(top / mpp) : round(bottom / mpp), round(left / mpp) : round(right / mpp)] = colour
     return (pixels + np.random.default_rng(0).integers(-2, 3, pixels.shape)).astype(np.uint8)
 
@@ -284,7 +284,7 @@ def test_clam_reads_the_very_tiles_that_were_encoded(cli, features, tmp_path, la
     ],
 )
 def test_absurd_tiles_are_refused_at_once(settings):
-    with pytest.raises(InputError, match=r"--(tile|mpp|slide-mpp)"):
+    with pytest.raises(InputError, match=r"`(Tiling\.)?(size|mpp|slide_mpp)"):
         Tiling(**settings)
 
 

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchmil.core.devices import seeded
-from torchmil.core.types import Record
 from torchmil.kernels.color import ColorGrid, color_cells, rgb_to_luv, unit_rgb
 from torchmil.kernels.regions import (
     Partition,
@@ -41,7 +40,7 @@ class RegionMaps:
 
     def __init__(self, images: Tensor, regions: Partition) -> None:
         self.images, self.regions = images, regions
-        self.computed: Record = {}
+        self.computed: dict[str, Tensor | list[Tensor]] = {}
 
     @_once
     def rgb(self) -> Tensor:

@@ -21,7 +21,7 @@ from torchmil.functional import check_images
 from torchmil.kernels.color import unit_rgb
 from torchmil.kernels.regions import Partition, pool, region_bands
 
-Features = str | nn.Module | Sequence[str | nn.Module]
+Features = str | Path | nn.Module | Sequence[str | Path | nn.Module]
 """A `RegionFeatures`, or anything that one takes."""
 
 # Model files refer to sources by name, so what a name computes never changes: a variant gets a new name.
@@ -57,8 +57,6 @@ PRESETS = {
     ],
 }
 
-Spec = str | Path | nn.Module | Sequence[str | Path | nn.Module]
-
 
 class RegionFeatures(nn.Module):
     """``(images (B, 3, H, W), regions (B, H, W)) -> Bags``, with one instance per region, in order.
@@ -76,7 +74,7 @@ class RegionFeatures(nn.Module):
     {'dwt': range(0, 9), 'size': range(9, 10)}
     """
 
-    def __init__(self, spec: Spec = "classic", *, memory_budget: int | None = None) -> None:
+    def __init__(self, spec: Features = "classic", *, memory_budget: int | None = None) -> None:
         super().__init__()
         self.memory_budget = memory_budget
         self.names: list[str] = []
