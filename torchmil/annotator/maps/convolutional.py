@@ -31,17 +31,24 @@ class ConvolutionalMasks(MaskModel):
     def reads_backbone(self) -> bool:
         return "projection/axes" in self._weights
 
-    def logits(self, pixels: Tensor, maps: Maps) -> Tensor:
+    def cells(self, pixels: Tensor, maps: Maps) -> Tensor:
+        """The backbone's maps on the network's grid. Without a backbone they have no channels."""
         scale = self.settings.convolution_scale
         assert scale is not None
         rows, columns = (2 * max(1, round(side * scale / (2 * _CELL))) for side in pixels.shape[1:])
-        image = resized(pixels, _CELL * rows, _CELL * columns).to(self.device)[None] / 255 - 0.5
+        if maps and self.reads_backbone:
+            return self._projected(maps, rows, columns)
+        return torch.zeros(0, rows, columns, device=self.device, dtype=torch.float32)
+
+    def logits(self, pixels: Tensor, cells: Tensor) -> Tensor:
+        image = (
+            resized(pixels, _CELL * cells.shape[1], _CELL * cells.shape[2]).to(self.device)[None] / 255 - 0.5
+        )
         fine = self._layer("stem/1", self._layer("stem/0", image, 2, 1), 2, 1)
         direct: Tensor | float = 0.0
-        if maps and "projection/axes" in self._weights:
-            cells = self._projected(maps, rows, columns)
-            fine = fine + self._layer("join", cells)
-            direct = self._linear("direct", cells)
+        if len(cells):
+            fine = fine + self._layer("join", cells[None])
+            direct = self._linear("direct", cells[None])
         coarse = self._layer("shrink", fine, 2)
         for i, dilation in enumerate((1, 2)):
             coarse = coarse + self._layer(f"context/{i}", coarse, 1, dilation, dilation)
@@ -73,4 +80,4 @@ class ConvolutionalMasks(MaskModel):
                 planes = F.adaptive_avg_pool2d(planes, (8 * planes.shape[1] // 14, 8 * planes.shape[2] // 14))
             sized.append(F.interpolate(planes[None], (rows, columns), mode="bilinear")[0])
         cells = torch.cat(sized).flatten(1) - self._weights["projection/centre"][:, None]
-        return (self._weights["projection/axes"].T @ cells).view(1, -1, rows, columns)
+        return (self._weights["projection/axes"].T @ cells).view(-1, rows, columns)

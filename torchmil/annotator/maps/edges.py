@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchmil.annotator.maps.cells import resized
+from torchmil.extraction.segmentation.base import bounded_size
 from torchmil.kernels.color import rgb_to_luv
 
 _REACH = 2  # places to each side, that the graph links
@@ -18,6 +19,7 @@ _RESTART = 0.04
 _LEVELS = torch.linspace(0.15, 0.65, 8, device="cpu", dtype=torch.float32)  # of the peak, where a cut may be
 _FEATURE_TEMPERATURE = 0.1
 _FEATURE_STEPS = 5
+_MOST_SMOOTHED = 1200  # cells, since each is compared with every other
 _SAME_COLOUR = 12.0  # in LUV
 _CLEAR = 0.3
 _WHITE = 88.0  # lightness
@@ -74,10 +76,10 @@ def _neighbours(height: int, width: int) -> Tensor:
     return F.unfold(F.pad(places, (_REACH,) * 4, mode="replicate"), 2 * _REACH + 1)[0].T.int().contiguous()
 
 
-def smooth_by_features(scores: Tensor, features: Tensor) -> Tensor:
-    """``(K, h, w)`` scores, averaged among the places that a backbone's ``(C, h', w')`` map finds alike."""
-    places = features.flatten(1).float()
-    places = F.normalize(places - places.mean(1, keepdim=True), dim=0)
+def smooth_by_features(scores: Tensor, cells: Tensor) -> Tensor:
+    """``(K, h, w)`` scores, averaged among those of a picture's ``(C, h', w')`` cells that are alike."""
+    features = resized(cells, *bounded_size(cells.shape[1], cells.shape[2], _MOST_SMOOTHED))
+    places = F.normalize(features.flatten(1), dim=0)
     weights = (places.T @ places / _FEATURE_TEMPERATURE).softmax(0)
     smooth = resized(scores, *features.shape[1:]).flatten(1)
     for _ in range(_FEATURE_STEPS):

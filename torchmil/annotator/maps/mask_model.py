@@ -106,11 +106,16 @@ class MaskModel(nn.Module):
         doubt = torch.maximum(regions.strange(scaled).float(), _GLASS_IS_NONE * regions.bare(scaled).float())
         return shares * (1 - doubt) + F.pad(doubt, (shares.shape[1] - 1, 0))
 
-    def logits(self, pixels: Tensor, maps: Maps) -> Tensor:
-        """The head's ``(K, h, w)`` logits for a ``(3, H, W)`` uint8 picture and its backbone's maps."""
-        assert self.projection is not None and self.head is not None
+    def cells(self, pixels: Tensor, maps: Maps) -> Tensor:
+        """The ``(C, h, w)`` cells of a ``(3, H, W)`` uint8 picture and its backbone's maps."""
+        assert self.projection is not None
         cells = self.projection(maps_of(pixels.to(self.device), maps, self.settings))
-        return self.head(cells).mean(0).unflatten(1, cell_grid(pixels.shape[1:], self.settings.zoom))
+        return cells.T.unflatten(1, cell_grid(pixels.shape[1:], self.settings.zoom))
+
+    def logits(self, pixels: Tensor, cells: Tensor) -> Tensor:
+        """The head's ``(K, h, w)`` logits for a picture and its `cells`."""
+        assert self.head is not None
+        return self.head(cells.flatten(1).T).mean(0).unflatten(1, cells.shape[1:])
 
     def join(self, prior: Tensor, logits: Tensor) -> Tensor:
         """``(K, h, w)`` logits on the prior's grid: of the product of a power of it and of the head's."""
@@ -150,14 +155,15 @@ class MaskModel(nn.Module):
         if self.head is None:
             scores = self._shared(_without_halo(scores, small), confidences, called, small)
         else:
-            logits = self.join(as_background(scores, settings.healthy, 0), self.logits(pixels, maps).cpu())
+            cells = self.cells(pixels, maps)
+            logits = self.join(as_background(scores, settings.healthy, 0), self.logits(pixels, cells).cpu())
             if settings.background:
                 scores = self.findings(logits, small, blank, confidences, called)
             else:
                 scores = logits.softmax(0)
                 # To a backbone, one tissue looks much like the next, so smoothing would blur their border.
-                if maps and not white_and_stained(small[None] / 255)[1]:
-                    scores = smooth_by_features(scores, next(iter(maps.values())))
+                if self.reads_backbone and not white_and_stained(small[None] / 255)[1]:
+                    scores = smooth_by_features(scores, cells.cpu())
                 scores = self._shared(_without_halo(scores, small), confidences, called, small)
         return _with_none(scores, blank)
 
