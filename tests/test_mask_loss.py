@@ -104,9 +104,8 @@ def test_the_loss_of_the_vote_by_hand(draws):
     presence = -(math.log(0.5) + math.log(0.7) + math.log(0.8)) / 3
     expected = presence + 0.3 * (2 / 3) * -math.log(0.7)  # each network sees two of the three pictures
     examples = examples_with(**OUTLINED)
-    arguments = head_with(SHARES), examples, batch_of(examples), draws
-    assert losses.vote_loss(*arguments).item() == pytest.approx(expected)
-    assert losses.corrected_vote_loss(*arguments).item() == pytest.approx(expected + 2 * OUTLINE_LOSS)
+    found = losses.vote_loss(head_with(SHARES), examples, batch_of(examples), draws)
+    assert found.item() == pytest.approx(expected)
 
 
 def test_a_network_learns_nothing_from_its_own_fold(draws):

@@ -220,6 +220,7 @@ def make_examples(
 ) -> Examples:
     """``labels``, ``allowed`` and ``folds`` are as in `Examples`, but have a row for each case."""
     device = projection.axes.device
+    (drawing,) = rng.spawn(1)  # so that outlines change nothing else that is drawn at random
     cells = []
     teacher = []
     outlined = []
@@ -232,43 +233,53 @@ def make_examples(
         if teaches:
             teacher.append(as_background(each.teacher[:, each.used].T, settings.healthy, 1).to(device).half())
         if each.marks is not None:
-            rows, columns = _outlined_points(each.marks, allowed[each.case], settings.healthy, rng)
+            rows, columns = _outlined_points(each.marks, allowed[each.case], settings.healthy, drawing)
             outlined.append(
-                whole[upload(rng.integers(len(whole), size=len(rows)), device), upload(rows, device)]
+                whole[upload(drawing.integers(len(whole), size=len(rows)), device), upload(rows, device)]
             )
             outlined_allowed.append(columns)
     cases = [each.case for each in shown]
     is_termless = (labels[cases, -1] == 0) & allowed[:, -1].all()
     termless = [each[0, ::7] for each in compress(cells, is_termless)]
-    points = torch.cat([cells[0][0, :0], *outlined])
-    point_columns = np.concatenate([allowed[:0], *outlined_allowed])
-    outlined_none = points[upload(np.flatnonzero(~point_columns[:, :-1].any(1)), device)]
     return Examples(
         cells,
         upload(labels[cases], device),
         upload(allowed[cases], device),
         folds[cases],
         teacher,
-        novelty([each[0] for each in cells], is_termless, outlined_none, rng),
+        novelty(cells, is_termless, cells[0][0, :0], rng),
         torch.cat([cells[0][0, :0], *termless])[:, :OWN],
-        points,
-        upload(point_columns, device),
+        torch.cat([cells[0][0, :0], *outlined]),
+        upload(np.concatenate([allowed[:0], *outlined_allowed]), device),
         sum(len(each) > 0 for each in outlined),
     )
 
 
+def with_outlined_none(examples: Examples, rng: np.random.Generator) -> Examples:
+    """Some examples of findings, after the outlines have said which novel looks are no finding.
+
+    A cell with such a look gets a novelty of minus infinity.
+    """
+    is_termless = (examples.labels[:, -1] == 0).cpu().numpy()
+    outlined_none = examples.outlined[~examples.outlined_allowed[:, :-1].any(1)]
+    pairs = zip(examples.novelty, novelty(examples.cells, is_termless, outlined_none, rng))
+    cleared = [after.masked_fill((before > 0) & (after < 0), -torch.inf) for before, after in pairs]
+    return examples._replace(novelty=cleared)
+
+
 def novelty(
-    cells: Sequence[Tensor], is_termless: np.ndarray, outlined_none: Tensor, rng: np.random.Generator
+    pictures: Sequence[Tensor], is_termless: np.ndarray, also_healthy: Tensor, rng: np.random.Generator
 ) -> list[Tensor]:
-    """For each picture's ``(N, C)`` cells, the logarithm of the squared distance to the nearest healthy one.
+    """For each picture's cells, the logarithm of the squared distance to the nearest healthy one.
 
     It is shifted so that hardly any healthy cell is above zero. Only a cell's own look counts. If every
     picture has a term, any cell serves as a healthy one.
     """
+    cells = [copies[0] for copies in pictures]
     healthy = np.flatnonzero(is_termless) if is_termless.any() else np.arange(len(cells))
     known = torch.stack([cells[i][rng.integers(len(cells[i]))] for i in rng.choice(healthy, _HEALTHY_CELLS)])
     factor = 1 / known[:, :OWN].float().std(0).clamp_min(1e-2)
-    known = torch.cat([known, outlined_none[:: 1 + len(outlined_none) // _HEALTHY_CELLS]])[:, :OWN]
+    known = torch.cat([known, also_healthy[:: 1 + len(also_healthy) // _HEALTHY_CELLS]])[:, :OWN]
     distances = [torch.cdist(each[:, :OWN] * factor, known * factor).amin(1) for each in cells]
     sample = torch.cat([distances[i] for i in healthy])
     limit = _NOVEL * sample[:: 1 + len(sample) // 100_000].quantile(_USUAL).clamp_min(1e-2)

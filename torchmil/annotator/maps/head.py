@@ -199,11 +199,6 @@ def vote_loss(head: Head, examples: Examples, batch: PictureBatch, draws: Draws)
     return presence + _PERMISSION * permission
 
 
-def corrected_vote_loss(head: Head, examples: Examples, batch: PictureBatch, draws: Draws) -> Tensor:
-    """`vote_loss` + 2 outlines."""
-    return vote_loss(head, examples, batch, draws) + _OUTLINES * outline_loss(head, examples, draws)
-
-
 def mask_loss(head: Head, examples: Examples, batch: PictureBatch, draws: Draws) -> Tensor:
     """Teacher + 0.3 permission + 0.5 halo + 2 outlines, from all the pictures."""
     allowed = examples.allowed[upload(batch.pictures, draws.device), None]

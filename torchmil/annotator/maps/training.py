@@ -22,8 +22,9 @@ from torchmil.annotator.maps.examples import (
     make_examples,
     shown_images,
     shown_tiles,
+    with_outlined_none,
 )
-from torchmil.annotator.maps.head import Examples, Head, corrected_vote_loss, mask_loss, train, vote_loss
+from torchmil.annotator.maps.head import Examples, Head, mask_loss, train, vote_loss
 from torchmil.annotator.maps.instance_classifier import Evidence, InstanceClassifier, train_classifier
 from torchmil.annotator.maps.mask_model import FINER, MaskModel, MaskSettings, map_grid
 from torchmil.core.bags import Bags
@@ -38,6 +39,7 @@ from torchmil.learners.common.base import Learner
 # Those follow the pictures' edges, and so hold all of a lesion of which the head knew only a part.
 
 _ROUNDS = 3
+_RATE = 0.01
 _LOW_RATE = 0.004  # low, so that the head keeps the specks that it knows
 _MOST_MASKS = 110  # with a finding, in each round
 _CELLS = 512  # of each mask, that teach
@@ -52,14 +54,19 @@ def self_train(
 ) -> None:
     """Train the model's head for that many steps in all. The masks are drawn anew for each round.
 
+    Outlines come in only in one further round, since more would amplify the whims of a few.
     If the findings turn out to be broad, the regions get a full say in the model's masks.
     """
     assert isinstance(model.head, Head)
     rng = np.random.default_rng(seed)
+    per_round = math.ceil(steps / _ROUNDS)
     area = 0.0
     for _ in range(_ROUNDS):
-        taught, area = _taught_by_masks(model, shown, examples, rng)
-        train(model.head, taught, mask_loss, math.ceil(steps / _ROUNDS), _LOW_RATE, seed, progress)
+        taught, area = _taught_by_masks(model, shown, examples._replace(outlined_pictures=0), rng)
+        train(model.head, taught, mask_loss, per_round, _LOW_RATE, seed, progress)
+    if examples.outlined_pictures:
+        taught, area = _taught_by_masks(model, shown, with_outlined_none(examples, rng), rng)
+        train(model.head, taught, mask_loss, 2 * per_round, _RATE, seed, progress)
     if area > _BROAD:
         model.settings = replace(model.settings, prior_power=1.0)
 
@@ -108,11 +115,16 @@ def _taught_by_masks(
 
 
 def _logits(model: MaskModel, examples: Examples, picture: int, used: Tensor) -> Tensor:
-    """``(K, rows, columns)``. A novel cell belongs to the finding, even if the vote had no need of it."""
+    """``(K, rows, columns)``. A novel cell belongs to the finding, even if the vote had no need of it.
+
+    One that the outlines have cleared is none.
+    """
     assert model.head is not None
     found = model.head(examples.cells[picture][0].float()).mean(0)
     surely_found = found[-1].minimum(found[:-1].amax(0) - _SURE)
+    surely_none = found[:-1].amax(0) + _SURE
     found[-1] = surely_found.where(examples.novelty[picture] > 0, found[-1])
+    found[-1] = surely_none.where(examples.novelty[picture].isneginf(), found[-1])
     logits = torch.zeros(len(found), *used.shape, device="cpu", dtype=torch.float32)
     logits[-1] = _SURE
     logits[:, used] = found.cpu()
@@ -131,7 +143,6 @@ def _mask(model: MaskModel, pixels: Tensor, logits: Tensor, terms: Tensor) -> Te
 # The whole fit.
 
 _MOST_STEPS = 300  # in which the head learns to vote
-_RATE = 0.01
 _STEPS_PER_PICTURE = 4
 _SMALL = 96  # pixels along the shorter side, below which pictures are enlarged
 _CONTEXT = 0.5  # see `InstanceClassifier`
@@ -209,8 +220,6 @@ def fit_mask_model(cases: Sequence[Case], training: MaskTraining) -> Fitted:
         head.initialize(are_tiles, draws)
         train(head, examples, mask_loss, training.steps or 2 * steps, _RATE, training.seed, training.progress)
     else:
-        if examples.outlined_pictures:  # so that the masks that teach have been corrected
-            train(head, examples, corrected_vote_loss, steps // 2, _RATE, training.seed, training.progress)
         self_train(model, shown, examples, training.steps or steps, training.seed, training.progress)
     return Fitted(model, voter, votes)
 
