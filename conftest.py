@@ -1,11 +1,14 @@
 """Options and fixtures for the tests and the doctests."""
 
 import os
+import pkgutil
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+STEPS = "torchmil.annotator.maps.training._MOST_STEPS"
 
 settings.register_profile(
     "quick",
@@ -42,17 +45,24 @@ def data():
 
 @pytest.fixture(scope="session", autouse=True)
 def _short_mask_training():
-    """A test that needs good masks asks for `good_maps`."""
+    """A test that needs better masks asks for `good_maps` or `real_defaults`. It yields the real steps."""
+    real = pkgutil.resolve_name(STEPS)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("torchmil.annotator.maps.training._MOST_STEPS", 16)
-        yield
+        patch.setattr(STEPS, 16)
+        yield real
+
+
+@pytest.fixture
+def real_defaults(_short_mask_training, monkeypatch):
+    """The head trains for as long as it does for a user."""
+    monkeypatch.setattr(STEPS, _short_mask_training)
 
 
 @pytest.fixture(scope="module")
 def good_maps():
     """For the tests of what the head finds."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("torchmil.annotator.maps.training._MOST_STEPS", 60)
+        patch.setattr(STEPS, 60)
         yield
 
 

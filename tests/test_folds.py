@@ -64,3 +64,11 @@ def test_groups_are_numbered_by_name_and_one_alone_is_refused():
         encode_groups(["a", "b"], 3)
     with pytest.raises(InputError, match="one group"):
         calibration_folds(Y, np.zeros(60, int), 0)
+
+
+def test_the_rarest_term_is_dealt_first_so_that_large_groups_do_not_crowd_it():
+    groups = np.repeat(np.arange(9), [1, 1, 1, 9, 9, 9, 2, 3, 4])
+    lacking = (groups < 3)[:, None]
+    for y in (lacking, ~lacking):
+        for seed in range(5):
+            assert sorted(assign_folds(y.astype(float), groups, 3, seed)[:3]) == [0, 1, 2]

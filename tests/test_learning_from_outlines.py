@@ -100,9 +100,8 @@ def claimed(annotator):
 
 
 @pytest.mark.parametrize("write", [write_png, write_geojson, write_asap, write_scribbles])
-def test_three_outlined_images_take_the_rim_off_a_new_tumour(fit, tmp_path, write):
-    for seed in OUTLINED:
-        write(tmp_path, seed)
+def test_one_outlined_image_takes_the_rim_off_a_new_tumour(fit, tmp_path, write):
+    write(tmp_path, 1)
     tumour, rim = claimed(fit(tmp_path, steps=150))
     assert tumour > 0.8 and rim < 0.2
 

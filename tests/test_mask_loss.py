@@ -143,3 +143,16 @@ def test_dropout_keeps_the_mean_of_a_channel():
     )[..., 0]
     assert logits.unique().tolist() == [0, 1.25] and logits.mean().item() == pytest.approx(1, abs=0.03)
     assert torch.equal(logits[..., 0], logits[..., 1]), "all of a picture's cells lose the same channels"
+
+
+def test_the_outlines_and_the_halo_draw_on_all_their_cells(draws):
+    cells = torch.zeros(1000, CHANNELS)
+    cells[500:, 0] = math.log(3)  # which halves the share of the other columns
+    examples = examples_with(**OUTLINED)
+    examples = examples._replace(
+        outlined=cells, outlined_allowed=examples.outlined_allowed[:1].expand(1000, 3)
+    )
+    found = losses.outline_loss(head_with(SHARES), examples, draws)
+    assert found.item() == pytest.approx(OUTLINE_LOSS + 0.75 * math.log(2) / 2, abs=0.03)
+    found = losses.halo_loss(head_with(SHARES), torch.zeros(FOLDS, 4, 99, CHANNELS), cells[:, :OWN], draws)
+    assert found.item() == pytest.approx(-math.log(0.2) + math.log(2) / 2, abs=0.03)

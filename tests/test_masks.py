@@ -262,6 +262,19 @@ def test_the_map_finds_a_speck_and_votes_for_it(specks, tmp_path):
     assert all(each.mask.max() == -1 for each in results[::2])
 
 
+def test_the_real_defaults_outline_a_speck_closely(real_defaults, device):
+    model = Annotator(device=device).fit([speckled(i, i % 2)[0] for i in range(48)], [[], ["speck"]] * 24)
+    results = model.annotate([image for image, _ in NEW])
+    assert np.mean([iou(each.mask == 0, speck) for each, (_, speck) in zip(results[1::2], NEW[1::2])]) > 0.6
+    assert all(each.mask.max() == -1 for each in results[::2])
+
+
+def test_the_regions_have_a_say_in_broad_findings_and_none_in_small_ones(specks, device):
+    images = [section(i, 0.4 * (i % 2))[0] for i in range(12)]
+    broad = Annotator(learner=quick("LinearProbe"), device=device).fit(images, [[], ["tumour"]] * 6)
+    assert [each.mask_model_.settings.prior_power for each in (broad, specks[1])] == [1, 0]
+
+
 def test_extracted_bags_give_what_their_images_do_until_those_are_gone(specks, cli, tmp_path):
     root, model = specks
     images = shutil.copytree(root / "images", tmp_path / "images")

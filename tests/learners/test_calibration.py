@@ -88,3 +88,25 @@ def test_evenness_holds_the_members_weights_together(device):
     scores = torch.stack([logits, logits + 6 * torch.randn_like(logits)])
     free, even = (fitted(scores, y, evenness=evenness)[0].shares[0] for evenness in (0, 1000))
     assert free > 0.75 and even.item() == pytest.approx(0.5, abs=0.02)
+
+
+def test_what_it_measures_of_the_terms_and_how_it_uses_that_by_hand():
+    """Stored models depend on this formula."""
+    y = torch.tensor([[1, 1], [1, 1], [1, 0], [0, 0], [0, torch.nan]])
+    good = torch.tensor([[2.0, 3], [2, 3], [2, 1], [0, 1], [-1, 2]])
+    calibrator, _ = fitted(torch.stack([good, 7 - good]), y)
+    rates = np.array([3.5 / 6, 2.5 / 5])
+    usual, spread = np.array([1, 2]), np.std([1, 1, 1, -1, -2, 1, 1, -1, -1, 0], ddof=1)
+    company = np.log([[1, (1 / rates[1] + 5) / 8], [(1 / rates[0] + 5) / 7, 1]])
+    values = {"log_weights": 0.1, "offset": 0.2, "rivalry": 0.3, "term_log_slopes": 0.4}
+    values |= {"term_offsets": 0.5, "rarity_slopes": 0.6, "base_weight": 0.7, "company_weight": 0.8}
+    for name, value in values.items():
+        getattr(calibrator, name).data.fill_(value)
+    base = np.log(rates / (1 - rates))
+    logits = (np.array([3, 4]) - usual) * np.exp(0.6 * (base.mean() - base)) * np.exp(0.1) / spread + 0.2
+    logits = logits * np.exp(0.4) + 0.5
+    logits = logits - 0.3 * logits[::-1] + 0.7 * base
+    chances = 1 / (1 + np.exp(-logits))
+    expected = logits + 0.8 * chances @ company / chances.sum()
+    found = calibrator(torch.tensor([[[3.0, 4]] * 2, [[9, -9]] * 2]))
+    np.testing.assert_allclose(numpy(found), [expected] * 2, rtol=1e-5)
