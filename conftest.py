@@ -1,5 +1,6 @@
 """Options and fixtures for the tests and the doctests."""
 
+import gc
 import os
 import pkgutil
 from pathlib import Path
@@ -9,6 +10,13 @@ import torch
 from hypothesis import HealthCheck, settings
 
 STEPS = "torchmil.annotator.maps.training._MOST_STEPS"
+# Most tests need no good model. The others ask for `good_maps` or `real_defaults`.
+SHORT_TRAINING = {
+    STEPS: 16,
+    "torchmil.annotator.maps.examples._MOST_TILES": 160,
+    "torchmil.learners.common.calibration._STEPS": 60,
+    "torchmil.learners.ensemble._GPMIL": {"inducing": 32, "alpha": 1.0, "kl_weight": 0.2, "max_steps": 20},
+}
 
 settings.register_profile(
     "quick",
@@ -30,6 +38,12 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 
+def pytest_collection_finish():
+    """Spare the collector its searches through the libraries' millions of objects."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 @pytest.fixture(scope="session")
 def device(request):
     return torch.zeros(1, device=request.config.getoption("--device")).device
@@ -44,18 +58,19 @@ def data():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _short_mask_training():
-    """A test that needs better masks asks for `good_maps` or `real_defaults`. It yields the real steps."""
-    real = pkgutil.resolve_name(STEPS)
+def _short_training():
+    real = {name: pkgutil.resolve_name(name) for name in SHORT_TRAINING}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(STEPS, 16)
+        for name, value in SHORT_TRAINING.items():
+            patch.setattr(name, value)
         yield real
 
 
 @pytest.fixture
-def real_defaults(_short_mask_training, monkeypatch):
-    """The head trains for as long as it does for a user."""
-    monkeypatch.setattr(STEPS, _short_mask_training)
+def real_defaults(_short_training, monkeypatch):
+    """Everything trains for as long as it does for a user."""
+    for name, value in _short_training.items():
+        monkeypatch.setattr(name, value)
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """The README, the docs and the notebooks work as typed."""
 
+import os
 import pkgutil
 import re
 import shlex
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 import typer
+from jupyter_client import KernelManager
 from nbclient import NotebookClient
 from PIL import Image
 from samples import planted
@@ -30,7 +32,13 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 GUIDES = [page for page in PAGES if page.parent.name == "guides"]
 # What conftest.py does for the other tests, for a notebook's own process.
-SHORT_MASK_TRAINING = "from torchmil.annotator.maps import training; training._MOST_STEPS = 16"
+SHORT_TRAINING = """
+from torchmil.annotator.maps import examples, training
+from torchmil.learners import ensemble
+training._MOST_STEPS = 16
+examples._MOST_TILES = 160
+ensemble._GPMIL["max_steps"] = 20
+"""
 
 
 def flags():
@@ -95,6 +103,8 @@ def test_the_readmes_python_gives_what_its_comment_says(workplace):
 def test_a_guide_runs_as_typed_in_an_empty_folder(page, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("torchmil.annotator.maps.training._MOST_STEPS", 64)  # so that the map votes
+    monkeypatch.setattr("torchmil.cli.demo._MOSAICS", {"train": 48, "test": 12})
+    monkeypatch.setattr("torchmil.cli.demo._SLIDES", {"train": 8, "test": 2})
     steps, names = re.findall(r"```(sh|python)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL), {}
     assert len(steps) >= 4
     for language, code in steps:
@@ -140,12 +150,22 @@ def test_the_reference_has_every_flag_and_each_function_of_the_methods_exists():
     assert len(names) > 8 and all(callable(pkgutil.resolve_name(f"torchmil.{name}")) for name in names)
 
 
+@pytest.fixture(scope="module")
+def kernel():
+    """One for all the notebooks, so that torch is imported once."""
+    manager = KernelManager()
+    manager.start_kernel(env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    yield manager
+    manager.shutdown_kernel(now=True)
+
+
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-def test_notebooks_run_offline_and_draw(path, tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+def test_notebooks_run_offline_and_draw(path, kernel, tmp_path):
     notebook = nbformat.read(path, 4)
-    notebook.cells.insert(0, nbformat.v4.new_code_cell(SHORT_MASK_TRAINING))
-    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(tmp_path)}}).execute()
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(f"%cd {tmp_path}\n{SHORT_TRAINING}\n%reset -f"))
+    client = NotebookClient(notebook, km=kernel, timeout=300)
+    client.execute()
+    client.kc.stop_channels()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert sum("image/png" in output.get("data", ()) for output in outputs) >= 2
 

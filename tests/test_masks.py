@@ -270,8 +270,10 @@ def test_the_real_defaults_outline_a_speck_closely(real_defaults, device):
 
 
 def test_the_regions_have_a_say_in_broad_findings_and_none_in_small_ones(specks, device):
-    images = [section(i, 0.4 * (i % 2))[0] for i in range(12)]
+    images = [section(i, 0.33 * (i % 2))[0] for i in range(12)]
     broad = Annotator(learner=quick("LinearProbe"), device=device).fit(images, [[], ["tumour"]] * 6)
+    image, disc = section(99, 0.33)
+    assert iou(broad.annotate([image])[0].mask == 0, disc) > 0.9
     assert [each.mask_model_.settings.prior_power for each in (broad, specks[1])] == [1, 0]
 
 

@@ -22,11 +22,14 @@ LAST_RELEASE = "3003eb5"
 _STAGES = {
     "gpmil": "`GPMIL().fit` on 785 lung slides",
     "ensemble": "`Ensemble().fit` on the same",
-    "terms": "JPEG to terms",
-    "masks": "JPEG to terms and masks",
+    "terms": "A JPEG of COREL to terms",
+    "masks": "A JPEG of COREL to terms and masks",
     "cut": "`NCut()`",
     "classic": '"classic" features',
-    "fit": "`Annotator().fit` on MSRC's training split",
+    "fit msrc": "`Annotator().fit` on MSRC's training split",
+    "masks msrc": "An image of MSRC to terms and masks",
+    "fit skin": "`Annotator().fit` on the skin's training split",
+    "masks skin": "An image of the skin to terms and masks",
 }
 
 
@@ -106,7 +109,7 @@ def release(clock: Clock) -> None:
             for stage, title in _STAGES.items():
                 turns = [
                     [_measures(worker, stage) for worker in (new, old)]
-                    for _ in range(1 if stage == "fit" else 3)
+                    for _ in range(1 if stage.startswith("fit") else 3)
                 ]
                 ours, theirs = np.median(turns, 0)
                 row(title, _cell(*ours), _cell(*theirs), f"{theirs[0] / ours[0]:.1f}x")

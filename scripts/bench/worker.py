@@ -17,7 +17,7 @@ import torchmil
 
 
 def main(data: Path, scratch: Path, device: torch.device) -> None:
-    corel, msrc = data / "corel1000", data / "msrc"
+    corel = data / "corel1000"
     default = torchmil.Annotator(device=device).fit(corel / "images", corel / "train.csv")
     if not (scratch / "old.safetensors").exists():  # the release starts first
         default.save(scratch / "old.safetensors")
@@ -47,14 +47,22 @@ def main(data: Path, scratch: Path, device: torch.device) -> None:
         seconds = timed(lambda: model.fit(bags, y.numpy()))
         return [*seconds, roc_auc_score(truth, model.predict_proba(unseen)[:, 1].cpu())]
 
+    models = {name: torchmil.Annotator(device=device) for name in ("msrc", "skin")}
+
+    def fit(name: str) -> list[float]:
+        return timed(lambda: models[name].fit(data / name / "images", data / name / "train.csv"))
+
+    def masks(name: str) -> list[float]:
+        some = torchmil.io.read_labels(data / name / "test.csv").paths_in(data / name / "images")[:96]
+        return timed(lambda: [each.mask for each in models[name].annotate(some)], len(some))
+
     stages = {
         "cut": lambda: timed(lambda: list(map(cut, batches)), len(wide[:128])),
         "classic": lambda: timed(lambda: list(map(describe, batches, regions)), len(wide[:128])),
         "terms": lambda: timed(lambda: default.annotate(paths), len(paths)),
         "masks": lambda: timed(lambda: [each.mask for each in default.annotate(paths[::3])], len(paths[::3])),
-        "fit": lambda: timed(
-            lambda: torchmil.Annotator(device=device).fit(msrc / "images", msrc / "train.csv")
-        ),
+        **{f"fit {name}": partial(fit, name) for name in ("msrc", "skin")},
+        **{f"masks {name}": partial(masks, name) for name in ("msrc", "skin")},
         "gpmil": partial(fit_lung, torchmil.GPMIL),
         "ensemble": partial(fit_lung, torchmil.Ensemble),
     }

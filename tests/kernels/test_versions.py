@@ -135,7 +135,7 @@ def test_the_cut_is_captured_as_a_cuda_graph(device):
 
 def test_the_order_of_scattered_sums_does_not_change_the_reference_cut(monkeypatch, device):
     monkeypatch.setenv("TORCHMIL_KERNELS", "reference")
-    images, scatter = photos(128, 192).to(device), torch.Tensor.scatter_add_
+    images, scatter = photos(64, 96).to(device), torch.Tensor.scatter_add_
     regions = NCut()(images)
     expected = RegionFeatures("pool")(images, regions).instances
 

@@ -10,6 +10,8 @@ from torchmil.evaluation import score_terms
 from torchmil.learners.common.calibration import Calibrator
 from torchmil.tasks import Terms
 
+pytestmark = pytest.mark.usefixtures("real_defaults")
+
 
 def fitted(scores, y, by_term=True, **options):
     calibrator = Calibrator(len(scores), y.shape[1], y.device, by_term)

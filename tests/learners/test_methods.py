@@ -269,7 +269,7 @@ def test_the_set_kernel_turns_to_extremes_where_they_decide(device):
 
 
 @pytest.mark.parametrize("votes", [False, True], ids=["plain to see", "a rare tile"])
-def test_on_a_cohort_gpmil_gets_folds_only_if_it_can_add_to_the_terms(votes, monkeypatch):
+def test_on_a_cohort_gpmil_gets_folds_only_if_it_can_add_to_the_terms(real_defaults, votes, monkeypatch):
     bags, y = composed_slides(200, 10 if votes else 6, 32, 1)
     if not votes:
         bags.instances[:, 0] += torch.from_numpy(2.0 * y).repeat_interleave(bags.sizes)
@@ -281,7 +281,7 @@ def test_on_a_cohort_gpmil_gets_folds_only_if_it_can_add_to_the_terms(votes, mon
     assert model.instance_scores(bags[:1])[0].isfinite().all()
 
 
-def test_the_default_learner_finds_three_marked_rows_among_a_thousand(device):
+def test_the_default_learner_finds_three_marked_rows_among_a_thousand(real_defaults, device):
     rng = np.random.default_rng(0)
     bags = rng.normal(size=(48, 1000, 16)).astype(np.float32)
     bags[1::2, :3] += 2 * rng.choice([-1, 1], 16)

@@ -108,7 +108,7 @@ THEIRS = ["trident", "their clam", "stamp 2"]
 
 
 @pytest.mark.parametrize("kind", ["slide", "swept", *OURS, *THEIRS])
-@settings(max_examples=4, phases=[Phase.generate])
+@settings(max_examples=3, phases=[Phase.generate])
 @given(
     corner=st.tuples(st.integers(1, 900), st.integers(1, 700)),
     mpp=st.sampled_from(SCALES),

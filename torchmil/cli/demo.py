@@ -9,6 +9,9 @@ from torchmil.cli.options import Device, Seed
 from torchmil.cli.printing import plain, print_scores
 from torchmil.core.errors import reraise
 
+_MOSAICS = {"train": 120, "test": 24}
+_SLIDES = {"train": 16, "test": 6}
+
 
 def demo(
     out: Annotated[Path, Option(help="Where to write the results.")] = Path("torchmil-demo"),
@@ -47,7 +50,7 @@ def demo(
             "These slides are composed: drawings in the colours of H&E, on glass, from two imagined scanners."
         )
         print("Training sees whether a slide has a lesion, but no outline.\n")
-        files = write_slides(out, "train", 16, seed), write_slides(out, "test", 6, seed)
+        files = [write_slides(out, split, count, seed) for split, count in _SLIDES.items()]
         annotator.set_params(tiling=Tiling(0.5, 112))
         outputs.outlines = out / "outlines"
         masks = None
@@ -55,7 +58,7 @@ def demo(
     else:
         print("These images are composed: mosaics of the photographs that scikit-image ships.")
         print("Training sees each mosaic's terms but no outline; the test mosaics share no pixel with it.\n")
-        files = write_mosaics(out, "train", 120, seed), write_mosaics(out, "test", 24, seed)
+        files = [write_mosaics(out, split, count, seed) for split, count in _MOSAICS.items()]
         masks = (out / "masks", out / "mask_values.csv")
         hint = f"See which region earned each term: {outputs.overlays} and {out / 'report.html'}"
     train, test = (Images(paths, [path.name for path in paths], paths[0].parent) for paths in files)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy import ndimage
 from torch import Tensor
 
 from torchmil.annotator.familiarity import KnownInstances, is_glass
@@ -115,19 +116,20 @@ def _taught_by_masks(
 
 
 def _logits(model: MaskModel, examples: Examples, picture: int, used: Tensor) -> Tensor:
-    """``(K, rows, columns)``. A novel cell belongs to the finding, even if the vote had no need of it.
+    """``(K, rows, columns)``. What is novel belongs to the finding, even if the vote had no need of it.
 
-    One that the outlines have cleared is none.
+    So does what a novel border encloses. A cell that the outlines have cleared is none.
     """
     assert model.head is not None
-    found = model.head(examples.cells[picture][0].float()).mean(0)
-    surely_found = found[-1].minimum(found[:-1].amax(0) - _SURE)
-    surely_none = found[:-1].amax(0) + _SURE
-    found[-1] = surely_found.where(examples.novelty[picture] > 0, found[-1])
-    found[-1] = surely_none.where(examples.novelty[picture].isneginf(), found[-1])
-    logits = torch.zeros(len(found), *used.shape, device="cpu", dtype=torch.float32)
+    found = model.head(examples.cells[picture][0].float()).mean(0).cpu()
+    logits = found.new_zeros(len(found), *used.shape)
     logits[-1] = _SURE
-    logits[:, used] = found.cpu()
+    logits[:, used] = found
+    novelty = torch.zeros_like(logits[0]).masked_scatter(used, examples.novelty[picture].cpu())
+    is_novel = torch.from_numpy(ndimage.binary_fill_holes((novelty > 0).numpy())) & used
+    best_term = logits[:-1].amax(0)
+    logits[-1] = logits[-1].minimum(best_term - _SURE).where(is_novel, logits[-1])
+    logits[-1] = (best_term + _SURE).where(novelty.isneginf(), logits[-1])
     return logits
 
 
