@@ -4,6 +4,7 @@ import math
 import warnings
 from functools import lru_cache
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -108,15 +109,18 @@ def weigh_by_colour(rivals: Tensor, pixels: Tensor) -> Tensor:
 
     Places along a border share the texture of both sides, and their colour tells which they belong to.
     """
-    colours = rgb_to_luv(pixels[None] / 255)[0].flatten(1).T.contiguous()
-    stride = len(colours) // _COLOUR_SAMPLES | 1  # odd, so that the sample keeps to no columns
-    likeness = torch.cdist(colours, colours[::stride]).div_(-_COLOUR_SCALE).exp_().add_(1e-4)
-    prior = beliefs = rivals.flatten(1).T.clamp_min(1e-9)
-    for _ in range(3):
-        sample = beliefs[::stride]
-        typical = (likeness @ sample + 1e-3) / (sample.sum(0) + 1)
-        beliefs = F.normalize(prior * typical**_COLOUR_POWER, 1, 1, 1e-30)
-    return beliefs.T.reshape_as(rivals)
+    colours = rgb_to_luv(pixels[None] / 255)[0].flatten(1)
+    stride = colours.shape[1] // _COLOUR_SAMPLES | 1  # odd, so that the sample keeps to no columns
+    norms = colours.square().sum(0)
+    squared = torch.addmm(norms, colours[:, ::stride].T, colours, alpha=-2).add_(norms[::stride, None])
+    likeness = squared.clamp_min_(1e-6).sqrt_().div_(-_COLOUR_SCALE).exp_().add_(1e-4)
+    prior = rivals.flatten(1).clamp_min(1e-9)
+    beliefs = prior[:, ::stride]
+    for places in (np.s_[::stride], np.s_[::stride], np.s_[:]):  # the sample settles first
+        typical = (beliefs @ likeness[:, places] + 1e-3) / (beliefs.sum(1, keepdim=True) + 1)
+        beliefs = typical.log_().mul_(_COLOUR_POWER).exp_().mul_(prior[:, places])
+        beliefs /= beliefs.sum(0)
+    return beliefs.view_as(rivals)
 
 
 def follow_edges(grey: Tensor, scores: Tensor) -> Tensor:

@@ -174,7 +174,7 @@ class MaskModel(nn.Module):
             lacking = confidences.index_fill(0, confidences.new_tensor(called, dtype=torch.int64), 0)
             none = none + (scores[:-1] * lacking[:, None, None]).sum(0)
         rivals = torch.cat([scores[called] * confidences[called, None, None].sqrt(), none])
-        rivals = F.normalize(rivals, 1, 0, 1e-30)
+        rivals /= rivals.sum(0).clamp_min(1e-30)
         # Regions and a backbone's maps blur the borders, while a head on filters finds them itself.
         if small is not None and (self.head is None or self.reads_backbone):
             rivals = weigh_by_colour(rivals, small)

@@ -7,6 +7,7 @@ import sys
 import warnings
 import zlib
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
@@ -243,11 +244,16 @@ class Picture:
 
     def pixels(self) -> Tensor:
         """``(3, h, w)`` uint8, at the working size."""
-        return load_image(self._stored, self._size)[0] if isinstance(self._stored, bytes) else self._stored
+        return _decoded(self._stored, self._size) if isinstance(self._stored, bytes) else self._stored
 
     def open(self) -> Image.Image:
         """The RGB picture, at the working size."""
         return Image.fromarray(self.pixels().permute(1, 2, 0).numpy())
+
+
+@lru_cache(1)  # a mask needs its picture twice in a row
+def _decoded(content: bytes, size: int) -> Tensor:
+    return load_image(content, size)[0]
 
 
 def load_with_picture(
