@@ -1,9 +1,8 @@
-"""What outlines buy on the glands, beside the kind of pixel classifier that QuPath and ilastik have."""
+"""What outlines buy, beside the kind of pixel classifier that QuPath and ilastik have."""
 
 from collections.abc import Sequence
 
 import numpy as np
-from matplotlib.figure import Figure
 from PIL import Image
 from skimage.feature import multiscale_basic_features
 from sklearn.ensemble import RandomForestClassifier
@@ -44,24 +43,12 @@ def _forest_miou(outlined: Sequence[str], test: tuple[np.ndarray, np.ndarray]) -
     return float(jaccard_score(test[1], forest.predict(test[0]), average="macro"))
 
 
-def _plot(ours: Sequence[float], theirs: Sequence[float]) -> Figure:
-    figure = Figure((5.5, 3.4), layout="constrained")
-    axes = figure.subplots()
-    axes.plot(_COUNTS, ours, "o-", label="torchmil, with every tile's terms")
-    axes.plot(_COUNTS, theirs, "s--", label="Pixel classifier")
-    axes.set(xscale="log", xlabel="Outlined tiles of the glands", ylabel="mIoU on the test split")
-    axes.set_xticks(_COUNTS, list(map(str, _COUNTS)))
-    axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
-    return figure
-
-
 def _score(name: str, annotator: Annotator) -> float:
     return on_test_split(name, annotator)["dice"] if name in SETS else mask_scores(name, annotator)["miou"]
 
 
-def _by_count(name: str, seeds: range, work: Extractions) -> list[list[float]]:
-    """For no outlines and for each count, the score with each seed's images. It prints a row."""
+def _by_count(name: str, seeds: range, work: Extractions) -> None:
+    """Print a row with the scores for no outlines and for each count."""
     annotator, _ = fitted(name, "classic", work.device)
     scores = [[_score(name, annotator)]]
     seconds = []
@@ -71,16 +58,13 @@ def _by_count(name: str, seeds: range, work: Extractions) -> list[list[float]]:
             seconds.append(correct(annotator, name, pick_outlined(name, count, seed)))
             scores[-1].append(_score(name, annotator))
     row(name, scores[0][0], *map(spread, scores[1:]), duration(max(seconds)))
-    return scores
 
 
 def outlined(work: Extractions, repeats: int | None) -> None:
-    """The masks against the number of outlined images. It draws outlined.png in --cache."""
+    """The masks against the number of outlined images."""
     heading("Outlined images", "Data", "0", *map(str, _COUNTS), "The longest fit_masks")
-    ours = [float(np.mean(each)) for each in _by_count(_DATA, range(repeats or 3), work)[1:]]
+    _by_count(_DATA, range(repeats or 3), work)
     _by_count("ultrasound", range(repeats or 3), work)
     test = _pixels(datasets.labels(_DATA, "test").images, _STRIDE)
     theirs = [_forest_miou(pick_outlined(_DATA, count), test) for count in _COUNTS]
     row("glands, pixel classifier", "", *theirs, "")
-    work.cache.mkdir(parents=True, exist_ok=True)
-    _plot(ours, theirs).savefig(work.cache / "outlined.png", dpi=110)

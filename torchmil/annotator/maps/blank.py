@@ -13,6 +13,7 @@ KINDS = ("white", "black")
 _BLACK = 10  # of 255
 _FLAT = 5  # of 255; pale tissue has more texture
 _PLAIN = 0.65  # of a blank's places are flat, in spite of dust and noise
+_RIM = 3  # further places may be uneven, since a small blank is mostly rim
 _NECK = 3  # places: a blank does not reach into a lumen through a narrower gap
 _MARGIN = 4  # places: this near the edge, a blank reaches through any gap
 _LEAST_SHARE = 0.01  # of the picture, for a blank at its edge
@@ -44,7 +45,8 @@ def blank_places(pixels: Tensor, kinds: Collection[str]) -> Tensor:
     shares = np.bincount(stretches.ravel()) / is_kind.size
     at_edge = np.zeros(len(shares), bool)
     at_edge[stretches[[0, -1]]] = at_edge[stretches[:, [0, -1]]] = True
-    kept = (shares >= np.where(at_edge, _LEAST_SHARE, _LARGEST_LUMEN)) & (flat_shares > _PLAIN * shares)
+    is_plain = flat_shares + _RIM / is_kind.size > _PLAIN * shares
+    kept = is_plain & (shares >= np.where(at_edge, _LEAST_SHARE, _LARGEST_LUMEN))
     kept[0] = False
     blank = ndimage.maximum_filter(kept[stretches], _NECK + 2) & is_kind
     along_edge = is_kind.copy()
