@@ -13,7 +13,6 @@ KINDS = ("white", "black")
 _BLACK = 10  # of 255
 _FLAT = 5  # of 255; pale tissue has more texture
 _PLAIN = 0.65  # of a blank's places are flat, in spite of dust and noise
-_RIM = 3  # further places may be uneven, since a small blank is mostly rim
 _NECK = 3  # places: a blank does not reach into a lumen through a narrower gap
 _MARGIN = 4  # places: this near the edge, a blank reaches through any gap
 _LEAST_SHARE = 0.01  # of the picture, for a blank at its edge
@@ -43,15 +42,20 @@ def blank_places(pixels: Tensor, kinds: Collection[str]) -> Tensor:
     is_flat = ndimage.maximum_filter(low, 2) - ndimage.minimum_filter(low, 2) <= _FLAT
     flat_shares = np.bincount(stretches.ravel(), (is_flat | black).ravel()) / is_kind.size
     shares = np.bincount(stretches.ravel()) / is_kind.size
-    at_edge = np.zeros(len(shares), bool)
-    at_edge[stretches[[0, -1]]] = at_edge[stretches[:, [0, -1]]] = True
-    is_plain = flat_shares + _RIM / is_kind.size > _PLAIN * shares
-    kept = is_plain & (shares >= np.where(at_edge, _LEAST_SHARE, _LARGEST_LUMEN))
+    at_edge = np.isin(np.arange(len(shares)), stretches[_near_edge(stretches.shape, _NECK)])
+    with_rim = np.bincount(ndimage.maximum_filter(stretches, _NECK).ravel(), minlength=len(shares))
+    is_large = (at_edge & (with_rim >= _LEAST_SHARE * is_kind.size)) | (shares >= _LARGEST_LUMEN)
+    kept = is_large & (flat_shares > _PLAIN * shares)
     kept[0] = False
     blank = ndimage.maximum_filter(kept[stretches], _NECK + 2) & is_kind
-    along_edge = is_kind.copy()
-    along_edge[_MARGIN:-_MARGIN, _MARGIN:-_MARGIN] = False
+    along_edge = is_kind & _near_edge(is_kind.shape, _MARGIN)
     return torch.from_numpy(ndimage.binary_propagation(blank, mask=along_edge))
+
+
+def _near_edge(shape: tuple[int, ...], places: int) -> np.ndarray:
+    near = np.ones(shape, bool)
+    near[places:-places, places:-places] = False
+    return near
 
 
 def termless_kinds(pictures: Sequence[Tensor], labels: np.ndarray) -> list[str]:
