@@ -22,7 +22,7 @@ def lesion_of(result):
     return result.mask[1::2, 1::2] == 0
 
 
-def test_the_head_finds_borders_inside_large_tiles(cohort, device):
+def test_the_head_finds_borders_inside_large_tiles(cohort, device, real_defaults):
     truth = np.load(cohort / "truth.npy") == 1
     found = []
     for steps in (0, 200):
