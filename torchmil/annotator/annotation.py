@@ -10,7 +10,7 @@ from PIL import Image
 
 from torchmil.annotator.drawing import Caption, image_heat_map, image_overlay, slide_overlay, slide_panels
 from torchmil.annotator.maps.mask_model import MaskModel
-from torchmil.annotator.maps.score_map import ImageMap, Locator, ScoreMap, SlideMap
+from torchmil.annotator.maps.score_map import ImageMap, Locator, MapBatch, ScoreMap, SlideMap
 from torchmil.core.errors import InputError
 from torchmil.core.layouts import Layout, RegionMap, Tiles
 from torchmil.core.types import Record
@@ -62,12 +62,25 @@ class Annotation:
         return vars(self) | {"located": self.score_map}
 
     def locator_for(
-        self, view: View, model: MaskModel | None = None, prior: np.ndarray | None = None
+        self,
+        view: View,
+        model: MaskModel | None = None,
+        prior: np.ndarray | None = None,
+        batch: MapBatch | None = None,
     ) -> Locator:
         """What makes this input's map, from what is known of it beside its bag."""
         instances = np.nan_to_num(self.region_scores, nan=0.5 if self.answer else 0.0)
         confidences = np.array(list(self.scores.values()))
-        return Locator(view, instances, confidences, self.exclusive, bool(self.answer), model, prior)
+        locator = Locator(
+            view, instances, confidences, self.exclusive, bool(self.answer), model, prior, batch
+        )
+        if batch is not None:
+            batch.add(locator, self._columns)
+        return locator
+
+    @property
+    def _columns(self) -> list[int]:
+        return sorted(map(_caption(self).column, self.terms))
 
     def with_terms(self, terms: list[str]) -> "Annotation":
         """The same input, as if it were known to have just these terms. Its mask is then a pseudo-mask."""
@@ -82,7 +95,7 @@ class Annotation:
         if isinstance(self.located, ScoreMap):
             return self.located
         locator = self.located or self.locator_for(View(self.layout, self.source))
-        return locator(sorted(map(_caption(self).column, self.terms)))
+        return locator(self._columns)
 
     def _required_map(self) -> ScoreMap:
         if self.score_map is not None:

@@ -274,8 +274,8 @@ class MaskFit:
     def _votes(self, vote: Vote, known: dict[int, Tensor], sample: list[int]) -> Tensor:
         """Each image's votes, by the network that has not seen its fold. Some may be read again."""
         for batch in self.inputs.read(sorted(set(sample) - set(known)), reraise):
-            for position, view in zip(batch.positions, batch.views):
-                known[position] = vote.of_image(view.with_picture())[self.folds[position]]
+            for position, votes in zip(batch.positions, vote.of_views(batch.views)):
+                known[position] = votes[self.folds[position]]
         return torch.stack([known[position] for position in sample])
 
     def _cases(self, learner: Learner, positions: list[int]) -> Iterator[tuple[int, Case]]:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from torchmil.annotator.annotation import Annotation
+from torchmil.annotator.maps.score_map import MapBatch
 from torchmil.annotator.model import Model
 from torchmil.core.bags import BagStore
-from torchmil.core.devices import Array, to_numpy
+from torchmil.core.devices import Array, to_numpy, upload
 from torchmil.core.errors import InputError, listing
 from torchmil.core.origin import Origin, check_bags
 from torchmil.core.types import Record
@@ -164,6 +165,8 @@ class Predictor:
             answers = self.answer_columns(found.confidences)
             coords = None if batch.bags.coords is None else to_numpy(batch.bags.coords)
             edges = [0, *batch.bags.host_sizes.cumsum()]
+            maps = MapBatch()
+            annotations = []
             for i, position in enumerate(batch.positions):
                 rows = slice(edges[i], edges[i + 1])
                 answer = Annotation(
@@ -178,9 +181,12 @@ class Predictor:
                     answer={name: column[i] for name, column in answers.items()} or None,
                 )
                 prior = None if found.prior is None else found.prior[rows]
-                yield position, self._with_view(answer, batch.views[i], prior)
+                annotations.append(self._with_view(answer, batch.views[i], prior, maps))
+            yield from zip(batch.positions, annotations)
 
-    def _with_view(self, answer: Annotation, view: View, prior: np.ndarray | None) -> Annotation:
+    def _with_view(
+        self, answer: Annotation, view: View, prior: np.ndarray | None, maps: MapBatch
+    ) -> Annotation:
         """Give an annotation, and each of its parts, the layout and the picture that its maps will need."""
         parts = []
         start = 0
@@ -188,19 +194,19 @@ class Predictor:
             rows = slice(start, start + size)
             coords = None if answer.coords is None else answer.coords[rows]
             part = replace(answer, name=name, region_scores=answer.region_scores[rows], coords=coords)
-            parts.append(self._with_view(part, part_view, None if prior is None else prior[rows]))
+            parts.append(self._with_view(part, part_view, None if prior is None else prior[rows], maps))
             start += size
         masks = None if answer.unfamiliar else self.model.mask_model_
-        located = answer.locator_for(view, masks, prior)
+        located = answer.locator_for(view, masks, prior, maps)
         return replace(answer, layout=view.layout, source=view.picture, located=located, parts=tuple(parts))
 
     def _with_vote(self, confidences: np.ndarray, batch: Batch) -> np.ndarray:
         """The learner's confidences, joined with the map's vote if the model has one. No call stays so."""
         if self.model.vote_ is None:
             return confidences
-        joined = to_numpy(
-            self.model.vote_(self.task, torch.from_numpy(confidences).nan_to_num(0.5), batch.views)
-        )
+        votes = self.model.vote_.of_views(batch.views)
+        known = upload(np.nan_to_num(confidences, nan=0.5), votes.device)
+        joined = to_numpy(self.model.vote_(self.task, known, votes))
         return np.where(np.isnan(confidences), confidences, joined)
 
     def _link(self, probabilities: Array, unfamiliar: np.ndarray) -> np.ndarray:

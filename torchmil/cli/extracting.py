@@ -49,7 +49,7 @@ class ShardWriter:
         self.fingerprint = ranks.first(lambda: _claim(folder, inputs.extractor))
         # A folder goes on as it was begun.
         stored = read_file(folder / EXTRACTOR_FILE, "extractor")[0]["extractor"]
-        inputs.extractor.keeps_oblongs = stored.get("keeps_oblongs", False)
+        inputs.extractor.adapts_shapes = stored.get("adapts_shapes", False)
         ranks.first(lambda: _check_dropped(folder, inputs.names))
 
     def runs(self) -> list[range]:

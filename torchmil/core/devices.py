@@ -57,6 +57,11 @@ def can_read(x: Tensor) -> bool:
     return type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta and not torch.compiler.is_compiling()
 
 
+def may_hold(condition: Tensor) -> bool:
+    """False if no entry is true, and that is known without waiting for a device. It lets work be skipped."""
+    return not (condition.is_cpu and can_read(condition)) or bool(condition.any())
+
+
 def upload(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
     """Host values on a device. To a GPU they go through pinned memory, so that the host does not wait."""
     tensor = torch.as_tensor(values, device="cpu") if isinstance(values, np.ndarray) else values

@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -10,8 +11,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from torchmil.core.bags import Bags
+from torchmil.core.devices import upload
 from torchmil.core.errors import InputError, check_count
-from torchmil.core.layouts import Layout
+from torchmil.core.layouts import Layout, RegionMap
+from torchmil.core.memory import images_per_chunk, spans
 from torchmil.extraction.features.backbones import Backbone
 from torchmil.extraction.features.region_features import Features, RegionFeatures
 from torchmil.extraction.segmentation.base import Segmenter
@@ -19,6 +22,8 @@ from torchmil.io.images.pixels import PixelScale
 from torchmil.io.images.reading import ImageLike, Picture
 from torchmil.io.slides.stain import REFERENCE, normalize_each
 from torchmil.io.slides.tiling import Tiling
+
+_BYTES_PER_PIXEL = 160  # of working memory, for an image's maps
 
 Cut = Callable[..., Tensor]
 """A segmenter, or any function from ``(B, 3, H, W)`` images to their ``(B, H, W)`` regions."""
@@ -49,6 +54,29 @@ class View(NamedTuple):
         """The view with the image's pixels and maps, if it lacks them and the image is still there."""
         again = self.look_again and self.look_again()
         return self if again is None else again._replace(layout=self.layout)
+
+
+def by_shape(views: Sequence[View], device: torch.device) -> Iterator[list[int]]:
+    """The positions of some images, in groups of one shape whose maps a device can work on at once."""
+    positions = defaultdict(list)
+    for position, view in enumerate(views):
+        assert isinstance(view.layout, RegionMap)
+        positions[view.layout.ids.shape].append(position)
+    for shape, group in positions.items():
+        step = images_per_chunk(None, device, _BYTES_PER_PIXEL * shape.numel())
+        yield from (group[span] for span in spans(len(group), step))
+
+
+def stacked(views: Sequence[View], device: torch.device) -> tuple[Tensor, dict[str, Tensor]]:
+    """The ``(B, 3, H, W)`` pixels and the networks' maps of some images that have one shape."""
+    pictures = []
+    for view in views:
+        if view.picture is None:
+            raise InputError("an image has changed since its bag was extracted; run torchmil extract again")
+        pictures.append(view.picture.pixels())
+    maps = [view.cells or {} for view in views]
+    by_name = {name: upload(torch.stack([each[name] for each in maps]), device) for name in maps[0]}
+    return upload(torch.stack(pictures), device), by_name
 
 
 class Part(NamedTuple):
@@ -82,7 +110,7 @@ class Extractor(nn.Module):
 
     tiling: Tiling | None = None  # only an extractor of slides has one
     scale = PixelScale()
-    keeps_oblongs = False  # see `keep_detail`
+    adapts_shapes = False  # see `adapt_to_images`
     stain_reference: Tensor
 
     def __init__(self, segmenter: Cut, features: Features, size: int, stain: bool = False) -> None:
@@ -108,14 +136,14 @@ class Extractor(nn.Module):
         self.batch_size = batch_size or (max(16, torch.get_num_threads()) if device.type == "cpu" else 64)
         return self.to(device)
 
-    def keep_detail(self) -> None:
-        """Let an oblong image be longer than the working size, and run backbones at that size too.
+    def adapt_to_images(self) -> None:
+        """Give each image its `standard_shape`, which may be `stretched`, and run backbones at that size too.
 
         Extractors that were stored without this go on without it, so that their bags keep their meaning.
         """
         if self.tiling is not None:
             return
-        self.keeps_oblongs = True
+        self.adapts_shapes = True
         for backbone in self.features.modules():
             if isinstance(backbone, Backbone):
                 backbone.settings = backbone.settings | {"follows_image": True}

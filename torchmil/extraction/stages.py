@@ -54,7 +54,7 @@ class Stages(NamedTuple):
 # Saving, restoring and comparing an extractor.
 
 _LIBRARYS_OWN = {"name", "architecture", "arguments"}  # settings whose wording varies between versions
-_NOT_IN_FINGERPRINT = ("scale", "exact_ties", "keeps_oblongs")
+_NOT_IN_FINGERPRINT = ("scale", "exact_ties", "adapts_shapes")
 
 
 class StoredExtractor(NamedTuple):
@@ -80,7 +80,7 @@ def describe(extractor: Extractor) -> Description:
         "features": features,
         "size": extractor.size,
         "exact_ties": getattr(extractor.segmenter, "exact_ties", True),
-        "keeps_oblongs": extractor.keeps_oblongs,
+        "adapts_shapes": extractor.adapts_shapes,
         **scale,
     } | ({"stain": True} if extractor.stain else {})
 
@@ -159,7 +159,7 @@ def restore(
     extractor.load_state_dict(state)
     if isinstance(extractor.segmenter, NCut):
         extractor.segmenter.exact_ties = description["exact_ties"]
-    extractor.keeps_oblongs = extractor.tiling is None and description["keeps_oblongs"]
+    extractor.adapts_shapes = extractor.tiling is None and description["adapts_shapes"]
     scale = PixelScale(**description.get("scale", {}))
     extractor.scale = scale._replace(mpp=scale.mpp and (scale.mpp[0], scale.mpp[1]))
     return extractor

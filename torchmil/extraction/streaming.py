@@ -118,7 +118,7 @@ def stream(
     step = window_size(extractor)
     ahead, behind = tee([block[span] for span in spans(len(block), step)] for block in blocks)
     load = partial(
-        load_with_picture, size=extractor.size, scale=extractor.scale, keeps_oblongs=extractor.keeps_oblongs
+        load_with_picture, size=extractor.size, scale=extractor.scale, adapts_shapes=extractor.adapts_shapes
     )
     windows = prefetch(images, chain.from_iterable(ahead), load, extractor.device, on_error)
     with closing(windows):

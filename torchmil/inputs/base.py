@@ -142,7 +142,7 @@ class Inputs:
             return None
         extractor = stages.build()
         extractor.scale = self.pixel_scale(positions, extractor.size).told(stages.bits)
-        extractor.keep_detail()
+        extractor.adapt_to_images()
         return extractor
 
     def pixel_scale(self, positions: Sequence[int], size: int) -> PixelScale:

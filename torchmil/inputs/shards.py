@@ -58,9 +58,9 @@ class Shards(base.Inputs):
             tiling=stored.tiling and (stages.tiling or stored.tiling),
             stain=stages.stain or stored.stain,
         ).build()
-        asked.keeps_oblongs = stored.keeps_oblongs
+        asked.adapts_shapes = stored.adapts_shapes
         if any(getattr(each, "settings", {}).get("follows_image") for each in stored.features.modules()):
-            asked.keep_detail()
+            asked.adapt_to_images()
         asked.scale = stored.scale.told(stages.bits)
         if how := differences(origin_of(stored), origin_of(asked), exact=True).harmful:
             raise InputError(f"{self.where}: extracted with {how} as you ask for; leave out {how.options}")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchmil.core.bags import Bags
-from torchmil.core.devices import Draws, full_precision
+from torchmil.core.devices import Draws, constant, full_precision
 from torchmil.kernels.color import ColorGrid
 from torchmil.kernels.regions import Partition
 from torchmil.kernels.superpixels import Grid
@@ -92,6 +92,18 @@ def calls(
         "edge_types": lambda: [(planes(4), 20.0)],
         "binary_patterns": lambda: [(planes(2), 2.0)],
         "dense_sift": lambda: [(planes(2), 200.0)],
+        "filter_pyramid": lambda: [(draws.uniform(2, 3, 8 * -(-height // 4), 8 * -(-width // 4)),)],
+        "resample": lambda: [
+            (planes(2), *size) for size in ((7, 5), (3 * height, 2 * width + 1), (2, 2 * width))
+        ],
+        "walk": lambda: [
+            (
+                planes(2).abs() * constant((0, 1), images, torch.float32)[:, None, None],
+                draws.uniform(2, 25, height, width) / 12,
+                3,
+                0.1,
+            )
+        ],
         "slic": lambda: [(10 * draws.normal(2, 3, *grid.size), grid, 25.0)],
         "touching": lambda: [(whole(grid.nodes, 2, *grid.size).sort().values, grid)],
         "affinity": lambda: [(draws.normal(2, count, 3), draws.normal(2, count, 2), draws.uniform(2, count))],
@@ -122,6 +134,8 @@ def check(
             results = tuple(torch.cat([values[:, None], rotation.abs()], 1) for values, rotation in results)
         if name == "dense_sift":  # a root magnifies the rounding of a value near zero
             results = tuple(result.square() for result in results)
+        if name == "filter_pyramid":
+            results = tuple(torch.cat([each.flatten(1) for each in maps], 1) for maps in results)
         found, expected = results
         if (found.shape, found.dtype) != (expected.shape, expected.dtype):
             raise RuntimeError(f"it gives {found.dtype} {tuple(found.shape)}, unlike its reference")

@@ -7,6 +7,7 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
+from torchmil.core.devices import can_read, upload
 from torchmil.extraction.features.glass import white_and_stained
 
 KINDS = ("white", "black")
@@ -22,21 +23,42 @@ _FEWEST_PICTURES = 3
 
 
 def blank_places(pixels: Tensor, kinds: Collection[str]) -> Tensor:
-    """``(h, w)`` booleans for ``(3, h, w)`` in 0..255: the flat stretches of those kinds.
+    """``(B, 1, h, w)`` booleans for ``(B, 3, h, w)`` in 0..255: the flat stretches of those kinds.
 
     A small one inside the tissue is a lumen, and keeps its term.
 
-    >>> pixels = torch.full((3, 9, 12), 120.0)
-    >>> pixels[..., :4] = pixels[:, 3:6, 6:9] = 250
-    >>> blank_places(pixels, KINDS)[4].int().tolist()
+    >>> pixels = torch.full((1, 3, 9, 12), 120.0)
+    >>> pixels[..., :4] = pixels[..., 3:6, 6:9] = 250
+    >>> blank_places(pixels, KINDS)[0, 0, 4].int().tolist()
     [1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0]
     """
-    low, high = pixels.amin(0).numpy(), pixels.amax(0).numpy()
-    white = (low > 204) & (high - low < 16) & ("white" in kinds)
+    if not kinds:
+        return torch.zeros_like(pixels[:, :1], dtype=torch.bool)
+    search = _on_host if can_read(pixels) else _operator
+    return search(pixels, "white" in kinds, "black" in kinds)
+
+
+def _on_host(pixels: Tensor, white: bool, black: bool) -> Tensor:
+    blanks = [_of_picture(each, white, black) for each in pixels.cpu().numpy().round().astype(np.uint8)]
+    return upload(np.stack(blanks)[:, None], pixels.device)
+
+
+# No graph can hold the search for connected stretches, so it stands in one as an operator.
+_operator = torch.library.custom_op("torchmil::blank_places", _on_host, mutates_args=())
+_operator.register_fake(
+    lambda pixels, *_: torch.empty_like(
+        pixels[:, :1], dtype=torch.bool, memory_format=torch.contiguous_format
+    )
+)
+
+
+def _of_picture(pixels: np.ndarray, with_white: bool, with_black: bool) -> np.ndarray:
+    low, high = pixels.min(0), pixels.max(0)
+    white = (low > 204) & (high - low < 16) & with_white
     # In a grey scan, black is as much a part of the picture as any other shade.
-    black = (high <= _BLACK) & ("black" in kinds and (high - low).mean() > _FLAT)
+    black = (high <= _BLACK) & (with_black and (high - low).mean() > _FLAT)
     if (white | black).mean() < _LEAST_SHARE:
-        return torch.from_numpy(np.zeros_like(white))
+        return np.zeros_like(white)
     is_kind = white | ndimage.maximum_filter(black, 3)  # with the grey rim between black and glass
     stretches, _ = ndimage.label(ndimage.minimum_filter(is_kind, _NECK))
     is_flat = ndimage.maximum_filter(low, 2) - ndimage.minimum_filter(low, 2) <= _FLAT
@@ -49,7 +71,7 @@ def blank_places(pixels: Tensor, kinds: Collection[str]) -> Tensor:
     kept[0] = False
     blank = ndimage.maximum_filter(kept[stretches], _NECK + 2) & is_kind
     along_edge = is_kind & _near_edge(is_kind.shape, _MARGIN)
-    return torch.from_numpy(ndimage.binary_propagation(blank, mask=along_edge))
+    return np.asarray(ndimage.binary_propagation(blank, mask=along_edge))
 
 
 def _near_edge(shape: tuple[int, ...], places: int) -> np.ndarray:
@@ -59,7 +81,7 @@ def _near_edge(shape: tuple[int, ...], places: int) -> np.ndarray:
 
 
 def termless_kinds(pictures: Sequence[Tensor], labels: np.ndarray) -> list[str]:
-    """The kinds of blank that have no term in some training pictures.
+    """The kinds of blank that have no term in some ``(1, 3, h, w)`` training pictures.
 
     A kind has one if wholly blank pictures have terms, or if it goes with a term, as white goes with the sky.
     In H&E and PAS, white goes with whatever lies at the tissue's edge, and that does not count.
@@ -81,4 +103,4 @@ def termless_kinds(pictures: Sequence[Tensor], labels: np.ndarray) -> list[str]:
 
 
 def _are_stained(pictures: Sequence[Tensor]) -> bool:
-    return bool(np.mean([bool(white_and_stained(pixels[None] / 255)[1]) for pixels in pictures]) > 0.5)
+    return bool(np.mean([bool(white_and_stained(pixels / 255)[1]) for pixels in pictures]) > 0.5)

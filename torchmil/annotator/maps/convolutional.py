@@ -25,7 +25,7 @@ class ConvolutionalMasks(MaskModel):
         return cls(settings, InstanceClassifier.restore(state, "classifier."), head=head)
 
     def join(self, prior: Tensor, logits: Tensor) -> Tensor:
-        return super().join(torch.cat([prior[:-1], prior[-1:].clamp_min(_LEAST_NONE)]), logits)
+        return super().join(torch.cat([prior[:, :-1], prior[:, -1:].clamp_min(_LEAST_NONE)], 1), logits)
 
     @property
     def reads_backbone(self) -> bool:
@@ -35,25 +35,23 @@ class ConvolutionalMasks(MaskModel):
         """The backbone's maps on the network's grid. Without a backbone they have no channels."""
         scale = self.settings.convolution_scale
         assert scale is not None
-        rows, columns = (2 * max(1, round(side * scale / (2 * _CELL))) for side in pixels.shape[1:])
+        rows, columns = (2 * max(1, round(side * scale / (2 * _CELL))) for side in pixels.shape[2:])
         if maps and self.reads_backbone:
             return self._projected(maps, rows, columns)
-        return torch.zeros(0, rows, columns, device=self.device, dtype=torch.float32)
+        return torch.zeros(len(pixels), 0, rows, columns, device=self.device, dtype=torch.float32)
 
     def logits(self, pixels: Tensor, cells: Tensor) -> Tensor:
-        image = (
-            resized(pixels, _CELL * cells.shape[1], _CELL * cells.shape[2]).to(self.device)[None] / 255 - 0.5
-        )
+        image = resized(pixels.float(), _CELL * cells.shape[2], _CELL * cells.shape[3]) / 255 - 0.5
         fine = self._layer("stem/1", self._layer("stem/0", image, 2, 1), 2, 1)
         direct: Tensor | float = 0.0
-        if len(cells):
-            fine = fine + self._layer("join", cells[None])
-            direct = self._linear("direct", cells[None])
+        if cells.shape[1]:
+            fine = fine + self._layer("join", cells)
+            direct = self._linear("direct", cells)
         coarse = self._layer("shrink", fine, 2)
         for i, dilation in enumerate((1, 2)):
             coarse = coarse + self._layer(f"context/{i}", coarse, 1, dilation, dilation)
         fused = self._layer("fuse", fine + F.interpolate(coarse, scale_factor=2.0))
-        return (self._linear("output", fused) + direct)[0]
+        return self._linear("output", fused) + direct
 
     @property
     def _weights(self) -> dict[str, Tensor]:
@@ -77,7 +75,7 @@ class ConvolutionalMasks(MaskModel):
         for name in sorted(maps):
             planes = maps[name].to(self.device, torch.float32)
             if name in ("stride 4", "stride 8"):
-                planes = F.adaptive_avg_pool2d(planes, (8 * planes.shape[1] // 14, 8 * planes.shape[2] // 14))
-            sized.append(F.interpolate(planes[None], (rows, columns), mode="bilinear")[0])
-        cells = torch.cat(sized).flatten(1) - self._weights["projection/centre"][:, None]
-        return (self._weights["projection/axes"].T @ cells).view(-1, rows, columns)
+                planes = F.adaptive_avg_pool2d(planes, (8 * planes.shape[2] // 14, 8 * planes.shape[3] // 14))
+            sized.append(F.interpolate(planes, (rows, columns), mode="bilinear"))
+        cells = torch.cat(sized, 1).flatten(2) - self._weights["projection/centre"][:, None]
+        return (self._weights["projection/axes"].T @ cells).unflatten(2, (rows, columns))

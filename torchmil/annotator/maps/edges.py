@@ -1,8 +1,6 @@
-"""Fit a picture's scores to its own edges."""
+"""Fit the ``(B, K, h, w)`` scores of some pictures to their own edges."""
 
 import math
-import warnings
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -10,20 +8,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchmil.annotator.maps.cells import resized
+from torchmil.core.devices import constant
 from torchmil.extraction.segmentation.base import bounded_size
-from torchmil.kernels.color import rgb_to_luv
+from torchmil.kernels.cells import neighbourhoods, walk
+from torchmil.kernels.distances import squared_distance
 
-_REACH = 2  # places to each side, that the graph links
 _TOLERANCE = 3.0  # times the picture's usual squared difference of colour, at which a link is weak
 _STEPS = 30
 _RESTART = 0.04
-_LEVELS = torch.linspace(0.15, 0.65, 8, device="cpu", dtype=torch.float32)  # of the peak, where a cut may be
+_LEVELS = tuple(np.linspace(0.15, 0.65, 8).tolist())  # of the peak, where a cut may be
 _FEATURE_TEMPERATURE = 0.1
 _FEATURE_STEPS = 5
 _MOST_SMOOTHED = 1200  # cells, since each is compared with every other
 _SAME_COLOUR = 12.0  # in LUV
 _CLEAR = 0.3
 _WHITE = 88.0  # lightness
+_MEDIAN_SAMPLES = 512
 _COLOUR_SAMPLES = 128
 _COLOUR_POWER = 0.7
 _COLOUR_SCALE = 6.0  # in LUV
@@ -31,117 +31,113 @@ _COARSE_PIXELS = 4096  # at which the guided filter finds its coefficients
 _FLAT = 1e-3  # a variance of the grey below this is no edge
 
 
+def lowest(values: Tensor, share: float) -> Tensor:
+    """Of each ``(B, ...)`` picture's values, the one that this share lies below, as ``(B, 1, 1, 1)``."""
+    values = values.flatten(1)
+    count = max(1, math.ceil(share * values.shape[1]))
+    return values.topk(count, largest=False, sorted=False).values.amax(1)[:, None, None, None]
+
+
+def highest(values: Tensor) -> Tensor:
+    """Each ``(B, K, h, w)`` picture's highest value, as ``(B, 1, 1, 1)``."""
+    return values.amax((1, 2, 3), keepdim=True)
+
+
 class WalkGraph:
-    """Links each place of a ``(3, h, w)`` picture in 0..255 to those nearby, by how alike they look."""
+    """Links each place of ``(B, 3, h, w)`` pictures in 0..255 to those nearby, by how alike they look."""
 
     def __init__(self, pixels: Tensor) -> None:
-        self.shape = pixels.shape[1:]
-        self.neighbours = _neighbours(*self.shape)
-        padded = F.pad(pixels, (_REACH,) * 4, mode="replicate")
-        around = padded.unfold(1, 2 * _REACH + 1, 1).unfold(2, 2 * _REACH + 1, 1)
-        squared = (around - pixels[..., None, None]).square_().sum(0).reshape(self.neighbours.shape)
-        self.distances = squared / squared.flatten()[::31].median().clamp_min(3)
+        squared = (neighbourhoods(pixels) - pixels[:, :, None]).square_().sum(1)
+        self.distances = squared / lowest(squared.flatten(1)[:, ::31], 0.5).clamp_min(3)
 
     def walk(self, scores: Tensor) -> Tensor:
-        """``(K, h, w)`` scores, spread by a random walk with restarts. It does not cross a strong edge."""
+        """The scores, spread by a random walk with restarts. It does not cross a strong edge."""
         weights = self.distances.div(-_TOLERANCE).clamp_min_(-30).exp_()
-        weights *= (1 - _RESTART) / weights.sum(1, keepdim=True)
-        count, degree = weights.shape
-        starts = torch.arange(0, (count + 1) * degree, degree, dtype=torch.int32, device="cpu")
-        with warnings.catch_warnings(action="ignore"):  # torch calls its sparse matrices a beta
-            steps = torch.sparse_csr_tensor(
-                starts, self.neighbours.flatten(), weights.flatten(), device="cpu"
-            )
-        first = spread = scores.flatten(1).T.contiguous()
-        for _ in range(_STEPS):
-            spread = torch.addmm(first, steps, spread, beta=_RESTART)
-        return spread.T.reshape(scores.shape)
+        return walk(scores, weights * ((1 - _RESTART) / weights.sum(1, keepdim=True)), _STEPS, _RESTART)
 
     def best_cut(self, scores: Tensor) -> Tensor:
-        """The level of ``(h, w)`` scores whose contour cuts the weakest links, and so follows an edge."""
-        levels = _LEVELS * scores.max()
-        count = len(levels) + 1
-        ranks = torch.bucketize(scores.flatten(), levels)
-        near = ranks.nonzero()[:, 0]
-        pairs = (ranks[near, None] * count + ranks[self.neighbours[near]]).flatten()
-        links = pairs.bincount(minlength=count**2).view(count, count)
-        weights = pairs.bincount(self.distances[near].flatten().neg().exp(), count**2).view(count, count)
-        # The links from above each level to below it.
-        links, weights = (each.cumsum(1).tril(-1).sum(0)[:-1] for each in (links, weights))
-        return levels[(weights / links).nan_to_num(2).argmin()]
-
-
-@lru_cache(16)
-def _neighbours(height: int, width: int) -> Tensor:
-    places = torch.arange(height * width, device="cpu", dtype=torch.float32).view(1, 1, height, width)
-    return F.unfold(F.pad(places, (_REACH,) * 4, mode="replicate"), 2 * _REACH + 1)[0].T.int().contiguous()
+        """The level of ``(B, 1, h, w)`` scores whose contour cuts the weakest links, as an edge does."""
+        levels = constant(_LEVELS, scores, torch.float32)[:, None, None] * highest(scores)
+        above = (scores > levels).float()
+        strengths = self.distances.clamp_max(30).neg_().exp_()
+        cut, links = (
+            (above * walk(1 - above, each, 1, 0.0)).sum((2, 3), keepdim=True)
+            for each in (strengths, torch.ones_like(strengths))
+        )
+        return levels.gather(1, (cut / links).nan_to_num(2).argmin(1, keepdim=True))
 
 
 def smooth_by_features(scores: Tensor, cells: Tensor) -> Tensor:
-    """``(K, h, w)`` scores, averaged among those of a picture's ``(C, h', w')`` cells that are alike."""
-    features = resized(cells, *bounded_size(cells.shape[1], cells.shape[2], _MOST_SMOOTHED))
-    places = F.normalize(features.flatten(1), dim=0)
-    weights = (places.T @ places / _FEATURE_TEMPERATURE).softmax(0)
-    smooth = resized(scores, *features.shape[1:]).flatten(1)
+    """The scores, averaged among those of a picture's ``(B, C, h', w')`` cells that are alike."""
+    grid = bounded_size(cells.shape[2], cells.shape[3], _MOST_SMOOTHED)
+    places = F.normalize(resized(cells, *grid).flatten(2), dim=1)
+    weights = (places.mT @ places / _FEATURE_TEMPERATURE).softmax(1)
+    smooth = resized(scores, *grid).flatten(2)
     for _ in range(_FEATURE_STEPS):
         smooth = smooth @ weights
-    return resized(smooth.unflatten(1, features.shape[1:]), *scores.shape[1:])
+    return resized(smooth.unflatten(2, grid), *scores.shape[2:])
 
 
-def halo(found: Tensor, pixels: Tensor) -> Tensor:
-    """``(h, w)`` booleans: the places around a clear lesion that have the very colour of a plain background.
+def halo(found: Tensor, luv: Tensor) -> Tensor:
+    """``(B, 1, h, w)`` booleans: the places around a clear lesion with the very colour of a plain background.
 
     A lesion is clear if much of what was ``found`` has another colour. White may be a lumen, and is left.
     """
-    colours = rgb_to_luv(pixels[None] / 255)[0].movedim(0, -1)
-    background = colours[~found & (colours[..., 0] < _WHITE)][::3]
-    if len(background) == 0:
-        return torch.zeros_like(found)
-    usual = background.median(0).values
-    plain = (background - usual).norm(dim=1).median() < _SAME_COLOUR / 2
-    distances = (colours - usual).norm(dim=-1)
-    clear = (found & (distances > 2 * _SAME_COLOUR)).sum() > _CLEAR * found.sum()
+    is_background = ~found & (luv[:, :1] < _WHITE)
+    distances = (luv - _median(luv, is_background)).square().sum(1, keepdim=True).sqrt()
+    plain = _median(distances, is_background) < _SAME_COLOUR / 2
+    apart = (found & (distances > 2 * _SAME_COLOUR)).sum((2, 3), keepdim=True)
+    clear = apart > _CLEAR * found.sum((2, 3), keepdim=True)
     return found & (distances < _SAME_COLOUR) & plain & clear
 
 
-def weigh_by_colour(rivals: Tensor, pixels: Tensor) -> Tensor:
-    """``(K, h, w)`` shares, each times how typical the place's colour is of that rival in this picture.
+def _median(planes: Tensor, among: Tensor) -> Tensor:
+    """``(B, C, 1, 1)``: each plane's median over a sample of some places. Infinite if there are none."""
+    stride = among[0].numel() // _MEDIAN_SAMPLES | 1
+    among = among.flatten(2)[..., ::stride]
+    ordered = planes.flatten(2)[..., ::stride].masked_fill(~among, torch.inf).sort().values
+    middle = (among.sum(2, keepdim=True) - 1).clamp_min(0) // 2
+    return ordered.gather(2, middle.expand(-1, planes.shape[1], -1))[..., None]
+
+
+def weigh_by_colour(rivals: Tensor, luv: Tensor) -> Tensor:
+    """The shares, each times how typical the place's colour is of that rival in this picture.
 
     Places along a border share the texture of both sides, and their colour tells which they belong to.
     """
-    colours = rgb_to_luv(pixels[None] / 255)[0].flatten(1)
+    colours = luv.flatten(2).mT
     stride = colours.shape[1] // _COLOUR_SAMPLES | 1  # odd, so that the sample keeps to no columns
-    norms = colours.square().sum(0)
-    squared = torch.addmm(norms, colours[:, ::stride].T, colours, alpha=-2).add_(norms[::stride, None])
-    likeness = squared.clamp_min_(1e-6).sqrt_().div_(-_COLOUR_SCALE).exp_().add_(1e-4)
-    prior = rivals.flatten(1).clamp_min(1e-9)
-    beliefs = prior[:, ::stride]
+    distances = squared_distance(colours[:, ::stride], colours).sqrt_()
+    likeness = distances.div_(-_COLOUR_SCALE).exp_().add_(1e-4)
+    prior = rivals.flatten(2).clamp_min(1e-9)
+    beliefs = prior[..., ::stride]
     for places in (np.s_[::stride], np.s_[::stride], np.s_[:]):  # the sample settles first
-        typical = (beliefs @ likeness[:, places] + 1e-3) / (beliefs.sum(1, keepdim=True) + 1)
-        beliefs = typical.log_().mul_(_COLOUR_POWER).exp_().mul_(prior[:, places])
-        beliefs /= beliefs.sum(0)
+        typical = (beliefs @ likeness[..., places] + 1e-3) / (beliefs.sum(2, keepdim=True) + 1)
+        beliefs = (_COLOUR_POWER * typical.log()).exp() * prior[..., places]
+        beliefs = beliefs / beliefs.sum(1, keepdim=True)
     return beliefs.view_as(rivals)
 
 
-def follow_edges(grey: Tensor, scores: Tensor) -> Tensor:
-    """Coarse ``(K, h, w)`` scores at the size of a ``(H, W)`` picture, with their borders at its edges.
+def follow_edges(pixels: Tensor, scores: Tensor) -> Tensor:
+    """Coarse scores at the size of ``(B, 3, H, W)`` pictures in 0..255, with their borders at the edges.
 
     This is He and Sun's fast guided filter: around each place, a score is a linear function of the grey.
     """
-    step = max(1, round(math.sqrt(grey.numel() / max(_COARSE_PIXELS, scores[0].numel()))))
-    coarse = [-(-side // step) for side in grey.shape]
-    guide = F.interpolate(grey[None, None], coarse, mode="nearest-exact")[0]
+    size = pixels.shape[2:]
+    grey = (pixels[:, :1].float() + pixels[:, 1:2]).add_(pixels[:, 2:]).div_(765)
+    step = max(1, round(math.sqrt(math.prod(size) / max(_COARSE_PIXELS, math.prod(scores.shape[2:])))))
+    coarse = [-(-side // step) for side in size]
+    guide = F.interpolate(grey, coarse, mode="nearest-exact")
     scores = resized(scores, *coarse)
-    mean_grey = _local_mean(guide)
-    mean_scores = _local_mean(scores)
-    variance = _local_mean(guide * guide) - mean_grey * mean_grey
-    slope = (_local_mean(guide * scores) - mean_grey * mean_scores) / (variance + _FLAT)
-    offset = mean_scores - slope * mean_grey
-    slope, offset = (resized(_local_mean(planes), *grey.shape) for planes in (slope, offset))
-    return offset.addcmul_(slope, grey).clamp_(0, 1)
+    means = _local_mean(torch.cat([guide, guide * guide, scores, guide * scores], 1))
+    mean_grey, mean_square, mean_scores, mean_product = means.split([1, 1, *[scores.shape[1]] * 2], 1)
+    slope = (mean_product - mean_grey * mean_scores) / (mean_square - mean_grey * mean_grey + _FLAT)
+    lines = _local_mean(torch.cat([slope, mean_scores - slope * mean_grey], 1))
+    slope, offset = resized(lines, *size).chunk(2, 1)
+    return offset.addcmul(slope, grey).clamp_(0, 1)
 
 
 def _local_mean(planes: Tensor) -> Tensor:
-    """``(K, h, w)`` means over 5 x 5 places."""
+    """Means over 5 x 5 places."""
     padded = F.pad(planes, (2, 2, 2, 2), mode="replicate")
-    return padded.unfold(1, 5, 1).sum(3).unfold(2, 5, 1).sum(3) / 25
+    return padded.unfold(2, 5, 1).sum(4).unfold(3, 5, 1).sum(4) / 25

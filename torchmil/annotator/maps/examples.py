@@ -9,15 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmil.annotator.maps.blank import blank_places
-from torchmil.annotator.maps.cells import OWN, CellProjection, cell_grid, resized, sample_cells
+from torchmil.annotator.maps.cells import OWN, CellProjection, cell_grid, sample_cells
 from torchmil.annotator.maps.head import Examples
 from torchmil.annotator.maps.mask_model import (
-    FINER,
     Maps,
     MaskSettings,
     as_background,
-    map_grid,
+    filled_cells,
     maps_of,
     paint,
 )
@@ -27,6 +25,7 @@ from torchmil.core.devices import upload
 from torchmil.core.layouts import RegionMap, Tiles
 from torchmil.extraction.extractor import View
 from torchmil.io.outlines.drawn import Box, Drawn
+from torchmil.kernels.distances import squared_distance
 
 # One training input as the masks learn from it: its instances, its terms and its outlines.
 
@@ -136,7 +135,7 @@ class Shown(NamedTuple):
 
     Attributes:
         case: the position of its input among the cases.
-        pixels, maps: ``(3, H, W)`` uint8, and its backbone's maps.
+        pixels, maps: ``(1, 3, H, W)`` uint8, and its backbone's maps, as a batch of one.
         used: ``(rows, columns)`` booleans: the cells that teach.
         teacher: ``(K, rows, columns)`` from its regions or its tile.
         marks: its outlines' labels on a finer grid, as `Drawn` gives them; or None.
@@ -150,25 +149,17 @@ class Shown(NamedTuple):
     marks: np.ndarray | None
 
 
-def filled_cells(pixels: Tensor, settings: MaskSettings) -> Tensor:
-    """``(rows, columns)`` booleans: the cells of an image that are not blank, or all if none is left."""
-    small = resized(pixels, *map_grid(pixels.shape[1:], settings.zoom)).float()
-    blank = blank_places(small, settings.blank)[::FINER, ::FINER]
-    return ~blank | blank.all()
-
-
 def shown_images(cases: Sequence[Case], labels: Sequence[Tensor], settings: MaskSettings) -> Iterator[Shown]:
     """Each image that is at hand. ``labels`` are its regions'."""
     for i, (case, of_regions) in enumerate(zip(cases, labels)):
         layout = case.view.layout
         if isinstance(layout, RegionMap) and case.view.picture is not None:
-            pixels = case.view.picture.pixels()
-            used = filled_cells(pixels, settings)
-            teacher = paint(of_regions.cpu(), layout.ids, cell_grid(pixels.shape[1:], settings.zoom))
+            pixels = case.view.picture.pixels()[None]
+            maps = {name: each[None] for name, each in (case.view.cells or {}).items()}
+            used = filled_cells(pixels, settings)[0]
+            teacher = paint(of_regions[None].cpu(), layout.ids[None], (used.shape[0], used.shape[1]))[0]
             size = layout.size[1], layout.size[0]
-            yield Shown(
-                i, pixels, case.view.cells, used, teacher, _marks(case.drawn, (0, 0, *size), size, used)
-            )
+            yield Shown(i, pixels, maps, used, teacher, _marks(case.drawn, (0, 0, *size), size, used))
 
 
 def shown_tiles(cases: Sequence[Case], labels: Sequence[Tensor], rng: np.random.Generator) -> Iterator[Shown]:
@@ -191,7 +182,7 @@ def shown_tiles(cases: Sequence[Case], labels: Sequence[Tensor], rng: np.random.
                 box = left, top, 2 * tiles.extent, 2 * tiles.extent
                 pixels = torch.tensor(slide.view(box, (2 * TILE_SIDE,) * 2), device="cpu").permute(2, 0, 1)
                 teacher = of_tiles[row, :, None, None].expand(-1, rows, rows)
-                yield Shown(i, pixels, None, used, teacher, _marks(case.drawn, box, slide.size, used))
+                yield Shown(i, pixels[None], None, used, teacher, _marks(case.drawn, box, slide.size, used))
 
 
 def _marks(drawn: Drawn | None, box: Box, size: tuple[int, int], cells: Tensor) -> np.ndarray | None:
@@ -221,69 +212,60 @@ def make_examples(
     """``labels``, ``allowed`` and ``folds`` are as in `Examples`, but have a row for each case."""
     device = projection.axes.device
     (drawing,) = rng.spawn(1)  # so that outlines change nothing else that is drawn at random
-    cells = []
-    teacher = []
-    outlined = []
-    outlined_allowed = []
-    for each in shown:
+    sizes = np.array([int(each.used.sum()) for each in shown])
+    cells = projection.axes.new_empty(1 + teaches, sizes.sum(), len(projection.axes), dtype=torch.float16)
+    outlined = [cells[0, :0]]
+    outlined_allowed = [allowed[:0]]
+    for each, kept in zip(shown, cells.split(sizes.tolist(), 1)):
         pixels = each.pixels.to(device)
         copies = [pixels, _restained(pixels, rng)] if teaches else [pixels]
-        whole = torch.stack([projection(maps_of(copy, each.maps, settings)).half() for copy in copies])
-        cells.append(whole[:, upload(each.used.flatten().nonzero()[:, 0], device)])
-        if teaches:
-            teacher.append(as_background(each.teacher[:, each.used].T, settings.healthy, 1).to(device).half())
+        whole = torch.cat([projection(maps_of(copy, each.maps, settings)) for copy in copies]).flatten(1, 2)
+        kept.copy_(whole[:, upload(each.used.flatten().nonzero()[:, 0], device)])
         if each.marks is not None:
             rows, columns = _outlined_points(each.marks, allowed[each.case], settings.healthy, drawing)
-            outlined.append(
-                whole[upload(drawing.integers(len(whole), size=len(rows)), device), upload(rows, device)]
-            )
+            shown_copies = drawing.integers(len(whole), size=len(rows))
+            outlined.append(whole[upload(shown_copies, device), upload(rows, device)].half())
             outlined_allowed.append(columns)
+    teacher = (
+        [each.teacher[:, each.used].T.half() for each in shown]
+        if teaches
+        else [torch.zeros(0, allowed.shape[1], device="cpu")]
+    )
     cases = [each.case for each in shown]
     is_termless = (labels[cases, -1] == 0) & allowed[:, -1].all()
-    termless = [each[0, ::7] for each in compress(cells, is_termless)]
-    return Examples(
+    termless = [each[::7] for each in compress(cells[0].split(sizes.tolist()), is_termless)]
+    examples = Examples(
         cells,
+        sizes,
         upload(labels[cases], device),
         upload(allowed[cases], device),
         folds[cases],
-        teacher,
-        novelty(cells, is_termless, cells[0][0, :0], rng),
-        torch.cat([cells[0][0, :0], *termless])[:, :OWN],
-        torch.cat([cells[0][0, :0], *outlined]),
-        upload(np.concatenate([allowed[:0], *outlined_allowed]), device),
+        as_background(torch.cat(teacher), settings.healthy, 1).to(device),
+        cells.new_zeros(0),
+        torch.cat([cells[0, :0], *termless])[:, :OWN],
+        torch.cat(outlined),
+        upload(np.concatenate(outlined_allowed), device),
         sum(len(each) > 0 for each in outlined),
     )
+    return examples._replace(novelty=novelty(examples, cells[0, :0], rng))
 
 
-def with_outlined_none(examples: Examples, rng: np.random.Generator) -> Examples:
-    """Some examples of findings, after the outlines have said which novel looks are no finding.
+def novelty(examples: Examples, also_healthy: Tensor, rng: np.random.Generator) -> Tensor:
+    """For each of the examples' cells, the logarithm of the squared distance to the nearest healthy one.
 
-    A cell with such a look gets a novelty of minus infinity.
+    It is shifted so that hardly any healthy cell is above zero. Only a cell's own look counts. If there is no
+    background, any cell serves as a healthy one.
     """
-    is_termless = (examples.labels[:, -1] == 0).cpu().numpy()
-    outlined_none = examples.outlined[~examples.outlined_allowed[:, :-1].any(1)]
-    pairs = zip(examples.novelty, novelty(examples.cells, is_termless, outlined_none, rng))
-    cleared = [after.masked_fill((before > 0) & (after < 0), -torch.inf) for before, after in pairs]
-    return examples._replace(novelty=cleared)
-
-
-def novelty(
-    pictures: Sequence[Tensor], is_termless: np.ndarray, also_healthy: Tensor, rng: np.random.Generator
-) -> list[Tensor]:
-    """For each picture's cells, the logarithm of the squared distance to the nearest healthy one.
-
-    It is shifted so that hardly any healthy cell is above zero. Only a cell's own look counts. If every
-    picture has a term, any cell serves as a healthy one.
-    """
-    cells = [copies[0] for copies in pictures]
+    cells = examples.cells[0, :, :OWN].split(examples.sizes.tolist())
+    is_termless = (examples.labels[:, -1] == 0).cpu().numpy() & (len(examples.termless) > 0)
     healthy = np.flatnonzero(is_termless) if is_termless.any() else np.arange(len(cells))
     known = torch.stack([cells[i][rng.integers(len(cells[i]))] for i in rng.choice(healthy, _HEALTHY_CELLS)])
-    factor = 1 / known[:, :OWN].float().std(0).clamp_min(1e-2)
-    known = torch.cat([known, also_healthy[:: 1 + len(also_healthy) // _HEALTHY_CELLS]])[:, :OWN]
-    distances = [torch.cdist(each[:, :OWN] * factor, known * factor).amin(1) for each in cells]
+    factor = 1 / known.float().std(0).clamp_min(1e-2)
+    known = torch.cat([known, also_healthy[:: 1 + len(also_healthy) // _HEALTHY_CELLS, :OWN]]) * factor
+    distances = [squared_distance(each * factor, known).amin(1) for each in cells]
     sample = torch.cat([distances[i] for i in healthy])
-    limit = _NOVEL * sample[:: 1 + len(sample) // 100_000].quantile(_USUAL).clamp_min(1e-2)
-    return [2 * (each / limit).clamp_min(1e-2).log() for each in distances]
+    limit = _NOVEL**2 * sample[:: 1 + len(sample) // 100_000].quantile(_USUAL).clamp_min(1e-4)
+    return (torch.cat(distances) / limit).clamp_min(1e-4).log()
 
 
 def _restained(pixels: Tensor, rng: np.random.Generator) -> Tensor:

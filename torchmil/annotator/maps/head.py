@@ -3,7 +3,7 @@
 Its K columns are the terms, and then none.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchmil.annotator.maps.cells import OWN
-from torchmil.core.devices import Draws, constant, upload
+from torchmil.core.devices import Draws, constant, is_accelerator, upload
 from torchmil.core.progress import Progress, progress_bar
 
 FOLDS = 3
+RATE = 0.01
 _HIDDEN = 48
 _SHARES = (0.001, 0.01, 0.1)  # of a picture's cells, that a term may take
 _PER_SHARE = 4  # cells that stand for each share in a step
@@ -67,19 +68,25 @@ class Head(nn.Module):
         """``(..., K, shares)`` log-odds to a picture's ``(..., K)``."""
         return (by_share * self.share_logits.softmax(1)).sum(-1)
 
-    def votes(self, cells: Tensor) -> Tensor:
-        """``(3, K)``: each network's log-odds that a picture has each term, and then any term."""
-        counts = [max(1, round(share * len(cells))) for share in _SHARES]
-        best = log_odds(self(cells), 1).topk(counts[-1]).values
-        return self.pool(torch.stack([best[..., :count].mean(-1) for count in counts], -1))
+    def votes(self, cells: Tensor, counted: Tensor) -> Tensor:
+        """``(B, 3, K)``: each network's log-odds that a picture has each term, and then any term.
+
+        Of the ``(B, N, C)`` cells, only those count that the ``(B, N)`` booleans mark.
+        """
+        odds = log_odds(self(cells.flatten(0, 1)), 1).unflatten(2, counted.shape).masked_fill(~counted, -1e4)
+        best = odds.topk(1 + int(_SHARES[-1] * counted.shape[1])).values
+        shares = constant(_SHARES, cells, torch.float32)
+        counts = (counted.sum(1, keepdim=True) * shares).round().clamp(1, best.shape[-1])
+        totals = best.cumsum(-1).gather(-1, (counts.long() - 1).expand(*best.shape[:2], -1, -1))
+        return self.pool((totals / counts).permute(2, 0, 1, 3))
 
 
 def log_odds(logits: Tensor, dim: int) -> Tensor:
     """Of each term against all the other columns, and in the place of none, of any term."""
     shifted = logits - logits.detach().amax(dim, keepdim=True)
-    weights = shifted.exp().movedim(dim, -1)
-    others = weights @ (1 - torch.eye(weights.shape[-1], device=logits.device, dtype=logits.dtype))
-    odds = shifted - others.clamp_min(1e-20).log().movedim(-1, dim)
+    weights = shifted.exp().movedim(dim, -2)
+    others = (1 - torch.eye(weights.shape[-2], device=logits.device, dtype=logits.dtype)) @ weights
+    odds = shifted - others.clamp_min(1e-20).log().movedim(-2, dim)
     terms, none = odds.split([odds.shape[dim] - 1, 1], dim)
     return torch.cat([terms, -none], dim)
 
@@ -88,44 +95,53 @@ class Examples(NamedTuple):
     """What the head learns from.
 
     Attributes:
-        cells: for each picture, ``(copies, N, C)``. Further copies show it in other stains.
+        cells: ``(copies, total, C)``, picture after picture. Further copies show them in other stains.
+        sizes: ``(pictures,)``: how many cells each has.
         labels: ``(pictures, K)``: 1, 0 or NaN for each term, and then for having any.
         allowed: ``(pictures, K)`` booleans: the columns that a picture's cells may show.
         folds: ``(pictures,)``.
-        teacher: for each picture, ``(N, K)`` probabilities from its regions or from its own mask.
-        novelty: for each picture, ``(N,)`` from `novelty`.
+        teacher: ``(total, K)`` probabilities from the regions or from the head's own masks.
+        novelty: ``(total,)`` from `novelty`.
         termless: ``(N, OWN)``: the own components of some cells of the pictures without any term.
         outlined, outlined_allowed: ``(P, C)`` cells under the outlines, and their ``(P, K)`` columns.
         outlined_pictures: how many pictures those come from.
     """
 
-    cells: Sequence[Tensor]
+    cells: Tensor
+    sizes: np.ndarray
     labels: Tensor
     allowed: Tensor
     folds: np.ndarray
-    teacher: Sequence[Tensor]
-    novelty: Sequence[Tensor]
+    teacher: Tensor
+    novelty: Tensor
     termless: Tensor
     outlined: Tensor
     outlined_allowed: Tensor
     outlined_pictures: int
 
+    @property
+    def starts(self) -> np.ndarray:
+        return self.sizes.cumsum() - self.sizes
+
+    def rows_of(self, picture: int) -> slice:
+        start = int(self.sizes[:picture].sum())
+        return slice(start, start + int(self.sizes[picture]))
+
 
 class PictureBatch(NamedTuple):
-    """The pictures of one step.
+    """The pictures of one step. Its shapes are the same in every step.
 
     Attributes:
-        pictures: their ``(B,)`` positions among the examples.
-        whole: all the ``(N, C)`` cells of each.
-        rows, cells: ``(B, n)`` of those at random, and their ``(3, B, n, C)`` values for each network.
-        done: the share of the training that is over.
+        pictures, copies: their ``(B,)`` positions among the examples, and which copy of each is shown.
+        rows, cells: ``(B, n)`` of their cells at random, and the ``(3, B, n, C)`` values for each network.
+        revised: whether the head may revise its teacher by now.
     """
 
     pictures: np.ndarray
-    whole: Sequence[Tensor]
+    copies: np.ndarray
     rows: Tensor
     cells: Tensor
-    done: float
+    revised: bool
 
 
 Loss = Callable[[Head, Examples, PictureBatch, Draws], Tensor]
@@ -174,11 +190,11 @@ def train(
 def _minibatch(
     examples: Examples, pictures: np.ndarray, done: float, rng: np.random.Generator, draws: Draws
 ) -> PictureBatch:
-    whole = [examples.cells[i][rng.integers(len(examples.cells[i]))] for i in pictures]
-    sizes = np.array([len(each) for each in whole])
-    rows = upload(rng.integers(sizes[:, None], size=(len(whole), _RANDOM_CELLS)), draws.device)
-    cells = torch.stack([each[chosen] for each, chosen in zip(whole, rows)]).expand(FOLDS, -1, -1, -1)
-    return PictureBatch(pictures, whole, rows, cells, done)
+    copies = np.array([rng.integers(len(examples.cells)) for _ in pictures])
+    offsets = rng.integers(examples.sizes[pictures, None], size=(len(pictures), _RANDOM_CELLS))
+    rows = upload(examples.starts[pictures, None] + offsets, draws.device)
+    cells = examples.cells[upload(copies[:, None], draws.device), rows].expand(FOLDS, -1, -1, -1)
+    return PictureBatch(pictures, copies, rows, cells, done > _TEACHER_ALONE)
 
 
 def vote_loss(head: Head, examples: Examples, batch: PictureBatch, draws: Draws) -> Tensor:
@@ -189,11 +205,9 @@ def vote_loss(head: Head, examples: Examples, batch: PictureBatch, draws: Draws)
     permission = (permission_loss(log_p, examples.allowed[pictures, None]) * seen).mean()
 
     places = draws.uniform(len(pictures), len(_SHARES), _PER_SHARE)
-    best = [
-        cells[_best_cells(head, cells, examples.novelty[i], each)]
-        for i, cells, each in zip(batch.pictures, batch.whole, places)
-    ]
-    odds = log_odds(_with_dropout(head, torch.stack(best, 1), draws), -1)
+    copies = upload(batch.copies[:, None], draws.device)
+    best = examples.cells[copies, _best_rows(head, examples, batch, places)]
+    odds = log_odds(_with_dropout(head, best, draws), -1)
     by_share = odds.unflatten(2, (-1, *places.shape[1:])).diagonal(dim1=2, dim2=5).mean(3).mT
     presence = presence_loss(head.pool(by_share), examples.labels[pictures].where(seen, torch.nan))
     return presence + _PERMISSION * permission
@@ -202,14 +216,13 @@ def vote_loss(head: Head, examples: Examples, batch: PictureBatch, draws: Draws)
 def mask_loss(head: Head, examples: Examples, batch: PictureBatch, draws: Draws) -> Tensor:
     """Teacher + 0.3 permission + 0.5 halo + 2 outlines, from all the pictures."""
     allowed = examples.allowed[upload(batch.pictures, draws.device), None]
-    teacher = torch.stack([examples.teacher[i][rows] for i, rows in zip(batch.pictures, batch.rows)])
+    teacher = examples.teacher[batch.rows].float()
+    covered = 1 - teacher[..., -1].mean()
     log_p = _with_dropout(head, batch.cells, draws).log_softmax(-1)
     return (
-        teacher_loss(log_p, teacher.float(), allowed, revised=batch.done > _TEACHER_ALONE)
+        teacher_loss(log_p, teacher, allowed, batch.revised)
         + _PERMISSION * permission_loss(log_p, allowed).mean()
-        + _HALO
-        * (1 - teacher[..., -1].float().mean())
-        * halo_loss(head, batch.cells, examples.termless, draws)
+        + _HALO * covered * halo_loss(head, batch.cells, examples.termless, draws)
         + _OUTLINES * outline_loss(head, examples, draws)
     )
 
@@ -243,15 +256,38 @@ def _with_dropout(head: Head, cells: Tensor, draws: Draws) -> Tensor:
 
 
 @torch.no_grad()
-def _best_cells(head: Head, cells: Tensor, novelty: Tensor, places: Tensor) -> Tensor:
-    """``(3, K * shares * n)`` rows: a sample of each share of each column's best cells in one picture.
+def _best_rows(head: Head, examples: Examples, batch: PictureBatch, places: Tensor) -> Tensor:
+    """``(3, B, K * shares * n)``: a sample of each share of each column's best cells in each picture.
 
-    Only these need gradients. Novel cells are favoured, or a head that knows nothing yet would never
-    meet a speck. ``places`` are ``(shares, n)`` numbers in 0..1.
+    Only these need gradients. ``places`` are ``(B, shares, n)`` numbers in 0..1.
     """
-    scores = head(cells.float()).log_softmax(1)
+    starts, sizes = examples.starts[batch.pictures], examples.sizes[batch.pictures]
+    first, size = upload(np.stack([starts, sizes])[..., None], places.device)
+    ranks = (places * constant(_SHARES, places, torch.float32)[:, None]).flatten(1).mul(size).long()
+    if is_accelerator(places.device):  # all at once, and padded to one size
+        offsets = torch.arange(int(examples.sizes.max()), device=places.device)
+        rows = first + offsets.minimum(size - 1)
+        cells = examples.cells[upload(batch.copies[:, None], places.device), rows]
+        order = _ranked(head, cells, examples.novelty[rows].masked_fill(offsets >= size, -torch.inf), ranks)
+    else:  # one by one, so that each stays in the cache
+        spans = [slice(start, start + count) for start, count in zip(starts, sizes)]
+        pictures = zip(batch.copies, spans, ranks.split(1))
+        found = [
+            _ranked(head, examples.cells[None, copy, span], examples.novelty[None, span], each)
+            for copy, span, each in pictures
+        ]
+        order = torch.cat(found, 1)
+    return first + order
+
+
+def _ranked(head: Head, cells: Tensor, novelty: Tensor, ranks: Tensor) -> Tensor:
+    """``(3, B, K * r)``: which of the ``(B, N, C)`` cells have the ``(B, r)`` ranks in each column.
+
+    Novel cells are favoured, or a head that knows nothing yet would never meet a speck.
+    """
+    scores = head(cells.flatten(0, 1).float()).log_softmax(1).unflatten(2, novelty.shape)
     scores[:, -1].neg_()
     scores += _NOVELTY * novelty
-    order = scores.topk(min(len(cells), 2 + int(_SHARES[-1] * len(cells)))).indices
-    ranks = places * constant(_SHARES, places, torch.float32)[:, None] * len(cells)
-    return order[..., ranks.long().flatten()].flatten(1)
+    count = novelty.shape[1]
+    order = scores.topk(min(count, 2 + int(_SHARES[-1] * count))).indices
+    return order.gather(3, ranks.expand(*order.shape[:2], -1, -1)).transpose(1, 2).flatten(2)

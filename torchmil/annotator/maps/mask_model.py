@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,14 +11,22 @@ from torch import Tensor, nn
 from torchmil.annotator.familiarity import KnownInstances
 from torchmil.annotator.maps.blank import blank_places
 from torchmil.annotator.maps.cells import CellProjection, cell_grid, dense_maps, resized
-from torchmil.annotator.maps.edges import WalkGraph, halo, smooth_by_features, weigh_by_colour
+from torchmil.annotator.maps.edges import (
+    WalkGraph,
+    halo,
+    highest,
+    lowest,
+    smooth_by_features,
+    weigh_by_colour,
+)
 from torchmil.annotator.maps.head import Head
 from torchmil.annotator.maps.instance_classifier import InstanceClassifier
 from torchmil.core.bags import Bags
-from torchmil.core.devices import full_precision
+from torchmil.core.devices import full_precision, may_hold
 from torchmil.core.errors import InputError
 from torchmil.core.layouts import enlarge
 from torchmil.extraction.features.glass import white_and_stained
+from torchmil.kernels.color import rgb_to_luv
 
 FINER = 2  # the map has this many places along the side of a cell
 _LEAST = 1e-4
@@ -27,6 +35,13 @@ _TEMPERATURE = 2.0  # of a finding's log-odds, so that its doubtful parts spread
 _HIGHEST_FLOOR = 0.5
 _FAINTEST = 0.1  # a map with less contrast than this outlines nothing
 Maps = Mapping[str, Tensor] | None
+
+
+class Calls(NamedTuple):
+    """What a model says of some images as a whole: ``(B, terms)`` confidences, and which terms they get."""
+
+    confidences: Tensor
+    called: Tensor
 
 
 @dataclass(frozen=True)
@@ -107,38 +122,28 @@ class MaskModel(nn.Module):
         return shares * (1 - doubt) + F.pad(doubt, (shares.shape[1] - 1, 0))
 
     def cells(self, pixels: Tensor, maps: Maps) -> Tensor:
-        """The ``(C, h, w)`` cells of a ``(3, H, W)`` uint8 picture and its backbone's maps."""
+        """The ``(B, C, h, w)`` cells of ``(B, 3, H, W)`` uint8 pictures and their backbone's maps."""
         assert self.projection is not None
-        cells = self.projection(maps_of(pixels.to(self.device), maps, self.settings))
-        return cells.T.unflatten(1, cell_grid(pixels.shape[1:], self.settings.zoom))
+        return self.projection(maps_of(pixels, maps, self.settings)).movedim(-1, 1)
 
     def logits(self, pixels: Tensor, cells: Tensor) -> Tensor:
-        """The head's ``(K, h, w)`` logits for a picture and its `cells`."""
+        """The head's ``(B, K, h, w)`` logits for some pictures and their `cells`."""
         assert self.head is not None
-        return self.head(cells.flatten(1).T).mean(0).unflatten(1, cells.shape[1:])
+        by_place = cells.movedim(1, -1)
+        return self.head(by_place.flatten(0, 2)).mean(0).unflatten(1, by_place.shape[:3]).transpose(0, 1)
 
     def join(self, prior: Tensor, logits: Tensor) -> Tensor:
-        """``(K, h, w)`` logits on the prior's grid: of the product of a power of it and of the head's."""
-        evidence = self.settings.head_power * resized(logits, *prior.shape[1:])
-        return evidence + self.settings.prior_power * prior.clamp_min(_LEAST).log()
+        """``(B, K, h, w)`` logits on the prior's grid: of the product of a power of it and of the head's."""
+        evidence = resized(self.settings.head_power * logits, *prior.shape[2:])
+        return evidence.add(prior.clamp_min(_LEAST).log(), alpha=self.settings.prior_power)
 
     @full_precision
-    @torch.no_grad()
-    def image_scores(
-        self,
-        ids: Tensor,
-        prior: Tensor,
-        pixels: Tensor | None,
-        maps: Maps,
-        confidences: Tensor,
-        called: list[int],
-    ) -> Tensor:
-        """An image's ``(K, h, w)`` scores on the CPU. Only none and the ``called`` columns can be highest.
+    def forward(self, ids: Tensor, prior: Tensor, pixels: Tensor | None, maps: Maps, calls: Calls) -> Tensor:
+        """Some images' ``(B, K, h, w)`` scores. Only none and an image's own terms can be highest.
 
         Args:
-            ids, prior: its regions, and their ``(regions, K)`` from `prior`.
-            pixels, maps: its ``(3, H, W)`` uint8 pixels and its backbone's maps, if they are at hand.
-            confidences: ``(K - 1,)`` of the image as a whole.
+            ids, prior: their ``(B, H, W)`` regions, and those regions' ``(B, regions, K)`` from `prior`.
+            pixels, maps: their ``(B, 3, H, W)`` uint8 pixels and their backbone's maps, if those are at hand.
         """
         settings = self.settings
         if settings.lacks_pictures and pixels is not None:
@@ -146,65 +151,81 @@ class MaskModel(nn.Module):
                 "this model was fitted on bags whose images were gone, so it has not learned to draw masks; "
                 "give it those images with `fit_masks`, or fit with `mask_steps=0` for rough ones"
             )
-        grid = map_grid(ids.shape, settings.zoom)
-        scores = paint(prior, ids, grid)
+        scores = paint(prior, ids, map_grid(ids.shape[1:], settings.zoom))
         if pixels is None:
-            return self._shared(scores, confidences, called, None)
-        small = resized(pixels, *grid).float()
+            return self._shared(scores, calls, None)
+        small = shrunk(pixels, settings.zoom)
         blank = blank_places(small, settings.blank)
-        if self.head is None:
-            scores = self._shared(_without_halo(scores, small), confidences, called, small)
-        else:
+        if self.head is not None:
             cells = self.cells(pixels, maps)
-            logits = self.join(as_background(scores, settings.healthy, 0), self.logits(pixels, cells).cpu())
+            logits = self.join(as_background(scores, settings.healthy, 1), self.logits(pixels, cells))
             if settings.background:
-                scores = self.findings(logits, small, blank, confidences, called)
-            else:
-                scores = logits.softmax(0)
-                # To a backbone, one tissue looks much like the next, so smoothing would blur their border.
-                if self.reads_backbone and not white_and_stained(small[None] / 255)[1]:
-                    scores = smooth_by_features(scores, cells.cpu())
-                scores = self._shared(_without_halo(scores, small), confidences, called, small)
-        return _with_none(scores, blank)
+                return _with_none(self.findings(logits, small, blank, calls), blank)
+            scores = logits.softmax(1)
+            if self.reads_backbone:
+                scores = _smoothed_unless_stained(scores, cells, small)
+        return _with_none(self._shared(_without_halo(scores, small), calls, small), blank)
 
-    def _shared(self, scores: Tensor, confidences: Tensor, called: list[int], small: Tensor | None) -> Tensor:
+    def _shared(self, scores: Tensor, calls: Calls, small: Tensor | None) -> Tensor:
         """Share each place among none and the image's terms."""
-        none = scores[-1:]
+        terms, none = scores[:, :-1], scores[:, -1:]
+        confidences, called = (each[..., None, None] for each in calls)
         if self.reads_backbone:  # only a backbone is sure enough to leave a place unnamed
-            lacking = confidences.index_fill(0, confidences.new_tensor(called, dtype=torch.int64), 0)
-            none = none + (scores[:-1] * lacking[:, None, None]).sum(0)
-        rivals = torch.cat([scores[called] * confidences[called, None, None].sqrt(), none])
-        rivals /= rivals.sum(0).clamp_min(1e-30)
+            none = none + (terms * (confidences * ~called)).sum(1, keepdim=True)
+        rivals = torch.cat([terms * (confidences.clamp_min(1e-30).sqrt() * called), none], 1)
+        rivals = rivals / rivals.sum(1, keepdim=True).clamp_min(1e-30)
         # Regions and a backbone's maps blur the borders, while a head on filters finds them itself.
         if small is not None and (self.head is None or self.reads_backbone):
-            rivals = weigh_by_colour(rivals, small)
-        return _with_others(rivals, scores, confidences, called)
+            rivals = weigh_by_colour(rivals, rgb_to_luv(small / 255))
+        return _with_others(rivals, scores, calls)
 
-    def findings(
-        self, logits: Tensor, small: Tensor, blank: Tensor, confidences: Tensor, called: list[int]
-    ) -> Tensor:
-        """Spread the places that have any term over the picture's graph, and cut them out along an edge."""
-        found = [column for column in called if column != self.settings.healthy]
-        rivals = torch.cat([torch.zeros_like(logits[found]), torch.ones_like(logits[:1])])
-        odds = logits[:-1].logsumexp(0) - logits[-1]
-        confidence = any_finding(confidences, self.settings.healthy)
-        if confidence > 0.5:  # so the finding is somewhere, though another scanner may lower the whole map
-            odds = odds - odds.max().clamp_max(0)
-        any_term = (odds / _TEMPERATURE).sigmoid()
-        floor = any_term.flatten().quantile(0.25).clamp_max(_HIGHEST_FLOOR)  # what all of the picture has
-        any_term = (any_term - floor).relu() * ~blank
-        if found and confidence >= self.settings.least_confidence and any_term.max() > _FAINTEST:
-            graph = WalkGraph(small)
-            spread = graph.walk(any_term * logits[found].softmax(0))
-            total = spread.sum(0)
-            inside = (total / (2 * graph.best_cut(total))).clamp_max(1)
-            terms = spread / spread.amax(0).clamp_min(1e-20) * inside
-            rivals = _without_halo(torch.cat([terms, 1 - inside[None]]), small)
-        scores = _with_others(rivals, logits.softmax(0), confidences, found)
-        if self.settings.healthy in called:
-            scores[self.settings.healthy] = scores[-1]
-            scores[-1] = 0
-        return scores
+    def findings(self, logits: Tensor, small: Tensor, blank: Tensor, calls: Calls) -> Tensor:
+        """Outline the images' findings. The ``healthy`` class gets what is left, if it is called."""
+        healthy = self.settings.healthy
+        is_healthy = torch.arange(logits.shape[1], device=logits.device) == (
+            -1 if healthy is None else healthy
+        )
+        found = (calls.called & ~is_healthy[:-1])[..., None, None]
+        confidence = any_finding(calls.confidences, healthy)[:, None, None, None]
+        any_term = _any_term(logits, confidence) * ~blank
+        is_outlined = found & (confidence >= self.settings.least_confidence) & (highest(any_term) > _FAINTEST)
+        seeds = any_term * logits[:, :-1].masked_fill(~found, -1e4).softmax(1) * is_outlined
+        rivals = _grown(seeds, small) if may_hold(is_outlined) else F.pad(seeds, (0, 0, 0, 0, 0, 1), value=1)
+        scores = _with_others(rivals, logits.softmax(1), calls._replace(called=found[..., 0, 0]))
+        if healthy is None:
+            return scores
+        as_healthy = F.pad(
+            scores[:, -1:].where(is_healthy[:-1, None, None], scores[:, :-1]), (0, 0, 0, 0, 0, 1)
+        )
+        return as_healthy.where(calls.called[:, healthy, None, None, None], scores)
+
+
+def _any_term(logits: Tensor, confidence: Tensor) -> Tensor:
+    """``(B, 1, h, w)``: how far each place stands out as having some term."""
+    odds = logits[:, :-1].logsumexp(1, keepdim=True) - logits[:, -1:]
+    # A finding that is called lies somewhere, though another scanner may lower the whole map.
+    odds = odds - highest(odds).clamp_max(0) * (confidence > 0.5)
+    any_term = (odds / _TEMPERATURE).sigmoid()
+    floor = lowest(any_term, 0.25).clamp_max(_HIGHEST_FLOOR)  # what all of the picture has
+    return (any_term - floor).relu()
+
+
+def _grown(seeds: Tensor, small: Tensor) -> Tensor:
+    """All K columns, from spreading the terms' seeds over the picture and cutting them out along an edge."""
+    graph = WalkGraph(small)
+    spread = graph.walk(seeds)
+    total = spread.sum(1, keepdim=True)
+    inside = (total / (2 * graph.best_cut(total)).clamp_min(1e-12)).clamp_max(1)
+    terms = spread / spread.amax(1, keepdim=True).clamp_min(1e-12) * inside
+    return _without_halo(torch.cat([terms, 1 - inside], 1), small)
+
+
+def _smoothed_unless_stained(scores: Tensor, cells: Tensor, small: Tensor) -> Tensor:
+    """To a backbone, one tissue looks much like the next, so smoothing would blur their border."""
+    is_photograph = ~white_and_stained(small / 255)[1][:, None]
+    return (
+        smooth_by_features(scores, cells).where(is_photograph, scores) if may_hold(is_photograph) else scores
+    )
 
 
 def any_finding(confidences: Tensor, healthy: int | None) -> Tensor:
@@ -213,19 +234,21 @@ def any_finding(confidences: Tensor, healthy: int | None) -> Tensor:
 
 
 def _with_none(scores: Tensor, places: Tensor) -> Tensor:
-    return torch.cat([scores[:-1] * ~places, scores[-1:].maximum(places)])
+    if not may_hold(places):
+        return scores
+    return torch.cat([scores[:, :-1].masked_fill(places, 0), scores[:, -1:].masked_fill(places, 1)], 1)
 
 
 def _without_halo(scores: Tensor, small: Tensor) -> Tensor:
-    found = scores[-1] < 0.5
-    return scores if found.all() else _with_none(scores, halo(found, small))
+    found = scores[:, -1:] < 0.5
+    return _with_none(scores, halo(found, rgb_to_luv(small / 255))) if may_hold(~found) else scores
 
 
-def _with_others(rivals: Tensor, probabilities: Tensor, confidences: Tensor, called: list[int]) -> Tensor:
-    """All K columns, from those of the image's terms and none. The other terms stay below them."""
-    scores = (probabilities * F.pad(confidences, (0, 1))[:, None, None]).minimum(rivals.amax(0))
-    scores[[*called, -1]] = rivals
-    return scores
+def _with_others(rivals: Tensor, probabilities: Tensor, calls: Calls) -> Tensor:
+    """The ``rivals`` for an image's own terms and none. The other terms stay below them."""
+    others = probabilities * F.pad(calls.confidences, (0, 1))[..., None, None]
+    is_rival = F.pad(calls.called, (0, 1), value=True)[..., None, None]
+    return rivals.where(is_rival, others.minimum(rivals.amax(1, keepdim=True)))
 
 
 def as_background(shares: Tensor, healthy: int | None, dim: int) -> Tensor:
@@ -238,19 +261,32 @@ def as_background(shares: Tensor, healthy: int | None, dim: int) -> Tensor:
     return moved.movedim(0, dim)
 
 
-def maps_of(pixels: Tensor, maps: Maps, settings: MaskSettings) -> list[Tensor]:
-    """A picture's `dense_maps`, as a model with those settings reads them."""
-    return dense_maps(pixels, settings.zoom, maps and {name: maps[name] for name in settings.maps})
+def maps_of(pixels: Tensor, maps: Maps, settings: MaskSettings) -> Tensor:
+    """Some pictures' `dense_maps`, as a model with those settings reads them."""
+    return dense_maps(pixels, settings.zoom, [maps[name] for name in sorted(settings.maps)] if maps else [])
+
+
+def shrunk(pixels: Tensor, zoom: int) -> Tensor:
+    """``(B, 3, H, W)`` uint8 pictures as floats on their `map_grid`."""
+    return resized(pixels.float(), *map_grid(pixels.shape[2:], zoom))
+
+
+def filled_cells(pixels: Tensor, settings: MaskSettings) -> Tensor:
+    """``(B, rows, columns)`` booleans: the cells of each image that are not blank, or all if none is left."""
+    blank = blank_places(shrunk(pixels, settings.zoom), settings.blank)[:, 0, ::FINER, ::FINER]
+    return ~blank | blank.flatten(1).all(1)[:, None, None]
 
 
 def map_grid(shape: Sequence[int], zoom: int) -> tuple[int, int]:
     """The rows and columns of the map over an image of that working size."""
-    rows, columns = np.multiply(cell_grid(shape, zoom), FINER).tolist()
-    return rows, columns
+    rows, columns = cell_grid(shape, zoom)
+    return FINER * rows, FINER * columns
 
 
 def paint(values: Tensor, ids: Tensor, grid: tuple[int, int]) -> Tensor:
-    """The ``(regions, K)`` values of an image's regions, as ``(K, *grid)`` means over the places."""
+    """The ``(B, regions, K)`` values of some images' regions, as ``(B, K, *grid)`` means over the places."""
     fine = enlarge(ids, 2 * grid[0], 2 * grid[1]).to(values.device, torch.int64)
-    corners = F.pixel_unshuffle(fine[None], 2).flatten(1).T
-    return F.embedding_bag(corners, values, mode="mean").T.unflatten(1, grid)
+    firsts = values.shape[1] * torch.arange(len(values), device=values.device)
+    corners = fine.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).transpose(2, 3) + firsts.view(-1, 1, 1, 1, 1)
+    means = F.embedding_bag(corners.reshape(-1, 4), values.flatten(0, 1), mode="mean")
+    return means.view(len(values), *grid, -1).movedim(-1, 1).contiguous()

@@ -4,25 +4,27 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from torchmil.annotator.maps.cells import resized
 from torchmil.annotator.maps.edges import follow_edges
-from torchmil.annotator.maps.mask_model import MaskModel
+from torchmil.annotator.maps.mask_model import Calls, MaskModel
 from torchmil.annotator.maps.slide_grid import GridScores, spread_tiles, tile_extent, tile_scores
-from torchmil.core.devices import full_precision
+from torchmil.core.devices import full_precision, upload
 from torchmil.core.errors import InputError
 from torchmil.core.layouts import RegionMap, SlideGeometry, Tiles, enlarge
 from torchmil.core.memory import spans
 from torchmil.core.types import Record
-from torchmil.extraction.extractor import View
+from torchmil.extraction.extractor import View, by_shape, stacked
 from torchmil.extraction.segmentation.base import bounded_size
 from torchmil.io.images.reading import ImageLike, Picture, load_image
 from torchmil.io.outlines.shapes import outlines
@@ -133,18 +135,20 @@ class ImageMap(ScoreMap):
 
     def _planes(self, columns: list[int], height: int, width: int) -> Iterator[np.ndarray]:
         size = bounded_size(height, width, _MOST_IMAGE_PIXELS)
-        grey = (
-            None if self.sharp or self.picture is None else resized(self._sharpest(*size), *size).sum(0) / 765
-        )
+        pixels = None if self.sharp or self.picture is None else self._sharpest(*size)
         for span in spans(len(columns), _MOST_IMAGE_PIXELS // math.prod(size)):
-            for plane in self._enlarged(torch.from_numpy(self.scores[columns[span]]), grey, size):
+            for plane in self._enlarged(torch.from_numpy(self.scores[columns[span]]), pixels, size):
                 yield (plane if plane.shape == (height, width) else enlarge(plane, height, width)).numpy()
 
     @full_precision
-    def _enlarged(self, planes: Tensor, grey: Tensor | None, size: tuple[int, int]) -> Tensor:
+    def _enlarged(self, planes: Tensor, pixels: Tensor | None, size: tuple[int, int]) -> Tensor:
         if self.sharp:
             return planes
-        return resized(planes, *size) if grey is None else follow_edges(grey.float(), planes)
+        if pixels is None:
+            return resized(planes, *size)
+        return follow_edges(
+            (pixels if pixels.shape[1:] == size else resized(pixels.float(), *size))[None], planes[None]
+        )[0]
 
     def _sharpest(self, height: int, width: int) -> Tensor:
         """The working copy's pixels, or the original's if that size needs them and they are unchanged."""
@@ -256,6 +260,7 @@ class Locator:
         confidences: ``(terms,)`` of the input as a whole.
         exclusive, signed: whether the terms are classes, or an outcome that scores above a half raise.
         model, prior: the `MaskModel` and its ``(N, terms + 1)``. Without them, ``instances`` decide.
+        batch: the images whose maps are made together with this one's.
     """
 
     view: View
@@ -265,6 +270,7 @@ class Locator:
     signed: bool = False
     model: MaskModel | None = None
     prior: np.ndarray | None = None
+    batch: "MapBatch | None" = None
 
     def __call__(self, called: list[int]) -> ScoreMap | None:
         """The map in which only those columns have places. None for instances that have no place."""
@@ -285,10 +291,10 @@ class Locator:
             none = np.full(len(ours), 0.5) if self.signed else ~has_term
             scores = np.vstack([self.instances.T, none], dtype=np.float32)[:, layout.ids.numpy()]
             return ImageMap(scores, called, layout, self.instances, view.picture, view.original, sharp=True)
-        pixels = None if view.picture is None else view.picture.pixels()
-        prior, confidences = (torch.from_numpy(each).float() for each in (self.prior, self.confidences))
-        found = self.model.image_scores(layout.ids, prior, pixels, view.cells, confidences, called)
-        return ImageMap(found.numpy(), called, layout, self.instances, view.picture, view.original)
+        scores = self.batch.scores_of(self, called) if self.batch else None
+        if scores is None:
+            (scores,) = _image_scores([replace(self, view=view)], [called])
+        return ImageMap(scores, called, layout, self.instances, view.picture, view.original)
 
     def _of_tiles(self, tiles: Tiles, called: list[int]) -> GridScores:
         if self.model is None or self.prior is None:
@@ -300,3 +306,43 @@ class Locator:
         # A place that looks most like a term which the slide lacks gets none.
         found.scores[-1] = np.delete(found.scores, called, 0).max(0)
         return found
+
+
+class MapBatch:
+    """Some images whose maps are made together, once the first of them is asked for."""
+
+    def __init__(self) -> None:
+        self._called = WeakKeyDictionary[Locator, list[int]]()
+        self._scores = WeakKeyDictionary[Locator, np.ndarray]()
+
+    def add(self, locator: Locator, called: list[int]) -> None:
+        if locator.model is not None and locator.view.picture is not None:
+            self._called[locator] = called
+
+    def scores_of(self, locator: Locator, called: list[int]) -> np.ndarray | None:
+        """``(K, h, w)``, or None unless the image was added with those columns."""
+        if self._called.get(locator) != called:
+            return None
+        if locator not in self._scores:
+            assert locator.model is not None
+            waiting = [each for each in self._called if each not in self._scores]
+            groups = by_shape([each.view for each in waiting], locator.model.device)
+            together = [waiting[i] for i in next(rows for rows in groups if waiting.index(locator) in rows)]
+            self._scores.update(zip(together, _image_scores(together, [self._called[x] for x in together])))
+        return self._scores[locator]
+
+
+@torch.no_grad()
+def _image_scores(images: Sequence[Locator], called: Sequence[list[int]]) -> list[np.ndarray]:
+    """The ``(K, h, w)`` scores of some images of one shape. Only the ``called`` columns have places."""
+    model = images[0].model
+    assert model is not None
+    views = [each.view for each in images]
+    pixels, maps = (None, None) if views[0].picture is None else stacked(views, model.device)
+    ids = torch.stack([view.layout.ids for view in views if isinstance(view.layout, RegionMap)])
+    prior = pad_sequence([torch.as_tensor(each.prior, device="cpu") for each in images], batch_first=True)
+    confidences = np.stack([each.confidences for each in images], dtype=np.float32)
+    is_called = np.stack([np.isin(np.arange(confidences.shape[1]), columns) for columns in called])
+    calls = Calls(upload(confidences, model.device), upload(is_called, model.device))
+    scores = model(ids, upload(prior.float(), model.device), pixels, maps, calls)
+    return [each.copy() for each in scores.cpu().numpy()]

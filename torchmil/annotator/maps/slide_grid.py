@@ -157,9 +157,10 @@ def _join_head(found: GridScores, model: MaskModel, slide: Slide, extent: float)
         x, y, width, height = (cells * grid.cell for cells in (left - margin, top - margin, columns, rows))
         size = max(1, round(columns * pixels_per_cell)), max(1, round(rows * pixels_per_cell))
         pixels = torch.tensor(slide.view((x, y, width, height), size), device="cpu").permute(2, 0, 1)
+        pixels = pixels[None].to(model.device)
         logits = model.logits(pixels, model.cells(pixels, None)).cpu()
-        logits = resized(logits, rows, columns)[:, margin:-margin, margin:-margin]
-        joined = model.join(torch.from_numpy(scores[:, *block]), logits)
+        logits = resized(logits, rows, columns)[..., margin:-margin, margin:-margin]
+        joined = model.join(torch.from_numpy(scores[None, :, *block]), logits)[0]
         scores[:, *block] = joined.softmax(0).numpy() * tissue[block]
 
 

@@ -1,33 +1,28 @@
 """Fit a `MaskModel`: first the classifier of instances, and then the head on cells."""
 
 import copy
-import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from scipy import ndimage
 from torch import Tensor
 
 from torchmil.annotator.familiarity import KnownInstances, is_glass
 from torchmil.annotator.maps.blank import blank_places, termless_kinds
-from torchmil.annotator.maps.cells import resized
 from torchmil.annotator.maps.examples import (
     Case,
-    Shown,
     fit_projection,
     make_examples,
     shown_images,
     shown_tiles,
-    with_outlined_none,
 )
-from torchmil.annotator.maps.head import Examples, Head, mask_loss, train, vote_loss
+from torchmil.annotator.maps.head import RATE, Examples, Head, mask_loss, train, vote_loss
 from torchmil.annotator.maps.instance_classifier import Evidence, InstanceClassifier, train_classifier
-from torchmil.annotator.maps.mask_model import FINER, MaskModel, MaskSettings, map_grid
+from torchmil.annotator.maps.mask_model import MaskModel, MaskSettings, shrunk
+from torchmil.annotator.maps.self_training import self_train
 from torchmil.core.bags import Bags
 from torchmil.core.devices import Draws, full_precision, upload
 from torchmil.core.layouts import RegionMap, Tiles
@@ -35,114 +30,6 @@ from torchmil.core.progress import Progress
 from torchmil.extraction.features.glass import white_and_stained
 from torchmil.io.labels.cells import term_key
 from torchmil.learners.common.base import Learner
-
-# A head of findings learns again from the masks that it draws.
-# Those follow the pictures' edges, and so hold all of a lesion of which the head knew only a part.
-
-_ROUNDS = 3
-_RATE = 0.01
-_LOW_RATE = 0.004  # low, so that the head keeps the specks that it knows
-_MOST_MASKS = 110  # with a finding, in each round
-_CELLS = 512  # of each mask, that teach
-_FAVOUR = 0.3  # for a small finding's cells: their chance falls with this power of its area
-_BODY = 3  # cells across a finding that is not thin
-_SURE = 6.0  # a difference of logits
-_BROAD = 0.25  # of its pictures, from which on a finding is a tissue that whole regions show
-
-
-def self_train(
-    model: MaskModel, shown: Sequence[Shown], examples: Examples, steps: int, seed: int, progress: Progress
-) -> None:
-    """Train the model's head for that many steps in all. The masks are drawn anew for each round.
-
-    Outlines come in only in one further round, since more would amplify the whims of a few.
-    If the findings turn out to be broad, the regions get a full say in the model's masks.
-    """
-    assert isinstance(model.head, Head)
-    rng = np.random.default_rng(seed)
-    per_round = math.ceil(steps / _ROUNDS)
-    area = 0.0
-    for _ in range(_ROUNDS):
-        taught, area = _taught_by_masks(model, shown, examples._replace(outlined_pictures=0), rng)
-        train(model.head, taught, mask_loss, per_round, _LOW_RATE, seed, progress)
-    if examples.outlined_pictures:
-        taught, area = _taught_by_masks(model, shown, with_outlined_none(examples, rng), rng)
-        train(model.head, taught, mask_loss, 2 * per_round, _RATE, seed, progress)
-    if area > _BROAD:
-        model.settings = replace(model.settings, prior_power=1.0)
-
-
-def _taught_by_masks(
-    model: MaskModel, shown: Sequence[Shown], examples: Examples, rng: np.random.Generator
-) -> tuple[Examples, float]:
-    """Some of the examples with the model's masks as their teacher, and the mean share that a finding takes.
-
-    A speck or a crack would only be blurred by its mask. So where a term's masks are mostly thin, the
-    head's own probabilities stand in for the thin ones.
-    """
-    labels = examples.labels.cpu().nan_to_num(1)
-    with_finding = rng.permutation(np.flatnonzero(labels[:, -1] == 1))
-    without = rng.permutation(np.flatnonzero(labels[:, -1] == 0))
-    share = min(1, _MOST_MASKS / max(1, len(with_finding)))
-    chosen = np.concatenate([each[: math.ceil(share * len(each))] for each in (with_finding, without)])
-    terms = labels[chosen, :-1]
-    logits = [_logits(model, examples, i, shown[i].used) for i in chosen]
-    masks = [_mask(model, shown[i].pixels, *rest) for i, *rest in zip(chosen, logits, terms)]
-    is_thin = torch.stack([F.max_pool2d(mask[-1:], _BODY, 1, _BODY // 2).min() >= 0.5 for mask in masks])
-    is_thin &= terms[:, terms[is_thin].sum(0) > terms.sum(0) / 2].any(1)
-
-    cells = []
-    teacher = []
-    for row, i in enumerate(chosen):
-        lacking = F.pad(terms[row] == 0, (0, 1))[:, None, None]
-        shares = logits[row].masked_fill(lacking, -torch.inf).softmax(0) if is_thin[row] else masks[row]
-        shares = shares[:, shown[i].used].T
-        columns = shares.argmax(1).numpy()
-        chances = np.bincount(columns)[columns] ** -_FAVOUR
-        sample = rng.choice(len(shares), _CELLS, p=chances / chances.sum())
-        cells.append(examples.cells[i][:, upload(sample, model.device)])
-        teacher.append(shares[sample].to(model.device))
-    kept = upload(chosen, model.device)
-    taught = examples._replace(
-        cells=cells,
-        labels=examples.labels[kept],
-        allowed=examples.allowed[kept],
-        folds=examples.folds[chosen],
-        teacher=teacher,
-        novelty=[],
-    )
-    areas = [1 - float(mask[-1].mean()) for mask, has in zip(masks, terms) if has.any()]
-    return taught, sum(areas) / max(1, len(areas))
-
-
-def _logits(model: MaskModel, examples: Examples, picture: int, used: Tensor) -> Tensor:
-    """``(K, rows, columns)``. What is novel belongs to the finding, even if the vote had no need of it.
-
-    So does what a novel border encloses. A cell that the outlines have cleared is none.
-    """
-    assert model.head is not None
-    found = model.head(examples.cells[picture][0].float()).mean(0).cpu()
-    logits = found.new_zeros(len(found), *used.shape)
-    logits[-1] = _SURE
-    logits[:, used] = found
-    novelty = torch.zeros_like(logits[0]).masked_scatter(used, examples.novelty[picture].cpu())
-    is_novel = torch.from_numpy(ndimage.binary_fill_holes((novelty > 0).numpy())) & used
-    best_term = logits[:-1].amax(0)
-    logits[-1] = logits[-1].minimum(best_term - _SURE).where(is_novel, logits[-1])
-    logits[-1] = (best_term + _SURE).where(novelty.isneginf(), logits[-1])
-    return logits
-
-
-def _mask(model: MaskModel, pixels: Tensor, logits: Tensor, terms: Tensor) -> Tensor:
-    """``(K, rows, columns)``: the columns' shares of each cell, in the mask of a picture with those terms."""
-    grid = map_grid(pixels.shape[1:], model.settings.zoom)
-    small = resized(pixels, *grid).float()
-    blank = blank_places(small, model.settings.blank)
-    scores = model.findings(resized(logits, *grid), small, blank, terms, terms.nonzero()[:, 0].tolist())
-    return F.avg_pool2d(F.one_hot(scores.argmax(0), len(logits)).movedim(-1, 0).float(), FINER)
-
-
-# The whole fit.
 
 _MOST_STEPS = 300  # in which the head learns to vote
 _STEPS_PER_PICTURE = 4
@@ -214,22 +101,21 @@ def fit_mask_model(cases: Sequence[Case], training: MaskTraining) -> Fitted:
     steps = min(_MOST_STEPS, max(_MOST_STEPS // 2, _STEPS_PER_PICTURE * len(shown)))
     voter = votes = None
     if not are_tiles:  # a slide's terms say next to nothing of one tile
-        train(head, examples, vote_loss, steps, _RATE, training.seed, training.progress)
+        train(head, examples, vote_loss, steps, RATE, training.seed, training.progress)
         voter = copy.deepcopy(head)
         votes = dict(zip([each.case for each in shown], _held_out_votes(voter, examples)))
     model = MaskModel(with_head, classifier, projection, head)
     if teaches:  # what tells a picture's terms is a poor start for sharing out all of it
         head.initialize(are_tiles, draws)
-        train(head, examples, mask_loss, training.steps or 2 * steps, _RATE, training.seed, training.progress)
+        train(head, examples, mask_loss, training.steps or 2 * steps, RATE, training.seed, training.progress)
     else:
         self_train(model, shown, examples, training.steps or steps, training.seed, training.progress)
     return Fitted(model, voter, votes)
 
 
-def _held_out_votes(head: Head, examples: Examples) -> list[Tensor]:
-    return [
-        head.votes(cells[0].float())[fold] for cells, fold in zip(examples.cells, examples.folds.tolist())
-    ]
+def _held_out_votes(head: Head, examples: Examples) -> Iterator[Tensor]:
+    for cells, fold in zip(examples.cells[:1].split(examples.sizes.tolist(), 1), examples.folds.tolist()):
+        yield head.votes(cells.float(), torch.ones_like(cells[..., 0], dtype=torch.bool))[0, fold]
 
 
 def _fit_classifier(
@@ -245,9 +131,8 @@ def _fit_classifier(
     allowed = np.array([[*case.allowed, background or not case.allowed.any()] for case in cases], np.float32)
     required = np.array([[*case.required, False] for case in cases], np.float32)
     outlined = np.concatenate([case.outlined for case in cases])
-    if (
-        not background
-    ):  # a few places without a term would otherwise take the term from all that are like them
+    # A few places without a term would otherwise take the term from all that are like them.
+    if not background:
         outlined *= outlined[:, -1:] == 0
     evidence = Evidence(
         upload(allowed, bags.device),
@@ -291,7 +176,7 @@ def _settings_for_images(cases: Sequence[Case], background: bool, training: Mask
 def _termless_blanks(cases: Sequence[Case], zoom: int) -> list[str]:
     """The kinds of blank that neither the labels nor the outlines give a term."""
     pictured = [(case, case.view.picture.pixels()) for case in cases if case.view.picture is not None]
-    pictures = [resized(pixels, *map_grid(pixels.shape[1:], zoom)).float() for _, pixels in pictured]
+    pictures = [shrunk(pixels[None], zoom) for _, pixels in pictured]
     if not pictures:
         return []
     kinds = termless_kinds(pictures, np.array([case.required for case, _ in pictured]))
@@ -307,8 +192,8 @@ def _marks_on(case: Case, small: Tensor, kind: str) -> np.ndarray:
     if case.drawn is None or not isinstance(case.view.layout, RegionMap):
         return np.zeros(0)
     height, width = case.view.layout.size
-    marks = case.drawn.draw((0, 0, width, height), small.shape[1:], (width, height))
-    return marks[blank_places(small, [kind]).numpy()]
+    marks = case.drawn.draw((0, 0, width, height), small.shape[2:], (width, height))
+    return marks[blank_places(small, [kind])[0, 0].numpy()]
 
 
 def _with_head(settings: MaskSettings, cases: Sequence[Case], training: MaskTraining) -> MaskSettings | None:

@@ -1,16 +1,16 @@
 """The map's vote on an image's terms, weighed against the learner on held-out folds."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchmil.annotator.maps.cells import CellProjection
-from torchmil.annotator.maps.examples import filled_cells
 from torchmil.annotator.maps.head import Head
-from torchmil.annotator.maps.mask_model import MaskSettings, maps_of
+from torchmil.annotator.maps.mask_model import Maps, MaskSettings, filled_cells, maps_of
 from torchmil.core.devices import full_precision
-from torchmil.core.errors import InputError
-from torchmil.extraction.extractor import View
+from torchmil.extraction.extractor import View, by_shape, stacked
 from torchmil.learners.common.calibration import Calibrator
 from torchmil.tasks import Task
 from torchmil.tasks.conformal import decision_state
@@ -51,21 +51,25 @@ class Vote(nn.Module):
         return vote.requires_grad_(False).eval()
 
     @full_precision
+    def of_pictures(self, pixels: Tensor, maps: Maps) -> Tensor:
+        """``(B, 3, terms + 1)``, as `Head.votes` gives them, for ``(B, 3, H, W)`` uint8 pictures."""
+        cells = self.projection(maps_of(pixels, maps, self.settings))
+        return self.head.votes(cells.flatten(1, 2), filled_cells(pixels, self.settings).flatten(1))
+
     @torch.no_grad()
-    def of_image(self, view: View) -> Tensor:
-        """``(3, terms + 1)``, as `Head.votes` gives them."""
-        if view.picture is None:
-            raise InputError("an image has changed since its bag was extracted; run torchmil extract again")
+    def of_views(self, views: Sequence[View]) -> Tensor:
+        """`of_pictures` for images of any shapes."""
         device = self.projection.axes.device
-        pixels = view.picture.pixels()
-        cells = self.projection(maps_of(pixels.to(device), view.cells, self.settings))
-        return self.head.votes(cells[filled_cells(pixels, self.settings).flatten().to(device)])
+        views = [view.with_picture() for view in views]
+        votes: dict[int, Tensor] = {}
+        for rows in by_shape(views, device):
+            votes |= dict(zip(rows, self.of_pictures(*stacked([views[i] for i in rows], device))))
+        return torch.stack([votes[i] for i in range(len(views))])
 
     @full_precision
-    def forward(self, task: Task, confidences: Tensor, views: list[View]) -> Tensor:
-        """The learner's ``(B, terms)`` confidences, joined with the map's votes on those images."""
-        votes = torch.stack([self.of_image(view.with_picture()).mean(0) for view in views])
-        return task.activate(self.calibrator(self._evidence(task, confidences.to(votes.device), votes)))
+    def forward(self, task: Task, confidences: Tensor, votes: Tensor) -> Tensor:
+        """The learner's ``(B, terms)`` confidences, joined with the votes on those images."""
+        return task.activate(self.calibrator(self._evidence(task, confidences, votes.mean(1))))
 
     def _evidence(self, task: Task, confidences: Tensor, votes: Tensor) -> Tensor:
         terms = votes[:, :-1].clone()

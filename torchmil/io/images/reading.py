@@ -5,9 +5,12 @@ import os
 import struct
 import sys
 import warnings
+import weakref
 import zlib
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
@@ -25,6 +28,7 @@ from PIL import (
 from torch import Tensor
 
 from torchmil.core.errors import InputError, check_count, check_pixel_count, import_extra, one_line
+from torchmil.core.types import Record
 from torchmil.io.files import PathLike
 from torchmil.io.folders import SLIDE_SUFFIXES
 from torchmil.io.images.pixels import (
@@ -32,6 +36,7 @@ from torchmil.io.images.pixels import (
     PixelScale,
     depth_of,
     from_array,
+    standard_shape,
     stretched,
     to_8_bits,
     upright,
@@ -204,7 +209,7 @@ def load_image(image: ImageLike | bytes, size: int | None) -> tuple[Tensor, tupl
 
 
 def _load(
-    image: ImageLike | bytes, size: int, scale: PixelScale, decoding: Decoding, keeps_oblongs: bool = False
+    image: ImageLike | bytes, size: int, scale: PixelScale, decoding: Decoding, adapts_shapes: bool = False
 ) -> tuple[Tensor, tuple[int, int]]:
     # A JPEG is not decoded at a reduced size if its resolution may call for more.
     picture, original = _open(image, size, decoding, draft=scale.mpp is None)
@@ -216,13 +221,17 @@ def _load(
         )
     try:
         longer = scale.working_side(
-            max(original), decoding.mpp, stretched(size, original) if keeps_oblongs else size
+            max(original), decoding.mpp, stretched(size, original) if adapts_shapes else size
         )
     except InputError as error:
         raise InputError(f"{where}{error}") from error
-    if longer != max(original):
-        height, width = (max(1, round(side * longer / max(original))) for side in original)
-        picture = picture.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=3.0)
+    height, width = (max(1, round(side * longer / max(original))) for side in original)
+    if adapts_shapes:
+        height, width = standard_shape((height, width), size)
+    if (height, width) != original:
+        # An image that only changes its shape stays as sharp as those that need not.
+        method = Image.Resampling.LANCZOS if longer == max(original) else Image.Resampling.BILINEAR
+        picture = picture.resize((width, height), method, reducing_gap=3.0)
     return _to_tensor(picture), original
 
 
@@ -235,39 +244,64 @@ def _open(
     return picture, (picture.height, picture.width)
 
 
-class Picture:
-    """An image as it was read, kept in case someone looks at it: its file's bytes, or else its pixels."""
+_SMALL_PICTURE = 2**19  # bytes
+_recent_small = deque[Tensor](maxlen=256)
+_recent_large = deque[Tensor](maxlen=1)
 
-    def __init__(self, stored: bytes | Tensor, size: int) -> None:
-        self._stored = stored
-        self._size = size
+
+class Picture:
+    """An image as it was read, kept in case someone looks at it.
+
+    Args:
+        pixels: ``(3, h, w)`` uint8.
+        decode: what gives them again, from something that takes less memory. With it, only the most recent
+            pictures keep their pixels, for the maps that usually follow.
+    """
+
+    def __init__(self, pixels: Tensor, decode: Callable[[], Tensor] | None = None) -> None:
+        self._decode = decode
+        self._kept = pixels if decode is None else None
+        self._remember(pixels)
+
+    def __getstate__(self) -> Record:
+        return vars(self) | {"_recent": None}
+
+    def _remember(self, pixels: Tensor) -> Tensor:
+        self._recent: Callable[[], Tensor | None] | None = weakref.ref(pixels)
+        (_recent_small if pixels.numel() <= _SMALL_PICTURE else _recent_large).append(pixels)
+        return pixels
 
     def pixels(self) -> Tensor:
         """``(3, h, w)`` uint8, at the working size."""
-        return _decoded(self._stored, self._size) if isinstance(self._stored, bytes) else self._stored
+        pixels = self._kept if self._recent is None else self._recent()
+        if pixels is not None:
+            return pixels
+        assert self._decode is not None
+        return self._remember(self._decode())
 
     def open(self) -> Image.Image:
         """The RGB picture, at the working size."""
         return Image.fromarray(self.pixels().permute(1, 2, 0).numpy())
 
 
-@lru_cache(1)  # a mask needs its picture twice in a row
-def _decoded(content: bytes, size: int) -> Tensor:
-    return load_image(content, size)[0]
-
-
 def load_with_picture(
-    image: ImageLike, size: int, scale: PixelScale, keeps_oblongs: bool
+    image: ImageLike, size: int, scale: PixelScale, adapts_shapes: bool
 ) -> tuple[Tensor, tuple[int, int], Picture]:
     """`load_image` on a model's scale, and the smaller of the file and the pixels as a `Picture`."""
     decoding = Decoding(assumed=scale.bits)
-    pixels, original = _load(image, size, scale, decoding, keeps_oblongs)
+    pixels, original = _load(image, size, scale, decoding, adapts_shapes)
     _warn(image if isinstance(image, str | os.PathLike) else "an image in memory", decoding)
-    stored: bytes | Tensor = pixels
+    decode = None
     if isinstance(image, str | os.PathLike) and scale == PixelScale():
         with suppress(OSError):
-            stored = Path(image).read_bytes() if 0 < os.path.getsize(image) < pixels.numel() else pixels
-    return pixels, original, Picture(stored, max(pixels.shape[1:]))
+            if 0 < os.path.getsize(image) < pixels.numel():
+                decode = partial(working_pixels, Path(image).read_bytes(), size, adapts_shapes)
+    return pixels, original, Picture(pixels, decode)
+
+
+def working_pixels(image: ImageLike | bytes, size: int, adapts_shapes: bool) -> Tensor:
+    """The ``(3, h, w)`` uint8 pixels that a model works on, for an image that states no scale."""
+    return _load(image, size, PixelScale(), Decoding(), adapts_shapes)[0]
 
 
 def _to_tensor(picture: Image.Image) -> Tensor:

@@ -1,0 +1,132 @@
+"""A head of findings learns again from the masks that it draws.
+
+Those follow the pictures' edges, and so hold all of a lesion of which the head knew only a part.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy import ndimage
+from torch import Tensor
+
+from torchmil.annotator.maps.blank import blank_places
+from torchmil.annotator.maps.cells import resized
+from torchmil.annotator.maps.examples import (
+    Shown,
+    novelty,
+)
+from torchmil.annotator.maps.head import RATE, Examples, Head, mask_loss, train
+from torchmil.annotator.maps.mask_model import FINER, Calls, MaskModel, shrunk
+from torchmil.core.devices import upload
+from torchmil.core.progress import Progress
+
+_ROUNDS = 3
+_LOW_RATE = 0.004  # low, so that the head keeps the specks that it knows
+_MOST_MASKS = 110  # with a finding, in each round
+_CELLS = 512  # of each mask, that teach
+_FAVOUR = 0.3  # for a small finding's cells: their chance falls with this power of its area
+_BODY = 3  # cells across a finding that is not thin
+_SURE = 6.0  # a difference of logits
+_BROAD = 0.25  # of its pictures, from which on a finding is a tissue that whole regions show
+
+
+def self_train(
+    model: MaskModel, shown: Sequence[Shown], examples: Examples, steps: int, seed: int, progress: Progress
+) -> None:
+    """Train the model's head for that many steps in all. The masks are drawn anew for each round.
+
+    Outlines come in only in one further round, since more would amplify the whims of a few.
+    If the findings turn out to be broad, the regions get a full say in the model's masks.
+    """
+    assert isinstance(model.head, Head)
+    rng = np.random.default_rng(seed)
+    per_round = math.ceil(steps / _ROUNDS)
+    cleared = torch.zeros_like(examples.novelty, dtype=torch.bool)
+    for _ in range(_ROUNDS):
+        taught, area = _taught_by_masks(model, shown, examples._replace(outlined_pictures=0), cleared, rng)
+        train(model.head, taught, mask_loss, per_round, _LOW_RATE, seed, progress)
+    if examples.outlined_pictures:
+        # The outlines may show that some novel looks are no finding.
+        corrected = novelty(examples, examples.outlined[~examples.outlined_allowed[:, :-1].any(1)], rng)
+        cleared = (examples.novelty > 0) & (corrected < 0)
+        taught, area = _taught_by_masks(model, shown, examples._replace(novelty=corrected), cleared, rng)
+        train(model.head, taught, mask_loss, 2 * per_round, RATE, seed, progress)
+    if area > _BROAD:
+        model.settings = replace(model.settings, prior_power=1.0)
+
+
+def _taught_by_masks(
+    model: MaskModel, shown: Sequence[Shown], examples: Examples, cleared: Tensor, rng: np.random.Generator
+) -> tuple[Examples, float]:
+    """Some of the examples with the model's masks as their teacher, and the mean share that a finding takes.
+
+    A speck or a crack would only be blurred by its mask. So where a term's masks are mostly thin, the
+    head's own probabilities stand in for the thin ones.
+    """
+    labels = examples.labels.cpu().nan_to_num(1)
+    with_finding = rng.permutation(np.flatnonzero(labels[:, -1] == 1))
+    without = rng.permutation(np.flatnonzero(labels[:, -1] == 0))
+    share = min(1, _MOST_MASKS / max(1, len(with_finding)))
+    chosen = np.concatenate([each[: math.ceil(share * len(each))] for each in (with_finding, without)])
+    terms = labels[chosen, :-1]
+    logits = [_logits(model, examples, cleared, examples.rows_of(i), shown[i].used) for i in chosen]
+    masks = [_mask(model, shown[i].pixels, *rest) for i, *rest in zip(chosen, logits, terms)]
+    is_thin = torch.stack([F.max_pool2d(mask[-1:], _BODY, 1, _BODY // 2).min() >= 0.5 for mask in masks])
+    is_thin &= terms[:, terms[is_thin].sum(0) > terms.sum(0) / 2].any(1)
+
+    rows = []
+    teacher = []
+    for row, i in enumerate(chosen):
+        lacking = F.pad(terms[row] == 0, (0, 1))[:, None, None]
+        shares = logits[row].masked_fill(lacking, -torch.inf).softmax(0) if is_thin[row] else masks[row]
+        shares = shares[:, shown[i].used].T
+        columns = shares.argmax(1).numpy()
+        chances = np.bincount(columns)[columns] ** -_FAVOUR
+        sample = rng.choice(len(shares), _CELLS, p=chances / chances.sum())
+        rows.append(examples.rows_of(i).start + sample)
+        teacher.append(shares[sample])
+    kept = upload(chosen, model.device)
+    taught = examples._replace(
+        cells=examples.cells[:, upload(np.concatenate(rows), model.device)],
+        sizes=np.full(len(chosen), _CELLS),
+        labels=examples.labels[kept],
+        allowed=examples.allowed[kept],
+        folds=examples.folds[chosen],
+        teacher=upload(torch.cat(teacher), model.device),
+    )
+    areas = [1 - float(mask[-1].mean()) for mask, has in zip(masks, terms) if has.any()]
+    return taught, sum(areas) / max(1, len(areas))
+
+
+def _logits(model: MaskModel, examples: Examples, cleared: Tensor, rows: slice, used: Tensor) -> Tensor:
+    """``(K, rows, columns)``. What is novel belongs to the finding, even if the vote had no need of it.
+
+    So does what a novel border encloses. A cell that the outlines have ``cleared`` is none.
+    """
+    assert model.head is not None
+    found = model.head(examples.cells[0, rows].float()).mean(0).cpu()
+    logits = found.new_zeros(len(found), *used.shape)
+    logits[-1] = _SURE
+    logits[:, used] = found
+    is_novel, is_cleared = (
+        torch.zeros_like(used).masked_scatter(used, marks.cpu())
+        for marks in (examples.novelty[rows] > 0, cleared[rows])
+    )
+    is_novel = torch.from_numpy(ndimage.binary_fill_holes(is_novel.numpy())) & used
+    best_term = logits[:-1].amax(0)
+    logits[-1] = logits[-1].minimum(best_term - _SURE).where(is_novel, logits[-1])
+    logits[-1] = (best_term + _SURE).where(is_cleared, logits[-1])
+    return logits
+
+
+def _mask(model: MaskModel, pixels: Tensor, logits: Tensor, terms: Tensor) -> Tensor:
+    """``(K, rows, columns)``: the columns' shares of each cell, in the mask of a picture with those terms."""
+    small = shrunk(pixels, model.settings.zoom)
+    blank = blank_places(small, model.settings.blank)
+    calls = Calls(terms[None], terms[None] > 0)
+    scores = model.findings(resized(logits[None], *small.shape[2:]), small, blank, calls)[0]
+    return F.avg_pool2d(F.one_hot(scores.max(0).indices, len(logits)).movedim(-1, 0).float(), FINER)
