@@ -12,10 +12,13 @@ from torchmil.extraction.features.glass import white_and_stained
 
 KINDS = ("white", "black")
 _BLACK = 10  # of 255
-_FLAT = 5  # of 255; pale tissue has more texture
-_PLAIN = 0.65  # of a blank's places are flat, in spite of dust and noise
-_NECK = 3  # places: a blank does not reach into a lumen through a narrower gap
-_MARGIN = 4  # places: this near the edge, a blank reaches through any gap
+_GREY = 5  # of 255, between the channels of a grey picture
+_TINT = 20  # of 255, between the channels of white
+_FLAT = 4  # of 255; pale tissue has more texture
+_DIMMER = 8  # of 255
+_REACH = 6  # places
+_RIM = 2  # places beside a flat stretch, which tissue or dust keeps from being flat
+_MARGIN = 3  # places, that count as the edge
 _LEAST_SHARE = 0.01  # of the picture, for a blank at its edge
 _LARGEST_LUMEN = 0.03
 _WHOLLY = 0.98
@@ -54,30 +57,30 @@ _operator.register_fake(
 
 def _of_picture(pixels: np.ndarray, with_white: bool, with_black: bool) -> np.ndarray:
     low, high = pixels.min(0), pixels.max(0)
-    white = (low > 204) & (high - low < 16) & with_white
+    white = (low > 204) & (high - low < _TINT) & with_white
     # In a grey scan, black is as much a part of the picture as any other shade.
-    black = (high <= _BLACK) & (with_black and (high - low).mean() > _FLAT)
+    black = (high <= _BLACK) & (with_black and (high - low).mean() > _GREY)
     if (white | black).mean() < _LEAST_SHARE:
         return np.zeros_like(white)
     is_kind = white | ndimage.maximum_filter(black, 3)  # with the grey rim between black and glass
-    stretches, _ = ndimage.label(ndimage.minimum_filter(is_kind, _NECK))
     is_flat = ndimage.maximum_filter(low, 2) - ndimage.minimum_filter(low, 2) <= _FLAT
-    flat_shares = np.bincount(stretches.ravel(), (is_flat | black).ravel()) / is_kind.size
-    shares = np.bincount(stretches.ravel()) / is_kind.size
-    at_edge = np.isin(np.arange(len(shares)), stretches[_near_edge(stretches.shape, _NECK)])
-    with_rim = np.bincount(ndimage.maximum_filter(stretches, _NECK).ravel(), minlength=len(shares))
-    is_large = (at_edge & (with_rim >= _LEAST_SHARE * is_kind.size)) | (shares >= _LARGEST_LUMEN)
-    kept = is_large & (flat_shares > _PLAIN * shares)
+    stretches, count = ndimage.label(white & is_flat | black)
+    shares = np.bincount(ndimage.maximum_filter(stretches, 3).ravel(), minlength=count + 1) / low.size
+    at_edge = np.zeros(count + 1, bool)
+    at_edge[stretches[:_MARGIN]] = at_edge[stretches[-_MARGIN:]] = True
+    at_edge[stretches[:, :_MARGIN]] = at_edge[stretches[:, -_MARGIN:]] = True
+    kept = shares >= np.where(at_edge, _LEAST_SHARE, _LARGEST_LUMEN)
     kept[0] = False
-    blank = ndimage.maximum_filter(kept[stretches], _NECK + 2) & is_kind
-    along_edge = is_kind & _near_edge(is_kind.shape, _MARGIN)
-    return np.asarray(ndimage.binary_propagation(blank, mask=along_edge))
+    blank = kept[stretches]
+    if not blank.any():
+        return np.asarray(blank)
+    if (glass := blank & white).any():  # it goes on between loose cells, where it is as bright
+        blank = _grown(blank, _REACH, low >= np.median(low[glass]) - _DIMMER)
+    return _grown(blank, _RIM, is_kind)
 
 
-def _near_edge(shape: tuple[int, ...], places: int) -> np.ndarray:
-    near = np.ones(shape, bool)
-    near[places:-places, places:-places] = False
-    return near
+def _grown(places: np.ndarray, steps: int, within: np.ndarray) -> np.ndarray:
+    return np.asarray(ndimage.binary_dilation(places, np.ones((3, 3)), steps, mask=within))
 
 
 def termless_kinds(pictures: Sequence[Tensor], labels: np.ndarray) -> list[str]:

@@ -17,6 +17,7 @@ _TOLERANCE = 3.0  # times the picture's usual squared difference of colour, at w
 _STEPS = 30
 _RESTART = 0.04
 _LEVELS = tuple(np.linspace(0.15, 0.65, 8).tolist())  # of the peak, where a cut may be
+_GAP = 15  # places between two spots of one texture
 _FEATURE_TEMPERATURE = 0.1
 _FEATURE_STEPS = 5
 _MOST_SMOOTHED = 1200  # cells, since each is compared with every other
@@ -65,6 +66,16 @@ class WalkGraph:
             for each in (strengths, torch.ones_like(strengths))
         )
         return levels.gather(1, (cut / links).nan_to_num(2).argmin(1, keepdim=True))
+
+
+def fill_gaps(scores: Tensor) -> Tensor:
+    """A morphological closing, which joins spots that lie near each other into an area."""
+    return _local_mean(-_local_max(-_local_max(scores)))
+
+
+def _local_max(planes: Tensor) -> Tensor:
+    across = F.max_pool2d(planes, (1, _GAP), 1, (0, _GAP // 2))
+    return F.max_pool2d(across, (_GAP, 1), 1, (_GAP // 2, 0))
 
 
 def smooth_by_features(scores: Tensor, cells: Tensor) -> Tensor:

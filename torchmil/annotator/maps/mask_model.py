@@ -13,6 +13,7 @@ from torchmil.annotator.maps.blank import blank_places
 from torchmil.annotator.maps.cells import CellProjection, cell_grid, dense_maps, resized
 from torchmil.annotator.maps.edges import (
     WalkGraph,
+    fill_gaps,
     halo,
     highest,
     lowest,
@@ -53,6 +54,7 @@ class MaskSettings:
         maps: the names of the backbone's maps that the cells hold.
         head_power, prior_power: how much the head and the classifier count.
         background: whether an image's terms are findings on a background, or else share all of it.
+        scattered: whether the findings are textures of many spots, whose masks fill the gaps between those.
         healthy: the column of a class such as "normal", which is that background.
         blank: the kinds of blank that have no term.
         least_confidence: what the confidences in an image's findings must add up to, for any to be outlined.
@@ -65,6 +67,7 @@ class MaskSettings:
     head_power: float = 0.0
     prior_power: float = 1.0
     background: bool = False
+    scattered: bool = False
     healthy: int | None = None
     blank: Sequence[str] = ()
     least_confidence: float = 0.0
@@ -190,7 +193,7 @@ class MaskModel(nn.Module):
         any_term = _any_term(logits, confidence) * ~blank
         is_outlined = found & (confidence >= self.settings.least_confidence) & (highest(any_term) > _FAINTEST)
         seeds = any_term * logits[:, :-1].masked_fill(~found, -1e4).softmax(1) * is_outlined
-        rivals = _grown(seeds, small) if may_hold(is_outlined) else F.pad(seeds, (0, 0, 0, 0, 0, 1), value=1)
+        rivals = self._outline(seeds, small) if may_hold(is_outlined) else _cut_at(seeds, highest(seeds))
         scores = _with_others(rivals, logits.softmax(1), calls._replace(called=found[..., 0, 0]))
         if healthy is None:
             return scores
@@ -198,6 +201,15 @@ class MaskModel(nn.Module):
             scores[:, -1:].where(is_healthy[:-1, None, None], scores[:, :-1]), (0, 0, 0, 0, 0, 1)
         )
         return as_healthy.where(calls.called[:, healthy, None, None, None], scores)
+
+    def _outline(self, seeds: Tensor, small: Tensor) -> Tensor:
+        """All K columns, from the places at which the head sees each term."""
+        if self.settings.scattered:
+            areas = fill_gaps(seeds)
+            return _cut_at(areas, highest(areas.sum(1, keepdim=True)) / 2)
+        graph = WalkGraph(small)
+        spread = graph.walk(seeds)
+        return _without_halo(_cut_at(spread, graph.best_cut(spread.sum(1, keepdim=True))), small)
 
 
 def _any_term(logits: Tensor, confidence: Tensor) -> Tensor:
@@ -210,14 +222,10 @@ def _any_term(logits: Tensor, confidence: Tensor) -> Tensor:
     return (any_term - floor).relu()
 
 
-def _grown(seeds: Tensor, small: Tensor) -> Tensor:
-    """All K columns, from spreading the terms' seeds over the picture and cutting them out along an edge."""
-    graph = WalkGraph(small)
-    spread = graph.walk(seeds)
-    total = spread.sum(1, keepdim=True)
-    inside = (total / (2 * graph.best_cut(total)).clamp_min(1e-12)).clamp_max(1)
-    terms = spread / spread.amax(1, keepdim=True).clamp_min(1e-12) * inside
-    return _without_halo(torch.cat([terms, 1 - inside], 1), small)
+def _cut_at(terms: Tensor, level: Tensor) -> Tensor:
+    """All K columns, in which the best term wins where the sum of the ``terms`` is above the ``level``."""
+    inside = (terms.sum(1, keepdim=True) / (2 * level).clamp_min(1e-12)).clamp_max(1)
+    return torch.cat([terms / terms.amax(1, keepdim=True).clamp_min(1e-12) * inside, 1 - inside], 1)
 
 
 def _smoothed_unless_stained(scores: Tensor, cells: Tensor, small: Tensor) -> Tensor:

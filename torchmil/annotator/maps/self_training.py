@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torchmil.annotator.maps.blank import blank_places
 from torchmil.annotator.maps.cells import resized
+from torchmil.annotator.maps.edges import fill_gaps
 from torchmil.annotator.maps.examples import (
     Shown,
     novelty,
@@ -31,6 +32,8 @@ _CELLS = 512  # of each mask, that teach
 _FAVOUR = 0.3  # for a small finding's cells: their chance falls with this power of its area
 _BODY = 3  # cells across a finding that is not thin
 _SURE = 6.0  # a difference of logits
+_JUDGED = 64  # pictures, of which those with a finding tell whether findings are scattered
+_SCATTERED = 1.6  # times their area, that they take once their gaps are filled
 _BROAD = 0.25  # of its pictures, from which on a finding is a tissue that whole regions show
 
 
@@ -46,6 +49,9 @@ def self_train(
     rng = np.random.default_rng(seed)
     per_round = math.ceil(steps / _ROUNDS)
     cleared = torch.zeros_like(examples.novelty, dtype=torch.bool)
+    if _are_scattered(model, shown, examples, cleared):
+        model.settings = replace(model.settings, scattered=True)
+        examples = examples._replace(termless=examples.termless[:0])  # the gaps look healthy, but are not
     for _ in range(_ROUNDS):
         taught, area = _taught_by_masks(model, shown, examples._replace(outlined_pictures=0), cleared, rng)
         train(model.head, taught, mask_loss, per_round, _LOW_RATE, seed, progress)
@@ -57,6 +63,19 @@ def self_train(
         train(model.head, taught, mask_loss, 2 * per_round, RATE, seed, progress)
     if area > _BROAD:
         model.settings = replace(model.settings, prior_power=1.0)
+
+
+def _are_scattered(model: MaskModel, shown: Sequence[Shown], examples: Examples, cleared: Tensor) -> bool:
+    """Whether the findings are spots that lie all over their pictures, as crowded nuclei do."""
+    labels = examples.labels.cpu()
+    shares = []
+    for i in np.flatnonzero(labels[:, -1] == 1)[:: 1 + len(labels) // _JUDGED]:
+        logits = _logits(model, examples, cleared, examples.rows_of(i), shown[i].used)
+        found = 1 - _mask(model, shown[i].pixels, logits, labels[i, :-1].nan_to_num(1))[None, -1:]
+        spots = resized(found, *(FINER * side for side in found.shape[2:])) > 0.5
+        shares.append([float(spots.float().mean()), float(fill_gaps(spots.float()).mean())])
+    area, filled = np.mean(shares or [[0, 0]], 0)
+    return bool(filled > max(_BROAD, _SCATTERED * area))
 
 
 def _taught_by_masks(
