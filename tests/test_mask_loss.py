@@ -8,7 +8,7 @@ import torch
 
 from torchmil.annotator.maps import head as losses
 from torchmil.annotator.maps.cells import OWN
-from torchmil.annotator.maps.head import FOLDS, Examples, Head, PictureBatch
+from torchmil.annotator.maps.head import FOLDS, Examples, Head
 from torchmil.core.devices import Draws
 
 SHARES = torch.tensor([0.5, 0.3, 0.2])  # of two terms and none
@@ -33,12 +33,13 @@ def head_with(shares, channel=0):
 def examples_with(**fields):
     """Three pictures of 1,000 cells, one in each fold, that have the first term and lack the second."""
     usual = Examples(
-        cells=[torch.zeros(1, 1000, CHANNELS)] * 3,
+        cells=torch.zeros(1, 3000, CHANNELS),
+        sizes=np.full(3, 1000),
         labels=torch.tensor([[1.0, 0, 1]] * 3),
         allowed=torch.tensor([[True, False, True]] * 3),
         folds=np.arange(3),
-        teacher=[torch.tensor([0.25, 0, 0.75]).expand(1000, 3)] * 3,
-        novelty=[torch.zeros(1000)] * 3,
+        teacher=torch.tensor([0.25, 0, 0.75]).expand(3000, 3),
+        novelty=torch.zeros(3000),
         termless=torch.zeros(0, OWN),
         outlined=torch.zeros(0, CHANNELS),
         outlined_allowed=torch.zeros(0, 3, dtype=torch.bool),
@@ -48,10 +49,7 @@ def examples_with(**fields):
 
 
 def batch_of(examples, done=0.0):
-    rows = torch.arange(8).expand(3, 8)
-    whole = [each[0] for each in examples.cells]
-    cells = torch.stack([each[:8] for each in whole]).expand(FOLDS, -1, -1, -1)
-    return PictureBatch(np.arange(3), whole, rows, cells, done)
+    return losses._minibatch(examples, np.arange(3), done, np.random.default_rng(0), Draws(0, torch.device("cpu")))
 
 
 OUTLINED = {
@@ -97,7 +95,9 @@ def test_the_halo_replaces_a_cells_own_look_and_keeps_its_surroundings(draws, ch
 def test_a_vote_is_the_mean_of_three_shares_of_the_best_cells():
     cells = torch.zeros(1000, CHANNELS)
     cells[500, 0] = 3
-    assert head_with(SHARES).votes(cells)[:, 0].tolist() == pytest.approx([(3 + 0.3 + 0.03) / 3] * 3, 1e-5)
+    blank = torch.full((500, CHANNELS), 9.0)
+    votes = head_with(SHARES).votes(torch.cat([cells, blank])[None], torch.arange(1500)[None] < 1000)
+    assert votes[0, :, 0].tolist() == pytest.approx([(3 + 0.3 + 0.03) / 3] * 3, 1e-5)
 
 
 def test_the_loss_of_the_vote_by_hand(draws):
@@ -118,11 +118,12 @@ def test_a_network_learns_nothing_from_its_own_fold(draws):
 def test_the_vote_learns_from_a_novel_speck_that_the_head_does_not_yet_know(draws):
     cells = torch.zeros(1, 1000, CHANNELS)
     cells[0, 500, 1] = 1
+    cells = cells.repeat(1, 3, 1)
     gradients = []
     for novelty in (cells[0, :, 1], -cells[0, :, 1]):
         head = head_with(SHARES)
         head.hidden_bias.fill_(1)
-        examples = examples_with(cells=[cells] * 3, novelty=[novelty] * 3)
+        examples = examples_with(cells=cells, novelty=novelty)
         losses.vote_loss(head.requires_grad_(), examples, batch_of(examples), draws).backward()
         gradients.append(head.hidden.grad[:, 0, 1].sum().item())
     assert gradients[0] < 0 == gradients[1]

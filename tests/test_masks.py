@@ -2,6 +2,7 @@ import csv
 import json
 import pickle
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -132,10 +133,10 @@ def test_a_network_runs_once_and_masks_cost_nothing_until_asked(mosaics, monkeyp
         lambda _, given, out: seen.append(len(out))
     )
     logits = MaskModel.logits
-    monkeypatch.setattr(MaskModel, "logits", lambda *given: heads.append(1) or logits(*given))
+    monkeypatch.setattr(MaskModel, "logits", lambda *given: heads.append(len(given[1])) or logits(*given))
     results = annotator.annotate(mosaics.images[:3])
     assert heads == []
-    assert results[0].mask.max() >= 0 and (sum(seen), len(heads)) == (3, 1)
+    assert results[0].mask.max() >= 0 and (sum(seen), heads) == (3, [3])
 
 
 def test_masks_survive_saving_and_pickling(textures, folder, tmp_path):
@@ -277,6 +278,27 @@ def test_the_regions_have_a_say_in_broad_findings_and_none_in_small_ones(specks,
     assert [each.mask_model_.settings.prior_power for each in (broad, specks[1])] == [1, 0]
 
 
+def outlined(model, seeds, **settings):
+    """The mask that grows from a head's ``(h, w)`` seeds in a plain grey picture."""
+    masks = MaskModel(replace(model.mask_model_.settings, **settings), model.mask_model_.classifier)
+    return masks._outline(seeds[None, None], torch.full((1, 3, *seeds.shape), 128.0))[0].argmax(0) == 0
+
+
+def test_lone_spots_stay_in_the_mask_beside_a_blob(specks):
+    seeds = torch.zeros(48, 48)
+    seeds[4:20, 4:20] = 1
+    seeds[36, 4:44:2] = 0.9
+    mask = outlined(specks[1], seeds)
+    assert mask[36, 4:44:2].all() and mask[6:18, 6:18].all() and not mask[26:33].any()
+
+
+def test_the_mask_of_scattered_findings_fills_the_gaps_between_them(specks):
+    seeds = torch.zeros(48, 96)
+    seeds[::6, :43:6] = 1
+    mask = outlined(specks[1], seeds, scattered=True)
+    assert mask[:42, :42].all() and not mask[:, 48:].any()
+
+
 def test_extracted_bags_give_what_their_images_do_until_those_are_gone(specks, cli, tmp_path):
     root, model = specks
     images = shutil.copytree(root / "images", tmp_path / "images")
@@ -345,4 +367,4 @@ def test_glass_and_black_corners_get_no_term_in_any_stain(device):
 
 def test_a_long_image_is_not_shrunk_like_a_square_one(lesions):
     (result,) = lesions.annotate([np.tile(section(99, 0.25)[0], (1, 5, 1))])
-    assert result.layout.ids.shape == (43, 213)
+    assert result.layout.ids.shape == (46, 224)

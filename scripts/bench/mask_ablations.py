@@ -36,15 +36,20 @@ _IN_TRAINING: dict[str, dict[str, Any]] = {
 _OF_FINDINGS: dict[str, dict[str, Any]] = {
     "favouring novel cells": {"head._NOVELTY": 0},
     "learning the shares": {"head.Head.pool": lambda head, by_share: by_share.mean(-1)},
-    "self-training": {"training._ROUNDS": 0},
-    "the rule for thin findings": {"training._BODY": 1},
+    "self-training": {"training.self_train": lambda *given: None},
+    "the rule for thin findings": {"self_training._BODY": 1},
+    "filling the gaps of scattered findings": {"self_training._SCATTERED": np.inf},
+    "the regions' say in broad findings": {"self_training._BROAD": 1},
 }
 _OF_TISSUES: dict[str, dict[str, Any]] = {"restaining": {"examples._STAIN_SPREAD": 0}}
 _IN_DRAWING: dict[str, dict[str, Any]] = {
     "the walk": {"edges._STEPS": 0},
-    "choosing the cut": {"edges._LEVELS": torch.tensor([0.5])},
+    "choosing the cut": {"edges._LEVELS": (0.5,)},
+    "keeping the head's surest places": {"mask_model._SURE": 2},
+    "clearing a lesion's rim": {"edges._SAME_COLOUR": 0},
+    "weighing by colour": {"edges._COLOUR_POWER": 0},
     "the temperature": {"mask_model._TEMPERATURE": 1},
-    "following edges": {"score_map.follow_edges": lambda grey, scores: resized(scores, *grey.shape)},
+    "following edges": {"score_map.follow_edges": lambda pixels, scores: resized(scores, *pixels.shape[2:])},
 }
 
 

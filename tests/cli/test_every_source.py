@@ -78,7 +78,7 @@ def study(tmp_path_factory):
         run(f"extract slides {COLOUR} {TILES} --format h5 --out h5")
         run(f"extract slides {COLOUR} {TILES} --out slide-shards")
         run(f"extract images {COLOUR} --size 48 --out image-shards")
-        cut = "--regions 2 --affinity colour --mask-steps 0"
+        cut = "--regions 2 --affinity colour"
         run(f"fit fields --labels all.csv {COLOUR} {QUICK} {cut} --out fields.model")
     return root
 

@@ -23,6 +23,7 @@ from torchmil.kernels.texture import haar
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
 CPU = torch.device("cpu")
 NAMES = sorted(dispatch.REFERENCES)
+WITHOUT_TRITON = {"inverse_iteration", "filter_pyramid", "resample", "walk"}
 SHAPES = {
     "odd": {"height": 19, "width": 35, "count": 5},
     "one region": {"height": 3, "width": 1, "count": 1},
@@ -55,7 +56,7 @@ def test_numba_equals_the_reference(name, shape):
 
 @needs_triton
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "inverse_iteration"])
+@pytest.mark.parametrize("name", sorted(set(NAMES) - WITHOUT_TRITON))
 def test_triton_equals_the_reference(name, shape, device):
     if device.type == "cpu" and name in ("nearest_rotation", "rayleigh_ritz"):
         shape = shape | {"count": min(shape["count"], 6)}  # the interpreter is slow

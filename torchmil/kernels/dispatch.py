@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from functools import wraps
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -67,8 +68,8 @@ def kernel(reference: Callable[P, R]) -> Callable[P, R]:
 
 def compiled_version(name: str, backend: str) -> Callable[..., Any] | None:
     """An operation's function in the package "cpu" or "gpu", or None if the reference is the best there."""
-    module = REFERENCES[name].__module__.rpartition(".")[2]
-    return getattr(import_module(f"torchmil.kernels.{backend}.{module}"), name, None)
+    module = REFERENCES[name].__module__.replace(".kernels.", f".kernels.{backend}.")
+    return getattr(import_module(module), name, None) if find_spec(module) else None
 
 
 def _first_use(name: str, backend: str, device: torch.device) -> Callable[..., Any] | None:

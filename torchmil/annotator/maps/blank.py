@@ -30,9 +30,9 @@ def blank_places(pixels: Tensor, kinds: Collection[str]) -> Tensor:
 
     A small one inside the tissue is a lumen, and keeps its term.
 
-    >>> pixels = torch.full((1, 3, 9, 12), 120.0)
+    >>> pixels = torch.full((1, 3, 40, 40), 120.0)
     >>> pixels[..., :4] = pixels[..., 3:6, 6:9] = 250
-    >>> blank_places(pixels, KINDS)[0, 0, 4].int().tolist()
+    >>> blank_places(pixels, KINDS)[0, 0, 4, :12].int().tolist()
     [1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0]
     """
     if not kinds:

@@ -129,19 +129,23 @@ class Examples(NamedTuple):
 
 
 class PictureBatch(NamedTuple):
-    """The pictures of one step. Its shapes are the same in every step.
+    """The pictures of one step. All is on the device, and has the same shapes in every step.
 
     Attributes:
         pictures, copies: their ``(B,)`` positions among the examples, and which copy of each is shown.
+        starts, sizes, folds: ``(B,)``, as in `Examples`.
         rows, cells: ``(B, n)`` of their cells at random, and the ``(3, B, n, C)`` values for each network.
-        revised: whether the head may revise its teacher by now.
+        revised: 1 once the head may revise its teacher, and 0 before.
     """
 
-    pictures: np.ndarray
-    copies: np.ndarray
+    pictures: Tensor
+    copies: Tensor
+    starts: Tensor
+    sizes: Tensor
+    folds: Tensor
     rows: Tensor
     cells: Tensor
-    revised: bool
+    revised: Tensor
 
 
 Loss = Callable[[Head, Examples, PictureBatch, Draws], Tensor]
@@ -159,10 +163,9 @@ def permission_loss(log_p: Tensor, allowed: Tensor) -> Tensor:
     return -log_p.masked_fill(~allowed, -1e4).logsumexp(-1)
 
 
-def teacher_loss(log_p: Tensor, teacher: Tensor, allowed: Tensor, revised: bool) -> Tensor:
+def teacher_loss(log_p: Tensor, teacher: Tensor, allowed: Tensor, revised: Tensor) -> Tensor:
     """A cell agrees with its teacher. Once ``revised``, the head's own belief counts twice as much."""
-    belief = teacher.clamp_min(1e-3).log()
-    belief = belief + 2 * log_p.detach() if revised else belief
+    belief = teacher.clamp_min(1e-3).log() + 2 * revised * log_p.detach()
     return -(belief.masked_fill(~allowed, -1e4).softmax(-1) * log_p).sum(-1).mean()
 
 
@@ -191,22 +194,24 @@ def _minibatch(
     examples: Examples, pictures: np.ndarray, done: float, rng: np.random.Generator, draws: Draws
 ) -> PictureBatch:
     copies = np.array([rng.integers(len(examples.cells)) for _ in pictures])
-    offsets = rng.integers(examples.sizes[pictures, None], size=(len(pictures), _RANDOM_CELLS))
-    rows = upload(examples.starts[pictures, None] + offsets, draws.device)
-    cells = examples.cells[upload(copies[:, None], draws.device), rows].expand(FOLDS, -1, -1, -1)
-    return PictureBatch(pictures, copies, rows, cells, done > _TEACHER_ALONE)
+    starts, sizes = examples.starts[pictures], examples.sizes[pictures]
+    offsets = rng.integers(sizes[:, None], size=(len(pictures), _RANDOM_CELLS))
+    rows = upload(starts[:, None] + offsets, draws.device)
+    revised = np.full(len(pictures), done > _TEACHER_ALONE)
+    facts = upload(np.stack([pictures, copies, starts, sizes, examples.folds[pictures], revised]), draws.device)
+    cells = examples.cells[facts[1, :, None], rows].expand(FOLDS, -1, -1, -1)
+    return PictureBatch(facts[0], facts[1], facts[2], facts[3], facts[4], rows, cells, facts[5, 0])
 
 
 def vote_loss(head: Head, examples: Examples, batch: PictureBatch, draws: Draws) -> Tensor:
     """Presence + 0.3 permission, from the terms alone. Each network is kept from its own fold."""
-    pictures = upload(batch.pictures, draws.device)
-    seen = upload(examples.folds[batch.pictures] != np.arange(FOLDS)[:, None], draws.device)[..., None]
+    pictures = batch.pictures
+    seen = (batch.folds != torch.arange(FOLDS, device=draws.device)[:, None])[..., None]
     log_p = _with_dropout(head, batch.cells, draws).log_softmax(-1)
     permission = (permission_loss(log_p, examples.allowed[pictures, None]) * seen).mean()
 
     places = draws.uniform(len(pictures), len(_SHARES), _PER_SHARE)
-    copies = upload(batch.copies[:, None], draws.device)
-    best = examples.cells[copies, _best_rows(head, examples, batch, places)]
+    best = examples.cells[batch.copies[:, None], _best_rows(head, examples, batch, places)]
     odds = log_odds(_with_dropout(head, best, draws), -1)
     by_share = odds.unflatten(2, (-1, *places.shape[1:])).diagonal(dim1=2, dim2=5).mean(3).mT
     presence = presence_loss(head.pool(by_share), examples.labels[pictures].where(seen, torch.nan))
@@ -215,7 +220,7 @@ def vote_loss(head: Head, examples: Examples, batch: PictureBatch, draws: Draws)
 
 def mask_loss(head: Head, examples: Examples, batch: PictureBatch, draws: Draws) -> Tensor:
     """Teacher + 0.3 permission + 0.5 halo + 2 outlines, from all the pictures."""
-    allowed = examples.allowed[upload(batch.pictures, draws.device), None]
+    allowed = examples.allowed[batch.pictures, None]
     teacher = examples.teacher[batch.rows].float()
     covered = 1 - teacher[..., -1].mean()
     log_p = _with_dropout(head, batch.cells, draws).log_softmax(-1)
@@ -261,17 +266,16 @@ def _best_rows(head: Head, examples: Examples, batch: PictureBatch, places: Tens
 
     Only these need gradients. ``places`` are ``(B, shares, n)`` numbers in 0..1.
     """
-    starts, sizes = examples.starts[batch.pictures], examples.sizes[batch.pictures]
-    first, size = upload(np.stack([starts, sizes])[..., None], places.device)
+    first, size = batch.starts[:, None], batch.sizes[:, None]
     ranks = (places * constant(_SHARES, places, torch.float32)[:, None]).flatten(1).mul(size).long()
     if is_accelerator(places.device):  # all at once, and padded to one size
         offsets = torch.arange(int(examples.sizes.max()), device=places.device)
         rows = first + offsets.minimum(size - 1)
-        cells = examples.cells[upload(batch.copies[:, None], places.device), rows]
+        cells = examples.cells[batch.copies[:, None], rows]
         order = _ranked(head, cells, examples.novelty[rows].masked_fill(offsets >= size, -torch.inf), ranks)
     else:  # one by one, so that each stays in the cache
-        spans = [slice(start, start + count) for start, count in zip(starts, sizes)]
-        pictures = zip(batch.copies, spans, ranks.split(1))
+        spans = [slice(start, start + count) for start, count in zip(batch.starts.tolist(), batch.sizes.tolist())]
+        pictures = zip(batch.copies.tolist(), spans, ranks.split(1))
         found = [
             _ranked(head, examples.cells[None, copy, span], examples.novelty[None, span], each)
             for copy, span, each in pictures

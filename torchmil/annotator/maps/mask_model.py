@@ -34,6 +34,9 @@ _LEAST = 1e-4
 _GLASS_IS_NONE = 0.6  # a region of glass may be a lumen, which only the head can tell
 _TEMPERATURE = 2.0  # of a finding's log-odds, so that its doubtful parts spread too
 _HIGHEST_FLOOR = 0.5
+_SURE = 0.8  # of the peak
+_LOST = 0.1  # of the sure places
+_RIM = 4  # places around a finding, over which the head blurs it
 _FAINTEST = 0.1  # a map with less contrast than this outlines nothing
 Maps = Mapping[str, Tensor] | None
 
@@ -209,7 +212,16 @@ class MaskModel(nn.Module):
             return _cut_at(areas, highest(areas.sum(1, keepdim=True)) / 2)
         graph = WalkGraph(small)
         spread = graph.walk(seeds)
-        return _without_halo(_cut_at(spread, graph.best_cut(spread.sum(1, keepdim=True))), small)
+        grown = _without_halo(_cut_at(spread, graph.best_cut(spread.sum(1, keepdim=True))), small)
+        return _with_sure(grown, _cut_at(seeds, _SURE * highest(seeds.sum(1, keepdim=True))))
+
+
+def _with_sure(grown: Tensor, sure: Tensor) -> Tensor:
+    """The walk thins out a line or a second spot. If many ``sure`` places are lost so, they all come back."""
+    is_sure = sure[:, -1:] < 0.5
+    is_far = F.max_pool2d(-grown[:, -1:], 2 * _RIM + 1, 1, _RIM) <= -0.5
+    are_lost = (is_sure & is_far).sum((2, 3), keepdim=True) > _LOST * is_sure.sum((2, 3), keepdim=True)
+    return sure.where(are_lost & (sure[:, -1:] < grown[:, -1:]), grown)
 
 
 def _any_term(logits: Tensor, confidence: Tensor) -> Tensor:

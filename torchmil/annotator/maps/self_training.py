@@ -34,6 +34,7 @@ _BODY = 3  # cells across a finding that is not thin
 _SURE = 6.0  # a difference of logits
 _JUDGED = 64  # pictures, of which those with a finding tell whether findings are scattered
 _SCATTERED = 1.6  # times their area, that they take once their gaps are filled
+_FEWEST_SPOTS = 4  # in a picture
 _BROAD = 0.25  # of its pictures, from which on a finding is a tissue that whole regions show
 
 
@@ -68,14 +69,15 @@ def self_train(
 def _are_scattered(model: MaskModel, shown: Sequence[Shown], examples: Examples, cleared: Tensor) -> bool:
     """Whether the findings are spots that lie all over their pictures, as crowded nuclei do."""
     labels = examples.labels.cpu()
-    shares = []
+    measures = []
     for i in np.flatnonzero(labels[:, -1] == 1)[:: 1 + len(labels) // _JUDGED]:
         logits = _logits(model, examples, cleared, examples.rows_of(i), shown[i].used)
         found = 1 - _mask(model, shown[i].pixels, logits, labels[i, :-1].nan_to_num(1))[None, -1:]
         spots = resized(found, *(FINER * side for side in found.shape[2:])) > 0.5
-        shares.append([float(spots.float().mean()), float(fill_gaps(spots.float()).mean())])
-    area, filled = np.mean(shares or [[0, 0]], 0)
-    return bool(filled > max(_BROAD, _SCATTERED * area))
+        count = ndimage.label(spots[0, 0].numpy())[1]
+        measures.append([count, float(spots.float().mean()), float(fill_gaps(spots.float()).mean())])
+    count, area, filled = np.mean(measures or [[0, 0, 0]], 0)
+    return bool(count >= _FEWEST_SPOTS and filled > max(_BROAD, _SCATTERED * area))
 
 
 def _taught_by_masks(

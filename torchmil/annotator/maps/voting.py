@@ -16,7 +16,7 @@ from torchmil.tasks import Task
 from torchmil.tasks.conformal import decision_state
 
 _MEMBERS = 3  # the learner, the map of each term, and the map of any term
-_LEAST_GAIN = 0.03  # of the held-out loss
+_LEAST_GAIN = 0.05  # of the held-out loss
 _FEWEST_IMAGES = 30
 _RECORD = ("thresholds_", "conformal_", "conformal_columns_", "conformal_shares_")
 
