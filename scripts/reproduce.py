@@ -12,7 +12,7 @@ from bench.bag_sets import bags
 from bench.cohorts import patients, rare_terms, sets
 from bench.datasets import Extractions
 from bench.familiarity import calls, familiarity
-from bench.findings import findings
+from bench.findings import findings, fine_tuning
 from bench.mask_ablations import mask_ablations
 from bench.masks import mask_backbones, masks
 from bench.neural import neural
@@ -39,6 +39,7 @@ PARTS = (
     masks,
     mask_backbones,
     findings,
+    fine_tuning,
     witnesses,
     outlined,
     mask_ablations,

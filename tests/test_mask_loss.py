@@ -49,7 +49,9 @@ def examples_with(**fields):
 
 
 def batch_of(examples, done=0.0):
-    return losses._minibatch(examples, np.arange(3), done, np.random.default_rng(0), Draws(0, torch.device("cpu")))
+    return losses._minibatch(
+        examples, np.arange(3), done, np.random.default_rng(0), Draws(0, torch.device("cpu"))
+    )
 
 
 OUTLINED = {

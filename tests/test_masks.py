@@ -286,10 +286,10 @@ def outlined(model, seeds, **settings):
 
 def test_lone_spots_stay_in_the_mask_beside_a_blob(specks):
     seeds = torch.zeros(48, 48)
-    seeds[4:20, 4:20] = 1
+    seeds[4:14, 4:14] = 1
     seeds[36, 4:44:2] = 0.9
     mask = outlined(specks[1], seeds)
-    assert mask[36, 4:44:2].all() and mask[6:18, 6:18].all() and not mask[26:33].any()
+    assert mask[36, 4:44:2].all() and mask[6:12, 6:12].all() and not mask[26:33].any()
 
 
 def test_the_mask_of_scattered_findings_fills_the_gaps_between_them(specks):

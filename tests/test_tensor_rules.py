@@ -136,9 +136,11 @@ def test_a_rank_takes_its_own_gpu_before_it_touches_any(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 4)
     monkeypatch.setattr(torch.accelerator, "set_device_index", calls.append)
     monkeypatch.setattr(devices, "accelerator", lambda: "cuda")
-    monkeypatch.setattr(devices, "resolve_device", lambda device: calls.append(f"first tensor on {device}"))
-    devices.local_device("auto")
-    assert calls == [torch.device("cuda:2"), "first tensor on cuda:2"]
+    first = torch.zeros(1)
+    monkeypatch.setattr(torch, "zeros", lambda *_, device, **__: calls.append(f"tensor on {device}") or first)
+    for choose in (devices.local_device, devices.resolve_device):
+        choose("auto")
+    assert calls == [torch.device("cuda:2"), "tensor on cuda:2"] * 2
 
 
 def test_the_watch_catches_planted_faults(device):

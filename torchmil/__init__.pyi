@@ -9,6 +9,7 @@ from .annotator.annotation import Annotation as Annotation
 from .annotator.estimator import Annotator as Annotator
 from .annotator.estimator import load as load
 from .annotator.export import export as export
+from .annotator.tuning import FineTuning as FineTuning
 from .core.bags import Bags as Bags
 from .core.bags import collate as collate
 from .core.devices import local_device as local_device

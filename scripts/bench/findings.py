@@ -1,16 +1,19 @@
 """Small findings: lesions in ultrasound scans, and defects in magnetic tiles."""
 
+import tempfile
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import train
 from sklearn.metrics import average_precision_score
 
 from bench import datasets
 from bench.datasets import Extractions
 from bench.masks import RESNET, fitted, mask_path
 from bench.tables import duration, heading, row
-from torchmil import Annotation, Annotator
+from torchmil import Annotation, Annotator, load
 from torchmil.io.outlines.folders import read_mask
 
 SETS = ("ultrasound", "defects")
@@ -51,3 +54,30 @@ def findings(work: Extractions, repeats: int | None) -> None:
         for name in SETS:
             annotator, seconds = fitted(name, features, work.device)
             row(name, features, *on_test_split(name, annotator).values(), duration(seconds))
+
+
+def fine_tuning(work: Extractions, repeats: int | None) -> None:
+    """What ``scripts/train.py`` adds to resnet18 on the ultrasound scans, at its own working size."""
+    heading("Fine-tuning on ultrasound", "resnet18", "MAP", "Dice", "Clean")
+    root = datasets.folder("ultrasound")
+    labels = datasets.labels("ultrasound", "train")
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "model.safetensors")
+        given = [
+            root / "images",
+            "--labels",
+            labels.path,
+            "--groups",
+            "group",
+            "--encoder",
+            RESNET,
+            "--out",
+            out,
+        ]
+        given += ["--checkpoint", Path(folder, "checkpoint.pt"), "--workers", 0, "--device", work.device]
+        train.main(list(map(str, given)))
+        tuned = load(out, work.device)
+    frozen = Annotator(features=RESNET, size=tuned.size, device=work.device)
+    frozen.fit(root / "images", labels, groups=labels.column("group"))
+    for name, annotator in (("Frozen", frozen), ("Tuned", tuned)):
+        row(name, *on_test_split("ultrasound", annotator).values())

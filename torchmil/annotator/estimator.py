@@ -28,6 +28,7 @@ from torchmil.annotator.exemplars import find_exemplars
 from torchmil.annotator.familiarity import KnownPatients
 from torchmil.annotator.mask_fitting import MaskFit
 from torchmil.annotator.model import Model, read_model, write_model
+from torchmil.annotator.module import model_as_module
 from torchmil.annotator.predicting import Predictor, warn_of_unfamiliar
 from torchmil.annotator.sweeping import Sweep, lesion_column
 from torchmil.core.devices import Array, Device, resolve_device
@@ -378,6 +379,17 @@ class Annotator(Model, BaseEstimator):
             for column in found.called:
                 maps[i, column] = torch.from_numpy(found.term_map(column, *found.picture_shape))
         return maps.to(images.device)
+
+    def to_module(self) -> nn.Module:
+        """A plain module from ``(B, 3, H, W)`` floats in 0..1, or uint8, to ``(confidences, maps)``.
+
+        They are as `predict_proba` and `predict_maps` give them; for numbers and survival, the first are
+        those of `predict_values`. The module holds a copy of the model, and passes ``torch.export`` and
+        ``torch.compile``. After ``requires_grad_()``, gradients reach its networks and its heads.
+
+        For a model of slides, it takes one slide's tiles, and gives the slide's confidences and their scores.
+        """
+        return model_as_module(self)
 
     def predict_interval(
         self, images: InputsLike, coverage: float = 0.9, *, covariates: CovariatesLike | None = None

@@ -1,8 +1,9 @@
-"""Write a model as a file that runs without torchmil."""
+"""Write a model as a ``.pt2`` or an ONNX file."""
 
-import io
 import json
 import logging
+import shutil
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -11,26 +12,32 @@ from torch import Tensor, nn
 
 from torchmil.annotator.estimator import Annotator
 from torchmil.annotator.model import Model
-from torchmil.core.errors import InputError, import_extra
+from torchmil.annotator.module import ImageModule, TileModule
+from torchmil.core.errors import InputError, check_count, import_extra
 from torchmil.core.types import Record
-from torchmil.extraction.features.backbones import Backbone
-from torchmil.io.files import PathLike, check_writable, write_bytes
+from torchmil.io.files import PathLike, atomic_path, check_writable
 from torchmil.learners.common.base import Learner
 from torchmil.learners.common.state import warn_of_training_data
-from torchmil.learners.common.tracing import answer_one, example_inputs, export_program, traced
+from torchmil.learners.common.tracing import example_inputs, export_program, traced
 from torchmil.tasks import Terms
 from torchmil.version import __version__
 
-_OUTPUTS = ["confidences", "instance_scores"]
+_LARGEST_ONNX = 1500 * 2**20  # bytes of weights. The format ends at 2 GB
 
 
-def export(model: Annotator | Learner, path: PathLike, *, tiles: bool = False) -> Record:
-    """Write a fitted model's `to_module` as ``.pt2`` or ``.onnx``. It takes one bag of any size.
+def export(
+    model: Annotator | Learner, path: PathLike, *, tiles: bool = False, images: tuple[int, int] | None = None
+) -> Record:
+    """Write a fitted model as ``.pt2`` or ``.onnx``. By default, the file takes one bag of any size.
+
+    It runs on any device. The weights of an ONNX file that would pass 2 GB go beside it, into ``NAME.data``.
 
     Args:
         model: an `Annotator` or a learner.
         path: the file. Its suffix chooses the format.
         tiles: for a model of slides with a backbone, take ``(N, 3, H, W)`` uint8 tiles in place of features.
+        images: a height and a width, to write `Annotator.to_module` for any number of such images, as floats.
+            That needs ``.pt2``, and ``import torchmil.annotator.operators`` where it is loaded.
 
     Returns:
         What the file says of itself, such as its "inputs", "terms" and "thresholds". A ``.pt2`` holds that
@@ -42,46 +49,48 @@ def export(model: Annotator | Learner, path: PathLike, *, tiles: bool = False) -
         confidences, instance_scores = torch.export.load("model.pt2").module()(features)
     """
     path = Path(path)
-    if path.suffix.lower() not in _WRITERS:
+    suffix = path.suffix.lower()
+    if suffix not in _WRITERS:
         raise InputError(f"{path}: must end in .pt2 or .onnx")
+    if images is not None and (tiles or suffix != ".pt2"):
+        raise InputError(f"{path}: `images` needs the cut, so it goes with a .pt2 file, and not with `tiles`")
     check_writable(path)
     parts = model if isinstance(model, Annotator) else Model.of_learner(model)
-    if parts.vote_ is not None:
-        warnings.warn(f"{path}: holds the learner without the map's vote, which needs pixels", stacklevel=2)
-        parts = parts.without_vote()
     parts.check_fitted()
-    learner = parts.learner_
-    examples = example_inputs(learner, areas=parts.known_regions is not None, coords=learner.uses_coords())
-    names = list(examples)
-    backbones = nn.ModuleList(_backbones(parts) if tiles else [])
-    if tiles:
-        side = parts.extractor_.size  # type: ignore[union-attr]
-        features = examples.pop("features")
-        examples = {"tiles": features.new_zeros((len(features), 3, side, side), dtype=torch.uint8)} | examples
-
-    def answer(first: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
-        if tiles:
-            first = torch.cat([each.embed(first, half=False) for each in backbones], 1)  # type: ignore[operator]
-        return answer_one(learner, names, [first, *others])
-
-    inputs = list(examples.values())
-    program = export_program(traced(answer, nn.ModuleList([learner, backbones]), inputs), inputs)
+    if parts.vote_ is not None and images is None:
+        warnings.warn(f"{path}: holds the learner without the map's vote, which needs `images`", stacklevel=2)
+        parts = parts.without_vote()
+    module, examples = _of_bags(parts, tiles) if images is None else _of_images(parts, *images)
+    inputs = [each.cpu() for each in examples.values()]
+    module = module.cpu()
     record = _describe(parts, examples)
-    write_bytes(path, _WRITERS[path.suffix.lower()](program, record))
-    warn_of_training_data(path, learner)
+    _WRITERS[suffix](export_program(traced(module, module, inputs), inputs), record, path)
+    warn_of_training_data(path, parts.learner_)
     return record
 
 
-def _backbones(model: Model) -> list[Backbone]:
-    extractor = model.extractor_
-    if extractor is None or extractor.tiling is None:
-        raise InputError("`tiles` needs a model that was fitted on slides with `Tiling.mpp`; leave it out")
-    sources = getattr(extractor.features, "sources", [None])
-    if not all(isinstance(source, Backbone) for source in sources):
-        raise InputError("`tiles` needs a model whose `features` are backbones alone; leave it out")
-    if extractor.tiling.stain:
-        raise InputError("`tiles` cannot normalise the stain, which needs the whole slide; leave it out")
-    return list(sources)
+def _of_bags(model: Model, tiles: bool) -> tuple[nn.Module, dict[str, Tensor]]:
+    """A module, and examples of its inputs."""
+    learner = model.learner_
+    given = {"areas": model.known_regions is not None, "coords": learner.uses_coords()}
+    examples = example_inputs(learner, **given)
+    if not tiles:
+        return learner.to_module(**given), examples
+    module = TileModule(model)
+    side = model.extractor_.size  # type: ignore[union-attr]
+    features = examples.pop("features")
+    return module, {"tiles": features.new_zeros((len(features), 3, side, side), dtype=torch.uint8)} | examples
+
+
+def _of_images(model: Model, height: int, width: int) -> tuple[nn.Module, dict[str, Tensor]]:
+    check_count("the images' height", height)
+    check_count("the images' width", width)
+    if model.extractor_ is None or model.extractor_.tiling is not None:
+        raise InputError("`images` needs a model that was fitted on images; leave it out")
+    module = ImageModule(model).eval()
+    if module.extractor.segmenter is None:
+        raise InputError("a file cannot hold your own segmenter; leave out `images`")
+    return module, {"images": torch.zeros(2, 3, height, width, device="cpu", dtype=torch.float32)}
 
 
 def _describe(model: Model, examples: dict[str, Tensor]) -> Record:
@@ -91,7 +100,7 @@ def _describe(model: Model, examples: dict[str, Tensor]) -> Record:
         "version": __version__,
         "task": model.task_,
         "inputs": {name: ["N", *x.shape[1:]] if x.ndim > 1 else [*x.shape] for name, x in examples.items()},
-        "outputs": _OUTPUTS,
+        "outputs": ["confidences", "maps" if "images" in examples else "instance_scores"],
         "terms": model.kind.grades or model.terms_,
         "thresholds": model.thresholds_.tolist() if by_threshold else None,
         "covariates": [each._asdict() for each in model.covariates_],
@@ -99,22 +108,29 @@ def _describe(model: Model, examples: dict[str, Tensor]) -> Record:
     }
 
 
-def _as_pt2(program: torch.export.ExportedProgram, record: Record) -> bytes:
-    content = io.BytesIO()
-    torch.export.save(program, content, extra_files={"torchmil.json": json.dumps(record)})
-    return content.getvalue()
+def _write_pt2(program: torch.export.ExportedProgram, record: Record, path: Path) -> None:
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        torch.export.save(program, file, extra_files={"torchmil.json": json.dumps(record)})
 
 
-def _as_onnx(program: torch.export.ExportedProgram, record: Record) -> bytes:
+def _write_onnx(program: torch.export.ExportedProgram, record: Record, path: Path) -> None:
     import_extra("onnxscript", "onnx", "writing .onnx")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    names = {"input_names": list(record["inputs"]), "output_names": record["outputs"]}
     with warnings.catch_warnings(action="ignore"):
-        converted = torch.onnx.export(
-            program, input_names=list(record["inputs"]), output_names=_OUTPUTS, dynamo=True, verbose=False
-        )
+        converted = torch.onnx.export(program, dynamo=True, verbose=False, **names)
     assert converted is not None
     converted.model.metadata_props["torchmil"] = json.dumps(record)
-    return converted.model_proto.SerializeToString()
+    is_large = sum(each.nbytes for each in program.state_dict.values()) > _LARGEST_ONNX
+    # The file names its weights' file, so both are written under their final names, and then moved.
+    with (
+        atomic_path(path) as partial,
+        tempfile.TemporaryDirectory(dir=partial.parent if is_large else None) as folder,
+    ):
+        converted.save(Path(folder, path.name), external_data=is_large)
+        if is_large:
+            Path(folder, f"{path.name}.data").replace(path.with_name(f"{path.name}.data"))
+        shutil.copyfile(Path(folder, path.name), partial)
 
 
-_WRITERS = {".pt2": _as_pt2, ".onnx": _as_onnx}
+_WRITERS = {".pt2": _write_pt2, ".onnx": _write_onnx}

@@ -63,17 +63,20 @@ class KnownInstances(TensorState):
     @full_precision
     def unfamiliar(self, bags: BagStore) -> np.ndarray:
         """``(B,)`` booleans."""
-        shares = []
-        runs = bag_spans(bags.host_sizes, _MOST_REGIONS) if self.of_regions else spans(len(bags), _MOST_BAGS)
-        for span in runs:
-            scaled = self.scaled(
-                bags.read_bags(span) if self.of_regions else _sample(bags, np.arange(len(bags))[span])
-            )
-            near = _nearest(scaled.instances, self.known) <= self.limit
-            if self.of_regions:
-                near &= ~self.bare(scaled)
-            shares.append(bag_sum(near * area_shares(scaled), scaled.sizes)[:, 0])
-        return (torch.cat(shares) < (_OF_AN_IMAGE if self.of_regions else _OF_A_SLIDE)).cpu().numpy()
+        if self.of_regions:
+            runs = map(bags.read_bags, bag_spans(bags.host_sizes, _MOST_REGIONS))
+            return torch.cat([self.are_unfamiliar(run) for run in runs]).cpu().numpy()
+        samples = (_sample(bags, np.arange(len(bags))[span]) for span in spans(len(bags), _MOST_BAGS))
+        return torch.cat([self.are_unfamiliar(sample) for sample in samples]).cpu().numpy()
+
+    def are_unfamiliar(self, bags: Bags) -> Tensor:
+        """`unfamiliar`, from all the instances of some bags at once."""
+        scaled = self.scaled(bags)
+        near = _nearest(scaled.instances, self.known) <= self.limit
+        if self.of_regions:
+            near &= ~self.bare(scaled)
+        shares = bag_sum(near * area_shares(scaled), scaled.sizes)[:, 0]
+        return shares < (_OF_AN_IMAGE if self.of_regions else _OF_A_SLIDE)
 
     def scaled(self, bags: Bags) -> Bags:
         """The bags in the learner's units, on this model's device."""
@@ -96,7 +99,7 @@ class KnownInstances(TensorState):
         if shares is not None:
             # Between regions that score alike, the larger is the better witness.
             areas = area_shares(scaled)
-            size = areas / spread(bag_max(areas, scaled.sizes), scaled.sizes, len(areas)).clamp_min(1e-12)
+            size = areas / spread(bag_max(areas, scaled.sizes), scaled.sizes, areas.shape[0]).clamp_min(1e-12)
             scores = (scores * shares[:, : scores.shape[1]]).sqrt() * size**0.05
         return scores * ~(self.strange(scaled) | self.bare(scaled))
 

@@ -16,7 +16,7 @@ from torchmil.annotator.maps.examples import Case, make_case, thinned
 from torchmil.annotator.maps.head import FOLDS
 from torchmil.annotator.maps.mask_model import any_finding
 from torchmil.annotator.maps.training import Fitted, MaskTraining, fit_mask_model
-from torchmil.annotator.maps.voting import Vote
+from torchmil.annotator.maps.voting import Vote, adds_anything
 from torchmil.annotator.model import Model
 from torchmil.core.devices import upload
 from torchmil.core.errors import InputError, check_count, listing, reraise
@@ -137,6 +137,7 @@ _MOST_SLIDES = 160
 _MOST_TILES = 24_000  # of all those slides together
 _CLEAN = 0.85  # of the images without a finding, that get no outline even if they are called
 _FEWEST_CLEAN = 20
+_FEWEST_VOTERS = 30  # images, to weigh a vote on
 _SURE = 0.9  # a finding that is called with this confidence is always outlined
 _MAP_BYTES = 1024 * MIB  # for the images' backbone maps
 
@@ -241,11 +242,12 @@ class MaskFit:
             self.steps,
             model.seed,
             self.inputs.progress,
+            model.vote_,
         )
         fitted = fit_mask_model(list(cases.values()), training)
         if model.mask_model_ is None:
             model.vote_, held_out = self._held_out(model, fitted, list(cases), positions, votes)
-            least = 0.0 if held_out is None else _least_confidence(*held_out, fitted.model.settings.healthy)
+            least = 0.0 if held_out is None else least_confidence(*held_out, fitted.model.settings.healthy)
         else:  # the confidences have not changed
             least = model.mask_model_.settings.least_confidence
         fitted.model.settings = replace(fitted.model.settings, least_confidence=least)
@@ -262,12 +264,18 @@ class MaskFit:
         rows = np.sort(self.rng.permutation(np.flatnonzero(~np.isnan(labels.matrix).all(1)))[:_MOST_IMAGES])
         y = upload(model.kind.encode(labels.matrix)[rows], confidences.device).float()
         confidences = confidences[upload(rows, confidences.device)]
-        if votes and self.inputs.has_pictures() and fitted.voter and fitted.model.projection:
+        if (
+            votes
+            and len(y) >= _FEWEST_VOTERS
+            and self.inputs.has_pictures()
+            and fitted.voter
+            and fitted.model.projection
+        ):
             vote = Vote(fitted.model.settings, deepcopy(fitted.model.projection), fitted.voter)
             known = {cases[i]: each for i, each in (fitted.votes or {}).items()}
             found = self._votes(vote, known, [positions[row] for row in rows])
             joined = vote.weigh(model.kind, confidences, found, y, None if groups is None else groups[rows])
-            if joined is not None:
+            if adds_anything(model.kind, confidences, joined, y):
                 return vote, (joined, y)
         return None, (confidences, y)
 
@@ -302,7 +310,7 @@ class MaskFit:
                     yield position, thinned(case, _MOST_TILES // len(positions), self.rng)
 
 
-def _least_confidence(confidences: Tensor, y: Tensor, healthy: int | None) -> float:
+def least_confidence(confidences: Tensor, y: Tensor, healthy: int | None) -> float:
     """The confidence in any finding that few of the held-out images without a finding reach."""
     without = any_finding(confidences, healthy)[any_finding(y, healthy) == 0]
     return float(without.quantile(_CLEAN).clamp_max(_SURE)) if len(without) >= _FEWEST_CLEAN else 0.0

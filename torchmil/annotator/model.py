@@ -17,7 +17,7 @@ from torchmil.annotator.familiarity import KnownInstances, KnownPatients
 from torchmil.annotator.maps.convolutional import ConvolutionalMasks
 from torchmil.annotator.maps.mask_model import MaskModel, MaskSettings
 from torchmil.annotator.maps.voting import Vote
-from torchmil.core.devices import to_numpy
+from torchmil.core.devices import TensorState, to_numpy
 from torchmil.core.errors import InputError, check_count, one_line
 from torchmil.core.memory import is_out_of_memory
 from torchmil.core.origin import Origin
@@ -38,6 +38,23 @@ _HELD_OUT = (
     "held-out scores, which this model lacks. "
     "Fit it again with the default learner, or with Ensemble([your learner])"
 )
+
+
+class Decision(TensorState):
+    """From ``(B, T)`` confidences to the terms that they earn, as booleans."""
+
+    thresholds: Tensor
+    frequencies: Tensor
+
+    def __init__(self, task: Task, thresholds: Tensor, frequencies: Tensor, top_k: int | None) -> None:
+        super().__init__({"thresholds": thresholds, "frequencies": frequencies})
+        self.task = task
+        self.top_k = top_k
+
+    def forward(self, confidences: Tensor) -> Tensor:
+        if self.top_k is None:
+            return self.task.decide(confidences, self.thresholds)
+        return self.task.best(confidences, self.frequencies, self.top_k)
 
 
 class Model:
@@ -165,16 +182,15 @@ class Model:
 
         They are ``(B, T)`` booleans. An input with no call gets none.
         """
-        check_count("top_k", self.top_k, optional=True)
-        task = self.kind
-        thresholds = torch.from_numpy(self.thresholds_)
         given = np.array(confidences, dtype=np.float32)
-        scores = torch.from_numpy(given).nan_to_num()
-        if self.top_k is not None:
-            chosen = task.best(scores, self.learner_.frequencies_of_terms_.cpu(), self.top_k)
-        else:
-            chosen = (Terms() if self.rule == Terms.rule else task).decide(scores, thresholds)
-        return chosen.numpy() & ~np.isnan(given)
+        return self.decision()(torch.from_numpy(given).nan_to_num()).numpy() & ~np.isnan(given)
+
+    def decision(self) -> Decision:
+        """`decide` as a module on the CPU."""
+        check_count("top_k", self.top_k, optional=True)
+        task = Terms() if self.rule == Terms.rule else self.kind
+        frequencies = self.learner_.frequencies_of_terms_.cpu()
+        return Decision(task, torch.from_numpy(self.thresholds_), frequencies, self.top_k)
 
     def sets_from(self, confidences: ArrayLike, coverage: float) -> list[list[str] | None]:
         """`predict_sets`, for ``(images, terms)`` confidences that you already have."""

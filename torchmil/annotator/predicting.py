@@ -13,7 +13,7 @@ from torch import Tensor
 from torchmil.annotator.annotation import Annotation
 from torchmil.annotator.maps.score_map import MapBatch
 from torchmil.annotator.model import Model
-from torchmil.core.bags import BagStore
+from torchmil.core.bags import Bags, BagStore
 from torchmil.core.devices import Array, to_numpy, upload
 from torchmil.core.errors import InputError, listing
 from torchmil.core.origin import Origin, check_bags
@@ -125,15 +125,7 @@ class Predictor:
         probabilities, instances = self.model.learner_.predict_with_instances(
             bags, **self._given(batch.positions)
         )
-        instances = torch.as_tensor(instances)
-        regions = self.model.known_regions
-        masks = self.model.mask_model_
-        prior = None if masks is None else masks.prior(batch.by_file, regions)
-        if regions is not None:
-            neutral = self.task.neutral  # which an unfamiliar region gets
-            instances = neutral + regions.refine(bags, instances - neutral, prior)
-        elif prior is not None:
-            instances = (instances.to(prior.device) * prior[:, :-1]).sqrt()
+        instances, prior = locate(self.model, bags, batch.by_file, torch.as_tensor(instances))
         unfamiliar = self._unfamiliar_inputs(batch)
         confidences = self._with_vote(self._link(probabilities, unfamiliar), batch)
         return Scores(
@@ -223,6 +215,16 @@ class Predictor:
     def _unfamiliar(self, bags: BagStore) -> np.ndarray:
         known = self.model.known_instances_
         return np.zeros(len(bags), dtype=bool) if known is None else known.unfamiliar(bags)
+
+
+def locate(model: Model, bags: Bags, by_file: Bags, scores: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The ``instances`` and the ``prior`` of `Scores`, from the learner's scores of the instances."""
+    regions = model.known_regions
+    prior = None if model.mask_model_ is None else model.mask_model_.prior(by_file, regions)
+    if regions is not None:
+        neutral = model.kind.neutral  # which an unfamiliar region gets
+        return neutral + regions.refine(bags, scores - neutral, prior), prior
+    return scores if prior is None else (scores.to(prior.device) * prior[:, :-1]).sqrt(), prior
 
 
 def _owners_of_files(batch: Batch) -> np.ndarray:

@@ -116,14 +116,18 @@ def export(
     tiles: Annotated[
         bool, Option("--tiles", help="For a model of slides with a backbone: take tiles, not features.")
     ] = False,
+    images: Annotated[
+        tuple[int, int] | None,
+        Option(metavar="HEIGHT WIDTH", help="Take images of this size, and give their confidences and maps."),
+    ] = None,
 ) -> None:
-    """Write a model as a file that runs without torchmil, on one bag of any size."""
+    """Write a model as a PyTorch or an ONNX file. By default, it takes one bag of any size."""
     from torchmil.annotator import export as job
     from torchmil.annotator.estimator import load
     from torchmil.cli.outputs import check_outputs
 
     check_outputs([out], model)
     loaded = load(model, "cpu")
-    record = job.export(loaded, out, tiles=tiles)
+    record = job.export(loaded, out, tiles=tiles, images=images)
     inputs = ", ".join(f"{name} {tuple(shape)}".replace("'", "") for name, shape in record["inputs"].items())
     print(plain(f"Wrote {out}, which takes {inputs}, and gives {' and '.join(record['outputs'])}"))

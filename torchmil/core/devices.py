@@ -34,9 +34,13 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
 
 
 def resolve_device(device: Device) -> torch.device:
-    """A usable device. ``"auto"`` and None give the current GPU if there is one."""
+    """A usable device. ``"auto"`` and None give the current GPU if there is one, as in `local_device`."""
+    kind = accelerator()
+    if kind and device in (None, "auto", kind) and "LOCAL_RANK" in os.environ:
+        device = torch.device(kind, int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
+        torch.accelerator.set_device_index(device)
     if device is None or device == "auto":
-        device = accelerator() or "cpu"
+        device = kind or "cpu"
     try:
         resolved = torch.device(device)
     except (RuntimeError, TypeError) as error:
@@ -44,7 +48,7 @@ def resolve_device(device: Device) -> torch.device:
     if resolved.type == "cpu":
         return torch.device("cpu")
     count = torch.accelerator.device_count() if is_accelerator(resolved) else 0
-    if resolved.type in ("cuda", accelerator()) and (resolved.index or 0) >= count:
+    if resolved.type in ("cuda", kind) and (resolved.index or 0) >= count:
         raise InputError(f"device {str(device)!r} is not available: {count} GPUs found")
     try:
         return torch.zeros(1, device=resolved, dtype=torch.float64).device
@@ -91,10 +95,6 @@ def local_device(device: Device = "auto") -> torch.device:
     >>> local_device("cpu")
     device(type='cpu')
     """
-    kind = accelerator()
-    if kind and device in (None, "auto", kind) and "LOCAL_RANK" in os.environ:
-        device = torch.device(kind, int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
-        torch.accelerator.set_device_index(device)
     return resolve_device(device)
 
 

@@ -186,6 +186,6 @@ def enlarge(regions: Tensor, height: int, width: int) -> Tensor:
     y = nearest_indices(rows, height, regions.device)
     x = nearest_indices(columns, width, regions.device)
     wide = regions.gather(-1, x.expand(*leading, rows, -1)).reshape(-1, width)
-    firsts = torch.arange(0, len(wide), rows, device=regions.device)
+    firsts = torch.arange(0, wide.shape[0], rows, device=regions.device)
     tall = wide.index_select(0, (firsts[:, None] + y).flatten())  # whole rows copy fastest
     return tall.view(*leading, height, width)

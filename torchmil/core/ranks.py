@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from torchmil.core.devices import Device, is_accelerator, local_device
+from torchmil.core.devices import Device, is_accelerator, resolve_device
 from torchmil.core.errors import InputError
 
 Job = TypeVar("Job")
@@ -159,7 +159,7 @@ def present_ranks(device: torch.device) -> Ranks:
 @contextmanager
 def join_ranks(device: Device) -> Iterator[Ranks]:
     """Join torchrun's group, if there is one, and take the local rank's GPU."""
-    resolved = local_device(device)
+    resolved = resolve_device(device)
     if int(os.environ.get("WORLD_SIZE", "1")) < 2 or "RANK" not in os.environ:
         yield Ranks(resolved)
         return

@@ -167,14 +167,17 @@ class Extractor(nn.Module):
         """`forward`, and the networks' maps if the cut shares them. Each network runs once."""
         if self.stain:
             images = normalize_each(images, self.stain_reference)
-        if self.shares_networks:
-            cells = self.features.network_maps(images)
-            regions = self.segmenter(images, *list(cells.values())[:1])
-            return self.features(images, regions, cells), regions, cells
-        regions = self.segmenter(images)
-        if not isinstance(self.segmenter, Segmenter):
-            regions = _renumber(regions, images)
-        return self.features(images, regions), regions, {}
+        if not self.shares_networks:
+            regions = self.cut(images)
+            return self.features(images, regions), regions, {}
+        cells = self.features.network_maps(images)
+        regions = self.cut(images, *list(cells.values())[:1])
+        return self.features(images, regions, cells), regions, cells
+
+    def cut(self, images: Tensor, *cells: Tensor) -> Tensor:
+        """The regions, numbered from 0 without gaps."""
+        regions = self.segmenter(images, *cells)
+        return regions if isinstance(self.segmenter, Segmenter) else _renumber(regions, images)
 
 
 def _makes_bags(features: Features) -> bool:

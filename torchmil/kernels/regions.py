@@ -36,7 +36,7 @@ def _counts(keys: Tensor, size: int, weights: Tensor | None = None) -> Tensor:
     weights = (
         keys.new_ones((), dtype=torch.float32).expand_as(keys) if weights is None else weights.flatten(1)
     )
-    return weights.new_zeros(len(keys), size).scatter_add_(1, keys, weights)
+    return weights.new_zeros(keys.shape[0], size).scatter_add_(1, keys, weights)
 
 
 def _sums(values: Tensor, regions: Partition) -> Tensor:

@@ -64,7 +64,7 @@ class CellProjection(nn.Module):
     def forward(self, maps: Tensor) -> Tensor:
         """``(B, rows, columns, components)`` from `dense_maps`."""
         return torch.baddbmm(
-            self.offset, maps.flatten(1, 2), self.axes.T.expand(len(maps), -1, -1)
+            self.offset, maps.flatten(1, 2), self.axes.T.expand(maps.shape[0], -1, -1)
         ).unflatten(1, maps.shape[1:3])
 
 

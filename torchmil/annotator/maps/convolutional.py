@@ -38,7 +38,7 @@ class ConvolutionalMasks(MaskModel):
         rows, columns = (2 * max(1, round(side * scale / (2 * _CELL))) for side in pixels.shape[2:])
         if maps and self.reads_backbone:
             return self._projected(maps, rows, columns)
-        return torch.zeros(len(pixels), 0, rows, columns, device=self.device, dtype=torch.float32)
+        return torch.zeros(pixels.shape[0], 0, rows, columns, device=self.device, dtype=torch.float32)
 
     def logits(self, pixels: Tensor, cells: Tensor) -> Tensor:
         image = resized(pixels.float(), _CELL * cells.shape[2], _CELL * cells.shape[3]) / 255 - 0.5

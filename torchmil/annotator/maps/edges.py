@@ -122,9 +122,9 @@ def weigh_by_colour(rivals: Tensor, luv: Tensor) -> Tensor:
     likeness = distances.div_(-_COLOUR_SCALE).exp_().add_(1e-4)
     prior = rivals.flatten(2).clamp_min(1e-9)
     beliefs = prior[..., ::stride]
-    for places in (np.s_[::stride], np.s_[::stride], np.s_[:]):  # the sample settles first
-        typical = (beliefs @ likeness[..., places] + 1e-3) / (beliefs.sum(2, keepdim=True) + 1)
-        beliefs = (_COLOUR_POWER * typical.log()).exp() * prior[..., places]
+    for step in (stride, stride, 1):  # the sample settles first
+        typical = (beliefs @ likeness[..., ::step] + 1e-3) / (beliefs.sum(2, keepdim=True) + 1)
+        beliefs = (_COLOUR_POWER * typical.log()).exp() * prior[..., ::step]
         beliefs = beliefs / beliefs.sum(1, keepdim=True)
     return beliefs.view_as(rivals)
 

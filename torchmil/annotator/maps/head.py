@@ -128,6 +128,14 @@ class Examples(NamedTuple):
         return slice(start, start + int(self.sizes[picture]))
 
 
+def head_labels(y: Tensor, healthy: int | None, background: bool) -> tuple[Tensor, Tensor]:
+    """The ``labels`` and the ``allowed`` columns of `Examples`, for ``(B, terms)`` of 1, 0 or NaN."""
+    if healthy is not None:
+        y = y.masked_fill(torch.arange(y.shape[1], device=y.device) == healthy, 0)
+    has_any = y.amax(1, keepdim=True).masked_fill((y == 1).any(1, keepdim=True), 1)
+    return torch.cat([y, has_any], 1), torch.cat([y != 0, (has_any == 0) | background], 1)
+
+
 class PictureBatch(NamedTuple):
     """The pictures of one step. All is on the device, and has the same shapes in every step.
 
@@ -198,7 +206,9 @@ def _minibatch(
     offsets = rng.integers(sizes[:, None], size=(len(pictures), _RANDOM_CELLS))
     rows = upload(starts[:, None] + offsets, draws.device)
     revised = np.full(len(pictures), done > _TEACHER_ALONE)
-    facts = upload(np.stack([pictures, copies, starts, sizes, examples.folds[pictures], revised]), draws.device)
+    facts = upload(
+        np.stack([pictures, copies, starts, sizes, examples.folds[pictures], revised]), draws.device
+    )
     cells = examples.cells[facts[1, :, None], rows].expand(FOLDS, -1, -1, -1)
     return PictureBatch(facts[0], facts[1], facts[2], facts[3], facts[4], rows, cells, facts[5, 0])
 
@@ -216,6 +226,14 @@ def vote_loss(head: Head, examples: Examples, batch: PictureBatch, draws: Draws)
     by_share = odds.unflatten(2, (-1, *places.shape[1:])).diagonal(dim1=2, dim2=5).mean(3).mT
     presence = presence_loss(head.pool(by_share), examples.labels[pictures].where(seen, torch.nan))
     return presence + _PERMISSION * permission
+
+
+def cells_loss(head: Head, cells: Tensor, counted: Tensor, labels: Tensor, allowed: Tensor) -> Tensor:
+    """`vote_loss` on all the ``(B, N, C)`` cells of some pictures, for gradients that go on to a backbone."""
+    votes = head.votes(cells, counted)
+    log_p = head(cells.flatten(0, 1)).mT.log_softmax(-1).unflatten(1, counted.shape)
+    permission = permission_loss(log_p, allowed[:, None]).mean()
+    return presence_loss(votes, labels[:, None].expand_as(votes)) + _PERMISSION * permission
 
 
 def mask_loss(head: Head, examples: Examples, batch: PictureBatch, draws: Draws) -> Tensor:
@@ -274,7 +292,9 @@ def _best_rows(head: Head, examples: Examples, batch: PictureBatch, places: Tens
         cells = examples.cells[batch.copies[:, None], rows]
         order = _ranked(head, cells, examples.novelty[rows].masked_fill(offsets >= size, -torch.inf), ranks)
     else:  # one by one, so that each stays in the cache
-        spans = [slice(start, start + count) for start, count in zip(batch.starts.tolist(), batch.sizes.tolist())]
+        spans = [
+            slice(start, start + count) for start, count in zip(batch.starts.tolist(), batch.sizes.tolist())
+        ]
         pictures = zip(batch.copies.tolist(), spans, ranks.split(1))
         found = [
             _ranked(head, examples.cells[None, copy, span], examples.novelty[None, span], each)

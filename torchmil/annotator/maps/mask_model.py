@@ -306,7 +306,7 @@ def map_grid(shape: Sequence[int], zoom: int) -> tuple[int, int]:
 def paint(values: Tensor, ids: Tensor, grid: tuple[int, int]) -> Tensor:
     """The ``(B, regions, K)`` values of some images' regions, as ``(B, K, *grid)`` means over the places."""
     fine = enlarge(ids, 2 * grid[0], 2 * grid[1]).to(values.device, torch.int64)
-    firsts = values.shape[1] * torch.arange(len(values), device=values.device)
+    firsts = values.shape[1] * torch.arange(values.shape[0], device=values.device)
     corners = fine.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).transpose(2, 3) + firsts.view(-1, 1, 1, 1, 1)
     means = F.embedding_bag(corners.reshape(-1, 4), values.flatten(0, 1), mode="mean")
-    return means.view(len(values), *grid, -1).movedim(-1, 1).contiguous()
+    return means.view(values.shape[0], *grid, -1).movedim(-1, 1).contiguous()

@@ -291,10 +291,10 @@ class Locator:
             none = np.full(len(ours), 0.5) if self.signed else ~has_term
             scores = np.vstack([self.instances.T, none], dtype=np.float32)[:, layout.ids.numpy()]
             return ImageMap(scores, called, layout, self.instances, view.picture, view.original, sharp=True)
-        scores = self.batch.scores_of(self, called) if self.batch else None
-        if scores is None:
-            (scores,) = _image_scores([replace(self, view=view)], [called])
-        return ImageMap(scores, called, layout, self.instances, view.picture, view.original)
+        found = self.batch.scores_of(self, called) if self.batch else None
+        if found is None:
+            (found,) = _image_scores([replace(self, view=view)], [called])
+        return ImageMap(found, called, layout, self.instances, view.picture, view.original)
 
     def _of_tiles(self, tiles: Tiles, called: list[int]) -> GridScores:
         if self.model is None or self.prior is None:

@@ -19,10 +19,11 @@ from torchmil.annotator.maps.examples import (
     shown_images,
     shown_tiles,
 )
-from torchmil.annotator.maps.head import RATE, Examples, Head, mask_loss, train, vote_loss
+from torchmil.annotator.maps.head import RATE, Examples, Head, head_labels, mask_loss, train, vote_loss
 from torchmil.annotator.maps.instance_classifier import Evidence, InstanceClassifier, train_classifier
 from torchmil.annotator.maps.mask_model import MaskModel, MaskSettings, shrunk
 from torchmil.annotator.maps.self_training import self_train
+from torchmil.annotator.maps.voting import Vote
 from torchmil.core.bags import Bags
 from torchmil.core.devices import Draws, full_precision, upload
 from torchmil.core.layouts import RegionMap, Tiles
@@ -50,6 +51,7 @@ class MaskTraining(NamedTuple):
         networks: whether the instances' features come from a network.
         folds: for each case, the fold in which the head's vote is tested.
         steps: in which the head learns to draw, or None to suit the data.
+        vote: the model's, if it has one already. The masks then start from its head.
     """
 
     learner: Learner
@@ -60,6 +62,7 @@ class MaskTraining(NamedTuple):
     steps: int | None
     seed: int
     progress: Progress
+    vote: Vote | None = None
 
 
 class Fitted(NamedTuple):
@@ -90,17 +93,28 @@ def fit_mask_model(cases: Sequence[Case], training: MaskTraining) -> Fitted:
     if not shown:
         return Fitted(MaskModel(replace(settings, lacks_pictures=not are_tiles), classifier))
 
-    projection = fit_projection(shown, with_head, classifier.bias.device)
-    truth, allowed = _head_labels(cases, with_head, are_tiles)
+    vote = training.vote
+    device = classifier.bias.device
+    projection = fit_projection(shown, with_head, device) if vote is None else copy.deepcopy(vote.projection)
+    y = np.array(
+        [np.where(case.required & (not are_tiles), 1, np.where(case.allowed, np.nan, 0)) for case in cases]
+    )
+    truth, allowed = head_labels(
+        torch.from_numpy(y).float(), with_head.healthy, with_head.background or are_tiles
+    )
     # Regions are too coarse to teach where a finding is.
     teaches = not with_head.background
-    examples = make_examples(shown, truth, allowed, training.folds, teaches, with_head, projection, rng)
-    head = Head(len(projection.axes), allowed.shape[1]).to(projection.axes.device)
-    draws = Draws(training.seed, projection.axes.device)
+    examples = make_examples(
+        shown, truth.numpy(), allowed.numpy(), training.folds, teaches, with_head, projection, rng
+    )
+    head = Head(len(projection.axes), allowed.shape[1]).to(device)
+    draws = Draws(training.seed, device)
     head.initialize(with_head.background, draws)
     steps = min(_MOST_STEPS, max(_MOST_STEPS // 2, _STEPS_PER_PICTURE * len(shown)))
     voter = votes = None
-    if not are_tiles:  # a slide's terms say next to nothing of one tile
+    if vote is not None:
+        head.load_state_dict(vote.head.state_dict())
+    elif not are_tiles:  # a slide's terms say next to nothing of one tile
         train(head, examples, vote_loss, steps, RATE, training.seed, training.progress)
         voter = copy.deepcopy(head)
         votes = dict(zip([each.case for each in shown], _held_out_votes(voter, examples)))
@@ -216,16 +230,3 @@ def _with_head(settings: MaskSettings, cases: Sequence[Case], training: MaskTrai
     # Regions blur a finding, so they count only where the head knows less than they do.
     power = min(1, 2 * power)
     return replace(settings, maps=names, head_power=power, prior_power=1 - power)
-
-
-def _head_labels(
-    cases: Sequence[Case], settings: MaskSettings, are_tiles: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """The ``labels`` and the ``allowed`` columns of `Examples`, with a row for each case."""
-    allowed = np.array([case.allowed for case in cases])
-    required = np.array([case.required & (not are_tiles) for case in cases])
-    if settings.healthy is not None:
-        allowed[:, settings.healthy] = required[:, settings.healthy] = False
-    has_any = allowed.any(1, keepdims=True)
-    labels = np.where(np.c_[required, required.any(1)], 1, np.where(np.c_[allowed, has_any], np.nan, 0))
-    return labels.astype(np.float32), np.c_[allowed, ~has_any | settings.background | are_tiles]

@@ -17,7 +17,6 @@ from torchmil.tasks.conformal import decision_state
 
 _MEMBERS = 3  # the learner, the map of each term, and the map of any term
 _LEAST_GAIN = 0.05  # of the held-out loss
-_FEWEST_IMAGES = 30
 _RECORD = ("thresholds_", "conformal_", "conformal_columns_", "conformal_shares_")
 
 
@@ -53,8 +52,12 @@ class Vote(nn.Module):
     @full_precision
     def of_pictures(self, pixels: Tensor, maps: Maps) -> Tensor:
         """``(B, 3, terms + 1)``, as `Head.votes` gives them, for ``(B, 3, H, W)`` uint8 pictures."""
+        return self.head.votes(*self.cells(pixels, maps))
+
+    def cells(self, pixels: Tensor, maps: Maps) -> tuple[Tensor, Tensor]:
+        """The pictures' ``(B, N, C)`` cells, and which of them count."""
         cells = self.projection(maps_of(pixels, maps, self.settings))
-        return self.head.votes(cells.flatten(1, 2), filled_cells(pixels, self.settings).flatten(1))
+        return cells.flatten(1, 2), filled_cells(pixels, self.settings).flatten(1)
 
     @torch.no_grad()
     def of_views(self, views: Sequence[View]) -> Tensor:
@@ -82,18 +85,22 @@ class Vote(nn.Module):
     @torch.no_grad()
     def weigh(
         self, task: Task, confidences: Tensor, votes: Tensor, y: Tensor, groups: np.ndarray | None
-    ) -> Tensor | None:
-        """Fit to held-out ``confidences`` and ``votes``. Returns them joined, if the map adds anything."""
-        if len(y) < _FEWEST_IMAGES:
-            return None
-        evidence = self._evidence(task, confidences, votes)
-        alone = Calibrator(1, y.shape[1], y.device, by_term=True).fit(evidence[:1], y, task)
-        joined = self.calibrator.fit(evidence, y, task)
+    ) -> Tensor:
+        """Fit to held-out ``confidences`` and ``votes``, and return them joined."""
+        joined = self.calibrator.fit(self._evidence(task, confidences, votes), y, task)
         thresholds = task.thresholds(lambda: joined, y)
         self.register_buffer("thresholds_", torch.full_like(y[0], 0.5) if thresholds is None else thresholds)
         for name, values in decision_state(joined, y, groups).items():
             self.register_buffer(name, values)
         self.requires_grad_(False).eval()
-        before, after = (task.loss(task.to_logits(each), y) for each in (alone, joined))
-        # A gain of a few nats in all is what the further weights would fit by chance.
-        return joined if before - after > (_LEAST_GAIN * before).clamp_min(_MEMBERS / len(y)) else None
+        return joined
+
+
+@full_precision
+@torch.no_grad()
+def adds_anything(task: Task, confidences: Tensor, joined: Tensor, y: Tensor) -> bool:
+    """Whether held-out confidences are clearly better once they are ``joined`` with a vote."""
+    alone = Calibrator(1, y.shape[1], y.device, by_term=True).fit(task.to_logits(confidences)[None], y, task)
+    before, after = (task.loss(task.to_logits(each), y) for each in (alone, joined))
+    # A gain of a few nats in all is what the further weights would fit by chance.
+    return bool(before - after > (_LEAST_GAIN * before).clamp_min(_MEMBERS / len(y)))

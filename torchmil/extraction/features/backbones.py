@@ -4,7 +4,7 @@ import json
 import math
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -152,7 +152,7 @@ class Backbone(nn.Module):
         if hasattr(self.network, "class_token"):
             tokens = self.network._process_input(x)
             return self.network.encoder(
-                torch.cat([self.network.class_token.expand(len(x), -1, -1), tokens], 1)
+                torch.cat([self.network.class_token.expand(x.shape[0], -1, -1), tokens], 1)
             )
         return self.network(x).relu() if self.settings.get("relu") else self.network(x)
 
@@ -218,41 +218,67 @@ def _precision(x: Tensor, half: bool) -> AbstractContextManager[object]:
 _STRIDES = (4, 8, 16)  # of the stages of a convolutional network that are kept
 
 
-@contextmanager
-def early_maps(features: nn.Module, height: int, width: int) -> Iterator[dict[str, Tensor]]:
-    """While it is open, a pass over images of this size fills the result with ``(B, C, h, w)`` maps.
+class EarlyMaps:
+    """Collects the maps of the first `Backbone` among some features.
 
-    They come from the first `Backbone` among the features: the last map at each of three strides of a
-    convolutional network, or the tokens after half of a transformer's blocks.
+    They are the last map at each of three strides of a convolutional network, or the tokens after half of a
+    transformer's blocks. Its hooks stay on the network until `remove`, since no graph can add any.
     """
-    found: dict[str, Tensor] = {}
-    backbone = next((module for module in features.modules() if isinstance(module, Backbone)), None)
-    if backbone is None or "stride" not in backbone.settings:
-        yield found
-        return
-    size = backbone.input_size(height, width)
-    thread = threading.get_ident()
-    middle = _middle_block(backbone.network)
 
-    def keep(module: nn.Module, _: Any, output: Any) -> None:
+    def __init__(self, features: nn.Module) -> None:
+        backbone = next((module for module in features.modules() if isinstance(module, Backbone)), None)
+        self.backbone = backbone if backbone is not None and "stride" in backbone.settings else None
+        self.middle = self.backbone and _middle_block(self.backbone.network)
+        self.passes: dict[int, tuple[tuple[int, int], dict[str, Tensor]]] = {}  # by thread
+        layers = self.backbone.network.named_modules() if self.backbone else ()
+        self.hooks = [
+            layer.register_forward_hook(self._keep) for name, layer in layers if name.count(".") < 3
+        ]
+
+    def remove(self) -> None:
+        for hook in self.hooks:
+            hook.remove()
+
+    @contextmanager
+    def __call__(self, height: int, width: int) -> Iterator[dict[str, Tensor]]:
+        """While it is open, a pass over images of this size fills the result with ``(B, C, h, w)`` maps."""
+        found: dict[str, Tensor] = {}
+        self.passes[_thread()] = self.backbone.input_size(height, width) if self.backbone else (0, 0), found
+        try:
+            yield found
+        finally:
+            del self.passes[_thread()]
+        if "stride 4" in found:  # no finer than the cells
+            found["stride 4"] = F.avg_pool2d(found["stride 4"], 2, ceil_mode=True)
+
+    def _keep(self, layer: nn.Module, _: object, output: object) -> None:
         output = output[0] if isinstance(output, tuple) else output
-        if not isinstance(output, Tensor) or threading.get_ident() != thread:
+        if self.backbone is None or not isinstance(output, Tensor) or _thread() not in self.passes:
             return
-        if output.ndim == 3 and module is middle:
-            rows, columns = (side // backbone.settings["stride"] for side in size)
+        size, found = self.passes[_thread()]
+        last_stride = self.backbone.settings["stride"]
+        if output.ndim == 3 and layer is self.middle:
+            rows, columns = (side // last_stride for side in size)
             if 0 <= output.shape[1] - rows * columns <= 16:  # class and register tokens come first
                 found["middle block"] = output[:, -rows * columns :].mT.unflatten(2, (rows, columns))
-        for stride in _STRIDES if backbone.settings["stride"] > _STRIDES[-1] else ():
+        for stride in _STRIDES if last_stride > _STRIDES[-1] else ():
             if output.shape[2:] == (size[0] // stride, size[1] // stride):
                 found[f"stride {stride}"] = output
 
-    with ExitStack() as stack:
-        for name, module in backbone.network.named_modules():
-            if name.count(".") < 3:
-                stack.enter_context(module.register_forward_hook(keep))
-        yield found
-    if "stride 4" in found:  # no finer than the cells
-        found["stride 4"] = F.avg_pool2d(found["stride 4"], 2, ceil_mode=True)
+
+def _thread() -> int:
+    return 0 if torch.compiler.is_compiling() else threading.get_ident()
+
+
+@contextmanager
+def early_maps(features: nn.Module, height: int, width: int) -> Iterator[dict[str, Tensor]]:
+    """`EarlyMaps` for one pass, which leaves no hooks behind."""
+    collector = EarlyMaps(features)
+    try:
+        with collector(height, width) as found:
+            yield found
+    finally:
+        collector.remove()
 
 
 def _middle_block(network: nn.Module) -> nn.Module | None:

@@ -166,7 +166,7 @@ def expand(spec: str) -> list[str]:
 
 def _run(network: nn.Module, rgb: Tensor) -> Tensor:
     cells = network(rgb)  # under the caller's autocast
-    if not isinstance(cells, Tensor) or cells.ndim != 4 or len(cells) != len(rgb):
+    if not isinstance(cells, Tensor) or cells.ndim != 4 or cells.shape[0] != rgb.shape[0]:
         found = tuple(cells.shape) if isinstance(cells, Tensor) else type(cells).__name__
         raise InputError(f"{type(network).__name__} must return a (B, C, h, w) feature map, got {found}")
     return cells

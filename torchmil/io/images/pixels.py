@@ -190,6 +190,15 @@ class PixelScale(NamedTuple):
             return mpp
         return min(max(mpp, self.mpp[0]), self.mpp[1])
 
+    def working_shape(
+        self, shape: tuple[int, int], mpp: float | None, size: int, adapts_shapes: bool
+    ) -> tuple[tuple[int, int], bool]:
+        """The height and width at which to work on an image, and whether that changes its scale."""
+        longer = self.working_side(max(shape), mpp, stretched(size, shape) if adapts_shapes else size)
+        height, width = (max(1, round(side * longer / max(shape))) for side in shape)
+        working = standard_shape((height, width), size) if adapts_shapes else (height, width)
+        return working, longer != max(shape)
+
     def working_side(self, side: int, mpp: float | None, size: int) -> int:
         """The longer side at which to work on an image. That is ``size`` at most, unless its scale says so.
 

@@ -36,7 +36,6 @@ from torchmil.io.images.pixels import (
     PixelScale,
     depth_of,
     from_array,
-    standard_shape,
     stretched,
     to_8_bits,
     upright,
@@ -220,17 +219,12 @@ def _load(
             f"depth; give that as `bits`, such as `bits={depth_of(decoding.peak or 0)}`"
         )
     try:
-        longer = scale.working_side(
-            max(original), decoding.mpp, stretched(size, original) if adapts_shapes else size
-        )
+        (height, width), rescales = scale.working_shape(original, decoding.mpp, size, adapts_shapes)
     except InputError as error:
         raise InputError(f"{where}{error}") from error
-    height, width = (max(1, round(side * longer / max(original))) for side in original)
-    if adapts_shapes:
-        height, width = standard_shape((height, width), size)
     if (height, width) != original:
         # An image that only changes its shape stays as sharp as those that need not.
-        method = Image.Resampling.LANCZOS if longer == max(original) else Image.Resampling.BILINEAR
+        method = Image.Resampling.BILINEAR if rescales else Image.Resampling.LANCZOS
         picture = picture.resize((width, height), method, reducing_gap=3.0)
     return _to_tensor(picture), original
 

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from torchmil.core.devices import to_numpy
 from torchmil.core.errors import InputError, listing
+from torchmil.core.folds import encode_groups, held_out_share
 from torchmil.core.types import Grade, Record
 from torchmil.io.files import PathLike
 from torchmil.io.folders import IMAGE_SUFFIXES, find_files, match_names
@@ -250,6 +251,13 @@ class Labels:
     def groups(self, given: Any = None) -> np.ndarray | None:
         """A name per image for what no fold may split: its patient, and its group among the ``given``."""
         return patient_groups(self.columns, given, len(self), self.path or "the labels")
+
+    def hold_out(
+        self, share: float, groups: ArrayLike | None = None, seed: int = 0
+    ) -> tuple["Labels", "Labels"]:
+        """The labels to train on, and about that share of them to hold out. No patient or group is split."""
+        is_held = held_out_share(self.matrix, encode_groups(self.groups(groups), len(self)), share, seed)
+        return self.select(np.flatnonzero(~is_held)), self.select(np.flatnonzero(is_held))
 
     def paths_in(self, folder: PathLike) -> list[Path]:
         """Each image's file in a folder, in this table's order. Names match as they do in ``fit``."""

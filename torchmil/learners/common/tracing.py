@@ -12,6 +12,15 @@ from torchmil.core.bags import Bags
 # Turn a function of tensors into a module that holds nothing but tensors and torch's own operations.
 
 
+aten = torch.ops.aten
+_MADE_BESIDE = {
+    aten.zeros.default: aten.new_zeros.default,
+    aten.ones.default: aten.new_ones.default,
+    aten.full.default: aten.new_full.default,
+    aten.empty.memory_format: aten.new_empty.default,
+}
+
+
 class _Call(nn.Module):
     def __init__(self, function: Callable[..., object], owner: nn.Module) -> None:
         super().__init__()
@@ -41,7 +50,7 @@ def traced(function: Callable[..., object], owner: nn.Module, examples: Sequence
         source = program.module(check_guards=False)
         graph, constants = _fold_constants(source)
     _follow_device(graph)
-    module = fx.GraphModule(constants, graph, "BagModule")
+    module = fx.GraphModule(constants, graph, "TracedModule")
     return module.eval()
 
 
@@ -58,6 +67,7 @@ def _fold_constants(source: fx.GraphModule) -> tuple[fx.Graph, dict[str, Tensor]
             name = f"constant_{len(constants)}"
             constants[name] = known[node].detach().clone(memory_format=torch.contiguous_format)
             copies[node] = graph.get_attr(name)
+            copies[node].meta = {"dtype": constants[name].dtype}  # type: ignore[attr-defined]
         return copies.get(node, known.get(node))
 
     source.graph.eliminate_dead_code()
@@ -68,21 +78,34 @@ def _fold_constants(source: fx.GraphModule) -> tuple[fx.Graph, dict[str, Tensor]
             known[node] = interpreter.run_node(node)
         else:
             copies[node] = graph.node_copy(node, copy_of)  # type: ignore[arg-type]
-            copies[node].meta = {}  # type: ignore[attr-defined]
+            copies[node].meta = {"dtype": getattr(node.meta.get("val"), "dtype", None)}  # type: ignore[attr-defined]
     graph.eliminate_dead_code()
     return graph, constants
 
 
 def _follow_device(graph: fx.Graph) -> None:
-    """Let the module be moved: make new tensors where the first input is, and rely on no device's strides."""
-    inputs = graph.find_nodes(op="placeholder")
-    with graph.inserting_after(inputs[-1]):
-        device = graph.call_function(getattr, (inputs[0], "device"))
-    for node in graph.nodes:
-        if node.kwargs.get("device") is not None:
-            node.update_kwarg("device", device)
-        if node.target is torch.ops.aten.view.default:
-            node.target = torch.ops.aten.reshape.default
+    """Let the module be moved, also once it is exported: name no device, and rely on no device's strides."""
+    first = graph.find_nodes(op="placeholder")[0]
+    for node in list(graph.nodes):
+        if node.target is aten.view.default:
+            node.target = aten.reshape.default
+        if "device" not in node.kwargs:
+            continue
+        if node.target in _MADE_BESIDE:
+            node.target = _MADE_BESIDE[node.target]
+            node.args = first, *node.args
+            node.update_kwarg("dtype", node.kwargs.get("dtype") or node.meta["dtype"])
+        if node.args[0] in node.all_input_nodes and node.args[0].meta["dtype"] is not None:  # type: ignore[union-attr]
+            node.kwargs = {name: value for name, value in node.kwargs.items() if name != "device"}
+        else:  # it is made on the CPU, and then moved
+            node.update_kwarg("device", torch.device("cpu"))
+            with graph.inserting_before(node.next):
+                like = graph.call_function(
+                    aten.new_empty.default, (first, [0]), {"dtype": node.meta["dtype"]}
+                )
+                moved = graph.call_function(aten.type_as.default, (node, like))
+            moved.meta = node.meta
+            node.replace_all_uses_with(moved, lambda user, moved=moved: user is not moved)  # type: ignore[misc]
 
 
 # The module of one bag.

@@ -1,0 +1,84 @@
+"""The steps from pixels to masks that no graph can hold, as ``torch.library`` operators.
+
+An exported model of images calls them, so import this module before ``torch.export.load``.
+"""
+
+import json
+from functools import lru_cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import torchmil.annotator.maps.blank  # noqa: F401  (it registers torchmil::blank_places)
+from torchmil.core.devices import upload
+from torchmil.extraction.features.region_features import RegionFeatures
+from torchmil.extraction.segmentation import SEGMENTERS
+from torchmil.extraction.segmentation.base import Segmenter
+from torchmil.io.images.reading import working_pixels
+from torchmil.io.slides.stain import normalize_each
+from torchmil.kernels.regions import BANDS
+
+
+@torch.library.custom_op("torchmil::cut", mutates_args=())
+def cut(
+    pixels: Tensor, cells: Tensor | None, segmenter: str, sources: str, count: int, width: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The ``(B, H, W)`` regions of ``(B, 3, H, W)`` uint8 images, and what `describe` says of them.
+
+    Args:
+        cells: a network's map, for a cut that reads one.
+        segmenter: its description, and its "exact_ties", as JSON.
+        width: how many features the sources have.
+    """
+    regions = _segmenter(segmenter)(pixels, cells).contiguous()
+    return regions, *describe(pixels, regions, sources, count)
+
+
+@cut.register_fake
+def _shapes_of_cut(
+    pixels: Tensor, cells: Tensor | None, segmenter: str, sources: str, count: int, width: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    batch, _, rows, columns = pixels.shape
+    return (
+        pixels.new_empty((batch, rows, columns), dtype=torch.int64),
+        pixels.new_empty((batch, count, width), dtype=torch.float32),
+        pixels.new_empty((batch, count, BANDS), dtype=torch.float32),
+    )
+
+
+@lru_cache
+def _segmenter(text: str) -> Segmenter:
+    description = json.loads(text)
+    segmenter = SEGMENTERS.build(description)
+    segmenter.exact_ties = description["exact_ties"]
+    return segmenter
+
+
+def describe(pixels: Tensor, regions: Tensor, sources: str, count: int) -> tuple[Tensor, Tensor]:
+    """The regions' ``(B, count, width)`` built-in features and ``(B, count, 3)`` areas, padded with zeros.
+
+    The ``sources`` are names that are joined by "+".
+    """
+    bags = RegionFeatures(sources)(pixels, regions)
+    assert bags.areas is not None
+    features, areas = (each.padded()[0] for each in (bags, bags.with_instances(bags.areas)))
+    padding = 0, 0, 0, count - features.shape[1]
+    return F.pad(features, padding), F.pad(areas, padding)
+
+
+@torch.library.custom_op("torchmil::resize", mutates_args=())
+def resize(pixels: Tensor, size: int, adapts_shapes: bool, height: int, width: int) -> Tensor:
+    """``(B, 3, H, W)`` uint8 images as a model of that size reads them, which is at that height and width."""
+    return upload(
+        torch.stack([working_pixels(each, size, adapts_shapes) for each in pixels.cpu()]), pixels.device
+    ).contiguous()
+
+
+@resize.register_fake
+def _shape_of_resize(pixels: Tensor, size: int, adapts_shapes: bool, height: int, width: int) -> Tensor:
+    return pixels.new_empty((pixels.shape[0], 3, height, width))
+
+
+normalize_stain = torch.library.custom_op("torchmil::normalize_stain", normalize_each, mutates_args=())
+normalize_stain.register_fake(lambda images, reference: torch.empty_like(images))
