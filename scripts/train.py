@@ -21,12 +21,24 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from torchmil import Annotator, FineTuning, InputError, Labels, NCut, local_device
+from torchmil import (
+    GPMIL,
+    Annotator,
+    AttentionMIL,
+    Ensemble,
+    FineTuning,
+    InputError,
+    Labels,
+    LinearProbe,
+    NCut,
+    local_device,
+)
 from torchmil.io import atomic_path, check_writable, read_image, read_labels
 from torchmil.nn import PlainSequential
 
 HELD_OUT = 0.2  # of the images, unless --validation names others
 HEAD_RATE = 1e-3
+LEARNERS = {"ensemble": Ensemble, "gpmil": GPMIL, "attention-mil": AttentionMIL, "linear-probe": LinearProbe}
 
 
 class LabelledImages(Dataset):
@@ -76,6 +88,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--encoder", help="a backbone such as timm:resnet18.a1_in1k; by default a small new network"
     )
+    parser.add_argument("--learner", choices=LEARNERS, default="ensemble")
     parser.add_argument("--checkpoint", type=Path, default=Path("checkpoint.pt"))
     parser.add_argument("--out", type=Path, help="the model file; by default named like the checkpoint")
     parser.add_argument("--epochs", type=int, default=10)
@@ -109,7 +122,12 @@ def train(options: argparse.Namespace, device: torch.device, rank: int, world: i
     torch.manual_seed(options.seed)
     cut = NCut(options.regions, affinity="features", seed=options.seed)
     start = Annotator(
-        cut, options.encoder or small_encoder(), size=options.size, device=device, seed=options.seed
+        cut,
+        options.encoder or small_encoder(),
+        LEARNERS[options.learner](seed=options.seed),
+        size=options.size,
+        device=device,
+        seed=options.seed,
     )
     model = FineTuning(start.fit(options.images, labels, groups=groups))
 
@@ -131,7 +149,10 @@ def train(options: argparse.Namespace, device: torch.device, rank: int, world: i
         torch.float16 if device.type == "cuda" and not torch.cuda.is_bf16_supported(False) else torch.bfloat16
     )
     scaler = torch.amp.GradScaler(device.type, enabled=half == torch.float16)
-    parts, done = {"model": model, "optimizer": optimizer, "scaler": scaler}, 0
+    tuned = nn.ModuleDict(
+        {"features": model.features, "head": model.head, "projection": model.vote.projection}
+    )
+    parts, done = {"model": tuned, "optimizer": optimizer, "scaler": scaler}, 0
     if options.checkpoint.exists():
         # On the host: Adam keeps its step counts there, and would otherwise read each back at every step.
         saved = torch.load(options.checkpoint, map_location="cpu", weights_only=True)

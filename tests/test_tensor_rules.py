@@ -4,6 +4,7 @@ import pickle
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from bench.counters import Watch, count_ops, watch
@@ -13,9 +14,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from torchmil import JSEG, Bags, NCut, RegionFeatures
 from torchmil.core import devices
+from torchmil.core.bags import bag_mean
 from torchmil.core.devices import full_precision
+from torchmil.core.ranks import Ranks
 from torchmil.functional import average_hausdorff, haar_dwt, kmeans, prototype_distance
 from torchmil.kernels.color import rgb_to_luv
+from torchmil.learners.common.descent import EvenMinibatches, Minibatches
 
 LARGE = 2**32
 
@@ -93,6 +97,36 @@ def test_no_host_read_or_blocking_upload_per_round_or_step(name, setting, device
     bags, y = planted(20)
     few, many = (watch(partial(quick(name, device=device, **{setting: n}).fit, bags, y)) for n in (4, 20))
     assert (len(many.reads), len(many.uploads)) == (len(few.reads), len(few.uploads))
+
+
+def test_a_gpus_batches_have_one_shape_and_the_same_loss():
+    bags, y = planted(21)
+    data = quick("GPMIL").fit(bags, y)._scaled(Bags(bags))
+    plain, even = (
+        list(
+            kind(data, torch.from_numpy(y).float(), 8, np.random.default_rng(0)).stream(
+                0, 6, Ranks(data.device)
+            )
+        )
+        for kind in (Minibatches, EvenMinibatches)
+    )
+
+    def loss(batch):
+        return (
+            bag_mean(batch.bags.instances[:, :2], batch.bags.sizes) * batch.y * batch.weights
+        ).nansum() / len(batch.y)
+
+    shapes = [{(len(each.y), len(each.bags.instances)) for each in batches} for batches in (plain, even)]
+    assert len(shapes[0]) > len(shapes[1]) == 1
+    torch.testing.assert_close(list(map(loss, even)), list(map(loss, plain)))
+
+
+def test_a_frozen_modules_derived_values_follow_its_weights():
+    layer = torch.nn.Linear(1, 1).requires_grad_(False)
+    doubled = devices.kept_while_frozen(lambda module: 2 * module.weight)
+    assert doubled(layer) is doubled(layer)
+    layer.load_state_dict({"weight": torch.ones(1, 1), "bias": torch.ones(1)})
+    assert doubled(layer).item() == 2 and doubled(layer.requires_grad_()).requires_grad
 
 
 def test_attention_takes_its_200_steps_without_the_host(device):

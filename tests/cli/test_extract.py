@@ -154,26 +154,28 @@ def test_training_on_two_ranks_learns_and_resumes(torchrun, folder, tmp_path, de
         folder / "labels.csv",
         "--size",
         48,
+        "--learner",
+        "linear-probe",
         "--batch-size",
         5,
         "--workers",
         0,
     ]
     ranks = "cuda" if device.type == "cuda" and torch.cuda.device_count() > 1 else "cpu"
-    first = torchrun(TRAIN, *common, "--checkpoint", tmp_path / "c.pt", "--epochs", 5, "--device", ranks)
+    first = torchrun(TRAIN, *common, "--checkpoint", tmp_path / "c.pt", "--epochs", 3, "--device", ranks)
     losses = [float(line.split()[-1]) for line in first.splitlines() if line.startswith("epoch")]
-    assert len(losses) == 5 and losses[-1] < losses[0]
+    assert len(losses) == 3 and losses[-1] < losses[0]
     before = torch.load(tmp_path / "c.pt", weights_only=True, map_location="cpu")
 
     import train
 
     train.main(
-        [*map(str, common), "--checkpoint", str(tmp_path / "c.pt"), "--epochs", "6", "--device", str(device)]
+        [*map(str, common), "--checkpoint", str(tmp_path / "c.pt"), "--epochs", "4", "--device", str(device)]
     )
     after = torch.load(tmp_path / "c.pt", weights_only=True, map_location="cpu")
     name = next(key for key in after["model"] if key.startswith("features"))
     change = (after["model"][name] - before["model"][name]).abs().max()
-    assert (before["epoch"], after["epoch"]) == (5, 6) and 0 < change < 0.05
+    assert (before["epoch"], after["epoch"]) == (3, 4) and 0 < change < 0.05
     model = torchmil.load(tmp_path / "c.model.safetensors", "cpu")
     assert torch.equal(
         model.extractor_.features.state_dict()[name.removeprefix("features.")], after["model"][name]

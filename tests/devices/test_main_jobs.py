@@ -53,3 +53,13 @@ def test_a_slide_becomes_the_same_bag(cli, tmp_path):
     cli(*options, "--out", tmp_path / "expected", "--device", "cpu")
     found, expected = (torchmil.io.read_bags(tmp_path / name)[0].instances for name in ("found", "expected"))
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_an_exported_file_runs_on_another_device(device, tmp_path):
+    rows, y = planted(24)
+    learner = torchmil.LinearProbe(device=device).fit(rows, y)
+    torchmil.export(learner, tmp_path / "m.pt2")
+    module = torch.export.load(tmp_path / "m.pt2").module()
+    for each in ("cpu", device):
+        found = module.to(each)(torch.from_numpy(rows[0]).to(each))[0]
+        np.testing.assert_allclose(found.cpu(), learner.predict_proba(rows[:1])[0], atol=1e-4)

@@ -222,3 +222,29 @@ def test_a_network_that_is_not_its_weights_own_is_refused(tmp_path, fault):
     else:
         with pytest.raises(InputError, match=f"other features than its authors'.* {fault} the weights"):
             Backbone.fetch(str(tmp_path))
+
+
+def test_midnight_follows_its_card(tmp_path):
+    config = transformers.Dinov2Config(
+        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=518
+    )
+    network = transformers.Dinov2Model(config).eval()
+    network.save_pretrained(tmp_path / "midnight")
+    images = tiles(224)
+    tokens = network(normalised(images, [0.5] * 3, [0.5] * 3)).last_hidden_state
+    backbone = saved_and_loaded(Backbone.fetch(str(tmp_path / "midnight")))
+    assert_close(backbone.embed(images, False), torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1))
+
+
+def test_clip_and_plip_give_their_projected_image_features(tmp_path):
+    config = transformers.CLIPConfig(
+        text_config=TINY, vision_config=TINY | {"image_size": 32, "patch_size": 8}, projection_dim=5
+    )
+    network = transformers.CLIPModel(config).eval()
+    network.save_pretrained(tmp_path)
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(tmp_path)
+    images = tiles(32)
+    expected = network.get_image_features(pixel_values=images / 127.5 - 1)
+    found = saved_and_loaded(Backbone.fetch(str(tmp_path))).embed(images, False)
+    assert_close(found, getattr(expected, "pooler_output", expected))
+    assert found.shape == (2, 5)

@@ -4,6 +4,7 @@ import copy
 import html
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import compress
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, clone
+from sklearn.utils import Tags
 from torch import Tensor, nn
 
 from torchmil.annotator import fitting
@@ -35,9 +37,11 @@ from torchmil.core.devices import Array, Device, resolve_device
 from torchmil.core.errors import InputError, OnError, check_count, listing, reraise
 from torchmil.core.origin import check_bags
 from torchmil.core.progress import Progress
-from torchmil.core.types import Grade
+from torchmil.core.types import Grade, Record
 from torchmil.extraction.extractor import Cut, Extractor
 from torchmil.extraction.features.region_features import Features
+from torchmil.extraction.segmentation.base import Segmenter
+from torchmil.extraction.segmentation.ncut import default_cut
 from torchmil.extraction.stages import Stages
 from torchmil.functional import check_images
 from torchmil.inputs.base import Inputs, Labelled, LabelsLike, as_labels
@@ -47,6 +51,7 @@ from torchmil.io.labels import Labels, read_labels
 from torchmil.io.slides.tiling import Tiling
 from torchmil.io.tables import header_key
 from torchmil.learners.common.base import Learner
+from torchmil.learners.ensemble import Ensemble
 from torchmil.tasks.decoding import Decoder
 from torchmil.tasks.measures import is_called
 
@@ -210,6 +215,7 @@ class Annotator(Model, BaseEstimator):
         """Learn from one list of terms per image, or from `Labels`, a table's path or a dict by image name.
 
         Those three are matched to files by name. Images in memory have no names, and go by position.
+        ``terms`` may also be a matrix of 1, 0 and NaN, as scikit-learn's scorers need it.
         For an outcome, ``terms`` has each image's number, grade, or time and event, with NaN for unknown.
 
         Args:
@@ -478,6 +484,55 @@ class Annotator(Model, BaseEstimator):
         patients for ``evaluate`` and ``suggest``, and should stay with the data.
         """
         write_model(path, self)
+
+    # What scikit-learn's tools need.
+
+    def get_params(self, deep: bool = True) -> Record:
+        params = super().get_params(deep)
+        for name in ("segmenter", "tiling") if deep else ():
+            settings: Record = getattr(params[name], "settings", dict)()
+            params |= {f"{name}__{key}": value for key, value in settings.items()}
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        """As in scikit-learn. A name such as ``segmenter__regions`` also reaches a default stage."""
+        nested = defaultdict[str, Record](dict)
+        for name in [name for name in params if "__" in name]:
+            stage, _, setting = name.partition("__")
+            nested[stage][setting] = params.pop(name)
+        super().set_params(**params)
+        for stage, changes in nested.items():
+            super().set_params(**{stage: self._changed(stage, changes)})
+        return self
+
+    def _changed(self, name: str, changes: Record) -> object:
+        stage = getattr(self, name, None)
+        if stage is None:
+            stage = {"segmenter": default_cut(self.seed), "learner": Ensemble(seed=self.seed)}.get(name)
+        if isinstance(stage, Segmenter):
+            return stage.with_settings(**changes)
+        if isinstance(stage, Tiling):
+            return replace(stage, **changes)
+        if not isinstance(stage, BaseEstimator):
+            raise InputError(f"{name} is {stage!r:.60}, which has no setting {listing(changes)}")
+        return stage.set_params(**changes)
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The classes' names. For terms, and for the columns of a matrix, it has 0 and 1 for each."""
+        is_numbered = self.terms_ == list(map(str, range(len(self.terms_))))
+        if self.kind.exclusive and not is_numbered:
+            return np.array(self.terms_)
+        return np.array(self.kind.grades) if self.kind.grades else np.tile([0, 1], (len(self.terms_), 1))
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "learner_")
+
+    def __sklearn_tags__(self) -> Tags:
+        """Until it is fitted it is no classifier, whose lists of terms scikit-learn would try to stratify."""
+        return (
+            self.learner_.__sklearn_tags__() if self.__sklearn_is_fitted__() else super().__sklearn_tags__()
+        )
 
     def _repr_mimebundle_(self, **kwargs: object) -> dict[str, str]:
         """In a notebook, a fitted Annotator shows its stages and its terms."""

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from torchmil.annotator.estimator import Annotator
 from torchmil.annotator.model import Model
@@ -63,8 +63,9 @@ def export(
     module, examples = _of_bags(parts, tiles) if images is None else _of_images(parts, *images)
     inputs = [each.cpu() for each in examples.values()]
     module = module.cpu()
+    graph = module if isinstance(module, fx.GraphModule) else traced(module, module, inputs)
     record = _describe(parts, examples)
-    _WRITERS[suffix](export_program(traced(module, module, inputs), inputs), record, path)
+    _WRITERS[suffix](export_program(graph, inputs), record, path)
     warn_of_training_data(path, parts.learner_)
     return record
 

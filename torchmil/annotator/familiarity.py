@@ -13,11 +13,10 @@ from torchmil.core.devices import TensorState, full_precision, upload
 from torchmil.core.folds import split_rows
 from torchmil.core.memory import spans
 from torchmil.extraction.features.glass import GLASS_WEIGHT
-from torchmil.functional import owners_of, shared_centres
+from torchmil.functional import centred_squared_distance, owners_of, shared_centres
 from torchmil.inputs.base import Labelled
 from torchmil.io.labels.labels import id_columns, id_key
 from torchmil.io.tables import header_key
-from torchmil.kernels.distances import squared_distance
 from torchmil.learners.common.base import Learner
 from torchmil.learners.common.scaling import area_shares
 
@@ -188,7 +187,7 @@ def _held_out_distances(
 
 
 def _nearest(instances: Tensor, centres: Tensor) -> Tensor:
-    return squared_distance(instances, centres).amin(1, keepdim=True)
+    return centred_squared_distance(instances, centres).amin(1, keepdim=True)
 
 
 def _sample(bags: BagStore, chosen: np.ndarray) -> Bags:

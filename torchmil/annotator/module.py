@@ -21,12 +21,12 @@ from torchmil.core.errors import InputError
 from torchmil.core.layouts import enlarge
 from torchmil.extraction.extractor import Extractor
 from torchmil.extraction.features.backbones import Backbone, EarlyMaps
-from torchmil.extraction.features.region_features import SOURCES, RegionFeatures
+from torchmil.extraction.features.region_features import SOURCES, RegionFeatures, pooled
 from torchmil.extraction.segmentation import SEGMENTERS
 from torchmil.functional import check_images
 from torchmil.io.images.pixels import PixelScale
 from torchmil.kernels.color import unit_rgb
-from torchmil.kernels.regions import BANDS, Partition, pool
+from torchmil.kernels.regions import BANDS, Partition
 from torchmil.learners.common.tracing import traced
 
 
@@ -111,7 +111,7 @@ class PaddedExtractor(nn.Module):
         regions, built_in, areas = self._cut(seen, [each.detach() for each in shared.values()])
         columns = dict(zip(self.built_in, built_in.split(self.widths, 2)))
         partition = Partition(regions, areas.shape[1])
-        columns.update({name: full_precision(pool)(each.float(), partition) for name, each in last.items()})
+        columns.update({name: pooled(each, partition) for name, each in last.items()})
         features = torch.cat([columns[name] for name in extractor.feature_names], 2)
         # An Annotator keeps the maps in 16 bits.
         maps = {name: each.bfloat16() for name, each in {**shared, **early}.items()} if shared else {}

@@ -13,7 +13,7 @@ from torchmil.annotator.estimator import Annotator, prepare_labelled
 from torchmil.annotator.maps.head import cells_loss, head_labels
 from torchmil.annotator.maps.voting import Vote
 from torchmil.annotator.mask_fitting import least_confidence
-from torchmil.annotator.module import PaddedExtractor, PaddedLearner
+from torchmil.annotator.module import Described, PaddedExtractor, PaddedLearner
 from torchmil.core.devices import full_precision, upload
 from torchmil.core.errors import InputError, reraise
 from torchmil.inputs.base import LabelsLike
@@ -62,10 +62,11 @@ class FineTuning(nn.Module):
     def forward(self, images: Tensor, y: Tensor) -> Tensor:
         described = self.extractor(images)  # under the caller's autocast
         confidences = self.learner(described.features, described.areas).confidences
-        return self._loss(confidences, *full_precision(self.vote.cells)(described.pixels, described.maps), y)
+        return self._loss(confidences, described, y)
 
     @full_precision
-    def _loss(self, confidences: Tensor, cells: Tensor, counted: Tensor, y: Tensor) -> Tensor:
+    def _loss(self, confidences: Tensor, described: Described, y: Tensor) -> Tensor:
+        cells, counted = self.vote.cells(described.pixels, described.maps)
         settings = self.vote.settings
         labels, allowed = head_labels(y, settings.healthy, settings.background)
         of_learner = self.task.loss(self.task.to_logits(confidences), y)
@@ -91,7 +92,7 @@ class FineTuning(nn.Module):
         if model.terms_ != start.terms_:
             raise InputError("`terms` must be the labels that the model was fitted on")
         vote = Vote(self.vote.settings, deepcopy(self.vote.projection), deepcopy(self.vote.head))
-        inputs, predictor, labelled = prepare_labelled(model, images, held_out)
+        inputs, _, labelled = prepare_labelled(model, images, held_out)
         if model.patients_ is not None and (shared := model.patients_.among(labelled))[0]:
             raise InputError(f"`held_out` has images from {shared[1]}, which would flatter the model")
         confidences = []

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache, wraps
+from functools import cache, lru_cache, wraps
 from typing import Any, ParamSpec, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -15,6 +16,9 @@ from torchmil.core.errors import InputError, one_line
 # Choose a device, and put values on it.
 
 Device = str | torch.device | None
+P = ParamSpec("P")
+R = TypeVar("R")
+M = TypeVar("M", bound=nn.Module)
 
 
 def accelerator() -> str | None:
@@ -87,6 +91,38 @@ def _constant(values: tuple[Any, ...], device: torch.device, dtype: torch.dtype)
         return upload(torch.tensor(values, device="cpu", dtype=dtype), device)
 
 
+def kept_table(make: Callable[P, R]) -> Callable[P, R]:
+    """Keep what a function makes from sizes and a device. It is shared, and must not be changed."""
+    kept: Callable[..., R] = lru_cache(256)(torch.inference_mode(False)(make))
+
+    @wraps(make)
+    def table(*args: P.args, **kwargs: P.kwargs) -> R:
+        is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0  # noqa: SLF001
+        return make(*args, **kwargs) if is_traced else kept(*args, **kwargs)
+
+    return table
+
+
+def kept_while_frozen(derive: Callable[[M], R]) -> Callable[[M], R]:
+    """Keep what a method works out from a frozen module's weights, until those change or move."""
+    kept = WeakKeyDictionary[M, tuple[list[tuple[int, int]], R]]()
+
+    @wraps(derive)
+    def method(module: M) -> R:
+        if torch.compiler.is_compiling():
+            return derive(module)
+        weights = [*module.parameters(), *module.buffers()]
+        if any(each.requires_grad or each.is_inference() or not can_read(each) for each in weights):
+            return derive(module)
+        versions = [(each.data_ptr(), each._version) for each in weights]  # noqa: SLF001
+        if module not in kept or kept[module][0] != versions:
+            with torch.inference_mode(False):
+                kept[module] = versions, derive(module)
+        return kept[module][1]
+
+    return method
+
+
 def local_device(device: Device = "auto") -> torch.device:
     """This process's device. Under ``torchrun``, "auto" and "cuda" mean the GPU of its local rank.
 
@@ -147,9 +183,6 @@ def to_numpy(values: object) -> np.ndarray:
 
 
 # Keep sensitive arithmetic in float32, whatever the caller has switched on.
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 def at_least_float32(x: Tensor) -> Tensor:

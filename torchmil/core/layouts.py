@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchmil.core.bags import Bags
+from torchmil.core.devices import kept_table
 from torchmil.core.errors import InputError
 from torchmil.core.types import Record
 
@@ -175,6 +176,7 @@ def tiles_of(bags: Bags) -> list[Tiles | None]:
     ]
 
 
+@kept_table
 def nearest_indices(old: int, new: int, device: torch.device | str = "cpu") -> Tensor:
     """For each of ``new`` pixels along a side, the one of ``old`` pixels that holds its centre."""
     return (2 * torch.arange(new, device=device) + 1) * old // (2 * new)

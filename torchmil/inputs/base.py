@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from torchmil.core.bags import Bags
+from torchmil.core.devices import to_numpy
 from torchmil.core.errors import InputError, OnError
 from torchmil.core.memory import MIB
 from torchmil.core.origin import Origin, common_origin
@@ -71,7 +72,17 @@ def as_labels(terms: LabelsLike, task: str, grades: Sequence[Grade] | None = Non
     if isinstance(terms, Mapping):
         return replace(as_labels(list(terms.values()), task, grades), images=list(map(str, terms)))
     terms = as_outcome(terms, task, grades)
-    return terms if isinstance(terms, Labels) else Labels.from_terms(terms)
+    if isinstance(terms, Labels):
+        return terms
+    return Labels.from_matrix(terms) if _is_matrix(terms) else Labels.from_terms(terms)
+
+
+def _is_matrix(terms: object) -> bool:
+    """Whether they are a 2-D array, tensor or data frame of 1, 0 and NaN."""
+    if len(getattr(terms, "shape", ())) != 2:
+        return False
+    values = to_numpy(terms)
+    return values.dtype.kind in "biuf" and bool(np.isin(np.nan_to_num(values), (0, 1)).all())
 
 
 IN_MEMORY = 256 * MIB  # training bags that are already in files stay there if they take more

@@ -108,6 +108,7 @@ def calls(
         "touching": lambda: [(whole(grid.nodes, 2, *grid.size).sort().values, grid)],
         "affinity": lambda: [(draws.normal(2, count, 3), draws.normal(2, count, 2), draws.uniform(2, count))],
         "inverse_iteration": spectrum,
+        "pivots": lambda: [(draws.normal(2, min(side, 12), 2 * width + 12),)],
         "components": lambda: [(kept, neighbours) for neighbours, kept in graphs()],
         "join_strays": lambda: [strays(*graph) for graph in graphs()],
         "nearest_rotation": lambda: [(draws.normal(2, side, side),), (sparse(33),)],

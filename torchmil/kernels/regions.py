@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from torchmil.core.devices import kept_table
 from torchmil.kernels.dispatch import kernel
 
 R = TypeVar("R")
@@ -149,8 +150,12 @@ def region_matches(cells: Tensor, regions: Partition, size: int, distance: int) 
 
 def band_map(regions: Partition) -> Tensor:
     """``(B, H, W)`` uint8: the horizontal band of each pixel."""
-    bands = torch.arange(regions.height, device=regions.ids.device) * BANDS // regions.height
-    return bands.to(torch.uint8)[:, None].expand_as(regions.ids)
+    return _bands(regions.height, regions.ids.device)[:, None].expand_as(regions.ids)
+
+
+@kept_table
+def _bands(height: int, device: torch.device) -> Tensor:
+    return (torch.arange(height, device=device) * BANDS // height).to(torch.uint8)
 
 
 @kernel

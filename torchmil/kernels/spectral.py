@@ -1,6 +1,7 @@
 """The dense graph of superpixels, and the subspace of its leading eigenvectors."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchmil.kernels.dispatch import kernel
@@ -26,6 +27,28 @@ def rayleigh_ritz(basis: Tensor, product: Tensor) -> tuple[Tensor, Tensor]:
     """
     values, vectors = torch.linalg.eigh(basis.double() @ product.double().mT)
     return values.flip(-1).to(basis.dtype), vectors.flip(-1).mT.to(basis.dtype)
+
+
+def pivoted_columns(points: Tensor) -> Tensor:
+    """``(B, p)``: which of the unit columns of ``(B, p, N)`` Gram-Schmidt with pivoting takes."""
+    chosen = [most_typical(points)]
+    rest = points
+    for _ in range(points.shape[1] - 1):
+        direction = F.normalize(rest.take_along_dim(chosen[-1][:, None, None], 2), dim=1)
+        rest = torch.baddbmm(rest, direction, direction.mT @ rest, alpha=-1)
+        chosen.append(rest.square().sum(1).argmax(1))
+    return torch.stack(chosen, 1)
+
+
+def most_typical(points: Tensor) -> Tensor:
+    """``(B,)``: the first pivot. All columns have length one, so their lengths cannot tell."""
+    return (points.mean(2)[:, None] @ points)[:, 0].argmax(1)
+
+
+@kernel
+def pivots(points: Tensor) -> Tensor:
+    """`pivoted_columns`, in float64."""
+    return pivoted_columns(F.normalize(points.double(), dim=1))
 
 
 # The graph and its subspace.

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchmil.core.devices import kept_table
 from torchmil.kernels.dispatch import kernel
 
 # Connected pieces of a graph that is given as ``(B, N, K)`` lists of neighbours, each link both ways.
@@ -95,6 +96,7 @@ class Grid:
         cut = cells.view(-1, self.rows, self.columns, self.cell, self.cell)
         return cut.transpose(2, 3).reshape(-1, *self.size)
 
+    @kept_table
     def window(self, reach: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """The cells within ``reach`` of each, ``(nodes, (2 reach + 1)^2)``, and which of them exist."""
         steps = torch.arange(-reach, reach + 1, device=device)
@@ -124,10 +126,15 @@ def move_centres(centres: Tensor, parts: Tensor, grid: Grid) -> Tensor:
 
     A centre gathers from its nine cells, because scattered sums have no fixed order on a GPU.
     """
-    around, inside = grid.window(1, centres.device)
-    facing = 9 * around + torch.arange(8, -1, -1, device=centres.device)
-    sums = (parts.flatten(1, 2)[:, facing] * inside[..., None]).sum(2)
+    inside = grid.window(1, centres.device)[1]
+    sums = (parts.flatten(1, 2)[:, _facing(grid, centres.device)] * inside[..., None]).sum(2)
     return torch.where(sums[..., 5:] > 0, sums / sums[..., 5:], centres)
+
+
+@kept_table
+def _facing(grid: Grid, device: torch.device) -> Tensor:
+    """``(nodes, 9)``: where each centre stands among the nine of each of the cells around it."""
+    return 9 * grid.window(1, device)[0] + torch.arange(8, -1, -1, device=device)
 
 
 @kernel

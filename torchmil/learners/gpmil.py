@@ -10,12 +10,12 @@ from gpytorch.likelihoods import GaussianLikelihood
 from torch import Tensor
 
 from torchmil.core.bags import Bags
-from torchmil.core.devices import Array, Draws, seeded
+from torchmil.core.devices import Array, Draws, is_accelerator, kept_while_frozen, seeded
 from torchmil.core.errors import check_count, check_positive
 from torchmil.core.memory import spans
 from torchmil.learners.common.arguments import BagsLike, ClassWeight
 from torchmil.learners.common.base import Learner
-from torchmil.learners.common.descent import Minibatches, descend
+from torchmil.learners.common.descent import EvenMinibatches, Minibatches, descend
 from torchmil.learners.common.scaling import ScaledBags
 from torchmil.nn.gp import (
     BagELBO,
@@ -132,7 +132,8 @@ class GPMIL(Learner):
         self.frequencies_ = draws.normal(data.width, waves)
         self.phases_ = draws.uniform(waves) * 2 * math.pi
         self.wave_noise_, self.inducing_noise_ = (_antithetic(draws, n) for n in (waves, len(points)))
-        batches = Minibatches(data, y, self.batch_size, rng, weights=self._label_weights(y))
+        kind = EvenMinibatches if is_accelerator(data.device) else Minibatches
+        batches = kind(data, y, self.batch_size, rng, weights=self._label_weights(y))
         monitor = self._monitor(data, y)
         count = len(batches.labelled)
         elbo = BagELBO(self.likelihood_, gp, count, self.kl_weight * (_NOISY_CAUTION if noisy else 1))
@@ -185,40 +186,44 @@ class GPMIL(Learner):
         waves = torch.addmm(self.phases_, x, self.frequencies_ / self.gp_.lengthscale).cos_()
         return waves @ self.wave_noise_ * math.sqrt(2 / len(self.phases_))
 
-    def _project(self, bags: Bags) -> tuple[Tensor, Tensor]:
-        whitening = self.gp_.whitening()
-        return self.gp_.project(bags.instances, whitening), whitening
+    def _project(self, bags: Bags) -> Tensor:
+        return self.gp_.project(bags.instances, self.gp_.whitening())
 
-    def _bag_draws(self, bags: Bags, projection: Tensor, whitening: Tensor) -> Tensor:
-        """``(draws, B, T)`` values. Matheron's rule turns prior functions into posterior ones."""
+    @kept_while_frozen
+    def _inducing_draws(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Whitened: ``(M, draws)`` of the prior and ``(M, draws, T)`` of the posterior. Then the gains."""
         gp = self.gp_
-        at_inducing = torch.linalg.solve_triangular(
-            whitening, self._prior_draws(gp.inducing_points), upper=False
+        prior = torch.linalg.solve_triangular(
+            gp.whitening(), self._prior_draws(gp.inducing_points), upper=False
         )
-        residual = self._prior_draws(bags.instances) - projection @ at_inducing
         mean, scale, gain = gp.inducing_posterior()
+        return prior, mean.T[:, None] + self.inducing_noise_[..., None] * scale.T[:, None], gain[:, 0]
+
+    def _bag_draws(self, bags: Bags, projection: Tensor) -> Tensor:
+        """``(draws, B, T)`` values. Matheron's rule turns prior functions into posterior ones."""
+        prior, values, gain = self._inducing_draws()
+        residual = torch.addmm(self._prior_draws(bags.instances), projection, prior, alpha=-1)
         parts = []
         step = (
-            len(mean)
+            len(gain)
             if torch.compiler.is_compiling()
             else self._budget(bags.device) // (24 * residual.numel())
         )
-        for terms in spans(len(mean), step):
-            values = mean[terms].T[:, None] + self.inducing_noise_[..., None] * scale[terms].T[:, None]
-            latent = (projection @ values.flatten(1)).view(*residual.shape, -1)
-            latent.addcmul_(residual[..., None], gain[terms, 0]).add_(gp.mean_module.constant[terms])
+        for terms in spans(len(gain), step):
+            latent = (projection @ values[..., terms].flatten(1)).view(*residual.shape, -1)
+            latent.addcmul_(residual[..., None], gain[terms]).add_(self.gp_.mean_module.constant[terms])
             parts.append(self.likelihood_.logits(latent.permute(1, 2, 0), bags.sizes))
         return self.task.by_column().activate(torch.cat(parts, -1))
 
     def _predict(self, bags: Bags) -> Tensor:
-        return self._bag_draws(bags, *self._project(bags)).mean(0)
+        return self._bag_draws(bags, self._project(bags)).mean(0)
 
     def _score_instances(self, bags: Bags) -> Tensor:
-        return self._expected(self._project(bags)[0])
+        return self._expected(self._project(bags))
 
     def _predict_and_score(self, bags: Bags) -> tuple[Tensor, Tensor]:
-        projection, whitening = self._project(bags)
-        return self._bag_draws(bags, projection, whitening).mean(0), self._expected(projection)
+        projection = self._project(bags)
+        return self._bag_draws(bags, projection).mean(0), self._expected(projection)
 
     def _expected(self, projection: Tensor) -> Tensor:
         return self.task.expected(*self.gp_.moments(projection))
@@ -234,7 +239,7 @@ class GPMIL(Learner):
         """
         packed, give = self._accept(bags)
         found = self._by_chunks(
-            lambda chunk: [self._bag_draws(chunk, *self._project(chunk)).std(0)], packed, False
+            lambda chunk: [self._bag_draws(chunk, self._project(chunk)).std(0)], packed, False
         )[0]
         deviation = torch.zeros_like(found).index_copy_(1, self.learned_, found[:, self.learned_])
         return give(self.task.column_deviations(deviation))

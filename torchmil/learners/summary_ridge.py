@@ -208,8 +208,15 @@ class SummaryRidge(Learner):
         return self.task.activate(self.link_((latent - self.task.middle)[None]))
 
     def _latent(self, bags: Bags) -> Tensor:
-        features = list(map(self._features, self._summaries(self._statistics(bags))))
-        return torch.cat(features, 1) @ self.weights_ + self.mean_
+        """The summaries get their features together. Padding one with zeros only adds features of zero."""
+        summaries = list(self._summaries(self._statistics(bags)))
+        widths = [each.shape[1] for each in summaries]
+        padded = torch.cat([F.pad(each, (0, max(widths) - each.shape[1])) for each in summaries])
+        features = self._features(padded).unflatten(0, (len(widths), -1))
+        runs = [
+            run for each, width in zip(features, widths) for run in (each[:, : 1 + width], each[:, -WAVES:])
+        ]
+        return torch.cat(runs, 1) @ self.weights_ + self.mean_
 
 
 def _shares(extremes: float, parts: int) -> list[float]:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli, Poisson
 
 from torchmil.core.bags import bag_logsumexp, bag_mean
-from torchmil.core.devices import Draws, at_least_float32, full_precision, upload
+from torchmil.core.devices import Draws, at_least_float32, full_precision, kept_while_frozen, upload
 from torchmil.core.errors import InputError, check_count, check_positive
 from torchmil.kernels.distances import squared_distance
 
@@ -176,18 +176,24 @@ class InstanceGP(ApproximateGP):
         gain = 1.0 if self.mixing is None else self.mixing.square().sum(1)[:, None, None]
         return MultivariateNormal(self.mean_module(x), self.covar_module(x).expand(terms, -1, -1) * gain)
 
+    @kept_while_frozen
+    def _kernel_terms(self) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
+        """The kernel's exponent is offsets + x @ slopes - rate |x|^2, for x measured from the origin."""
+        origin = None if self.centred else self.inducing_points.detach().mean(0)
+        points = self.inducing_points if origin is None else self.inducing_points - origin
+        rate = self.lengthscale.pow(-2) / 2
+        return origin, rate, (2 * rate * points).T, -rate * points.square().sum(1)
+
     def _correlation(self, x: Tensor) -> Tensor:
         """The kernel at unit variance between ``x`` and the inducing points, ``(n, M)``."""
-        points = self.inducing_points
-        if not self.centred:
-            origin = points.detach().mean(0)
-            x, points = x - origin, points - origin
-        rate = self.lengthscale.pow(-2)
-        exponent = torch.addmm(-rate / 2 * points.square().sum(1), x, (rate * points).T)
-        exponent -= rate / 2 * torch.linalg.vector_norm(x, dim=1, keepdim=True).square()
+        origin, rate, slopes, offsets = self._kernel_terms()
+        x = x if origin is None else x - origin
+        exponent = torch.addmm(offsets, x, slopes)
+        exponent -= rate * torch.linalg.vector_norm(x, dim=1, keepdim=True).square()
         exponent.detach().clamp_(-30, 0)  # against rounding and denormal numbers, so it needs no gradient
         return exponent.exp_()
 
+    @kept_while_frozen
     def whitening(self) -> Tensor:
         """L, the Cholesky factor of the inducing points' correlation."""
         matrix = self._correlation(self.inducing_points)
@@ -196,10 +202,8 @@ class InstanceGP(ApproximateGP):
 
     def project(self, x: Tensor, whitening: Tensor) -> Tensor:
         """A = k(x, Z) L^-T, ``(n, M)``: how the whitened inducing values bear on each instance."""
-        eye = torch.eye(len(whitening), device=whitening.device, dtype=torch.float64)
-        inverse = torch.linalg.solve_triangular(whitening.double(), eye, upper=False)
         # A product is several times as fast as a solve for each instance, and ONNX has it.
-        return self._correlation(x) @ inverse.T.to(whitening.dtype)
+        return self._correlation(x) @ _inverse_factor(whitening).T
 
     def moments(self, projection: Tensor) -> tuple[Tensor, Tensor]:
         """The `posterior`'s mean and variance as plain tensors, each ``(n, terms)``."""
@@ -236,6 +240,12 @@ class InstanceGP(ApproximateGP):
             mean, scale = self.mixing @ mean, (self.mixing.square() @ scale.square()).sqrt()
             gain = self.mixing.norm(dim=1, keepdim=True)
         return mean * amplitude, scale * amplitude, gain * amplitude
+
+
+def _inverse_factor(lower: Tensor) -> Tensor:
+    """The inverse of a lower triangular matrix, by way of float64."""
+    eye = torch.eye(len(lower), device=lower.device, dtype=torch.float64)
+    return torch.linalg.solve_triangular(lower.double(), eye, upper=False).to(lower.dtype)
 
 
 def median_distance(a: Tensor, b: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Fetch a network from timm, transformers or torchvision, and build it again from its settings.
 
 Settings identify extracted bags, so a further one must not change those that need none: "shape", "relu",
-"pooling" and "crop" are present only for the networks that need them.
+"pooling", "projection" and "crop" are present only for the networks that need them.
 """
 
 import json
@@ -63,6 +63,16 @@ CARDS = {
 NO_CARD = Card(None, {}, {})
 
 
+# A transformers model whose card, and not an image processor, says how to feed it and pool it.
+_MIDNIGHT = {"size": {"shortest_edge": 224}, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+
+
+def _is_midnight(name: str) -> bool:
+    """Whether a repository or a folder is named like kaiko-ai/midnight."""
+    own = _folder_name(Path(name)) if Path(name).is_dir() else _letters(name.partition("@")[0])
+    return own.removesuffix("12k") in ("midnight", "kaikoaimidnight")
+
+
 def hub_card(repository: str) -> Card:
     """The card of "owner/name" or "owner/name@revision"."""
     return CARDS.get(repository.partition("@")[0].lower(), NO_CARD)
@@ -70,9 +80,7 @@ def hub_card(repository: str) -> Card:
 
 def folder_card(folder: Path, architecture: str) -> Card:
     """The card that a folder's name or architecture points to, if the weights are of that build."""
-    path = folder.resolve()
-    cached = path.parent.name == "snapshots"  # models--OWNER--NAME/snapshots/REVISION
-    name = _letters(path.parent.parent.name.rpartition("--")[2] if cached else path.name)
+    name = _folder_name(folder)
     cards = [card for key, card in CARDS.items() if name in (_letters(key), _letters(key.partition("/")[2]))]
     cards += [card for card in CARDS.values() if card.architecture == architecture]
     shapes = _weight_shapes(folder) if cards else {}
@@ -80,6 +88,12 @@ def folder_card(folder: Path, architecture: str) -> Card:
         return NO_CARD
     gated = shapes["blocks.0.mlp.fc1.weight"][0] == 2 * shapes["blocks.0.mlp.fc2.weight"][1]
     return next((card for card in cards if gated or "mlp_layer" not in card.arguments), NO_CARD)
+
+
+def _folder_name(folder: Path) -> str:
+    path = folder.resolve()
+    cached = path.parent.name == "snapshots"  # models--OWNER--NAME/snapshots/REVISION
+    return _letters(path.parent.parent.name.rpartition("--")[2] if cached else path.name)
 
 
 def _letters(name: str) -> str:
@@ -134,7 +148,10 @@ def build_network(settings: Settings) -> nn.Module:
         transformers = import_extra("transformers", "backbones", "this model's backbone")
         config = transformers.AutoConfig.for_model(**_inert(architecture))
         network = transformers.AutoModel.from_config(config, trust_remote_code=False)
-        return getattr(network, "vision_model", network)  # some releases wrap CLIP's
+        network = getattr(network, "vision_model", network)  # some releases wrap CLIP's
+        if "projection" in settings:
+            network.visual_projection = nn.Linear(config.hidden_size, settings["projection"], bias=False)
+        return network
     from torchvision.models import get_model
 
     quiet = {"init_weights": False} if architecture in ("googlenet", "inception_v3") else {}
@@ -201,8 +218,17 @@ def _hf(name: str) -> tuple[nn.Module, Settings]:
         name, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
     )
     _check_weights(name, network, loading)
+    projection = getattr(network, "visual_projection", None)
     network = getattr(network, "vision_model", network)  # CLIP and its kin
-    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
+    pooling: Settings = {}
+    if isinstance(projection, nn.Linear) and projection.bias is None:
+        network.visual_projection = projection
+        pooling = {"projection": projection.out_features}
+    if _is_midnight(name) and network.config.model_type == "dinov2":
+        processor: Record = _MIDNIGHT
+        pooling = _BOTH
+    else:
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
     if "max_num_patches" in processor:
         raise InputError(
             f"the backbone hf:{name} takes packed patches (NaFlex), which is not supported; "
@@ -224,6 +250,7 @@ def _hf(name: str) -> tuple[nn.Module, Settings]:
             fixed,
         ),
         **({"shape": [size, sizes["width"]]} if fixed and (sizes.get("width") or size) != size else {}),
+        **pooling,
     }
 
 

@@ -101,8 +101,8 @@ class Backbone(nn.Module):
     def embed(self, tiles: Tensor, half: bool | None = None) -> Tensor:
         """One vector per tile, pooled as the network's authors do.
 
-        That is the class token for most transformers, joined with the mean patch token for Virchow and
-        H0-mini, and the global average for convolutional networks.
+        That is the class token for most transformers, joined with the mean patch token for Virchow,
+        H0-mini and Midnight, and projected for CLIP and PLIP. For convolutional networks it is the average.
 
         Args:
             tiles: ``(B, 3, H, W)``, uint8 or floats in 0..1. They are resized only if the network expects
@@ -175,13 +175,17 @@ class Backbone(nn.Module):
 
     def _pooled(self, x: Tensor) -> Tensor:
         both = self.settings.get("pooling") == "class+mean"
-        if self.settings["library"] == "hf":
+        if both:
+            out = self._body(x)
+        elif "projection" in self.settings:
+            out = self.network.visual_projection(self.network(pixel_values=x).pooler_output)
+        elif self.settings["library"] == "hf":
             result = self.network(pixel_values=x)
             pooled = getattr(result, "pooler_output", None)
             # ViT's dense pooler is not trained: its classifier reads the class token.
             dense = hasattr(getattr(self.network, "pooler", None), "dense")
             out = result.last_hidden_state if pooled is None or dense else pooled.flatten(1)
-        elif self.settings["library"] == "timm" and not both:
+        elif self.settings["library"] == "timm":
             out = self.network(x)  # which has no classifier
         else:
             out = self._body(x)

@@ -23,12 +23,13 @@ def white_and_stained(images: Tensor) -> tuple[Tensor, Tensor]:
     H&E and PAS absorb green most, so an image counts as stained if nearly all its other pixels are pink or
     purple, or if it has no others. White in a photograph is therefore not glass.
     """
-    red, green, blue = unit_rgb(images).unbind(1)
-    low = torch.minimum(torch.minimum(red, blue), green)
-    high = torch.maximum(torch.maximum(red, blue), green)
+    rgb = unit_rgb(images)
+    red, green, blue = rgb.unbind(1)
+    low, high = rgb.amin(1), rgb.amax(1)
     white = (low > 0.8) & (high - low < 0.06)
-    stained = (green <= low + 0.01) & (red + blue - 2 * green > 0.04)
-    return white, (stained & ~white).sum((1, 2), keepdim=True) >= 0.9 * (~white).sum((1, 2), keepdim=True)
+    stained = (green <= low + 0.01) & ((red + blue).sub_(green, alpha=2) > 0.04)
+    others = ~white
+    return white, (stained & others).sum((1, 2), keepdim=True) >= 0.9 * others.sum((1, 2), keepdim=True)
 
 
 def content_shares(images: Tensor, regions: Partition) -> Tensor:

@@ -137,7 +137,8 @@ class RegionFeatures(nn.Module):
                 self.network_maps(maps.images) if cells is None else {k: v[span] for k, v in cells.items()}
             )
             columns = [
-                _pooled(found[name], maps) if name in found else _built_in(name, maps) for name in self.names
+                pooled(found[name], maps.regions) if name in found else _built_in(name, maps)
+                for name in self.names
             ]
             parts.append(torch.cat(columns, -1))
             areas.append(region_bands(maps.regions))
@@ -178,5 +179,6 @@ def _built_in(name: str, maps: RegionMaps) -> Tensor:
 
 
 @full_precision
-def _pooled(cells: Tensor, maps: RegionMaps) -> Tensor:
-    return pool(cells.float(), maps.regions)
+def pooled(cells: Tensor, regions: Partition) -> Tensor:
+    """`pool` in float32, for a network's map."""
+    return pool(cells.float(), regions)

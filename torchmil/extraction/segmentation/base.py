@@ -1,6 +1,7 @@
 """What the segmenters share: input checks, chunks of images, and the way back to full size."""
 
 import math
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -49,6 +50,12 @@ class Segmenter(nn.Module):
     def settings(self) -> Record:
         """Every constructor argument that shapes the result."""
         raise NotImplementedError
+
+    def with_settings(self, **changes: object) -> Self:
+        """A copy with some other arguments."""
+        usual = type(self)().settings()  # a default may depend on what is changed
+        own = {name: value for name, value in self.settings().items() if value != usual.get(name)}
+        return type(self)(**{**own, "memory_budget": self.memory_budget, **changes})
 
     def _bytes_per_image(self, height: int, width: int) -> int:
         raise NotImplementedError

@@ -27,6 +27,8 @@ from torchmil.kernels.spectral import (
     inverse_iteration,
     nearest_rotation,
     orthonormal,
+    pivoted_columns,
+    pivots,
     rayleigh_ritz,
 )
 from torchmil.kernels.superpixels import Grid, slic, touching
@@ -273,26 +275,12 @@ def discretize(vectors: Tensor, rounds: int = 4, exact_ties: bool = True) -> Ten
     batch. With ``exact_ties``, the pivots are chosen in float64, so that rounding does not choose them.
     """
     points = F.normalize(vectors, dim=1, eps=1e-30)
-    target = _pivots(F.normalize(points.double(), dim=1)).to(points.dtype) if exact_ties else _pivots(points)
+    chosen = (pivots if exact_ties else pivoted_columns)(points)
+    target = points.take_along_dim(chosen[:, None], 2).mT
     for _ in range(rounds):
         scores = nearest_rotation(target) @ points
         target = scores.ge_(scores.amax(1, keepdim=True)) @ points.mT
     return (nearest_rotation(target) @ points).mT.argmax(-1)
-
-
-def _pivots(points: Tensor) -> Tensor:
-    """``(B, p, p)``: the columns that Gram-Schmidt with pivoting takes, as rows."""
-    size = points.shape[1]
-    # All columns have length one, so rounding would pick the first; take the most typical instead.
-    strength = (points.mean(2)[:, None] @ points)[:, 0]
-    rest, chosen = points, []
-    for _ in range(size):
-        pivot = strength.argmax(1).view(-1, 1, 1).expand(-1, size, 1)
-        chosen.append(pivot)
-        direction = F.normalize(rest.gather(2, pivot), dim=1)
-        rest = torch.baddbmm(rest, direction, direction.mT @ rest, alpha=-1)
-        strength = rest.square().sum(1)
-    return points.gather(2, torch.cat(chosen, 2)).mT
 
 
 # The segmenter.

@@ -201,7 +201,7 @@ class Labels:
             if not all(isinstance(term, str) for term in row):
                 raise InputError(
                     f"the terms of image {i} must be text, got {row!r:.60}; "
-                    "for a 0/1 matrix, pass Labels(images, terms, matrix), and for an outcome name the task"
+                    "give a matrix of 0 and 1 as an array, and for an outcome name the task"
                 )
         names = sorted({str(term) for row in rows for term in row})
         column = {term: i for i, term in enumerate(names)}
@@ -209,6 +209,13 @@ class Labels:
         for i, row in enumerate(rows):
             matrix[i, [column[term] for term in row]] = 1
         return cls([str(i) for i in range(len(rows))] if images is None else list(images), names, matrix)
+
+    @classmethod
+    def from_matrix(cls, matrix: object) -> "Labels":
+        """From ``(images, terms)`` of 1, 0 and NaN. The terms are a data frame's headers, or else numbers."""
+        values = to_numpy(matrix).astype(np.float32)
+        names = getattr(matrix, "columns", range(values.shape[1]))
+        return cls(list(map(str, range(len(values)))), list(map(str, names)), values)
 
     def __repr__(self) -> str:
         kind = self.task or f"{len(self.terms)} terms"

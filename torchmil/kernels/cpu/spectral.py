@@ -1,6 +1,7 @@
 """The superpixels' graph, and a Cholesky factor with its solves, an image at a time."""
 
 import numpy as np
+import torch.nn.functional as F
 from numpy import float32 as f32
 from numpy import uint64 as u64  # an unsigned index needs no test for wrapping, so its loop vectorises
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from torchmil.kernels.cpu.compiling import PRODUCT_LANES as LANES
 from torchmil.kernels.cpu.compiling import PRODUCT_ROWS as ROWS
 from torchmil.kernels.cpu.compiling import clear, decay, in_parallel, reordered, subtract_product
-from torchmil.kernels.spectral import FAINTEST, FLOOR, SHIFT
+from torchmil.kernels.spectral import FAINTEST, FLOOR, SHIFT, most_typical
 
 _MOST_NODES = 1024  # larger matrices leave the cache, and LAPACK's blocking wins
 
@@ -32,6 +33,38 @@ def _affinity(start: int, stop: int, nodes: np.ndarray, weights: np.ndarray) -> 
         for j in range(count):
             dy, dx = n[3, j] - y, n[4, j] - x
             out[j] *= decay(min(dy * dy + dx * dx, f32(FAINTEST))) * area * n[5, j]
+
+
+def pivots(points: Tensor) -> Tensor:
+    rest = F.normalize(points.double(), dim=1).contiguous()
+    chosen = most_typical(rest)[:, None].repeat(1, points.shape[1])
+    scratch = [((points.shape[1],), np.float64), ((2, points.shape[2]), np.float64)]
+    in_parallel(_pivot, len(rest), rest.numel() * points.shape[1], rest, chosen, scratch=scratch)
+    return chosen
+
+
+@reordered
+def _pivot(
+    start: int, stop: int, points: np.ndarray, chosen: np.ndarray, direction: np.ndarray, sums: np.ndarray
+) -> None:
+    size, nodes = points.shape[1:]
+    for image in range(start, stop):
+        rest, overlap, strength = points[image], sums[0], sums[1]
+        for step in range(1, size):
+            length = 0.0
+            for i in range(size):
+                direction[i] = rest[i, chosen[image, step - 1]]
+                length += direction[i] * direction[i]
+            clear(sums)
+            for i in range(size):
+                direction[i] /= max(np.sqrt(length), 1e-12)
+                for j in range(nodes):
+                    overlap[j] += direction[i] * rest[i, j]
+            for i in range(size):
+                for j in range(nodes):
+                    rest[i, j] -= direction[i] * overlap[j]
+                    strength[j] += rest[i, j] * rest[i, j]
+            chosen[image, step] = strength.argmax()
 
 
 def inverse_iteration(weights: Tensor, scale: Tensor, start: Tensor, solves: int) -> Tensor:

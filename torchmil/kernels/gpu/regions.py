@@ -118,7 +118,7 @@ def region_moments(
     if _too_many(regions, cells.shape[1]):
         return NotImplemented
     sums = _sums(regions, cells, stride, absolute, None)
-    area = sums[:, :, :1].clamp_min(1)
+    area = regions.derive("divisor", lambda: sums[:, :, :1, :1].clamp_min(1))
     mean = sums[:, :, 1:2] / area
     if order == 1:
         return mean

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchmil.kernels.gpu.launching import entries, for_any_size, for_each, launch
-from torchmil.kernels.spectral import FAINTEST, FLOOR
+from torchmil.kernels.spectral import FAINTEST, FLOOR, most_typical
 
 # Hestenes' one-sided Jacobi method in float64, with one program for each matrix.
 
@@ -14,15 +14,14 @@ _SIDES = (32, 64)  # each has its binary; a larger one would not fit in the regi
 _MOST_SWEEPS = 30
 
 
-def _orthogonalise(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """``rotation @ matrix``, whose rows are orthogonal to each other, and that rotation."""
-    size = matrix.shape[-1]
-    pair = torch.stack(
-        [matrix, torch.eye(size, device=matrix.device, dtype=matrix.dtype).expand_as(matrix)], 1
-    ).contiguous()
+def _orthogonalise(pairs: Tensor, square: Tensor, polar: bool) -> None:
+    """Turn the rows of each ``pairs[:, 0]`` until they are orthogonal, with the rotation in ``pairs[:, 1]``.
+
+    If ``polar``, the matrices are taken from ``square`` instead, and their nearest rotations replace them.
+    """
+    size = pairs.shape[-1]
     side = min(side for side in _SIDES if side >= size)
-    launch(_jacobi, len(matrix), pair, size, _MOST_SWEEPS, SIDE=side, num_warps=side // 8)
-    return pair[:, 0], pair[:, 1]
+    launch(_jacobi, len(pairs), pairs, square, int(polar), size, _MOST_SWEEPS, SIDE=side, num_warps=side // 8)
 
 
 @triton.jit
@@ -33,14 +32,52 @@ def _rotate(first: tl.tensor, second: tl.tensor, real: tl.tensor, cosine: tl.ten
     tl.store(second, sine[:, None] * a + cosine[:, None] * b, real)
 
 
+@triton.jit
+def _begin(
+    matrix: tl.tensor, square: tl.tensor, polar: tl.tensor, size: tl.tensor, SIDE: tl.constexpr
+) -> None:
+    column = tl.arange(0, SIDE)
+    for row in range(size):
+        entry, identity = row * size + column, (column == row).to(tl.float64)
+        tl.store(matrix + size * size + entry, identity, column < size)
+        if polar > 0:  # a label that no node has leaves a row of zeros, which needs some direction
+            given = tl.load(square + entry, column < size, 0.0).to(tl.float64)
+            tl.store(matrix + entry, given + 1e-9 * identity, column < size)
+
+
+@triton.jit
+def _store_polar_factor(matrix: tl.tensor, square: tl.tensor, size: tl.tensor, SIDE: tl.constexpr) -> None:
+    """The rotation's transpose times the normalised rows, 16 rows at a time to fit the registers."""
+    column = tl.arange(0, SIDE)
+    for top in range(0, size, 16):
+        row, nearest = top + tl.arange(0, 16), tl.zeros((16, SIDE), tl.float64)
+        for k in range(size):
+            found = tl.load(matrix + k * size + column, column < size, 0.0, volatile=True)
+            turn = tl.load(matrix + (size + k) * size + row, row < size, 0.0, volatile=True)
+            length = tl.sqrt(tl.sum(found * found, 0))
+            nearest += turn[:, None] * (found / tl.where(length > 0, length, 1.0))[None, :]
+        inside = (row < size)[:, None] & (column < size)[None, :]
+        tl.store(square + row[:, None] * size + column[None, :], nearest.to(tl.float32), inside)
+
+
 @for_any_size
-def _jacobi(pairs: tl.tensor, size: tl.tensor, sweeps: tl.tensor, SIDE: tl.constexpr) -> None:
+def _jacobi(
+    pairs: tl.tensor,
+    squares: tl.tensor,
+    polar: tl.tensor,
+    size: tl.tensor,
+    sweeps: tl.tensor,
+    SIDE: tl.constexpr,
+) -> None:
     """Rows meet as the players of a round-robin tournament do, so each step turns disjoint pairs."""
     matrix, table, column = (
         pairs + tl.program_id(0) * 2 * size * size,
         tl.arange(0, SIDE // 2),
         tl.arange(0, SIDE)[None, :],
     )
+    square = squares + tl.program_id(0) * size * size
+    _begin(matrix, square, polar, size, SIDE)
+    tl.debug_barrier()
     rounds = size + size % 2 - 1
     left = tl.full((), 0, tl.int32) + sweeps
     while left > 0:
@@ -64,15 +101,16 @@ def _jacobi(pairs: tl.tensor, size: tl.tensor, sweeps: tl.tensor, SIDE: tl.const
             turned = tl.maximum(turned, tl.max(skew.to(tl.int32), 0))
             tl.debug_barrier()
         left = (left - 1) * turned
+    if polar > 0:
+        _store_polar_factor(matrix, square, size, SIDE)
 
 
 def nearest_rotation(matrix: Tensor) -> Tensor:
-    if matrix.shape[-1] > max(_SIDES):
+    if matrix.shape[-1] > max(_SIDES) or matrix.dtype != torch.float32:
         return NotImplemented
-    # A label that no node has leaves a row of zeros, which needs some direction.
-    nudge = 1e-9 * torch.eye(matrix.shape[-1], device=matrix.device, dtype=torch.float64)
-    rows, rotation = _orthogonalise(matrix.double() + nudge)
-    return (rotation.mT @ torch.nn.functional.normalize(rows, dim=2, eps=1e-100)).to(matrix.dtype)
+    nearest = matrix.clone(memory_format=torch.contiguous_format)
+    _orthogonalise(matrix.new_empty((len(matrix), 2, *matrix.shape[1:]), dtype=torch.float64), nearest, True)
+    return nearest
 
 
 def rayleigh_ritz(basis: Tensor, product: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,12 +118,56 @@ def rayleigh_ritz(basis: Tensor, product: Tensor) -> tuple[Tensor, Tensor]:
         return NotImplemented
     # Shifted to be positive definite, the matrix has its eigenvalues as its singular values.
     matrix = basis.double() @ product.double().mT
-    matrix = (matrix + matrix.mT) / 2 + 2 * torch.eye(
-        basis.shape[1], device=basis.device, dtype=torch.float64
-    )
-    rows, rotation = _orthogonalise(matrix)
+    pairs = matrix.new_empty(len(matrix), 2, *matrix.shape[1:])
+    rows, rotation = pairs.unbind(1)
+    torch.lerp(matrix, matrix.mT, 0.5, out=rows).diagonal(dim1=1, dim2=2).add_(2)
+    _orthogonalise(pairs, basis.new_empty(1, dtype=torch.float32), False)
     values, order = rows.norm(dim=2).sort(descending=True, stable=True)
     return (values - 2).to(basis.dtype), rotation.take_along_dim(order[..., None], 1).to(basis.dtype)
+
+
+# Gram-Schmidt with pivoting, with one program for each image.
+
+
+def pivots(points: Tensor) -> Tensor:
+    if points.shape[1] > max(_SIDES):
+        return NotImplemented
+    rest = torch.nn.functional.normalize(points.double(), dim=1).contiguous()
+    chosen = most_typical(rest)[:, None].repeat(1, points.shape[1])
+    launch(_pivot, len(rest), rest, chosen, *rest.shape[1:], SIDE=max(_SIDES), BLOCK=64, num_warps=8)
+    return chosen
+
+
+@for_any_size
+def _pivot(
+    points: tl.tensor,
+    chosen: tl.tensor,
+    size: tl.tensor,
+    nodes: tl.tensor,
+    SIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.arange(0, SIDE)
+    rest, chosen = points + (tl.program_id(0) * size + row) * nodes, chosen + tl.program_id(0) * size
+    pivot = tl.load(chosen).to(tl.int32)
+    for step in range(1, size):
+        direction = tl.load(rest + pivot, row < size, 0.0, volatile=True)
+        direction = (direction / tl.maximum(tl.sqrt(tl.sum(direction * direction, 0)), 1e-12))[:, None]
+        best = tl.full((), -1.0, tl.float64)
+        tl.debug_barrier()
+        for start in range(0, nodes, BLOCK):
+            node = start + tl.arange(0, BLOCK)
+            at, real = rest[:, None] + node[None, :], (row < size)[:, None] & (node < nodes)[None, :]
+            block = tl.load(at, real, 0.0, volatile=True)
+            block -= direction * tl.sum(direction * block, 0)[None, :]
+            tl.debug_barrier()
+            tl.store(at, block, real)
+            strength = tl.sum(block * block, 0)
+            most = tl.max(strength, 0)
+            pivot = tl.where(most > best, tl.min(tl.where(strength == most, node, nodes), 0), pivot)
+            best = tl.maximum(best, most)
+        tl.store(chosen + step, pivot.to(tl.int64))
+        tl.debug_barrier()
 
 
 # The superpixels' graph in one pass.

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchmil.core.devices import TensorState, to_numpy
+from torchmil.core.devices import TensorState, kept_while_frozen, to_numpy
 from torchmil.core.errors import InputError
 from torchmil.tasks import Scale, Task
 from torchmil.tasks.conformal import conformal_record
@@ -57,12 +57,22 @@ class Calibrator(nn.Module):
         """How much of the combined score comes from each member."""
         return self.log_weights.softmax(0)
 
-    def forward(self, scores: Tensor) -> Tensor:
+    @kept_while_frozen
+    def _line(self) -> tuple[Tensor, Tensor]:
+        """The slopes for the members' scores, and the offset of their sum."""
+        slopes = (self.log_weights.exp() / self.spread)[:, None, None]
         if not self.by_term:
-            return self._pooled(scores)
+            return slopes, self.offset
         rarity = self.base_rates.mean() - self.base_rates
-        logits = self._pooled((scores - self.usual) * (self.rarity_slopes * rarity).exp())
-        logits = logits * self.term_log_slopes.exp() + self.term_offsets
+        by_term = self.term_log_slopes.exp()
+        slopes = slopes * (self.rarity_slopes * rarity).exp() * by_term
+        return slopes, self.offset * by_term + self.term_offsets - (slopes * self.usual).sum(0)
+
+    def forward(self, scores: Tensor) -> Tensor:
+        slopes, offset = self._line()
+        logits = (scores * slopes).sum(0) + offset
+        if not self.by_term:
+            return logits
         if logits.shape[1] > 1:
             first, second = logits.topk(2).values.split(1, 1)
             logits = logits - self.rivalry * torch.where(logits == first, second, first)
@@ -70,9 +80,6 @@ class Calibrator(nn.Module):
         others = logits.detach().sigmoid()
         count = others.sum(1, keepdim=True).clamp_min(1)
         return logits + self.company_weight * (others @ self.company) / count
-
-    def _pooled(self, scores: Tensor) -> Tensor:
-        return (scores * (self.log_weights.exp() / self.spread)[:, None, None]).sum(0) + self.offset
 
     def _prior(self, evenness: float, strength: float) -> Tensor:
         prior = strength * (self.log_weights.square().sum() / 8 + self.offset.square() / 200)

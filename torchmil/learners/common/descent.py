@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchmil.core.bags import Bags, bag_spans, packed_rows
@@ -114,6 +115,31 @@ class Minibatches:
             scaled = Bags.from_packed(self.data.scale(x, owned=True), self.kept[bags], coords=coords)
             rows = upload(bags, self.y.device)
             yield Minibatch(scaled, self.y[rows], self.weights[rows], count, weight)
+
+
+class EvenMinibatches(Minibatches):
+    """Batches that all have the same shapes, as a CUDA graph needs. Bags without labels fill them up."""
+
+    def stream(self, start: int, stop: int, ranks: Ranks) -> Generator[Minibatch, None, None]:
+        sizes = np.sort(self.kept[self.labelled])
+        most_rows = min(sizes[-self.size :].sum(), max(_STEP_INSTANCES, sizes[-1]))
+        most_bags = min(self.size, int((sizes.cumsum() <= most_rows).sum()))
+        with closing(super().stream(start, stop, ranks)) as batches:
+            for batch in batches:
+                yield _filled_up(batch, most_bags + 1, int(most_rows) + most_bags)
+
+
+def _filled_up(batch: Minibatch, bags: int, rows: int) -> Minibatch:
+    """The batch with that many bags and rows. Its weights keep the mean over the bags as it was."""
+    further_rows = rows - len(batch.bags.instances)
+    further = np.ones(bags - len(batch.bags), np.int64)
+    further[-1] += further_rows - len(further)
+    sizes = np.concatenate([batch.bags.host_sizes, further])
+    return batch._replace(
+        bags=Bags.from_packed(F.pad(batch.bags.instances, (0, 0, 0, further_rows)), sizes),
+        y=F.pad(batch.y, (0, 0, 0, len(further)), value=torch.nan),
+        weights=F.pad(batch.weights * (bags / len(batch.bags)), (0, 0, 0, len(further))),
+    )
 
 
 # The descent.

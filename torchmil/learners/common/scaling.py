@@ -136,8 +136,8 @@ def check_finite(store: BagStore) -> None:
     ends = store.host_sizes.cumsum()
     for span in spans(int(store.host_sizes.sum()), 2**26 // max(1, store.width)):
         x = store.read_rows(span)
-        bad = ~(x.amin(1).isfinite() & x.amax(1).isfinite())  # needs nothing as large as x
-        if bad.any():
+        if not np.isfinite(torch.stack(x.aminmax()).tolist()).all():  # needs nothing as large as x
+            bad = ~x.isfinite().all(1)
             bag = np.searchsorted(ends, span.start + int(bad.nonzero()[0]), side="right")
             raise InputError(f"{store.label(int(bag))} contains NaN or infinite values")
 
