@@ -10,7 +10,7 @@ import typer
 
 from torchmil.cli.app import app
 
-_MODULES = ("", ".functional", ".nn", ".io", ".inputs", ".evaluation", ".report", ".demo")
+_MODULES = ("", ".functional", ".nn", ".io", ".inputs", ".evaluation", ".plot", ".report", ".demo")
 # Where the methods that all learners share are defined, and the rest of an Annotator's.
 _SHARED = ("torchmil.learners.common.base.Learner", "torchmil.annotator.model.Model")
 

@@ -18,7 +18,7 @@ from bench.masks import mask_backbones, masks
 from bench.neural import neural
 from bench.options import parser_of_parts
 from bench.outlined import outlined
-from bench.papers import paper1, paper2
+from bench.papers import paper1, paper2, table_v
 from bench.picture import picture
 from bench.precision import half_precision
 from bench.slide_accuracy import slide_backbone, slide_fields, slides, small_lesions
@@ -52,6 +52,7 @@ PARTS = (
     cuts,
     paper1,
     paper2,
+    table_v,
     bags,
     suggest,
     slides,

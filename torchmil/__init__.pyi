@@ -4,6 +4,7 @@ from . import functional as functional
 from . import inputs as inputs
 from . import io as io
 from . import nn as nn
+from . import plot as plot
 from . import report as report
 from .annotator.annotation import Annotation as Annotation
 from .annotator.estimator import Annotator as Annotator

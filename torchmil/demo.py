@@ -127,7 +127,7 @@ def _levels(picture: Image.Image, enlarge: int) -> Iterator[Image.Image]:
 
 # Mosaics, slides and a cohort.
 
-__all__ = ["TERMS", "Mosaics", "make_cohort", "make_mosaics", "make_slides"]
+__all__ = ["TERMS", "Mosaics", "make_cohort", "make_findings", "make_mosaics", "make_slides"]
 
 # term -> scikit-image's name for the photograph, and the box (left, top, right, bottom) that shows the term
 _PHOTOGRAPHS = {
@@ -213,6 +213,33 @@ def make_mosaics(count: int, *, unseen: bool = False, seed: int = 0) -> Mosaics:
         mosaics.terms.append([TERMS[i] for i in sorted(chosen)])
         mosaics.masks.append(chosen[piece])
     return mosaics
+
+
+def make_findings(count: int, *, seed: int = 0) -> Mosaics:
+    """Draw grainy scans of 128 x 128 pixels, of which every second has a small dark "lesion".
+
+    A lesion casts a shadow, which terms alone cannot tell from it. A mask is 0 on the lesion, and else -1.
+
+    >>> make_findings(2).terms
+    [[], ['lesion']]
+    """
+    rng = np.random.default_rng(seed)
+    rows, columns = np.mgrid[:128, :128]
+    scans = Mosaics([], [], [])
+    for has_lesion in np.arange(count) % 2 == 1:
+        grain, layers = (
+            ndimage.gaussian_filter(rng.normal(size=(128, 128)), reach) for reach in (0.8, (4, 20))
+        )
+        y, x = rng.uniform((22, 20), (70, 108))
+        height, width = rng.uniform((7, 9), (11, 15))
+        lesion = (np.hypot((rows - y) / height, (columns - x) / width) < 1) & has_lesion
+        shadow = (np.abs(columns - x) < 0.8 * width) & (rows > y) & (rows < y + 40) & has_lesion
+        shade = ndimage.gaussian_filter(np.select([lesion, shadow], [0.35, 0.55], 1.0), 0.7)
+        grey = (150 + 45 * grain + 350 * layers) * shade
+        scans.images.append(grey.clip(0, 255).astype(np.uint8)[..., None].repeat(3, 2))
+        scans.terms.append(["lesion"] if has_lesion else [])
+        scans.masks.append(lesion.astype(int) - 1)
+    return scans
 
 
 def make_slides(

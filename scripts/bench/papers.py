@@ -1,6 +1,9 @@
 """The experiments of Zhang et al. and of Yuan, Wang and Song, on the data that we have."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -8,9 +11,12 @@ from sklearn.decomposition import PCA
 from sklearn.metrics import average_precision_score, roc_auc_score
 from sklearn.model_selection import StratifiedShuffleSplit
 
+from bench import datasets
 from bench.datasets import Extractions
 from bench.tables import heading, row, spread
 from torchmil import EBMIL, GPMIL, JSEG, Bags, CitationKNN, DiverseDensity, MIBoosting, NCut, OneNormSVM
+from torchmil.core.bags import bag_mean
+from torchmil.io import read_bags
 from torchmil.learners.common.scaling import ScaledBags, fit_scaling
 
 # Yuan, Wang and Song's MAP on COREL's 20 categories.
@@ -87,6 +93,47 @@ def paper2(extractions: Extractions, repeats: int | None) -> None:
         for name, published in table.items():
             shown = name if published else "EBMIL, our defaults"
             row(shown, published or "", *(spread(scores[name, cut]) for cut in segmenters))
+
+
+def _means(bags: Bags) -> Bags:
+    return Bags.from_packed(bag_mean(bags.instances, bags.sizes), np.ones(len(bags), int))
+
+
+def _without_balance(y_by_side: torch.Tensor, *_: object) -> torch.Tensor:
+    return 2 * y_by_side / y_by_side.sum((1, 2), keepdim=True)
+
+
+def table_v(extractions: Extractions, repeats: int | None) -> None:
+    """Why EBMIL trails MI-Boosting: one change at a time, on the correlogram and on COREL's 20 categories."""
+    parts, matrices = zip(*extractions.splits("corel1000", "correlogram", NCut()))
+    sets = [
+        (Bags.cat(parts), np.concatenate(matrices)),
+        read_bags(datasets.folder("bags") / "corel2000.mat")[:2],
+    ]
+    splits = StratifiedShuffleSplit(repeats or 3, test_size=0.5, random_state=0)
+
+    def report(name: str, model: Any, prepare: Callable[[Bags], Bags] = lambda bags: bags) -> None:
+        cells = []
+        for bags, y in ((prepare(bags), y) for bags, y in sets):
+            halves = splits.split(y, y.argmax(1))
+            cells.append(np.mean([model.fit(bags[a], y[a]).score(bags[b], y[b]) for a, b in halves]))
+        row(name, *cells)
+
+    def ebmil(**change: Any) -> EBMIL:
+        rule = {"criterion": "error", "shrinkage": 1, "sweeps": None, "binning": "width", "delta2": 1.0}
+        return EBMIL(**{"rounds": "paper", **rule, **change})
+
+    heading("Table V, one change at a time: MAP", "Learner", "corel1000", "COREL 2000")
+    report("EBMIL, the paper's rule", ebmil())
+    changes = {"bins": (2, 8), "rounds": (400,), "delta2": (0.25, 4.0), "opposite": (False,)}
+    for name, value in ((name, value) for name, values in changes.items() for value in values):
+        report(f"with {name}={value}", ebmil(**{name: value}))
+    with mock.patch("torchmil.learners.common.boosting.F", mock.Mock(normalize=_without_balance)):
+        report("without balancing the weights", ebmil())
+    report("on each bag's mean", ebmil(), _means)
+    report("MI-Boosting", MIBoosting())
+    report("with prototypes=0", MIBoosting(prototypes=0))
+    report("on each bag's mean", MIBoosting(), _means)
 
 
 def paper1(extractions: Extractions, repeats: int | None) -> None:

@@ -1,7 +1,6 @@
 """The Annotator, which is the public face of fitting, predicting and deciding."""
 
 import copy
-import html
 import os
 import warnings
 from collections import defaultdict
@@ -37,6 +36,7 @@ from torchmil.core.devices import Array, Device, resolve_device
 from torchmil.core.errors import InputError, OnError, check_count, listing, reraise
 from torchmil.core.origin import check_bags
 from torchmil.core.progress import Progress
+from torchmil.core.style import facts_table
 from torchmil.core.types import Grade, Record
 from torchmil.extraction.extractor import Cut, Extractor
 from torchmil.extraction.features.region_features import Features
@@ -539,21 +539,23 @@ class Annotator(Model, BaseEstimator):
         """In a notebook, a fitted Annotator shows its stages and its terms."""
         if not hasattr(self, "learner_"):
             return dict(super()._repr_mimebundle_(**kwargs))
-        rows = {"learner": repr(self.learner_)}
+        facts = self.learner_.facts()
         if self.extractor_ is not None:
             cut = self.extractor_.segmenter or self.tiling
-            rows = {"regions": repr(cut), "features": ", ".join(self.extractor_.feature_names), **rows}
-        if self.kind.is_outcome:
-            rows[self.task_] = self.terms_[0]
-        else:
+            facts = {"regions": repr(cut), "features": ", ".join(self.extractor_.feature_names), **facts}
+        if not self.kind.is_outcome:
             cuts = zip(self.terms_, self.thresholds_)
-            rows["terms (threshold)"] = ", ".join(f"{term} ({cut:.2f})" for term, cut in cuts)
-        cell = '<tr><th style="text-align:left">{}</th><td style="text-align:left">{}</td></tr>'
-        body = "".join(cell.format(name, html.escape(text)) for name, text in rows.items())
-        table = (
-            f'<table class="tex2jax_ignore mathjax_ignore"><caption>Fitted Annotator</caption>{body}</table>'
-        )
-        return {"text/plain": repr(self), "text/html": table}
+            facts["terms"] = ", ".join(f"{term} (threshold {cut:.2f})" for term, cut in cuts)
+        if self.mask_model_ is not None:
+            kind = (
+                "findings on a background"
+                if self.mask_model_.settings.background
+                else "terms that share the image"
+            )
+            facts["masks"] = kind + "; the map votes on the terms" * (self.vote_ is not None)
+        if self.covariates_:
+            facts["covariates"] = ", ".join(each.name for each in self.covariates_)
+        return {"text/plain": repr(self), "text/html": facts_table("Fitted Annotator", facts)}
 
 
 def prepare(

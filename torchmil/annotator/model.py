@@ -1,6 +1,7 @@
 """What a fitted Annotator is made of, how it gets from confidences to answers, and its model file."""
 
 import copy
+import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Self
@@ -121,6 +122,12 @@ class Model:
         """The arguments with which `read_labels` reads a table as it read the training table."""
         grades = {} if self.kind.grades is None else {"grades": self.kind.grades}
         return {"task": self.task_, **(self.read_with_ or {}), **grades}
+
+    @property
+    def time_unit(self) -> str | None:
+        """That of survival, if the header of the training times names one."""
+        named = re.search("day|week|month|year", (self.read_with_ or {}).get("time_column", "").lower())
+        return None if named is None else f"{named[0]}s"
 
     @property
     def weighted_parts(self) -> dict[str, torch.nn.Module]:

@@ -92,7 +92,7 @@ def evaluate(
         groups=groups and labels.column(groups),
         coverage=coverage,
         seed=seed,
-        by=by,
+        by=by or (labels.hospital_column() if report else None),
         observes_masks=True,
     )
     (print_json if as_json else print_scores)(scores)

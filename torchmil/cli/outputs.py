@@ -117,4 +117,4 @@ def new_report(annotator: Annotator, model: Path, options: InputOptions, coverag
     about = {"Model": model.name, "Data": data}
     if options.labels is not None:
         about["Labels"] = options.labels.resolve().name
-    return Report(annotator, about=about, notes=NOTES, coverage=coverage)
+    return Report(annotator, f"{model.stem} on {data}", about=about, notes=NOTES, coverage=coverage)

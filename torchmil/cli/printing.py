@@ -190,6 +190,12 @@ def print_scores(scores: Record) -> None:
             if key in scores
         ]
     )
+    if (added := scores.get("added_value")) and added["gain_interval"]:
+        low, high = added["gain_interval"]
+        print(
+            f"The clinic alone has a C-index of {added['clinic']:.3f}, and the slides "
+            f"change it by {added['gain']:+.3f} ({low:+.3f} to {high:+.3f})."
+        )
     _print_left_out("the means", scores["left_out"])
     if scores["not_in_model"]:
         print(f"Left out, since the model does not know them: {listing(scores['not_in_model'], 1000)}")

@@ -1,6 +1,8 @@
 """How results are shown everywhere: the colours of terms and of heat maps, and the headings of measures."""
 
 import colorsys
+import html
+from collections.abc import Mapping
 
 # A colour for each term, the same in every picture, mask and outline.
 
@@ -17,17 +19,32 @@ _FIRST = (
     (255, 240, 190),
     (0, 115, 150),
 )
+# Each of these is the colour that is farthest, by CIEDE2000, from all before it.
+_FURTHER = (
+    *((255, 195, 255), (0, 150, 45), (120, 0, 75), (0, 255, 180)),
+    *((255, 15, 150), (45, 75, 45), (150, 180, 255), (135, 105, 150)),
+    *((255, 150, 150), (45, 60, 90), (105, 45, 30), (0, 165, 150)),
+    *((165, 150, 60), (135, 210, 0), (210, 105, 255), (105, 0, 180)),
+)
+_PALETTE = _FIRST + _FURTHER
 HEAT = ((0, 0, 4), (87, 16, 110), (188, 55, 84), (249, 142, 9), (252, 255, 164))  # evenly spaced, 0 to 1
 SIGNED = ((20, 70, 190), (110, 165, 230), (240, 240, 240), (245, 140, 100), (200, 20, 30))  # lowers to raises
 
 
 def term_color(column: int) -> Color:
-    """A term's colour. After the first eight, the hue steps by the golden angle, in three tones."""
-    if column < len(_FIRST):
-        return _FIRST[column]
+    """A term's colour. After the first 24, the hue steps by the golden angle, in three tones."""
+    if column < len(_PALETTE):
+        return _PALETTE[column]
     tone = ((0.8, 1.0), (0.45, 1.0), (0.62, 0.75))[column % 3]
     red, green, blue = colorsys.hsv_to_rgb((0.5 + 0.381966 * column) % 1, *tone)
     return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def facts_table(caption: str, facts: Mapping[str, str]) -> str:
+    """HTML for a notebook, in which users' text is neither markup nor mathematics."""
+    line = '<tr><th style="text-align:left">{}</th><td style="text-align:left">{}</td></tr>'
+    body = "".join(line.format(html.escape(name), html.escape(text)) for name, text in facts.items())
+    return f'<table class="tex2jax_ignore mathjax_ignore"><caption>{caption}</caption>{body}</table>'
 
 
 # What tables and reports call each measure, in the order in which they list them.

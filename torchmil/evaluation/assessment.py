@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from itertools import compress
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from torchmil.annotator.estimator import Annotator, prepare_labelled
 from torchmil.annotator.predicting import warn_of_unfamiliar
+from torchmil.core.devices import to_numpy, upload
 from torchmil.core.errors import InputError, OnError, listing, reraise
 from torchmil.core.folds import encode_groups
 from torchmil.core.types import Record
@@ -18,6 +20,8 @@ from torchmil.evaluation.summary import subgroup_by_image, summarize_answers
 from torchmil.inputs.base import Labelled
 from torchmil.inputs.opening import InputsLike
 from torchmil.io.labels import Labels
+from torchmil.io.tables import header_key
+from torchmil.tasks.bootstrap import Bootstrap
 from torchmil.tasks.measures import Answers
 from torchmil.tasks.outcome import COVERAGE
 
@@ -38,8 +42,8 @@ def assess(
 ) -> Record:
     """What `summarize` gives, and `MaskScorer` too if ``masks`` has a folder and its table of values.
 
-    ``observe`` sees each annotation with its true labels; with ``observes_masks`` also its true mask, as
-    `Report.add` takes it. ``groups`` has one name per row of ``labels``.
+    ``observe`` sees each annotation with its true labels; with ``observes_masks`` also its true mask and
+    its details, as `Report.add` takes them. ``groups`` has one name per row of ``labels``.
     With ``coverage``, the sets that promise it are scored too. ``by`` is a column of the labels.
     """
     inputs, predictor, labelled = prepare_labelled(annotator, images, labels, groups)
@@ -58,6 +62,9 @@ def assess(
             raise InputError(f"{inputs.where}: bags without coordinates have no masks; leave out `masks`")
         true_masks = TrueMasks(*masks, [name for i in truth for name in inputs.part_names(i)], terms)
         scorer = MaskScorer(terms, true_masks.values)
+    wanted = {header_key(name) for name in (by or "", *(each.name for each in annotator.covariates_))}
+    shown = {name: cells for name, cells in labelled.labels.columns.items() if header_key(name) in wanted}
+    row_of = {position: row for row, position in enumerate(labelled.positions)}
     confidences = {}
     seen = []
     unfamiliar = []
@@ -72,8 +79,10 @@ def assess(
             values = true_masks.read(part)
             scorer.add(part, values, None if annotation.parts else truth[position])
             outlined.append(np.where(np.isin(values, range(len(terms))), values, -1))
-        if observe is not None and observes_masks and outlined:
-            observe(annotation, truth[position], outlined if annotation.parts else outlined[0])
+        if observe is not None and observes_masks:
+            true_mask = None if not outlined else outlined if annotation.parts else outlined[0]
+            details = {name: cells[row_of[position]] or "unknown" for name, cells in shown.items()}
+            observe(annotation, truth[position], true_mask, details)
         elif observe is not None:
             observe(annotation, truth[position])
     read = labelled.only(list(confidences))
@@ -91,6 +100,15 @@ def assess(
         seed=seed,
         by=[subgroup_of[image] for image in read.labels.images] if subgroup_of else None,
     )
+    if by is not None:
+        scores["by_column"] = by
+    if "c_index" in scores:
+        scores["time_unit"] = annotator.time_unit
+        if predictor.covariates is not None:
+            bootstrap = Bootstrap(len(confidence), read.groups, seed=seed)
+            scores["added_value"] = _added_value(
+                annotator, true, confidence, predictor.covariates[read.positions], bootstrap
+            )
     if annotator.sensitivity is not None:
         for term, threshold in zip(terms, predictor.model.thresholds_.tolist()):
             scores["per_term"][term]["threshold"] = threshold
@@ -109,12 +127,38 @@ def assess(
     return scores
 
 
+def _added_value(
+    model: Annotator, truth: np.ndarray, risks: np.ndarray, covariates: np.ndarray, bootstrap: Bootstrap
+) -> Record | None:
+    """The C-index of the clinic alone, the slides alone and both, and the slides' gain with its interval."""
+    learner = model.learner_
+    if not hasattr(learner, "clinic_weights_"):
+        return None
+    design = learner.fusion_.design(upload(covariates, learner.clinic_weights_.device))
+    both = risks.astype(np.float64)
+    scores = {
+        "clinic": np.where(np.isnan(both), np.nan, to_numpy(design @ learner.clinic_weights_)),
+        "slides": both - to_numpy(design @ learner.fusion_.weights),
+        "both": both,
+    }
+    drawn = {
+        name: bootstrap.draw(partial(model.kind.measures, Answers(truth, each, each)))["c_index"]
+        for name, each in scores.items()
+    }
+    drawn["gain"] = drawn["both"].minus(drawn["clinic"])
+    estimates = {
+        name: None if np.isnan(each.estimate) else float(each.estimate) for name, each in drawn.items()
+    }
+    return estimates | {"gain_interval": drawn["gain"].interval(-1, 1)}
+
+
 def _count_leaks(annotator: Annotator, scored: Labelled, seen: np.ndarray) -> dict[str, int]:
     """Warn of the inputs that the model was trained on, and of other inputs of its training patients."""
+    unit = annotator.kind.unit
     if seen.any():
         names = listing(compress(scored.labels.images, seen), 3)
         warnings.warn(
-            f"the model was trained on {seen.sum()} of these {len(seen)} images ({names}), so the scores "
+            f"the model was trained on {seen.sum()} of these {len(seen)} {unit} ({names}), so the scores "
             "overstate how it does on new ones; evaluate on other images, or use compare",
             stacklevel=3,
         )
@@ -123,7 +167,7 @@ def _count_leaks(annotator: Annotator, scored: Labelled, seen: np.ndarray) -> di
         related, whose = annotator.patients_.among(scored.select(np.flatnonzero(~seen)))
     if related:
         warnings.warn(
-            f"{related} of these {len(seen)} images come from {whose}, so the scores overstate how the model "
+            f"{related} of these {len(seen)} {unit} come from {whose}, so the scores overstate how the model "
             "does on new patients; evaluate on other patients, or use compare with `groups`",
             stacklevel=3,
         )

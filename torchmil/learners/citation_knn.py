@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchmil.core.bags import Bags
-from torchmil.core.devices import Draws
+from torchmil.core.devices import Draws, full_precision
 from torchmil.core.errors import check_count
 from torchmil.core.memory import MIB, chunk_budget, spans
 from torchmil.functional import average_hausdorff, prototype_distance
@@ -243,6 +243,15 @@ class CitationKNN(Learner):
         training = Bags.from_packed(self.instances_, self.sizes_)
         runs = bags.in_runs(self._queries_at_once())
         return torch.cat([self._vote(*self._search(run, training), True) for run in runs])
+
+    @full_precision
+    def neighbours(self, bag: Bags) -> tuple[Tensor, list[int], list[int]]:
+        """One bag's distance to each training bag, and then its references and its citers, nearest first."""
+        training = Bags.from_packed(self.instances_, self.sizes_)
+        distances = average_hausdorff(self._scale(bag.to(training.device)), training)[0]
+        order = distances.argsort(stable=True)
+        cites = distances <= self.radii_ * (1 + 1e-5)
+        return distances, order[: self.references_].tolist(), order[cites[order]].tolist()
 
     def _score_instances(self, bags: Bags) -> Tensor:
         training = Bags.from_packed(self.instances_, self.sizes_)

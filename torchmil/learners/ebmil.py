@@ -371,7 +371,20 @@ class EBMIL(Learner):
         ('positive', [5.0])
         """
         self._check_fitted()
-        result: dict[str, list[Prototype]] = {term: [] for term in self.terms_}
+        return {term: [prototype for prototype, _ in chosen] for term, chosen in self._chosen().items()}
+
+    def nearest_instances(self, term: str, bags: Bags) -> list[tuple[Prototype, int]]:
+        """The term's prototypes as in `explain`, each with the row of the bags' instance that is nearest."""
+        instances = self._scale(bags.to(self.centre_.device)).instances
+        vectors = [(columns, vector) for _, columns, each in self._prototypes() for vector in each]
+        return [
+            (prototype, int((instances[:, vectors[i][0]] - vectors[i][1]).norm(dim=1).argmin()))
+            for prototype, i in self._chosen()[term]
+        ]
+
+    def _chosen(self) -> dict[str, list[tuple[Prototype, int]]]:
+        """Each term's prototypes, with their positions among all."""
+        result: dict[str, list[tuple[Prototype, int]]] = {term: [] for term in self.terms_}
         if not len(self.learned_):
             return result
         names = [name for name, _, vectors in self._prototypes() for _ in range(len(vectors))]
@@ -382,7 +395,8 @@ class EBMIL(Learner):
             for i in sorted(np.flatnonzero(weights), key=lambda i: -abs(weights[i])):
                 bag, instance = origins[i] if origins[i][0] >= 0 else (None, None)
                 kind: Literal["positive", "opposite"] = "opposite" if bag is None else "positive"
-                result[self.terms_[term]].append(Prototype(names[i], kind, float(weights[i]), bag, instance))
+                prototype = Prototype(names[i], kind, float(weights[i]), bag, instance)
+                result[self.terms_[term]].append((prototype, int(i)))
         return result
 
 

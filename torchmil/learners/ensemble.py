@@ -115,7 +115,6 @@ class Ensemble(Learner):
                     data.store, labels, groups, folds, task, self.source_weights_, quiet
                 )
             scores.append(held_out)
-            member.terms_ = [self.terms_[term] for term in self.learned_.tolist()]
         self.members_ = nn.ModuleList(members)
         self.kinds_ = [LEARNERS.describe(member) for member in members]
         self.calibrator_ = self._new_calibrator()
@@ -128,6 +127,11 @@ class Ensemble(Learner):
         heard = self.calibrator_.shares * self.calibrator_.spread.isfinite()
         self.weights_ = heard / heard.sum().clamp_min(1e-12)
         return calibrated
+
+    def name_terms(self, terms: list[str]) -> None:
+        super().name_terms(terms)
+        for member in getattr(self, "members_", ()):
+            member.name_terms([terms[term] for term in self.learned_.tolist()])
 
     def _only_locates(self, member: Learner, data: ScaledBags, y: Tensor, scores: list[Tensor]) -> bool:
         """Whether the default GPMIL has nothing to add to a cohort's terms, so that it needs no folds.
@@ -153,6 +157,13 @@ class Ensemble(Learner):
     def _new_calibrator(self) -> Calibrator:
         by_term = not self.task.signed
         return Calibrator(len(self.members_), len(self.learned_), self.learned_.device, by_term)
+
+    def facts(self) -> dict[str, str]:
+        if not len(self.learned_):
+            return super().facts()
+        shares = zip(self._fitted_members(), self.weights_.tolist())
+        members = ", ".join(f"{type(member).__name__} {share:.0%}" for member, share in shares)
+        return super().facts() | {"members": members}
 
     def holds_training_features(self) -> bool:
         return any(member.holds_training_features() for member in self._fitted_members())

@@ -228,6 +228,14 @@ class GPMIL(Learner):
     def _expected(self, projection: Tensor) -> Tensor:
         return self.task.expected(*self.gp_.moments(projection))
 
+    def instance_posterior(self, bags: BagsLike) -> tuple[Array, Array]:
+        """The posterior mean and standard deviation of f at the instances, each ``(instances, T)``."""
+        packed, give = self._accept(bags)
+        mean, variance = self._by_chunks(
+            lambda chunk: self.gp_.moments(self._project(chunk)), packed, True, True
+        )
+        return give(mean), give(variance.sqrt())
+
     def predict_uncertainty(self, bags: BagsLike) -> Array:
         """Return the posterior standard deviation of each probability, in the shape of `predict_proba`.
 

@@ -45,7 +45,7 @@ def entry_of(annotation: Annotation, truth: np.ndarray | None, model: Model) -> 
     entry: Entry = {
         "name": annotation.name,
         "noCall": annotation.unfamiliar,
-        "scores": [] if annotation.unfamiliar else [float(f"{value:.5g}") for value in confidence],
+        "scores": [] if annotation.unfamiliar else [float(f"{value:.9g}") for value in confidence],
         "terms": [model.terms_.index(term) for term in annotation.terms],
         "warnings": _warnings(annotation),
         "trainedOn": annotation.seen_in_training,
@@ -69,7 +69,8 @@ def _warnings(annotation: Annotation) -> list[str]:
 
 def _outcome_truth(answer: Record, truth: Any, model: Model) -> Entry:
     if len(truth) == 2:
-        return {"trueAnswer": f"{'an event' if truth[1] else 'censored'} at {truth[0]:g}"}
+        time = f"{truth[0]:g} {model.time_unit or ''}".strip()
+        return {"trueAnswer": f"{'an event' if truth[1] else 'censored'} at {time}"}
     given = next(iter(answer.values()))
     if model.kind.classes is None:
         return {"trueAnswer": f"{truth[0]:g}", "error": given if given is None else abs(given - truth[0])}
@@ -80,13 +81,15 @@ def _outcome_truth(answer: Record, truth: Any, model: Model) -> Entry:
     return {"trueAnswer": str(grades[true]), "error": abs(predicted - true), "cell": [true, predicted]}
 
 
-def mapped_terms(entry: Entry) -> list[int]:
-    """The columns that get a heat map: the given terms, the true ones, and the most confident."""
+def mapped_terms(entry: Entry, thresholds: np.ndarray) -> list[int]:
+    """The columns that get a heat map: the given terms, the true ones, the likeliest and the closest call."""
     if len(entry["scores"]) <= _FEW_TERMS:
         return list(range(len(entry["scores"])))
     true = [column for column, mark in enumerate(entry.get("truth", "")) if mark == "1"]
     likeliest = np.argsort(entry["scores"])[-_MAPPED:].tolist()
-    return sorted({*entry["terms"], *true, *likeliest})
+    gaps = np.array(entry["scores"]) - thresholds
+    margins = np.abs(gaps) / np.where(gaps > 0, 1 - thresholds, thresholds).clip(1e-9)  # as the page has them
+    return sorted({*entry["terms"], *true, *likeliest, int(margins.argmin())})
 
 
 # What the viewer shows of one photograph, slide or bag. Places are in full-resolution pixels.

@@ -4,7 +4,7 @@ import io
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from importlib.resources import files
 from pathlib import Path
@@ -113,7 +113,7 @@ def _of_outcome(model: Model, truth: np.ndarray, values: np.ndarray, scores: Rec
         return scores
     called = is_called(values)
     figure = (
-        kaplan_meier(scores)
+        kaplan_meier({"time_unit": model.time_unit} | scores)
         if "risk_groups" in scores
         else predicted_against_true(truth[called], values[called])
     )
@@ -162,9 +162,16 @@ class Report:
         self._spool = Spool()
         self._items: list[Entry] = []  # one for each file, so several for a patient
         self._confidences: list[list[float]] = []  # one for each input
+        self._called = Counter[str]()
         self._labelled: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
-    def add(self, annotation: Annotation, truth: Any = None, true_mask: Any = None) -> None:
+    def add(
+        self,
+        annotation: Annotation,
+        truth: Any = None,
+        true_mask: Any = None,
+        details: Mapping[str, str] | None = None,
+    ) -> None:
         """Add one image, slide or patient.
 
         Args:
@@ -173,12 +180,15 @@ class Report:
                 For an outcome, its number, its grade's position, or its time and event.
                 With it, the page has scores, plots and the worst mistakes.
             true_mask: like its ``mask``, at any size. For a patient, a list with one for each of its parts.
+            details: further facts for its card, such as the patient's age and hospital.
         """
         model = self.annotator
         confidences = list(annotation.scores.values())
         row = None if truth is None else truth_row(truth, model)
         entry = entry_of(annotation, row, model) | {"input": len(self._confidences)}
+        entry["details"] = list((details or {}).items())
         self._confidences.append(confidences)
+        self._called.update(annotation.terms)
         if row is not None:
             self._labelled.append((row, np.array(confidences), np.isin(model.terms_, annotation.terms)))
         if not any(part.layout is not None for part in annotation.parts):
@@ -188,7 +198,10 @@ class Report:
             self._add_item(entry | {"name": f"{annotation.name}: {part.name}"}, part, mask)
 
     def _add_item(self, entry: Entry, annotation: Annotation, true_mask: np.ndarray | None) -> None:
-        self._items.append(entry | view_of(annotation, mapped_terms(entry), true_mask, self._spool))
+        self._items.append(
+            entry
+            | view_of(annotation, mapped_terms(entry, self.annotator.thresholds_), true_mask, self._spool)
+        )
 
     def write(
         self, path: PathLike, scores: Record | None = None, *, announce: Callable[[str], object] = print
@@ -266,6 +279,8 @@ class Report:
             "version": __version__,
             "notes": list(dict.fromkeys(map(without_folders, self.notes))),
             "headings": HEADINGS,
+            "unit": model.kind.unit,
+            "called": [self._called[term] for term in model.terms_],
             "results": results(model, columns[0], columns[1], columns[2], scores) if columns else None,
             "curves": history and data_address(encode(training_curves(history), "PNG"), "png"),
             "exemplars": [
@@ -282,7 +297,11 @@ class Report:
         names = ["given"] if model.extractor_ is None else model.extractor_.feature_names
         features = next((preset for preset in PRESETS if PRESETS[preset] == names), " + ".join(names))
         inputs, items = len(self._confidences), len(self._items)
-        return {
+        clinic = {
+            "Covariates": ", ".join(each.name for each in model.covariates_),
+            "Time": model.time_unit and f"in {model.time_unit}",
+        }
+        return {name: text for name, text in clinic.items() if text} | {
             "Inputs": f"{inputs:,}" + f", in {items:,} files" * (items != inputs),
             "Learner": f"{type(model.learner_).__name__} for {model.task_}, with {features} features",
             "Date": f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",

@@ -48,7 +48,7 @@ def training_curves(history: Sequence[Mapping[str, float]]) -> Image.Image:
         label = "training" if key == "loss" else "validation"
         panels[panel].plot(steps, [entry[key] for entry in history], ".-", color=color, label=label)
     for axes, name in zip(panels, ("loss", "validation score")):
-        axes.set(xlabel="step" if "epoch" in history[0] else "round", ylabel=name)
+        axes.set(title=name.capitalize(), xlabel="step" if "epoch" in history[0] else "round", ylabel=name)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.spines[["top", "right"]].set_visible(False)
         if validated:
@@ -127,8 +127,14 @@ def kaplan_meier(scores: Record) -> Figure:
     for name, group in groups.items():
         _draw_curve(axes, group, name)
     p = scores["log_rank_p"]
+    unit = scores.get("time_unit")
     axes.legend(loc="best", frameon=False, title=None if p is None else f"log-rank p = {p:.2g}")
-    axes.set(xlabel="Time", ylabel="Share without an event", ylim=(0, 1.03))
+    axes.set(
+        title="Survival by risk group",
+        xlabel="Time" if unit is None else f"Time in {unit}",
+        ylabel="Share without an event",
+        ylim=(0, 1.03),
+    )
     axes.tick_params(labelbottom=True)
     axes.spines[["top", "right"]].set_visible(False)
     ticks = [tick for tick in axes.get_xticks() if 0 <= tick <= axes.get_xlim()[1]]
@@ -144,7 +150,7 @@ def kaplan_meier(scores: Record) -> Figure:
 def _draw_curve(axes: Axes, group: Record, name: str) -> None:
     times = np.array([0, *group["times"]])
     survival = np.array([1, *group["survival"]])
-    label = f"{name} risk: {group['events']} events among {group['images']}"
+    label = f"{name} risk: {group['events']} events among {group['images']} patients"
     axes.step(times, survival, where="post", color=_COLOURS[name], label=label)
     censored = np.flatnonzero(np.diff(survival) == 0) + 1
     axes.plot(times[censored], survival[censored], "|", color=_COLOURS[name], markersize=5, alpha=0.6)

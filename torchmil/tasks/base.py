@@ -80,6 +80,7 @@ class Task(ABC):
 
     Attributes:
         name, description: as model files and commands call the task.
+        unit: what reports call its inputs.
         exclusive: whether the columns are rivals, so that a bag, or a place in it, has only one.
         coupled: whether the loss joins the columns, so that they cannot be fitted one by one.
         is_outcome: whether it is an `Outcome`, whose answer is one score and no probability.
@@ -96,6 +97,7 @@ class Task(ABC):
 
     name: ClassVar[str]
     description: ClassVar[str]
+    unit: ClassVar[str] = "images"
     exclusive: ClassVar[bool] = False
     coupled: ClassVar[bool] = False
     is_outcome: ClassVar[bool] = False

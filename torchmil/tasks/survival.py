@@ -168,6 +168,7 @@ class Survival(Outcome):
     name = "survival"
     description = "survival, a risk and a curve each"
     compared = ("c_index",)
+    unit = "patients"
     scale = HazardScale
     columns_of_y = ("time", "event")
     noise = "extreme"

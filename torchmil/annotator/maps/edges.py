@@ -56,9 +56,13 @@ class WalkGraph:
         weights = self.distances.div(-_TOLERANCE).clamp_min_(-30).exp_()
         return walk(scores, weights * ((1 - _RESTART) / weights.sum(1, keepdim=True)), _STEPS, _RESTART)
 
-    def best_cut(self, scores: Tensor) -> Tensor:
-        """The level of ``(B, 1, h, w)`` scores whose contour cuts the weakest links, as an edge does."""
-        levels = constant(_LEVELS, scores, torch.float32)[:, None, None] * highest(scores)
+    def best_cut(self, scores: Tensor, lift: float) -> Tensor:
+        """The level of ``(B, 1, h, w)`` scores whose contour cuts the weakest links, as an edge does.
+
+        The levels that it tries are moved that share of the way towards the peak.
+        """
+        levels = lift + (1 - lift) * constant(_LEVELS, scores, torch.float32)[:, None, None]
+        levels = levels * highest(scores)
         above = (scores > levels).float()
         strengths = self.distances.clamp_max(30).neg_().exp_()
         cut, links = (

@@ -58,6 +58,7 @@ class MaskSettings:
         head_power, prior_power: how much the head and the classifier count.
         background: whether an image's terms are findings on a background, or else share all of it.
         scattered: whether the findings are textures of many spots, whose masks fill the gaps between those.
+        tightness: how far the outlines have shown that a finding must be cut nearer to its peak, from 0 to 1.
         healthy: the column of a class such as "normal", which is that background.
         blank: the kinds of blank that have no term.
         least_confidence: what the confidences in an image's findings must add up to, for any to be outlined.
@@ -71,6 +72,7 @@ class MaskSettings:
     prior_power: float = 1.0
     background: bool = False
     scattered: bool = False
+    tightness: float = 0.0
     healthy: int | None = None
     blank: Sequence[str] = ()
     least_confidence: float = 0.0
@@ -212,7 +214,9 @@ class MaskModel(nn.Module):
             return _cut_at(areas, highest(areas.sum(1, keepdim=True)) / 2)
         graph = WalkGraph(small)
         spread = graph.walk(seeds)
-        grown = _without_halo(_cut_at(spread, graph.best_cut(spread.sum(1, keepdim=True))), small)
+        grown = _without_halo(
+            _cut_at(spread, graph.best_cut(spread.sum(1, keepdim=True), self.settings.tightness)), small
+        )
         return _with_sure(grown, _cut_at(seeds, _SURE * highest(seeds.sum(1, keepdim=True))))
 
 

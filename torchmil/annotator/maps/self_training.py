@@ -20,12 +20,17 @@ from torchmil.annotator.maps.examples import (
     Shown,
     novelty,
 )
-from torchmil.annotator.maps.head import RATE, Examples, Head, mask_loss, train
+from torchmil.annotator.maps.head import RATE, Examples, Head, mask_loss, permission_loss, train
 from torchmil.annotator.maps.mask_model import FINER, Calls, MaskModel, shrunk
-from torchmil.core.devices import upload
+from torchmil.core.devices import to_numpy, upload
 from torchmil.core.progress import Progress
 
 _ROUNDS = 3
+_CORRECTING_ROUNDS = 2
+_MISTAKES = 0.5  # of the outlined cells of a step, that are drawn by the head's error
+_TIGHTNESSES = (0.0, 0.3, 0.5, 0.65)
+_GAIN_OF_ONE = 0.25  # in Dice, that a tighter cut must show on one outlined picture
+_FAIR_DICE = 0.6  # which scribbles never reach
 _LOW_RATE = 0.004  # low, so that the head keeps the specks that it knows
 _MOST_MASKS = 110  # with a finding, in each round
 _CELLS = 512  # of each mask, that teach
@@ -43,7 +48,7 @@ def self_train(
 ) -> None:
     """Train the model's head for that many steps in all. The masks are drawn anew for each round.
 
-    Outlines come in only in one further round, since more would amplify the whims of a few.
+    Outlines come in only in two further rounds, since more would amplify the whims of a few.
     If the findings turn out to be broad, the regions get a full say in the model's masks.
     """
     assert isinstance(model.head, Head)
@@ -60,10 +65,55 @@ def self_train(
         # The outlines may show that some novel looks are no finding.
         corrected = novelty(examples, examples.outlined[~examples.outlined_allowed[:, :-1].any(1)], rng)
         cleared = (examples.novelty > 0) & (corrected < 0)
-        taught, area = _taught_by_masks(model, shown, examples._replace(novelty=corrected), cleared, rng)
-        train(model.head, taught, mask_loss, 2 * per_round, RATE, seed, progress)
+        corrected_examples = examples._replace(novelty=corrected)
+        for _ in range(_CORRECTING_ROUNDS):
+            taught, area = _taught_by_masks(model, shown, corrected_examples, cleared, rng)
+            taught = _with_mistakes_first(model.head, taught, rng)
+            train(model.head, taught, mask_loss, per_round, RATE, seed, progress)
+            _fit_tightness(model, shown, examples)
     if area > _BROAD:
         model.settings = replace(model.settings, prior_power=1.0)
+
+
+def _with_mistakes_first(head: Head, examples: Examples, rng: np.random.Generator) -> Examples:
+    """The outlined cells, drawn again in favour of those that the head gets wrong."""
+    log_p = head(examples.outlined.float()).mean(0).T.log_softmax(1)
+    errors = to_numpy(1 - (-permission_loss(log_p, examples.outlined_allowed)).exp()).clip(0)
+    chances = _MISTAKES * errors / max(errors.sum(), 1e-9) + (1 - _MISTAKES) / len(errors)
+    rows = upload(rng.choice(len(chances), 4 * len(chances), p=chances / chances.sum()), log_p.device)
+    return examples._replace(
+        outlined=examples.outlined[rows], outlined_allowed=examples.outlined_allowed[rows]
+    )
+
+
+def _fit_tightness(model: MaskModel, shown: Sequence[Shown], examples: Examples) -> None:
+    """Cut nearer to the peak if that fits the outlines clearly better, as where a shadow has a strong edge."""
+    pictures = [
+        (
+            each,
+            _head_logits(model, examples, examples.rows_of(i), each.used),
+            examples.allowed[i, :-1].cpu().float(),
+        )
+        for i, each in enumerate(shown)
+        if each.marks is not None
+    ][:_JUDGED]
+    scores = []
+    for tightness in _TIGHTNESSES:
+        model.settings = replace(model.settings, tightness=tightness)
+        scores.append(np.mean([_dice(model, *each) for each in pictures]))
+    is_better = max(scores) > max(_FAIR_DICE, scores[0] + _GAIN_OF_ONE / len(pictures) ** 0.5)
+    model.settings = replace(
+        model.settings, tightness=_TIGHTNESSES[int(np.argmax(scores)) if is_better else 0]
+    )
+
+
+def _dice(model: MaskModel, shown: Shown, logits: Tensor, terms: Tensor) -> float:
+    """Of an outlined picture's mask, for any finding."""
+    assert shown.marks is not None
+    found = 1 - _mask(model, shown.pixels, logits, terms)[-1]
+    marked = (shown.marks >= 0) & (shown.marks < len(terms)) & (shown.marks != model.settings.healthy)
+    true = F.adaptive_avg_pool2d(torch.from_numpy(marked)[None].float(), list(found.shape))[0]
+    return float(2 * found.minimum(true).sum() / (found.sum() + true.sum()).clamp_min(1e-6))
 
 
 def _are_scattered(model: MaskModel, shown: Sequence[Shown], examples: Examples, cleared: Tensor) -> bool:
@@ -123,16 +173,22 @@ def _taught_by_masks(
     return taught, sum(areas) / max(1, len(areas))
 
 
-def _logits(model: MaskModel, examples: Examples, cleared: Tensor, rows: slice, used: Tensor) -> Tensor:
-    """``(K, rows, columns)``. What is novel belongs to the finding, even if the vote had no need of it.
-
-    So does what a novel border encloses. A cell that the outlines have ``cleared`` is none.
-    """
+def _head_logits(model: MaskModel, examples: Examples, rows: slice, used: Tensor) -> Tensor:
+    """``(K, rows, columns)`` for one picture. A cell that is not ``used`` is none."""
     assert model.head is not None
     found = model.head(examples.cells[0, rows].float()).mean(0).cpu()
     logits = found.new_zeros(len(found), *used.shape)
     logits[-1] = _SURE
     logits[:, used] = found
+    return logits
+
+
+def _logits(model: MaskModel, examples: Examples, cleared: Tensor, rows: slice, used: Tensor) -> Tensor:
+    """``(K, rows, columns)``. What is novel belongs to the finding, even if the vote had no need of it.
+
+    So does what a novel border encloses. A cell that the outlines have ``cleared`` is none.
+    """
+    logits = _head_logits(model, examples, rows, used)
     is_novel, is_cleared = (
         torch.zeros_like(used).masked_scatter(used, marks.cpu())
         for marks in (examples.novelty[rows] > 0, cleared[rows])

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchmil.core.devices import Draws, can_read
+from torchmil.core.devices import Draws, can_read, full_precision
 from torchmil.core.errors import InputError, check_choice, check_count, check_positive
 from torchmil.core.layouts import enlarge
 from torchmil.core.types import Record
@@ -387,6 +387,15 @@ class NCut(Segmenter):
         planes = nodes.colour.mT.unflatten(2, (nodes.grid.rows, nodes.grid.columns))
         scale = (self.contrast * typical_contrast(planes)).clamp_min(0.25)
         return superpixel_affinity(nodes.colour, nodes.centre, nodes.area, scale, reach)
+
+    @full_precision
+    @torch.no_grad()
+    def eigenvectors(self, images: Tensor, count: int, cells: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The ``(B, count)`` leading eigenvalues of the superpixels' graph, and their vectors as pictures."""
+        nodes = find_nodes(images, self.superpixels, self.compactness)
+        weights = self.graph(nodes, cells, self.reach)
+        values, vectors = dense_eigenvectors(weights, min(count, nodes.grid.nodes), self.seed)
+        return values, torch.stack([nodes.paint(each) for each in vectors.unbind(1)], 1)
 
     def cut_nodes(self, nodes: Nodes, weights: Tensor, counts: Sequence[int]) -> list[Tensor]:
         """The ``(B, N)`` regions of a cut into each of ``counts``. The cuts share their eigenvectors."""

@@ -27,6 +27,9 @@ _ALSO_CATEGORIES = r"(case|subject|person|individual|animal|mouse|specimen)s?"
 _MOST_CATEGORIES = 4
 
 
+_HOSPITALS = ("site", "hospital", "centre", "center", "institution", "tissue source site")
+
+
 def id_key(name: str) -> str | None:
     """What the spellings of one id have in common, or None if it stands for a missing id.
 
@@ -254,6 +257,11 @@ class Labels:
         """The other columns that are named like a patient's id, and in which a value repeats."""
         filled = {name: list(filter(None, values)) for name, values in self.columns.items()}
         return [name for name in id_columns(filled) if len(set(filled[name])) < len(filled[name])]
+
+    def hospital_column(self) -> str | None:
+        """The first other column that is named like a hospital's, and that names several."""
+        named = (name for name in self.columns if header_key(name) in map(header_key, _HOSPITALS))
+        return next((name for name in named if len(set(self.columns[name])) > 1), None)
 
     def groups(self, given: Any = None) -> np.ndarray | None:
         """A name per image for what no fold may split: its patient, and its group among the ``given``."""

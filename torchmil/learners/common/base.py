@@ -22,6 +22,7 @@ from torchmil.core.folds import calibration_folds, hidden, split_rows
 from torchmil.core.memory import MIB, chunk_budget, read_ahead, shrinking
 from torchmil.core.origin import Origin
 from torchmil.core.ranks import present_ranks
+from torchmil.core.style import facts_table
 from torchmil.core.types import Record
 from torchmil.io.files import PathLike
 from torchmil.io.labels import Labels
@@ -93,6 +94,7 @@ class Learner(ClassifierMixin, BaseEstimator, nn.Module):
         centre_, factor_: the scaling of the columns.
         learned_, fallback_: the terms that the task found learnable, and the answer for the others.
         fusion_: with covariates or an outcome, the linear model that gives the answer from the scores.
+        clinic_weights_: for an outcome, the covariates' weights in such a model without the scores.
         scale_: for an outcome, what its scores stand for.
         instance_spread_: for an outcome, the deviation of the training instances' scores.
     """
@@ -248,7 +250,7 @@ class Learner(ClassifierMixin, BaseEstimator, nn.Module):
         held_out = self.fit_terms(bags, y, groups, task, training=training)
         device = self.centre_.device
         truth = upload(y, device)
-        self.terms_ = problem.terms
+        self.name_terms(problem.terms)
         self.frequencies_of_terms_ = truth.nanmean(0).nan_to_num(1).where((truth == 1).any(0), 1)
         scaled = ScaledBags(bags, self.centre_, self.factor_, self._budget(device))
         self.signatures_ = signatures(Bags.from_packed(scaled.means(), np.ones(len(bags), dtype=np.int64)))
@@ -263,6 +265,9 @@ class Learner(ClassifierMixin, BaseEstimator, nn.Module):
             self.instance_spread_ = self._instance_spread(cached_store(bags))
         else:
             self._fit_decisions(problem, held_out)
+
+    def name_terms(self, terms: list[str]) -> None:
+        self.terms_ = terms
 
     def _instance_spread(self, bags: CachedStore) -> Tensor:
         """How far the scores of some training instances lie from the usual score."""
@@ -301,6 +306,9 @@ class Learner(ClassifierMixin, BaseEstimator, nn.Module):
                 )
             else:
                 labels, scale = problem.outcome
+                if problem.covariates.shape[1]:
+                    alone = fuse_outcome(deepcopy(scale), 0 * held_out, labels, problem.covariates, None)[0]
+                    self.clinic_weights_ = alone.weights.to(device)
                 fusion, record = fuse_outcome(scale, held_out, labels, problem.covariates, problem.groups)
                 self.scale_ = scale.to(device)
                 if record is not None:
@@ -749,6 +757,23 @@ class Learner(ClassifierMixin, BaseEstimator, nn.Module):
         """The arguments that a model file keeps. The device and the budget belong to the machine."""
         arguments = BaseEstimator.get_params(self, deep=False)
         return {name: value for name, value in arguments.items() if name not in ("device", "memory_budget")}
+
+    def facts(self) -> dict[str, str]:
+        """What a notebook shows of the fitted learner."""
+        facts = {
+            "learner": repr(self),
+            "task": self.task.name,
+            "terms": ", ".join(self.task.column_names(self.terms_)),
+        }
+        if len(self.learned_) and len(set(self.source_weights_.values())) > 1:
+            weights = self.source_weights_.items()
+            facts["weights of the sources"] = ", ".join(f"{name} {weight:.2f}" for name, weight in weights)
+        return facts
+
+    def _repr_mimebundle_(self, **kwargs: object) -> dict[str, str]:
+        if not self.__sklearn_is_fitted__():
+            return dict(super()._repr_mimebundle_(**kwargs))
+        return {"text/plain": repr(self), "text/html": facts_table("Fitted learner", self.facts())}
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically, for ``torchmil.load``."""

@@ -1,11 +1,12 @@
 // The whole view lives in the address after "#". Controls only change the address, and the page is drawn from it.
 const DEFAULTS = {
   tab: "images", term: "", order: $("order").options[0].value, search: "", near: "0", page: "0", cell: "",
-  open: "", shown: "", truth: "1", leftOut: "0", opacity: "0.55", tile: "", view: "",
+  open: "", shown: "", truth: "1", alone: "0", leftOut: "0", opacity: "0.55", tile: "", view: "",
   // An outcome's mask holds only what raises it, where its heat map shows what lowers it too.
   ...(rule === "outcome" ? { mask: "0", heat: "1" } : { mask: "1", heat: "0" }),
 };
-const CLOSED = { open: "", shown: "", tile: "", view: "" };
+const LAYERS = ["mask", "alone", "truth", "heat", "leftOut", "opacity"];
+const CLOSED = Object.fromEntries(["open", "shown", "tile", "view", ...LAYERS].map((key) => [key, DEFAULTS[key]]));
 
 function currentState() {
   return { ...DEFAULTS, ...Object.fromEntries(new URLSearchParams(location.hash.slice(1))) };
@@ -25,6 +26,12 @@ function go(changes) {
 // A change that is too small to be a step of its own.
 function adjust(changes) {
   history.replaceState(null, "", addressWith(changes));
+  render();
+}
+
+// All the keys of one search are one step.
+function type(changes) {
+  history[history.state === "typing" ? "replaceState" : "pushState"]("typing", "", addressWith(changes));
   render();
 }
 

@@ -25,12 +25,6 @@ function listed(state) {
     .map(([, i]) => i);
 }
 
-function svg(tag, attributes) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  return element;
-}
-
 // The picture under its mask, or for an outcome under its heat map.
 function thumbnail(item) {
   const [x, y, width, height] = item.box;
@@ -44,7 +38,8 @@ function thumbnail(item) {
   }
   for (const [t, rings] of Object.entries(item.mask)) {
     const d = rings.map((ring) => `M${ring.join(" ")}Z`).join("");
-    frame.append(svg("path", { d, class: "casing" }), svg("path", { d, color: rgb(colours[t]) }));
+    const [path, casing] = [svg("path", { d, color: rgb(colours[t]) }), svg("path", { d, class: "casing" })];
+    frame.append(strokeInside(path, casing), path, casing);
   }
   return frame;
 }
@@ -55,9 +50,10 @@ function termBar(item, t) {
   tick.hidden = rule === "top-k";
   tick.style.left = `${100 * toBeat(item, t)}%`;
   const word = verdict(item, t);
-  const needs = rule === "thresholds" ? make("span", "quiet", ` needs ${thresholds[t].toFixed(2)}`) : "";
+  const [confidence, threshold] = figuresOf(item, t);
+  const needs = rule === "thresholds" ? make("span", "quiet", ` needs ${threshold}`) : "";
   return make("div", item.terms.includes(t) ? "term predicted" : "term", make("span", `verdict ${word}`, word),
-    swatch(t), `${terms[t]} `, make("b", "", item.scores[t].toFixed(2)), needs, make("div", "bar", fill, tick));
+    swatch(t), `${terms[t]} `, make("b", "", confidence), needs, make("div", "bar", fill, tick));
 }
 
 // The chosen term, the given and the true ones, and the closest call.
@@ -72,7 +68,7 @@ function notableTerms(item, state) {
 function card(i, state) {
   const item = items[i];
   const link = make("a", "", ...(item.picture ? [thumbnail(item)] : []), make("h2", "", item.name));
-  Object.assign(link, { href: addressWith({ ...CLOSED, open: i }), id: `card-${i}` });
+  Object.assign(link, { href: addressWith({ ...CLOSED, open: item.key }), id: `card-${i}` });
   return make("article", "card", link, ...statements(item), ...notableTerms(item, state).map((t) => termBar(item, t)));
 }
 

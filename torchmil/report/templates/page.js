@@ -34,7 +34,8 @@ function render() {
   showViewer(found, state);
 }
 
-$("filters").oninput = ({ target }) => (target.id === "search" ? adjust : go)({ [target.id]: valueOf(target), page: 0 });
+$("filters").oninput = ({ target }) => (target.id === "search" ? type : go)({ [target.id]: valueOf(target), page: 0 });
+$("search").onblur = () => history.replaceState(null, "");
 $("filters").onsubmit = (event) => event.preventDefault();
 // A link goes through `go`, since the browser would look for its place on the page, and drop the focus.
 document.addEventListener("click", (event) => {

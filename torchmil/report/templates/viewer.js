@@ -1,5 +1,5 @@
 // One viewer for photographs, slides and bags, over the page.
-const LAYERS = ["mask", "truth", "heat", "leftOut", "opacity"];
+const TITLE = document.title;
 let opened = null;
 let placing = false; // while the map follows the address, it must not write to it
 
@@ -18,8 +18,9 @@ function termRow(item, t) {
   const choice = Object.assign(make("input", ""), { type: "radio", name: "shown", value: t });
   choice.disabled = !(t in (item.heat ?? item.best));
   const cells = [make("label", "", choice, swatch(t), terms[t])];
-  if (rule !== "outcome") cells.push(item.scores[t].toFixed(2));
-  if (rule === "thresholds") cells.push(thresholds[t].toFixed(2));
+  const [confidence, threshold] = figuresOf(item, t);
+  if (rule !== "outcome") cells.push(confidence);
+  if (rule === "thresholds") cells.push(threshold);
   if (item.shares) cells.push(`${(100 * item.shares[t]).toFixed(1)}%`);
   if (item.slide?.mm2) cells.push(figures(item.shares[t] * item.slide.mm2));
   if (rule !== "outcome") cells.push(make("span", `verdict ${verdict(item, t)}`, verdict(item, t)));
@@ -28,6 +29,7 @@ function termRow(item, t) {
 
 function describe(item) {
   Object.assign($("name"), { textContent: item.name, title: item.name });
+  document.title = `${item.name} – ${TITLE}`;
   const facts = statements(item);
   if (item.slide) {
     const { tiles, mm2 } = item.slide;
@@ -43,9 +45,10 @@ function describe(item) {
     ...[...mapped, ...others].map((t) => termRow(item, t)));
   $("terms").hidden = item.noCall;
   const unlisted = terms.length - mapped.length - others.length;
-  const more = unlisted ? `And ${unlisted} with less confidence. ` : "";
-  $("unlisted").textContent = others.length ? `${more}Only the given, the true and the likeliest terms can be chosen.` : "";
+  const more = unlisted ? `And ${unlisted} more. ` : "";
+  $("unlisted").textContent = others.length ? `${more}Only the given, the true and the likeliest terms, and the closest call, can be chosen.` : "";
   $("viewer").classList.toggle("plain", !item.picture);
+  $("alone").parentNode.hidden = terms.length < 2;
   $("truth").parentNode.hidden = !item.trueMask;
   $("leftOut").parentNode.hidden = !item.slide?.pictured;
 }
@@ -70,7 +73,7 @@ function showBest(item, t, state) {
 }
 
 function showViewer(found, state) {
-  const item = state.open === "" ? undefined : items[state.open];
+  const item = items[byKey.get(state.open)];
   if (!item) return closeViewer();
   if (!$("viewer").open) $("viewer").showModal();
   const isNew = opened !== item;
@@ -81,10 +84,10 @@ function showViewer(found, state) {
   setControls(LAYERS, state);
   $("heat-key").hidden = state.heat !== "1";
   showBest(item, t, state);
-  const position = found.indexOf(Number(state.open));
+  const position = found.indexOf(byKey.get(state.open));
   for (const button of document.querySelectorAll("[data-step]")) {
     const target = position + Number(button.dataset.step);
-    const step = () => go({ ...CLOSED, shown: state.shown, open: found[target], page: Math.floor(target / PAGE) });
+    const step = () => go({ ...CLOSED, open: items[found[target]].key, page: Math.floor(target / PAGE) });
     offer(button, position >= 0 && target in found, step);
   }
   if (!item.picture) return;
@@ -100,6 +103,7 @@ function showViewer(found, state) {
 function closeViewer() {
   if (!opened) return;
   $("viewer").close();
+  document.title = TITLE;
   $(`card-${items.indexOf(opened)}`)?.focus();
   opened = null;
 }
@@ -114,7 +118,7 @@ $("layers").oninput = ({ target }) => {
   adjust(target.name === "shown" ? { shown: target.value, heat: 1, tile: "", view: opened.picture ? viewText() : "" } : { [target.id]: valueOf(target) });
 };
 $("layers").onsubmit = (event) => event.preventDefault();
-$("fit").onclick = () => adjust({ tile: "", view: "" });
+$("fit").onclick = () => go({ tile: "", view: "" });
 $("close").onclick = () => go(CLOSED);
 $("viewer").oncancel = (event) => {
   event.preventDefault();
