@@ -93,9 +93,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--out", type=Path, help="the model file; by default named like the checkpoint")
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--batch-size", type=int, default=16, help="per process")
-    parser.add_argument(
-        "--learning-rate", type=float, help="the encoder's; 1e-4 if it is pretrained, else 1e-3"
-    )
+    parser.add_argument("--learning-rate", type=float, default=1e-4, help="the encoder's")
     parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--regions", type=int, default=16)
     parser.add_argument("--workers", type=int, default=2)
@@ -141,7 +139,7 @@ def train(options: argparse.Namespace, device: torch.device, rank: int, world: i
         pin_memory=device.type == "cuda",
     )
     augment = augmentation(options.size)
-    rates = {"features": options.learning_rate or (1e-4 if options.encoder else 1e-3), "head": HEAD_RATE}
+    rates = {"features": options.learning_rate, "head": HEAD_RATE}
     optimizer = torch.optim.AdamW(
         {"params": getattr(model, name).parameters(), "lr": rate} for name, rate in rates.items()
     )

@@ -10,7 +10,8 @@ from PIL import Image
 from samples import iou, quick, section
 
 import torchmil
-from torchmil import Annotator, InputError
+from torchmil import Annotator, InputError, NCut
+from torchmil.demo import make_findings
 from torchmil.io.outlines.shapes import outlines
 
 pytestmark = pytest.mark.usefixtures("good_maps")
@@ -177,3 +178,20 @@ def test_outlines_without_a_class_are_not_scored_as_empty(folder, model, tmp_pat
     assert "none of its 1 outlines has a class" in cli(*command).err
     (tmp_path / "mask_values.csv").write_text("value,term\nunclassified,gravel\n")
     assert cli(*command).status == 0
+
+
+def test_outlines_take_a_shadow_with_a_strong_edge_off_a_lesion(real_defaults, tmp_path, device):
+    scans, new = make_findings(24), make_findings(8, seed=1)
+    for name in ("scans", "drawn"):
+        (tmp_path / name).mkdir()
+    for i, (image, mask) in enumerate(zip(scans.images, scans.masks)):
+        Image.fromarray(image).save(tmp_path / f"scans/{i:02}.png")
+        if i % 2:
+            (tmp_path / f"drawn/{i:02}.geojson").write_text(
+                json.dumps(outlines(mask, ["lesion"])["features"])
+            )
+    model = Annotator(NCut(4), "color_moments", quick("LinearProbe"), device=device)
+    model.fit(tmp_path / "scans", scans.terms, masks=tmp_path / "drawn")
+    masks = [each.with_terms(["lesion"]).mask for each in model.annotate(new.images[1::2])]
+    # With its shadow, a lesion's mask has an IoU of about a third.
+    assert np.mean([iou(found == 0, true == 0) for found, true in zip(masks, new.masks[1::2])]) > 0.55

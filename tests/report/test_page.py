@@ -1,15 +1,21 @@
 """The HTML report of photographs and bags, in a real browser."""
 
+import io
 import shutil
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageDraw
 from samples import quick
 from sklearn.metrics import confusion_matrix
 
 import torchmil
-from torchmil import Annotator, Bags, LinearProbe, NCut
+from torchmil import Annotation, Annotator, Bags, LinearProbe, NCut
+from torchmil.core.layouts import RegionMap
+from torchmil.core.style import term_color
+from torchmil.demo import make_cohort
+from torchmil.evaluation import summarize
 from torchmil.report import Report
 
 HOSTILE = "</script><img src=x onerror=window.hit=1>$\\frac$"
@@ -136,7 +142,7 @@ def test_a_photograph_shows_the_exported_mask_the_truth_and_the_runs_warnings(
         folder / "values.csv",
     )
     assert cli("evaluate", model, folder / "images", *truth, "--report", f"{tmp_path}/folder/").status == 0
-    visit(tmp_path / "folder" / "index.html", "#open=0")
+    visit(tmp_path / "folder" / "index.html", "#open=m00.png")
     assert page.locator("#map .true-mask").count() == page.evaluate("opened.truth").count("1")
 
 
@@ -185,3 +191,121 @@ def test_an_outcome_has_its_worst_mistakes_and_each_hospital(visit, cli, tmp_pat
     assert page.locator("#groups th[scope=row]").all_inner_texts() == ["north", HOSTILE]
     north, other = (dot.bounding_box()["x"] for dot in page.locator("#groups circle").all())
     assert north > other
+
+
+def halves(name, scores):
+    """An annotation with the first of 16 terms on its left half, and the second on its right."""
+    regions = np.zeros((2, len(scores)), np.float32)
+    regions[0, 0] = regions[1, 1] = 1
+    layout = RegionMap((torch.arange(40) // 20).expand(30, 40), (30, 40))
+    return Annotation(
+        name, ["t00", "t01"], {f"t{i:02}": score for i, score in enumerate(scores)}, regions, None, layout
+    )
+
+
+@pytest.fixture(scope="module")
+def sixteen(tmp_path_factory):
+    """Reports of the images b and c, and of a, b and c. The term t15 is unlikely, yet the closest call."""
+    rng = np.random.default_rng(0)
+    terms = [[f"t{i % 16:02}", f"t{(i + 1) % 16:02}"] for i in range(48)]
+    annotator = Annotator(learner=LinearProbe(), device="cpu").fit(Bags(rng.normal(size=(48, 2, 3))), terms)
+    annotator.thresholds_ = [0.5] * 15 + [0.0149]
+    folder = tmp_path_factory.mktemp("sixteen")
+    for file, images in (("first.html", "bc"), ("second.html", "abc")):
+        report = Report(annotator, "a title")
+        for name in images:
+            report.add(halves(name, [0.9, 0.504] + [0.2] * 13 + [0.01489]), ["t00"])
+        report.write(folder / file)
+    return folder
+
+
+def test_a_link_opens_the_same_image_in_a_later_report(visit, sixteen):
+    page = visit(sixteen / "first.html")
+    page.click(".card >> text=b")
+    visit(sixteen / "second.html", "#" + page.url.partition("#")[2])
+    assert (page.inner_text("#name"), page.title()) == ("b", "b \N{EN DASH} a title")
+    page.mouse.move(1100, 700)
+    page.mouse.wheel(0, 400)
+    page.wait_for_timeout(200)
+    assert page.evaluate("scrollY") == 0
+    page.click("#close")
+    assert page.title() == "a title"
+
+
+def test_a_search_is_one_step_and_each_card_has_its_own_layers(visit, sixteen):
+    page = visit(sixteen / "second.html", "#order=name")
+    page.locator("#search").press_sequentially("xyz")
+    assert count(page) == "No matches"
+    page.go_back()
+    assert page.url.endswith("#order=name") and names(page) == ["a", "b", "c"]
+    page.locator(".card a").first.click()
+    for leave in ("#viewer >> text=Next", "#close"):
+        page.check("#heat")
+        page.uncheck("#mask")
+        page.click(leave)
+        if leave == "#close":
+            page.locator(".card a").last.click()
+        assert page.is_checked("#mask") and not page.is_checked("#heat")
+
+
+def test_both_terms_show_on_a_shared_border_and_one_can_be_shown_alone(visit, sixteen):
+    page = visit(sixteen / "first.html", "#open=b")
+
+    def sides():
+        """Which of the two terms' colours lie just left of the middle, and which just right of it."""
+        picture = np.asarray(Image.open(io.BytesIO(page.locator("#map").screenshot())).convert("RGB"))
+        row, middle = picture[len(picture) // 2], picture.shape[1] // 2
+        parts = row[middle - 8 : middle], row[middle : middle + 8]
+        return [[t for t in (0, 1) if (part == term_color(t)).all(1).any()] for part in parts]
+
+    assert sides() == [[0], [1]]
+    page.check("#alone")
+    assert sides() == [[0], []]
+
+
+def test_the_closest_call_has_a_heat_map_and_its_figures_differ_from_its_threshold(visit, sixteen):
+    page = visit(sixteen / "first.html", "#open=b")
+    assert page.locator("#terms tr", has_text="t01").locator("td").all_inner_texts()[1:3] == [
+        "0.504",
+        "0.500",
+    ]
+    page.locator("#terms tr", has_text="t15").locator("input").check()
+    assert page.locator("#map .heat").count() == 1 and page.inner_text("#unlisted").startswith("And 7 more.")
+    visit(sixteen / "first.html", "#tab=by-term")
+    rows = [page.locator("#by-term tr").nth(i).locator("th, td").all_inner_texts()[:3] for i in range(3)]
+    assert rows == [["Term", "Called", "True"], ["t00", "2", "2"], ["t01", "2", "0"]]
+
+
+def test_a_survival_report_says_first_whether_the_slides_add_to_the_clinic(visit, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_cohort("train", 100)
+    make_cohort("test", 100, seed=1)
+    survival = "--time-column", "days", "--event-column", "status", "--learner", "linear-probe"
+    cli(
+        "fit",
+        "train/features",
+        "--labels",
+        "train/patients.csv",
+        *survival,
+        "--covariate",
+        "age",
+        "--out",
+        "m",
+    )
+    cli("evaluate", "m", "test/features", "--labels", "test/patients.csv", "--report", "r.html")
+    page = visit(tmp_path / "r.html", "#order=name")
+    labels = torchmil.io.read_labels("test/patients.csv", time_column="days", event_column="status")
+    by_age = summarize(labels.matrix, np.array(labels.column("age"), float), ["risk"], task="survival")[
+        "c_index"
+    ]
+    first = page.locator("header > *").nth(1).inner_text()
+    assert "Yes." in first and f"{by_age:.3f} for the clinic alone (age)" in first
+    assert "100 patients" in page.inner_text("header") and "images" not in page.inner_text("body")
+    card = page.inner_text(".card")
+    assert (
+        f"at {labels.matrix[0, 0]:g} days" in card
+        and f"age {labels.column('age')[0]}" in card
+        and "site A" in card
+    )
+    page.click("text=By site")
+    assert page.locator("#groups th[scope=row]").count() == 3

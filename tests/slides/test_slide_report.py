@@ -42,7 +42,7 @@ def test_a_folder_zooms_to_the_very_cells(visit, giant, tmp_path):
     assert not had_begun and int(re.search(r"(\d+) MB", text)[1]) == pytest.approx(written, rel=0.4)
 
     x, y = SIZE[0] // 2 + 2000, SIZE[1] // 2
-    page = visit(tmp_path / "report" / "index.html", f"#open=0&mask=0&view=-1_{x}_{y}")
+    page = visit(tmp_path / "report" / "index.html", f"#open=giant.tif&mask=0&view=-1_{x}_{y}")
     page.wait_for_load_state("networkidle")
     assert page.is_hidden(".detail")
     box = page.locator("#map").bounding_box()
@@ -62,13 +62,21 @@ def test_a_folder_zooms_to_the_very_cells(visit, giant, tmp_path):
         0.5 * bar.bounding_box()["width"], 0.01
     )
 
+    # Beside the tiles the finest level has no square, and a coarser one shows what lies there.
+    left, top, *_ = page.evaluate("opened.box")
+    visit(tmp_path / "report" / "index.html", f"#open=giant.tif&view=0_{left - 600}_{top - 600}")
+    fills = page.locator(".leaflet-tile").evaluate_all(
+        "tiles => tiles.map(tile => tile.style.backgroundSize)"
+    )
+    assert fills and all(fills)
+
 
 def test_one_file_is_cropped_and_says_where_its_detail_ends(visit, giant, tmp_path, monkeypatch):
     monkeypatch.setattr("torchmil.report.pictures._SQUARES", 40)
     giant[1].write(tmp_path / "r.html")
     page = visit(tmp_path / "r.html", "#tab=mistakes")
     assert "True no term" in page.inner_text(".card") and page.locator(".card image").count()
-    visit(tmp_path / "r.html", "#open=0")
+    visit(tmp_path / "r.html", "#open=giant.tif")
     assert page.evaluate("opened.box[2]") < 0.35 * SIZE[0]
     whole = page.locator("#map img").first.bounding_box()
     assert is_in_view(page, ".leaflet-control-scale-line") and whole["height"] > 600
@@ -89,6 +97,13 @@ def test_one_file_is_cropped_and_says_where_its_detail_ends(visit, giant, tmp_pa
     page.reload()
     assert page.locator("#map .leaflet-backdrop-pane img").bounding_box() == pytest.approx(zoomed, abs=2)
     assert zoomed["width"] > 1.5 * whole["width"]
+    page.click("#fit")
+    page.go_back()
+    assert page.locator("#map .leaflet-backdrop-pane img").bounding_box() == pytest.approx(zoomed, abs=2)
+
+    page.evaluate("void map.setView([-1e7, 1e7], map.getZoom() - 12, { animate: false })")
+    far = page.locator("#map .leaflet-backdrop-pane img").bounding_box()
+    assert far["width"] > 0.45 * whole["width"] and is_in_view(page, "#map .leaflet-backdrop-pane img")
 
 
 def test_a_folder_replaces_only_an_earlier_report(slide_model, cohort, cli, tmp_path):

@@ -296,7 +296,7 @@ def _outlines(axes: Axes, found: SlideMap, caption: Caption, picture: Image.Imag
     if keys:
         for text in axes.legend(list(keys)[:8], list(keys.values())[:8], loc="upper right").get_texts():
             text.set_parse_math(False)
-    return shorten(caption.name) + f": {NO_CALL_TEXT}" * caption.unfamiliar
+    return shorten(Path(caption.name).name) + f": {NO_CALL_TEXT}" * caption.unfamiliar
 
 
 def _scale_bar(axes: Axes, found: SlideMap, pixels: int) -> None:

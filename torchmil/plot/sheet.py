@@ -15,7 +15,7 @@ from scipy import ndimage
 from torchmil.core.style import Color
 
 _PANEL = 2.5  # inches across
-_LETTERS = 30  # in a line of a panel's title
+_LETTERS = 40  # in a line of a panel's title
 
 
 class _NotebookFigure(Figure):
@@ -91,10 +91,9 @@ def show(panel: Axes, picture: np.ndarray, title: str) -> None:
 
 def name_panel(panel: Axes, title: str) -> None:
     lines = [
-        textwrap.shorten(line, _LETTERS + 4, placeholder="…") or line[:_LETTERS]
-        for line in title.splitlines()
+        textwrap.shorten(line, _LETTERS, placeholder="…") or line[:_LETTERS] for line in title.splitlines()
     ]
-    panel.set_title("\n".join(lines), fontsize=9, pad=3, parse_math=False)
+    panel.set_title("\n".join(lines), fontsize=8, pad=3, parse_math=False)
 
 
 def show_values(panel: Axes, values: np.ndarray, title: str, signed: bool) -> None:

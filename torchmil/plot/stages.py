@@ -126,10 +126,7 @@ def cut(
             outlined(seen.pixels, labels, {i: term_color(i) for i in range(found)}),
             f"{found} regions",
         )
-    return sheet.finish(
-        {f"{name} region": term_color(i) for i, name in enumerate(["largest", "second", "third"])}
-        | {"and so on": None}
-    )
+    return sheet.finish({f"region {i}": term_color(i) for i in range(3)} | {"and so on": None})
 
 
 @torch.no_grad()
@@ -165,7 +162,7 @@ def eigenvectors(
 def haar_bands(
     image: ImageLike, region: int = 0, *, model: Annotator | Segmenter | None = None, ax: Axes | None = None
 ) -> Figure:
-    """One region, and the four Haar bands of its lightness. Region 0 is the largest.
+    """One region, and the four Haar bands of its lightness.
 
     ``model`` is as in `cut`.
     """

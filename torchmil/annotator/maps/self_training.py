@@ -87,7 +87,7 @@ def _with_mistakes_first(head: Head, examples: Examples, rng: np.random.Generato
 
 
 def _fit_tightness(model: MaskModel, shown: Sequence[Shown], examples: Examples) -> None:
-    """Cut nearer to the peak if that fits the outlines clearly better, as where a shadow has a strong edge."""
+    """Cut nearer to the peak if that fits the outlines clearly better, as it does beside a shadow."""
     pictures = [
         (
             each,
@@ -112,7 +112,7 @@ def _dice(model: MaskModel, shown: Shown, logits: Tensor, terms: Tensor) -> floa
     assert shown.marks is not None
     found = 1 - _mask(model, shown.pixels, logits, terms)[-1]
     marked = (shown.marks >= 0) & (shown.marks < len(terms)) & (shown.marks != model.settings.healthy)
-    true = F.adaptive_avg_pool2d(torch.from_numpy(marked)[None].float(), list(found.shape))[0]
+    true = F.adaptive_avg_pool2d(torch.from_numpy(marked)[None].float(), (found.shape[0], found.shape[1]))[0]
     return float(2 * found.minimum(true).sum() / (found.sum() + true.sum()).clamp_min(1e-6))
 
 
