@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy import ndimage
+from scipy import ndimage, special
 from torch import Tensor
 
 from torchmil.annotator.maps.blank import blank_places
@@ -29,7 +29,7 @@ _ROUNDS = 3
 _CORRECTING_ROUNDS = 2
 _MISTAKES = 0.5  # of the outlined cells of a step, that are drawn by the head's error
 _TIGHTNESSES = (0.0, 0.3, 0.5, 0.65)
-_GAIN_OF_ONE = 0.25  # in Dice, that a tighter cut must show on one outlined picture
+_LEAST_GAIN = 0.05  # in Dice, of which a tighter cut must be 99% sure
 _FAIR_DICE = 0.6  # which scribbles never reach
 _LOW_RATE = 0.004  # low, so that the head keeps the specks that it knows
 _MOST_MASKS = 110  # with a finding, in each round
@@ -97,14 +97,18 @@ def _fit_tightness(model: MaskModel, shown: Sequence[Shown], examples: Examples)
         for i, each in enumerate(shown)
         if each.marks is not None
     ][:_JUDGED]
-    scores = []
+    if len(pictures) < 2:
+        return
+    rows = []
     for tightness in _TIGHTNESSES:
         model.settings = replace(model.settings, tightness=tightness)
-        scores.append(np.mean([_dice(model, *each) for each in pictures]))
-    is_better = max(scores) > max(_FAIR_DICE, scores[0] + _GAIN_OF_ONE / len(pictures) ** 0.5)
-    model.settings = replace(
-        model.settings, tightness=_TIGHTNESSES[int(np.argmax(scores)) if is_better else 0]
-    )
+        rows.append([_dice(model, *each) for each in pictures])
+    dice = np.array(rows)
+    best = int(dice.mean(1).argmax())
+    gains = dice[best] - dice[0]
+    sure_gain = gains.mean() - special.stdtrit(len(gains) - 1, 0.99) * gains.std(ddof=1) / len(gains) ** 0.5
+    is_better = sure_gain > _LEAST_GAIN and dice[best].mean() > _FAIR_DICE
+    model.settings = replace(model.settings, tightness=_TIGHTNESSES[best if is_better else 0])
 
 
 def _dice(model: MaskModel, shown: Shown, logits: Tensor, terms: Tensor) -> float:
