@@ -8,7 +8,7 @@ from bench.jobs import jobs
 from bench.kernels import distances, kernels
 from bench.neural import epochs
 from bench.options import parser_of_parts
-from bench.release import mask_cost, release
+from bench.release import release
 from bench.scale import cohort, disk, disk1000, scale
 from bench.slides import giant, slides
 from bench.stages import batches, compiled, stages
@@ -23,7 +23,6 @@ PARTS = (
     jobs,
     distances,
     fits,
-    mask_cost,
     batches,
     compiled,
     scale,

@@ -25,6 +25,7 @@ from torchmil.cli.app import app
 from torchmil.core.bags import bag_mean
 from torchmil.demo import make_mosaics
 from torchmil.inputs import feature_files, opening
+from torchmil.inputs.images import Images
 from torchmil.io import Labels, read_labels
 from torchmil.learners.common import base
 
@@ -180,3 +181,22 @@ def test_the_learner_and_the_kind_of_input_in_the_notes_on_development_work(tmp_
     terms = [["marked"] * int(mark) for mark in y[:, 0]]
     annotator = Annotator(learner=names["MeanDifference"](), device="cpu").fit(tmp_path / "bags.npz", terms)
     assert annotator.score(tmp_path / "bags.npz", terms) > 0.9
+
+
+def test_a_kind_of_input_may_hold_its_pictures_in_one_file(tmp_path, monkeypatch, cli, model, mosaics):
+    class Archive(Images):
+        @staticmethod
+        def recognises(path):
+            return path.suffix == ".npz"
+
+        def __init__(self, path):
+            with np.load(path) as archive:
+                super().__init__(list(archive.values()), list(archive), path)
+
+    monkeypatch.setattr(opening, "_KINDS", (*opening._KINDS, Archive))
+    monkeypatch.chdir(tmp_path)
+    np.savez("pictures.npz", a=mosaics.images[0], b=mosaics.images[1])
+    assert cli("annotate", model, "pictures.npz", "--overlays", "overlays").status == 0
+    assert sorted(path.name for path in Path("overlays").iterdir()) == ["a.png", "b.png"]
+    assert cli("extract", "pictures.npz", "--features", "dwt", "--out", "bags").status == 0
+    assert cli("annotate", model, "bags", "--overlays", "of_bags").status == 0

@@ -84,7 +84,7 @@ def test_a_correction_is_scored_and_the_worst_error_comes_first(fitted):
     shown = panels(plot.results(fitted, IMAGES[:4], [[], [TERM], [], []], by="error", count=2))
     assert (
         len(shown) == 2
-        and shown[0].get_title().startswith(TERM)
+        and shown[0].get_title().startswith(f"3: {TERM}")
         and shown[0].get_title().endswith("true: no term")
     )
 
@@ -94,6 +94,23 @@ def test_a_picture_goes_into_the_users_own_axes(fitted):
     left, right = figure.subplots(1, 2)
     assert plot.results(fitted, IMAGES[:2], ax=right) is figure
     assert (len(left.child_axes), len(right.child_axes)) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("draw", "cause"),
+    [
+        (lambda model: plot.cut(NEW, model="model.safetensors"), "`model` must be"),
+        (lambda model: plot.cut(NEW, model), "`regions` must be"),
+        (lambda model: plot.uncertainty(model, "."), "is a folder"),
+        (lambda model: plot.results(model.learner_, IMAGES), "needs a fitted Annotator"),
+        (lambda model: plot.results(model, []), "no images"),
+        (lambda model: plot.correction(model, model, NEW, DISC[:9]), "does not fit"),
+        (lambda model: plot.neighbours(model.learner_, NEW, IMAGES[:1], features="size"), "columns"),
+    ],
+)
+def test_a_mistake_is_named(fitted, draw, cause):
+    with pytest.raises(InputError, match=cause):
+        draw(fitted)
 
 
 def test_a_notebook_shows_what_a_fitted_model_is_made_of(fitted):

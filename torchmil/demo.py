@@ -215,10 +215,10 @@ def make_mosaics(count: int, *, unseen: bool = False, seed: int = 0) -> Mosaics:
     return mosaics
 
 
-def make_findings(count: int, *, seed: int = 0) -> Mosaics:
+def make_findings(count: int, *, shadows: bool = True, seed: int = 0) -> Mosaics:
     """Draw grainy scans of 128 x 128 pixels, of which every second has a small dark "lesion".
 
-    A lesion casts a shadow, which terms alone cannot tell from it. A mask is 0 on the lesion, and else -1.
+    With ``shadows`` it casts one, which terms alone cannot tell from it. A mask is 0 on the lesion, else -1.
 
     >>> make_findings(2).terms
     [[], ['lesion']]
@@ -233,7 +233,7 @@ def make_findings(count: int, *, seed: int = 0) -> Mosaics:
         y, x = rng.uniform((22, 20), (70, 108))
         height, width = rng.uniform((7, 9), (11, 15))
         lesion = (np.hypot((rows - y) / height, (columns - x) / width) < 1) & has_lesion
-        shadow = (np.abs(columns - x) < 0.8 * width) & (rows > y) & (rows < y + 40) & has_lesion
+        shadow = (np.abs(columns - x) < 0.8 * width) & (rows > y) & (rows < y + 40) & has_lesion & shadows
         shade = ndimage.gaussian_filter(np.select([lesion, shadow], [0.35, 0.55], 1.0), 0.7)
         grey = (150 + 45 * grain + 350 * layers) * shade
         scans.images.append(grey.clip(0, 255).astype(np.uint8)[..., None].repeat(3, 2))

@@ -12,10 +12,8 @@ import numpy as np
 import torch
 
 from bench import datasets, tcga
-from bench.accuracy import DINO
 from bench.tables import duration, heading, row
 from bench.timing import Clock
-from torchmil import Annotator
 
 ROOT = Path(__file__).parents[2]
 LAST_RELEASE = "3003eb5"
@@ -118,26 +116,3 @@ def release(clock: Clock) -> None:
 
 def _cell(seconds: float, roc_auc: float | None = None) -> str:
     return duration(seconds) + ("" if roc_auc is None else f", ROC AUC {roc_auc:.3f}")
-
-
-def mask_cost(clock: Clock) -> None:
-    """What masks add to annotating, with no download and with a backbone."""
-    heading("Masks, per image", "Data", "Features", "Terms", "Terms and masks", "Ratio")
-    runs = [(name, "classic") for name in ("skin", "glands", "lung_he", "msrc")] + [("msrc", DINO)]
-    for name, features in runs:
-        terms, masks = _terms_and_masks(name, features, clock)
-        row(name, features, duration(terms), duration(masks), f"{masks / terms:.2f}")
-
-
-def _terms_and_masks(name: str, features: str, clock: Clock) -> tuple[float, float]:
-    """Seconds for each test image, without its mask and with it."""
-    images = datasets.folder(name) / "images"
-    training = datasets.labels(name, "train")
-    paths = datasets.labels(name, "test").paths_in(images)[::4]
-    if features == DINO:
-        training = training.select(range(0, len(training), 6))
-        paths = paths[::4]
-    annotator = Annotator(features=features, device=clock.device).fit(images, training)
-    terms = clock.median(lambda: annotator.annotate(paths), 3)
-    masks = clock.median(lambda: [result.mask for result in annotator.annotate(paths)], 3)
-    return terms / len(paths), masks / len(paths)

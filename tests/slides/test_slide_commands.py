@@ -6,6 +6,7 @@ import shutil
 
 import h5py
 import numpy as np
+import onnxruntime
 import pytest
 import shapely
 import torch
@@ -190,7 +191,7 @@ def test_an_extraction_never_loses_another_ones_bags(cli, cohort, tmp_path):
     assert "removing the bags of '9.tif'" in cli("extract", tmp_path / "fewer", *OPTIONS, *out).err
 
 
-def test_an_export_with_tiles_answers_as_the_model_does(cohort, tmp_path):
+def test_an_export_with_tiles_answers_as_the_model_does(cohort, tmp_path, monkeypatch):
     settings = {"name": "torchvision:tiny", "library": "torchvision", "size": 32, "stride": 8, "fixed": False}
     settings |= {"mean": [0.5] * 3, "std": [0.25] * 3, "interpolation": "bilinear"}
     backbone = Backbone(torch.nn.Conv2d(3, 4, 8, 8), settings)
@@ -205,6 +206,12 @@ def test_an_export_with_tiles_answers_as_the_model_does(cohort, tmp_path):
     confidences, scores = torch.export.load(tmp_path / "m.pt2").module()(tiles)
     assert float(confidences[-1]) == pytest.approx(result.scores["lesion"], abs=0.02)
     assert len(scores) == len(tiles)
+    torch.testing.assert_close(model.to_module()(tiles / 255)[0], confidences)
+    monkeypatch.setattr("torchmil.annotator.export._LARGEST_ONNX", 0)
+    export(model, tmp_path / "m.onnx", tiles=True)
+    assert {path.name for path in tmp_path.glob("*onnx*")} == {"m.onnx", "m.onnx.data"}
+    found = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"tiles": tiles.numpy()})[0]
+    np.testing.assert_allclose(found, confidences, atol=1e-4)
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
 """Images, whose instances are regions."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
+from pathlib import Path
 
 from torchmil.core.errors import OnError
 from torchmil.core.memory import spans
@@ -11,12 +13,15 @@ from torchmil.extraction.streaming import stream, window_size
 from torchmil.inputs.base import Inputs, digest_of
 from torchmil.inputs.slides import Slides
 from torchmil.io.images.pixels import PixelScale
-from torchmil.io.images.reading import ImageSequence, has_deep_pixels, read_header, read_peak
+from torchmil.io.images.reading import ImageSequence, has_deep_pixels, load_image, read_header, read_peak
 from torchmil.io.slides.tiling import Tiling
 
 
 class Images(Inputs):
-    """Paths, PIL images, arrays or tensors, in a sequence or a Dataset."""
+    """Paths, PIL images, arrays or tensors, in a sequence or a Dataset.
+
+    Named pictures that have no file of their own come from the one file that ``where`` is the path of.
+    """
 
     unit = "image"
     has_pixels = True
@@ -28,7 +33,10 @@ class Images(Inputs):
         self.items = items
         self.where = where
         self.named = names is not None
-        self.files = () if names is None else [items[i] for i in range(len(items))]
+        named_items = (items[i] for i in range(len(names or ())))
+        self.files = [
+            Path(item if isinstance(item, str | os.PathLike) else str(where)) for item in named_items
+        ]
         self.names = [str(i) for i in range(len(items))] if names is None else names
 
     def tiled(self, tiling: Tiling | None) -> Inputs:
@@ -59,8 +67,11 @@ class Images(Inputs):
         return stream(self.extractor, self.items, blocks, on_error)
 
     def digest(self, position: int) -> str:
-        """A hash that changes when the image's file does."""
-        return digest_of([self.files[position]])
+        """A hash that changes when the image does."""
+        item = self.items[position]
+        if isinstance(item, str | os.PathLike):
+            return digest_of([Path(item)])
+        return hashlib.sha256(load_image(item, None)[0].numpy().tobytes()).hexdigest()
 
     def cost(self, position: int) -> int:
         """The time that extraction takes, beside the others. It is about the same for every image."""

@@ -375,7 +375,7 @@ class EBMIL(Learner):
 
     def nearest_instances(self, term: str, bags: Bags) -> list[tuple[Prototype, int]]:
         """The term's prototypes as in `explain`, each with the row of the bags' instance that is nearest."""
-        instances = self._scale(bags.to(self.centre_.device)).instances
+        instances = self.describe(bags.singles())
         vectors = [(columns, vector) for _, columns, each in self._prototypes() for vector in each]
         return [
             (prototype, int((instances[:, vectors[i][0]] - vectors[i][1]).norm(dim=1).argmin()))

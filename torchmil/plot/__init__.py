@@ -1,7 +1,9 @@
 """Each stage as a picture, in one line.
 
-Every function returns a matplotlib figure, which shows in a notebook. With ``ax``, it draws into that part of
-your own figure. An image is a path, a PIL image, an ``(H, W, C)`` array or a ``(C, H, W)`` tensor.
+Every function returns a matplotlib figure, which shows in a notebook, and which ``savefig`` writes. With
+``ax``, it draws into that part of your own figure, such as one of pyplot's windows.
+
+An image is a path, a PIL image, an ``(H, W, C)`` array or a ``(C, H, W)`` tensor.
 """
 
 from torchmil.plot.masks import correction, results

@@ -21,7 +21,7 @@ from torchmil.inputs.opening import InputsLike, as_inputs
 from torchmil.io.files import PathLike
 from torchmil.io.images.reading import ImageLike
 from torchmil.io.outlines.folders import MaskFolder
-from torchmil.plot.sheet import Sheet, outlined, show
+from torchmil.plot.sheet import Sheet, one_image, outlined, show
 
 _LARGEST_SIDE = 640
 
@@ -36,6 +36,12 @@ def _masked(annotation: Annotation, mask: np.ndarray | None = None) -> tuple[np.
     return picture, {shorten(term): term_color(column) for column, term in shown.items()}
 
 
+def _check_model(model: Annotator) -> None:
+    if not isinstance(model, Annotator):
+        raise InputError(f"this picture needs a fitted Annotator, got {type(model).__name__}")
+    model.kind.require_terms("this picture")
+
+
 def correction(
     before: Annotator,
     after: Annotator,
@@ -47,11 +53,14 @@ def correction(
     """An image's masks from two models, as before and after ``fit_masks``, beside the truth.
 
     Args:
-        truth: a file of outlines; an array like `Annotation.mask`; or booleans, for a model of one term.
+        truth: a GeoJSON file, or a PNG beside its ``mask_values.csv``; an array
+            like `Annotation.mask`; or booleans, for a model of one term.
     """
+    _check_model(before)
+    _check_model(after)
     if before.terms_ != after.terms_:
         raise InputError("the two models must have the same terms")
-    found = {"before": before.annotate([image])[0], "after": after.annotate([image])[0]}
+    found = {"before": before.annotate(one_image(image))[0], "after": after.annotate(one_image(image))[0]}
     height, width = found["after"].localizer.picture_shape
     true = None if truth is None else _true_mask(truth, after.terms_, height, width)
     sheet = Sheet("Masks before and after the correction", 1, 2 + (true is not None), height / width, ax)
@@ -73,6 +82,8 @@ def correction(
 
 def _true_mask(truth: ArrayLike | PathLike, terms: list[str], height: int, width: int) -> np.ndarray:
     if isinstance(truth, str | Path):
+        if not Path(truth).is_file():
+            raise InputError(f"{truth}: there is no such file")
         drawn = MaskFolder(Path(truth).parent, None, terms).read(Path(truth))
         marks = drawn.draw((0, 0, width, height), (height, width), (width, height))
         return np.where(marks < len(terms), marks, -1)
@@ -84,6 +95,10 @@ def _true_mask(truth: ArrayLike | PathLike, terms: list[str], height: int, width
     ):
         raise InputError(
             f"truth must be (height, width), with -1 for no term and a column below {len(terms)} for a term"
+        )
+    if abs(np.log(given.shape[0] * width / (given.shape[1] * height))) > 0.05:
+        raise InputError(
+            f"truth has the shape {given.shape}, which does not fit an image of {(height, width)}"
         )
     labels = given.astype(int) - 1 if given.dtype == bool else given
     return enlarge(torch.from_numpy(labels.astype(np.int64)), height, width).numpy()
@@ -112,10 +127,12 @@ def results(
     """
     check_choice("by", by, ("confidence", "error"))
     check_count("count", count)
-    model.kind.require_terms("this picture")
+    _check_model(model)
     if by == "error" and terms is None:
         raise InputError("`by='error'` needs the true `terms`")
     inputs = as_inputs(images)
+    if not len(inputs):
+        raise InputError("there are no images to show")
     positions, truth = list(range(len(inputs))), np.full((len(inputs), len(model.terms_)), np.nan)
     if terms is not None:
         labelled = prepare_labelled(model, inputs, terms)[2]
@@ -135,9 +152,8 @@ def results(
         picture, shown = _masked(annotation)
         keys |= shown
         true = ", ".join(term for term, mark in zip(model.terms_, row) if mark == 1) or "no term"
-        show(
-            panel, picture, f"{_verdict(annotation)}\n{annotation.name if terms is None else f'true: {true}'}"
-        )
+        known = "" if terms is None else f"\ntrue: {true}"
+        show(panel, picture, f"{Path(annotation.name).name}: {_verdict(annotation)}{known}")
     return sheet.finish(keys or {"no term is outlined": None})
 
 

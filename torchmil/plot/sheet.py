@@ -1,6 +1,7 @@
 """A sheet of panels, and what is drawn in one."""
 
 import io
+import os
 import textwrap
 from collections.abc import Mapping
 
@@ -12,7 +13,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from scipy import ndimage
 
+from torchmil.core.errors import InputError
 from torchmil.core.style import Color
+from torchmil.io.images.reading import ImageLike
 
 _PANEL = 2.5  # inches across
 _LETTERS = 40  # in a line of a panel's title
@@ -31,6 +34,8 @@ class Sheet:
     """Rows and columns of panels, between a title and a legend."""
 
     def __init__(self, title: str, rows: int, columns: int, aspect: float, ax: Axes | None) -> None:
+        if not isinstance(ax, Axes | None):
+            raise InputError(f"`ax` must be one Axes, which is divided into panels; got {type(ax).__name__}")
         height = rows * (_PANEL * np.clip(aspect, 0.5, 1.4) + 0.5)
         if ax is None:
             ax = _NotebookFigure((max(2, columns) * _PANEL + 0.2, height + 1.25), 90).add_axes(
@@ -123,3 +128,10 @@ def outlined(pixels: np.ndarray, labels: np.ndarray, colours: Mapping[int, Color
 def spotlit(pixels: np.ndarray, inside: np.ndarray, colour: Color) -> np.ndarray:
     faded = np.where(inside[..., None], pixels, 170 + pixels // 3)
     return outlined(faded, inside, {1: colour})
+
+
+def one_image(image: ImageLike) -> list[ImageLike]:
+    """The image as a list of inputs."""
+    if isinstance(image, str | os.PathLike) and os.path.isdir(image):
+        raise InputError(f"{image}: is a folder, and this picture shows one image")
+    return [image]

@@ -31,7 +31,7 @@ from torchmil.learners.citation_knn import CitationKNN
 from torchmil.learners.common.base import Learner
 from torchmil.learners.ebmil import EBMIL
 from torchmil.learners.gpmil import GPMIL
-from torchmil.plot.sheet import Sheet, name_panel, outlined, show, show_values, spotlit
+from torchmil.plot.sheet import Sheet, name_panel, one_image, outlined, show, show_values, spotlit
 
 L = TypeVar("L", bound=Learner)
 
@@ -57,11 +57,25 @@ class _Seen(NamedTuple):
 
 def _extractor(model: object, segmenter: Segmenter | None = None, features: Features = "size") -> Extractor:
     if not isinstance(model, Annotator):
-        return Stages(segmenter, features).build()
+        extractor = Stages(segmenter, features).build()
+        extractor.adapt_to_images()
+        return extractor
     model.check_fitted()
     if model.extractor_ is None or model.extractor_.tiling is not None:
         raise InputError("this picture shows regions, so it needs a model that was fitted on images")
     return model.extractor_
+
+
+def _cutter(model: Annotator | Segmenter | None) -> Extractor:
+    if not isinstance(model, Annotator | Segmenter | None):
+        raise InputError(
+            f"`model` must be a fitted Annotator, or a segmenter such as NCut(); got {model!r:.60}"
+        )
+    return _extractor(model, model if isinstance(model, Segmenter) else None)
+
+
+def _see_one(extractor: Extractor, image: ImageLike) -> _Seen:
+    return _see(extractor, one_image(image))[0]
 
 
 def _see(extractor: Extractor, images: InputsLike) -> list[_Seen]:
@@ -84,7 +98,7 @@ def _member(model: Annotator | Learner, kind: type[L]) -> L:
         model.check_fitted()
     learner = model.learner_ if isinstance(model, Annotator) else model
     for each in (learner, *getattr(learner, "members_", ())):
-        if isinstance(each, kind):
+        if isinstance(each, kind) and each.__sklearn_is_fitted__():
             return each
     raise InputError(
         f"this picture needs a fitted {kind.__name__}, and the model has {type(learner).__name__}"
@@ -102,7 +116,7 @@ def _column(learner: Learner, term: str) -> int:
 
 def cut(
     image: ImageLike,
-    regions: Sequence[int] = (4, 7, 10, 16),
+    regions: int | Sequence[int] = (4, 7, 10, 16),
     *,
     model: Annotator | Segmenter | None = None,
     ax: Axes | None = None,
@@ -112,10 +126,13 @@ def cut(
     Args:
         model: a segmenter, or a fitted `Annotator` whose cut to use. By default, a new model's.
     """
-    extractor = _extractor(model, model if isinstance(model, Segmenter) else None)
+    regions = [regions] if isinstance(regions, int) else regions
+    if not isinstance(regions, Sequence) or not regions:
+        raise InputError(f"`regions` must be some numbers, and a model goes in `model`; got {regions!r:.60}")
+    extractor = _cutter(model)
     if not isinstance(extractor.segmenter, Segmenter):
         raise InputError("this picture needs one of torchmil's segmenters")
-    (seen,) = _see(extractor, [image])
+    seen = _see_one(extractor, image)
     sheet = Sheet(f"Regions by {type(extractor.segmenter).__name__}", 1, len(regions), seen.aspect, ax)
     images, cells = _for_the_cut(extractor, seen)
     for panel, count in zip(sheet.flat, regions):
@@ -144,10 +161,10 @@ def eigenvectors(
     ``model`` is as in `cut`.
     """
     check_count("count", count)
-    extractor = _extractor(model, model if isinstance(model, Segmenter) else None)
+    extractor = _cutter(model)
     if not isinstance(extractor.segmenter, NCut) or extractor.segmenter.nodes != "superpixels":
         raise InputError("this picture needs an NCut on superpixels")
-    (seen,) = _see(extractor, [image])
+    seen = _see_one(extractor, image)
     images, cells = _for_the_cut(extractor, seen)
     values, vectors = extractor.segmenter.eigenvectors(images, count + 1, cells)
     sheet = Sheet("The eigenvectors that Normalized Cut divides", 1, count + 1, seen.aspect, ax)
@@ -166,7 +183,7 @@ def haar_bands(
 
     ``model`` is as in `cut`.
     """
-    (seen,) = _see(_extractor(model, model if isinstance(model, Segmenter) else None), [image])
+    seen = _see_one(_cutter(model), image)
     inside = seen.regions == region
     if not inside.any():
         raise InputError(f"the image has the regions 0 to {seen.regions.max()}, and not {region}")
@@ -207,12 +224,12 @@ def neighbours(
     check_count("count", count)
     learner = _member(model, CitationKNN)
     extractor = _extractor(model, segmenter, features)
-    (seen,) = _see(extractor, [image])
+    seen = _see_one(extractor, image)
     training = _see(extractor, training_images)
+    own = _scaled(learner, seen.bag)[:3]
     distances, references, citers = learner.neighbours(seen.bag)
     candidates = learner.describe(_without_areas(Bags.cat([each.bag for each in training])))
     means = bag_mean(learner.instances_, learner.sizes_)
-    own = _scaled(learner, seen.bag)[:3]
     sheet = Sheet("Citation-kNN: who votes on this image", 2, count + 1, seen.aspect, ax)
     colours = {region: term_color(region) for region in range(len(own))}
     show(sheet.panels[0][0], outlined(seen.pixels, seen.regions, colours), "the image")
@@ -255,7 +272,7 @@ def uncertainty(
     in `neighbours`.
     """
     learner = _member(model, GPMIL)
-    (seen,) = _see(_extractor(model, segmenter, features), [image])
+    seen = _see_one(_extractor(model, segmenter, features), image)
     mean, deviation = map(to_numpy, learner.instance_posterior(seen.bag))
     column = int(mean.max(0).argmax()) if term is None else _column(learner, term)
     name = shorten(learner.terms_[column])
