@@ -17,10 +17,13 @@ _SIDE = 280
 _GAP = 8
 
 
-def _least_iou(result: Annotation, image: str) -> float:
+def _quality(result: Annotation, image: str) -> float:
+    """The lower of the terms' IoU. Glass that has a term counts five times against it."""
+    truth = read_mask(mask_path("lung_he", image))
     scorer = MaskScorer(list(result.scores), true_values("lung_he"))
-    scorer.add(result, read_mask(mask_path("lung_he", image)), None)
-    return min(row["iou"] or 0 for row in scorer.overlaps()["per_term"].values())
+    scorer.add(result, truth, None)
+    least = min(row["iou"] or 0 for row in scorer.overlaps()["per_term"].values())
+    return least - 5 * ((truth == 0) & (result.mask >= 0)).mean()
 
 
 def picture(work: Extractions, repeats: int | None) -> None:
@@ -30,7 +33,7 @@ def picture(work: Extractions, repeats: int | None) -> None:
     test = datasets.labels("lung_he", "test")
     both = test.select(np.flatnonzero(test.matrix.all(1)))
     found = annotator.annotate(both.paths_in(images))
-    overlaps = [_least_iou(result, image) for result, image in zip(found, both.images)]
+    overlaps = [_quality(result, image) for result, image in zip(found, both.images)]
     chosen = [found[i] for i in np.argsort(overlaps)[:-_COUNT:-1]]
     scans, (_, scan) = make_findings(60, shadows=False), make_findings(2, shadows=False, seed=1).images
     results = chosen + Annotator(device=work.device).fit(scans.images, scans.terms).annotate([scan])

@@ -3,6 +3,7 @@
 Those follow the pictures' edges, and so hold all of a lesion of which the head knew only a part.
 """
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,6 +29,8 @@ from torchmil.core.progress import Progress
 _ROUNDS = 3
 _CORRECTING_ROUNDS = 2
 _MISTAKES = 0.5  # of the outlined cells of a step, that are drawn by the head's error
+_WIDELY = 0.2  # of the cells of all findings, that the outlines must clear to be followed all the way
+_HALF_WAY = 3  # outlined pictures
 _TIGHTNESSES = (0.0, 0.3, 0.5, 0.65)
 _LEAST_GAIN = 0.05  # in Dice, of which a tighter cut must be 99% sure
 _FAIR_DICE = 0.6  # which scribbles never reach
@@ -62,17 +65,39 @@ def self_train(
         taught, area = _taught_by_masks(model, shown, examples._replace(outlined_pictures=0), cleared, rng)
         train(model.head, taught, mask_loss, per_round, _LOW_RATE, seed, progress)
     if examples.outlined_pictures:
-        # The outlines may show that some novel looks are no finding.
-        corrected = novelty(examples, examples.outlined[~examples.outlined_allowed[:, :-1].any(1)], rng)
-        cleared = (examples.novelty > 0) & (corrected < 0)
-        corrected_examples = examples._replace(novelty=corrected)
-        for _ in range(_CORRECTING_ROUNDS):
-            taught, area = _taught_by_masks(model, shown, corrected_examples, cleared, rng)
-            taught = _with_mistakes_first(model.head, taught, rng)
-            train(model.head, taught, mask_loss, per_round, RATE, seed, progress)
-            _fit_tightness(model, shown, examples)
+        area = _correct(model, shown, examples, area, per_round, seed, progress, rng)
     if area > _BROAD:
         model.settings = replace(model.settings, prior_power=1.0)
+
+
+def _correct(
+    model: MaskModel,
+    shown: Sequence[Shown],
+    examples: Examples,
+    area: float,
+    steps: int,
+    seed: int,
+    progress: Progress,
+    rng: np.random.Generator,
+) -> float:
+    """Train the head on the outlines too. Takes and returns the mean share that a finding has."""
+    assert isinstance(model.head, Head)
+    # The outlines may show that some novel looks are no finding.
+    corrected = novelty(examples, examples.outlined[~examples.outlined_allowed[:, :-1].any(1)], rng)
+    cleared = (examples.novelty > 0) & (corrected < 0)
+    cells_of_findings = area * examples.sizes[to_numpy(examples.labels[:, -1]) != 0].sum()
+    holds_widely = int(cleared.sum()) > _WIDELY * cells_of_findings
+    uncorrected = copy.deepcopy(model.head)
+    for _ in range(_CORRECTING_ROUNDS):
+        taught, area = _taught_by_masks(model, shown, examples._replace(novelty=corrected), cleared, rng)
+        train(
+            model.head, _with_mistakes_first(model.head, taught, rng), mask_loss, steps, RATE, seed, progress
+        )
+    if not holds_widely:  # a few outlines then say little of the other pictures, so go only part of the way
+        for weights, before in zip(model.head.parameters(), uncorrected.parameters()):
+            weights.lerp_(before, _HALF_WAY / (examples.outlined_pictures + _HALF_WAY))
+    _fit_tightness(model, shown, examples)
+    return area
 
 
 def _with_mistakes_first(head: Head, examples: Examples, rng: np.random.Generator) -> Examples:
