@@ -32,7 +32,11 @@ def test_the_default_learner_takes_bags_from_the_host(device, task):
     y = y if task == "terms" else np.stack([100 - 50 * y[:, 0] + np.arange(24), np.ones(24)], 1)
     found, expected = (Ensemble(device=each).fit(bags, y, task=task) for each in (device, "cpu"))
     assert found.centre_.device == device
-    np.testing.assert_allclose(found.predict_values(rows), expected.predict_values(rows), atol=0.05)
+    np.testing.assert_allclose(
+        found.predict_values(rows),
+        expected.predict_values(rows),
+        atol=0.05 if device.type == "cuda" else 1e-3,
+    )
 
 
 def test_images_become_terms_and_masks_that_the_cpu_repeats(device, folder, mosaics, tmp_path):

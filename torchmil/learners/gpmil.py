@@ -137,11 +137,15 @@ class GPMIL(Learner):
         monitor = self._monitor(data, y)
         count = len(batches.labelled)
         elbo = BagELBO(self.likelihood_, gp, count, self.kl_weight * (_NOISY_CAUTION if noisy else 1))
+
+        def loss(bags: Bags, labels: Tensor, weights: Tensor) -> Tensor:
+            posterior = gp(bags.instances)
+            posterior.lazy_covariance_matrix.padding = batches.padding
+            return -elbo(posterior, labels, sizes=bags.sizes, weights=weights)
+
         with seeded(self.seed):
             self.steps_ = descend(
-                lambda bags, labels, weights: (
-                    -elbo(gp(bags.instances), labels, sizes=bags.sizes, weights=weights)
-                ),
+                loss,
                 batches,
                 self._optimizer(data.width),
                 self.max_steps,

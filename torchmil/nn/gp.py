@@ -31,7 +31,13 @@ class InducedCovariance(LinearOperator):
 
     ``A (n, M)`` is shared by the terms. A sample draws the M inducing values and projects them, so the
     instances of a bag are correlated, at a cost that is linear in n.
+
+    Attributes:
+        padding: how many of the last instances only fill up a batch. They use up no random numbers, so that
+            the others' draws do not depend on them.
     """
+
+    padding = 0
 
     def __init__(self, projection: Tensor, scale: Tensor, residual: Tensor, gain: Tensor) -> None:
         super().__init__(projection, scale, residual, gain)
@@ -63,7 +69,8 @@ class InducedCovariance(LinearOperator):
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
         (count, inducing), terms = self.projection.shape, len(self.scale)
         # Terms share their noise. The likelihood treats each term alone, so no expectation changes.
-        noise = upload(torch.randn(inducing + count, num_samples, 1, device="cpu"), self.projection.device)
+        noise = torch.randn(inducing + count - self.padding, num_samples, 1, device="cpu")
+        noise = upload(F.pad(noise, (0, 0, 0, 0, 0, self.padding)), self.projection.device)
         noise = noise.to(self.projection.dtype)
         values = (noise[:inducing] * self.scale.T[:, None]).flatten(1)
         draws = (self.projection @ values).view(count, num_samples, terms)

@@ -52,7 +52,12 @@ class Minibatches:
         cap: a larger bag is a fresh random sample of this many instances at every step.
         coords: whether the batches need their coordinates.
         weights: in the shape of ``y``; by default all ones.
+
+    Attributes:
+        padding: how many rows at the end of the latest batch only fill it up.
     """
+
+    padding = 0
 
     def __init__(
         self,
@@ -126,12 +131,12 @@ class EvenMinibatches(Minibatches):
         most_bags = min(self.size, int((sizes.cumsum() <= most_rows).sum()))
         with closing(super().stream(start, stop, ranks)) as batches:
             for batch in batches:
-                yield _filled_up(batch, most_bags + 1, int(most_rows) + most_bags)
+                self.padding = int(most_rows) + most_bags - len(batch.bags.instances)
+                yield _filled_up(batch, most_bags + 1, self.padding)
 
 
-def _filled_up(batch: Minibatch, bags: int, rows: int) -> Minibatch:
-    """The batch with that many bags and rows. Its weights keep the mean over the bags as it was."""
-    further_rows = rows - len(batch.bags.instances)
+def _filled_up(batch: Minibatch, bags: int, further_rows: int) -> Minibatch:
+    """The batch with that many bags in all. Its weights keep the mean over the bags as it was."""
     further = np.ones(bags - len(batch.bags), np.int64)
     further[-1] += further_rows - len(further)
     sizes = np.concatenate([batch.bags.host_sizes, further])
