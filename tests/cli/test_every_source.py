@@ -139,6 +139,7 @@ def test_annotate(name, patients, command, monkeypatch, tmp_path):
     if maps:
         assert sorted(path.stem for path in (tmp_path / "o").iterdir()) == [f"s{i:02}" for i in range(COUNT)]
         assert float(rows[1]["area:lesion"]) > float(rows[0]["area:lesion"])
+        assert all(float(row["area:lesion"]) == 0 for row in rows if not row["terms"])
         assert ("mm2:lesion" in rows[0]) == (not name.startswith("image"))
 
 

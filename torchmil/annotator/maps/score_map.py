@@ -279,9 +279,10 @@ class Locator:
             return self._of_image(self.view.with_picture(), layout, called)
         if layout is None or not layout.are_places():
             return None
-        if self.view.swept is not None:  # each field has its own terms
-            columns = list(range(len(self.confidences))) if np.isfinite(self.confidences).all() else []
-            return SlideMap(self.view.swept.scores, columns, layout)
+        if self.view.swept is not None:
+            if self.exclusive and called:  # each field has its own class
+                called = list(range(len(self.confidences)))
+            return SlideMap(self.view.swept.scores, called, layout)
         return SlideMap(self._of_tiles(layout, called), called, layout)
 
     def _of_image(self, view: View, layout: RegionMap, called: list[int]) -> ImageMap:

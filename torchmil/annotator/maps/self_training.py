@@ -42,7 +42,7 @@ _BODY = 3  # cells across a finding that is not thin
 _SURE = 6.0  # a difference of logits
 _JUDGED = 64  # pictures, of which those with a finding tell whether findings are scattered
 _SCATTERED = 1.6  # times their area, that they take once their gaps are filled
-_FEWEST_SPOTS = 4  # in a picture
+_FEWEST_SPOTS = 3  # in a picture, so that a line or a second spot does not count
 _BROAD = 0.25  # of its pictures, from which on a finding is a tissue that whole regions show
 
 
