@@ -147,9 +147,7 @@ def train(options: argparse.Namespace, device: torch.device, rank: int, world: i
         torch.float16 if device.type == "cuda" and not torch.cuda.is_bf16_supported(False) else torch.bfloat16
     )
     scaler = torch.amp.GradScaler(device.type, enabled=half == torch.float16)
-    tuned = nn.ModuleDict(
-        {"features": model.features, "head": model.head, "projection": model.vote.projection}
-    )
+    tuned = nn.ModuleDict({"features": model.features, "head": model.head, "encoder": model.vote.encoder})
     parts, done = {"model": tuned, "optimizer": optimizer, "scaler": scaler}, 0
     if options.checkpoint.exists():
         # On the host: Adam keeps its step counts there, and would otherwise read each back at every step.

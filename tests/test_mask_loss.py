@@ -7,12 +7,11 @@ import pytest
 import torch
 
 from torchmil.annotator.maps import head as losses
-from torchmil.annotator.maps.cells import OWN
 from torchmil.annotator.maps.head import FOLDS, Examples, Head
 from torchmil.core.devices import Draws
 
 SHARES = torch.tensor([0.5, 0.3, 0.2])  # of two terms and none
-CHANNELS = OWN + 1
+CHANNELS = 4
 
 
 @pytest.fixture
@@ -21,11 +20,11 @@ def draws(monkeypatch):
     return Draws(0, torch.device("cpu"))
 
 
-def head_with(shares, channel=0):
-    """A head that gives a cell of zeros those shares. One channel raises the logit of the first term."""
+def head_with(shares):
+    """A head that gives a cell of zeros those shares. The first channel raises the first logit."""
     head = Head(CHANNELS, len(shares)).requires_grad_(False)
     head.output_bias[:] = shares.log()[:, None]
-    head.hidden[:, 0, channel] = 1
+    head.hidden[:, 0, 0] = 1
     head.output[:, 0, 0] = 1
     return head
 
@@ -40,7 +39,6 @@ def examples_with(**fields):
         folds=np.arange(3),
         teacher=torch.tensor([0.25, 0, 0.75]).expand(3000, 3),
         novelty=torch.zeros(3000),
-        termless=torch.zeros(0, OWN),
         outlined=torch.zeros(0, CHANNELS),
         outlined_allowed=torch.zeros(0, 3, dtype=torch.bool),
         outlined_pictures=0,
@@ -87,13 +85,6 @@ def test_the_teacher_is_shared_among_the_allowed_columns(revised, first):
     assert found.item() == pytest.approx(-first * math.log(0.5) - (1 - first) * math.log(0.2))
 
 
-@pytest.mark.parametrize(("channel", "none"), [(0, 0.2), (OWN, 0.2 / (0.5 * math.e + 0.5))])
-def test_the_halo_replaces_a_cells_own_look_and_keeps_its_surroundings(draws, channel, none):
-    cells = torch.ones(FOLDS, 2, 4, CHANNELS)
-    found = losses.halo_loss(head_with(SHARES, channel), cells, torch.zeros(5, OWN), draws)
-    assert found.item() == pytest.approx(-math.log(none))
-
-
 def test_a_vote_is_the_mean_of_three_shares_of_the_best_cells():
     cells = torch.zeros(1000, CHANNELS)
     cells[500, 0] = 3
@@ -134,8 +125,8 @@ def test_the_vote_learns_from_a_novel_speck_that_the_head_does_not_yet_know(draw
 @pytest.mark.parametrize(("done", "first"), [(0.2, 0.25), (0.4, 0.0625 / (0.0625 + 0.03))])
 def test_the_loss_of_the_masks_by_hand(draws, done, first):
     teacher = -first * math.log(0.5) - (1 - first) * math.log(0.2)
-    expected = teacher + 0.3 * -math.log(0.7) + 0.5 * 0.25 * -math.log(0.2) + 2 * OUTLINE_LOSS
-    examples = examples_with(termless=torch.zeros(5, OWN), **OUTLINED)
+    expected = teacher + 0.3 * -math.log(0.7) + 2 * OUTLINE_LOSS
+    examples = examples_with(**OUTLINED)
     found = losses.mask_loss(head_with(SHARES), examples, batch_of(examples, done), draws)
     assert found.item() == pytest.approx(expected)
 
@@ -148,7 +139,7 @@ def test_dropout_keeps_the_mean_of_a_channel():
     assert torch.equal(logits[..., 0], logits[..., 1]), "all of a picture's cells lose the same channels"
 
 
-def test_the_outlines_and_the_halo_draw_on_all_their_cells(draws):
+def test_the_outlines_draw_on_all_their_cells(draws):
     cells = torch.zeros(1000, CHANNELS)
     cells[500:, 0] = math.log(3)  # which halves the share of the other columns
     examples = examples_with(**OUTLINED)
@@ -157,5 +148,3 @@ def test_the_outlines_and_the_halo_draw_on_all_their_cells(draws):
     )
     found = losses.outline_loss(head_with(SHARES), examples, draws)
     assert found.item() == pytest.approx(OUTLINE_LOSS + 0.75 * math.log(2) / 2, abs=0.03)
-    found = losses.halo_loss(head_with(SHARES), torch.zeros(FOLDS, 4, 99, CHANNELS), cells[:, :OWN], draws)
-    assert found.item() == pytest.approx(-math.log(0.2) + math.log(2) / 2, abs=0.03)

@@ -3,6 +3,7 @@ import json
 import pickle
 import shutil
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,7 +16,9 @@ from sklearn.base import clone
 
 import torchmil
 from torchmil import Annotation, Annotator, InputError, NCut
-from torchmil.annotator.maps.mask_model import MaskModel
+from torchmil.annotator.maps.blank import blank_places
+from torchmil.annotator.maps.cells import CellEncoder
+from torchmil.annotator.maps.mask_model import Calls, MaskModel
 from torchmil.core.layouts import RegionMap
 from torchmil.evaluation import MaskScorer
 from torchmil.extraction.features.glass import glass
@@ -263,6 +266,17 @@ def test_the_map_finds_a_speck_and_votes_for_it(specks, tmp_path):
     assert all(each.mask.max() == -1 for each in results[::2])
 
 
+def test_the_masks_take_the_cells_of_the_vote(specks):
+    model = specks[1]
+    images = [image for image, _ in NEW[1::2]]
+    with mock.patch.object(CellEncoder, "forward", autospec=True, side_effect=CellEncoder.forward) as spy:
+        results = model.annotate(images)
+        masks = [each.mask for each in results]
+    assert sum(len(call.args[1]) for call in spy.call_args_list) == len(images)
+    anew = [replace(each, located=replace(each.located, logits=None, batch=None)).mask for each in results]
+    assert np.max(masks) == 0 and np.array_equal(masks, anew)
+
+
 def test_the_real_defaults_outline_a_speck_closely(real_defaults, device):
     model = Annotator(device=device).fit([speckled(i, i % 2)[0] for i in range(48)], [[], ["speck"]] * 24)
     results = model.annotate([image for image, _ in NEW])
@@ -278,10 +292,28 @@ def test_the_regions_have_a_say_in_broad_findings_and_none_in_small_ones(specks,
     assert [each.mask_model_.settings.prior_power for each in (broad, specks[1])] == [1, 0]
 
 
-def outlined(model, seeds, **settings):
-    """The mask that grows from a head's ``(h, w)`` seeds in a plain grey picture."""
+def outlined(model, seeds, darkness=None, **settings):
+    """The mask that grows from a head's ``(h, w)`` beliefs in a grey picture that is darker at them."""
     masks = MaskModel(replace(model.mask_model_.settings, **settings), model.mask_model_.classifier)
-    return masks._outline(seeds[None, None], torch.full((1, 3, *seeds.shape), 128.0))[0].argmax(0) == 0
+    logits = torch.stack([12 * seeds - 6, torch.zeros_like(seeds)])[None]
+    picture = (128 - 40 * (seeds if darkness is None else darkness)).expand(1, 3, -1, -1).contiguous()
+    calls = Calls(torch.ones(1, 1), torch.ones(1, 1, dtype=torch.bool))
+    return masks.findings(logits, picture, picture[:, :1] < 0, calls)[0].argmax(0) == 0
+
+
+def test_a_faint_line_in_grain_is_not_blurred(specks):
+    line = torch.zeros(48, 48)
+    line[20, 8:40] = 1
+    halo = torch.from_numpy(ndimage.gaussian_filter(line.numpy(), 1))
+    mask = outlined(specks[1], halo / halo.max(), 0.3 * (line + torch.randn(48, 48)))
+    assert iou(mask.numpy(), line.numpy() > 0) > 0.6
+
+
+def test_wide_glass_is_blank_and_the_gaps_between_fibres_are_not():
+    pixels = torch.tensor([220.0, 140, 190])[:, None, None].repeat(1, 1, 64, 64)
+    pixels[..., :12] = pixels[..., 24::4] = pixels[..., 25::4] = 243
+    blank = blank_places(pixels, ["white"])[0, 0]
+    assert blank[:, :12].all() and not blank[:, 12:].any()
 
 
 def test_lone_spots_stay_in_the_mask_beside_a_blob(specks):

@@ -19,24 +19,27 @@ from torchmil.io.outlines.folders import read_mask
 SETS = ("ultrasound", "defects")
 
 
+def dice(found: np.ndarray, true: np.ndarray) -> float:
+    return 2 * (found & true).sum() / max(1, found.sum() + true.sum())
+
+
 def finding_scores(
     name: str, images: Iterable[str], results: Iterable[Annotation], truth: np.ndarray
 ) -> dict[str, float]:
     """MAP; the mean Dice of the images with a finding; and the share of the others that get no outline."""
     confidences = []
-    dice = []
+    overlaps = []
     clean = []
     for image, result, labels in zip(images, results, truth):
         confidences.append(np.nan_to_num(list(result.scores.values())))
         found = result.mask >= 0
         if labels.any():
-            true = read_mask(mask_path(name, image)) > 0
-            dice.append(2 * (found & true).sum() / max(1, found.sum() + true.sum()))
+            overlaps.append(dice(found, read_mask(mask_path(name, image)) > 0))
         else:
             clean.append(not found.any())
     return {
         "map": average_precision_score(truth, confidences),
-        "dice": np.mean(dice),
+        "dice": np.mean(overlaps),
         "clean": np.mean(clean),
     }
 

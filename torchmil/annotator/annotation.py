@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from torchmil.annotator.drawing import Caption, image_heat_map, image_overlay, slide_overlay, slide_panels
 from torchmil.annotator.maps.mask_model import MaskModel
@@ -67,12 +68,13 @@ class Annotation:
         model: MaskModel | None = None,
         prior: np.ndarray | None = None,
         batch: MapBatch | None = None,
+        logits: Tensor | None = None,
     ) -> Locator:
         """What makes this input's map, from what is known of it beside its bag."""
         instances = np.nan_to_num(self.region_scores, nan=0.5 if self.answer else 0.0)
         confidences = np.array(list(self.scores.values()))
         locator = Locator(
-            view, instances, confidences, self.exclusive, bool(self.answer), model, prior, batch
+            view, instances, confidences, self.exclusive, bool(self.answer), model, prior, batch, logits
         )
         if batch is not None:
             batch.add(locator, self._columns)

@@ -1,7 +1,5 @@
 """The Annotator, which is the public face of fitting, predicting and deciding."""
 
-import copy
-import os
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -20,9 +18,6 @@ from torchmil.annotator import fitting
 from torchmil.annotator.annotation import Annotation
 from torchmil.annotator.covariates import (
     CovariatesLike,
-    by_position,
-    labels_with_covariates,
-    prediction_covariates,
     with_covariates,
 )
 from torchmil.annotator.exemplars import find_exemplars
@@ -31,79 +26,28 @@ from torchmil.annotator.mask_fitting import MaskFit
 from torchmil.annotator.model import Model, read_model, write_model
 from torchmil.annotator.module import model_as_module
 from torchmil.annotator.predicting import Predictor, warn_of_unfamiliar
-from torchmil.annotator.sweeping import Sweep, lesion_column
+from torchmil.annotator.preparing import prepare, prepare_labelled, read_like, slide_tiling
+from torchmil.annotator.sweeping import lesion_column
 from torchmil.core.devices import Array, Device, resolve_device
 from torchmil.core.errors import InputError, OnError, check_count, listing, reraise
 from torchmil.core.origin import check_bags
 from torchmil.core.progress import Progress
 from torchmil.core.style import facts_table
 from torchmil.core.types import Grade, Record
-from torchmil.extraction.extractor import Cut, Extractor
+from torchmil.extraction.extractor import Cut
 from torchmil.extraction.features.region_features import Features
 from torchmil.extraction.segmentation.base import Segmenter
 from torchmil.extraction.segmentation.ncut import default_cut
 from torchmil.extraction.stages import Stages
 from torchmil.functional import check_images
-from torchmil.inputs.base import Inputs, Labelled, LabelsLike, as_labels
+from torchmil.inputs.base import Inputs, LabelsLike, as_labels
 from torchmil.inputs.opening import InputsLike, as_inputs
 from torchmil.io.files import PathLike
-from torchmil.io.labels import Labels, read_labels
 from torchmil.io.slides.tiling import Tiling
-from torchmil.io.tables import header_key
 from torchmil.learners.common.base import Learner
 from torchmil.learners.ensemble import Ensemble
 from torchmil.tasks.decoding import Decoder
 from torchmil.tasks.measures import is_called
-
-# Get some inputs ready for a fitted model.
-
-
-def prepare_for(
-    model: Model,
-    images: InputsLike,
-    covariates: CovariatesLike | None,
-    asked: Tiling | None,
-    progress: Progress,
-) -> tuple[Inputs, Predictor]:
-    """The images as `Inputs` that are ready to be read, and the predictor for its bags."""
-    lesion_column(model.lesion, model.task_, model.terms_)
-    tiling = slide_tiling(model.extractor_, asked)
-    inputs = as_inputs(images).tiled(tiling)
-    fitted_on_images = model.extractor_ is not None and model.extractor_.tiling is None
-    if fitted_on_images and tiling is not None and inputs.has_pixels:
-        sweep = Sweep(model, tiling)
-        return inputs.through(sweep, progress), sweep
-    if model.vote_ is not None and not inputs.has_pictures():
-        warnings.warn(
-            f"{inputs.where}: these bags come without their images, so the model's map cannot vote, and the "
-            "answers are the learner's alone; give the images for better ones",
-            stacklevel=2,
-        )
-        model = model.without_vote()
-    known = prediction_covariates(covariates, model.covariates_, model.learner_.n_covariates, inputs)
-    return inputs.through(model.extractor_, progress), Predictor(model, known)
-
-
-def slide_tiling(extractor: Extractor | None, asked: Tiling | None) -> Tiling | None:
-    """How slides are to be read: as a model of tiles has it, with what ``asked`` says of the files."""
-    if extractor is None or extractor.tiling is None:
-        return asked
-    fitted = extractor.tiling
-    asked = asked or Tiling(**fitted.settings())
-    # Keeping more of a slide changes no tile's features.
-    kept = replace(
-        fitted,
-        keep_ink=fitted.keep_ink or asked.keep_ink,
-        min_tissue=min(fitted.min_tissue, asked.min_tissue),
-    )
-    kept = kept.for_files_of(asked)
-    for key, value in replace(asked, stain=asked.stain or fitted.stain).settings().items():
-        if value != kept.settings()[key]:
-            raise InputError(
-                f"the model was fitted with {key}={kept.settings()[key]}, so it cannot take tiles with "
-                f"{key}={value}; leave that option out"
-            )
-    return kept
 
 
 class Annotator(Model, BaseEstimator):
@@ -262,7 +206,7 @@ class Annotator(Model, BaseEstimator):
             held = held_out.pair(as_labels(truth, labels.task or self.task, labels.grades or None))
             check_bags("the validation set", held_out.common_origin(held.positions), origin)
             training["validation"] = fitting.gather_validation(held_out, held, labelled.labels, patients)
-        positions, bags = inputs.gather(labelled.positions, on_error or reraise)
+        positions, bags = inputs.gather(labelled.positions, on_error or reraise, mask_fit.sample)
         _, labels, groups = labelled.only(positions)
         if weight_of:
             training["sample_weight"] = [weight_of[image] for image in labels.images]
@@ -291,12 +235,12 @@ class Annotator(Model, BaseEstimator):
         extractor = self.extractor_
         tiling = slide_tiling(extractor, self.tiling) if extractor and extractor.tiling else None
         inputs = as_inputs(images).tiled(tiling).through(extractor, self.progress)
-        labelled = inputs.pair(fitting.in_terms_of(self, _read_like(self, terms)))
+        labelled = inputs.pair(fitting.in_terms_of(self, read_like(self, terms)))
         if not inputs.has_places():
             raise InputError(f"{inputs.where}: masks need instances that have places")
         check_bags(inputs.where, inputs.common_origin(labelled.positions), self.origin_ or {})
         mask_fit = MaskFit(inputs, labelled, masks, mask_values, self.mask_steps, self.seed)
-        positions = inputs.gather(labelled.positions, on_error or reraise).positions
+        positions = inputs.gather(labelled.positions, on_error or reraise, mask_fit.sample).positions
         mask_fit.fit(self, positions)
         return self
 
@@ -556,58 +500,6 @@ class Annotator(Model, BaseEstimator):
         if self.covariates_:
             facts["covariates"] = ", ".join(each.name for each in self.covariates_)
         return {"text/plain": repr(self), "text/html": facts_table("Fitted Annotator", facts)}
-
-
-def prepare(
-    annotator: Annotator, images: InputsLike, covariates: CovariatesLike | None = None
-) -> tuple[Inputs, Predictor]:
-    """`prepare_for` the Annotator's model."""
-    annotator.check_fitted()
-    model = annotator
-    check_count("bits", annotator.bits, optional=True)
-    if annotator.bits is not None and model.extractor_ is not None:
-        extractor = copy.copy(model.extractor_)
-        extractor.scale = extractor.scale.told(annotator.bits)
-        model = copy.copy(model)
-        model.extractor_ = extractor
-    return prepare_for(model, images, covariates, annotator.tiling, annotator.progress)
-
-
-def prepare_labelled(
-    annotator: Annotator,
-    images: InputsLike,
-    terms: LabelsLike,
-    groups: ArrayLike | None = None,
-    covariates: CovariatesLike | None = None,
-) -> tuple[Inputs, Predictor, Labelled]:
-    """As `prepare`, for the images that have labels. Named covariates are by default the labels' columns."""
-    annotator.check_fitted()
-    labels = _read_like(annotator, terms)
-    inputs = as_inputs(images)
-    labelled = inputs.pair(
-        labels_with_covariates(labels, covariates, annotator.covariates_, annotator.learner_.n_covariates),
-        groups,
-    )
-    return (*prepare(annotator, inputs, by_position(labelled, len(inputs))), labelled)
-
-
-def _read_like(model: Model, terms: LabelsLike) -> Labels:
-    """Labels for a fitted model. A table is read as its training table was."""
-    if isinstance(terms, str | os.PathLike):
-        terms = read_labels(terms, **model.reading_of_tables)
-    labels = as_labels(terms, model.task_, model.reading_of_tables.get("grades"))
-    _check_column(model, labels)
-    return labels
-
-
-def _check_column(model: Model, labels: Labels) -> None:
-    """Refuse labels that were guessed from one column, while their table has the one that was learned."""
-    learned = set(map(header_key, model.label_columns_))
-    if learned and not labels.read_with and learned <= set(map(header_key, labels.columns)):
-        raise InputError(
-            f"{labels.path}: the model learned the column {listing(model.label_columns_)}, but these labels "
-            f"are from {listing(labels.label_columns)}; say which with `columns`"
-        )
 
 
 def load(

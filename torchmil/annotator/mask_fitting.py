@@ -22,9 +22,7 @@ from torchmil.core.devices import upload
 from torchmil.core.errors import InputError, check_count, listing, reraise
 from torchmil.core.folds import assign_folds, encode_groups
 from torchmil.core.layouts import Tiles
-from torchmil.core.memory import MIB
-from torchmil.extraction.extractor import Batch, View
-from torchmil.inputs.base import Inputs, Labelled
+from torchmil.inputs.base import Inputs, Labelled, Sample
 from torchmil.io.files import PathLike, is_own_export
 from torchmil.io.outlines.drawn import Drawn
 from torchmil.io.outlines.folders import MaskFolder
@@ -139,14 +137,13 @@ _CLEAN = 0.85  # of the images without a finding, that get no outline even if th
 _FEWEST_CLEAN = 20
 _FEWEST_VOTERS = 30  # images, to weigh a vote on
 _SURE = 0.9  # a finding that is called with this confidence is always outlined
-_MAP_BYTES = 1024 * MIB  # for the images' backbone maps
 
 
 class MaskFit:
-    """One fit's masks. Make it before the bags are gathered, and call `fit` once the learner is fitted.
+    """One fit's masks. Gather the bags with its ``sample``, and call `fit` once the learner is fitted.
 
     Args:
-        inputs: ready to be read. From now on, what it extracts is shown to this object too.
+        inputs: ready to be read.
         masks, table: a folder of outlines for some inputs, and the table of their values; or None.
         steps: in which the head learns to draw, or None to suit the data.
     """
@@ -176,8 +173,7 @@ class MaskFit:
         if masks is not None:
             self.outlined = Outlined(masks, table, inputs.parts, self.labels, labelled.labels.terms)
         has_masks = inputs.has_places() and not outcome
-        self.order = self._choose() if has_masks else {}
-        self.kept: list[Batch] = []
+        self.sample = Sample(self._choose() if has_masks else [], needs_maps=steps != 0)
         groups = encode_groups(labelled.groups, len(labelled.labels))
         folds = (
             np.zeros(len(self.rows), int)
@@ -187,10 +183,9 @@ class MaskFit:
         self.folds = {
             i: fold for each, fold in zip(self.rows, folds.tolist()) for i in inputs.part_positions(each)
         }
-        inputs.parts.watch = self._keep
 
-    def _choose(self) -> dict[int, int]:
-        """The chosen files and their ranks: those with outlines, and then each mix of terms in turn."""
+    def _choose(self) -> list[int]:
+        """The files to learn from: those with outlines, and then each mix of terms in turn."""
         outlined = list(self.outlined.paths) if self.outlined else []
         known = [i for i, row in self.rows.items() if not np.isnan(row).all()]
         turns = {}
@@ -201,32 +196,15 @@ class MaskFit:
             counts[mix] += 1
         files = [i for each in sorted(turns, key=turns.__getitem__) for i in self.inputs.part_positions(each)]
         most = _MOST_IMAGES if self.inputs.parts.has_regions else _MOST_SLIDES
-        chosen = dict.fromkeys(outlined + files[:most])
-        return {position: rank for rank, position in enumerate(chosen)}
-
-    def _keep(self, batch: Batch) -> None:
-        if rows := [row for row, position in enumerate(batch.positions) if position in self.order]:
-            positions = [batch.positions[row] for row in rows]
-            views = [self._light(batch.views[row], self.order[i]) for row, i in zip(rows, positions)]
-            bags = batch.bags if len(rows) == len(batch.positions) else batch.bags[rows]
-            self.kept.append(Batch(positions, bags, views))
-
-    def _light(self, view: View, rank: int) -> View:
-        """An image whose maps would take too much memory teaches only by its regions."""
-        view = view if self.steps == 0 else view.with_picture()
-        size = sum(maps.nbytes for maps in (view.cells or {}).values())
-        if self.steps == 0:
-            return view._replace(cells=None)
-        return View(view.layout) if rank * size > _MAP_BYTES else view
+        return list(dict.fromkeys(outlined + files[:most]))
 
     def fit(self, model: Model, positions: list[int], votes: bool = False) -> None:
         """Give the model its masks, if its bags have places. If it ``votes``, the map may join the learner.
 
         ``positions`` are those of the inputs that could be read.
         """
-        self.inputs.parts.watch = None
         readable = {i for position in positions for i in self.inputs.part_positions(position)}
-        cases = dict(self._cases(model.learner_, sorted(readable & set(self.order))))
+        cases = dict(self._cases(model.learner_, sorted(readable & set(self.sample.ranks))))
         if not cases:
             return
         for position in positions:
@@ -269,9 +247,9 @@ class MaskFit:
             and len(y) >= _FEWEST_VOTERS
             and self.inputs.has_pictures()
             and fitted.voter
-            and fitted.model.projection
+            and fitted.model.encoder
         ):
-            vote = Vote(fitted.model.settings, deepcopy(fitted.model.projection), fitted.voter)
+            vote = Vote(fitted.model.settings, deepcopy(fitted.model.encoder), fitted.voter)
             known = {cases[i]: each for i, each in (fitted.votes or {}).items()}
             found = self._votes(vote, known, [positions[row] for row in rows])
             joined = vote.weigh(model.kind, confidences, found, y, None if groups is None else groups[rows])
@@ -282,15 +260,13 @@ class MaskFit:
     def _votes(self, vote: Vote, known: dict[int, Tensor], sample: list[int]) -> Tensor:
         """Each image's votes, by the network that has not seen its fold. Some may be read again."""
         for batch in self.inputs.read(sorted(set(sample) - set(known)), reraise):
-            for position, votes in zip(batch.positions, vote.of_views(batch.views)):
+            for position, votes in zip(batch.positions, vote.of_views(batch.views)[0]):
                 known[position] = votes[self.folds[position]]
         return torch.stack([known[position] for position in sample])
 
     def _cases(self, learner: Learner, positions: list[int]) -> Iterator[tuple[int, Case]]:
         wanted = set(positions)
-        # Bags that came from files were not extracted, and are read again.
-        batches = self.kept if self.inputs.has_pixels else self.inputs.parts.read(positions, reraise)
-        for batch in batches:
+        for batch in self.sample.batches(self.inputs.parts, positions):
             scores = batch.bags.split(learner.score_instances_by_term(batch.bags))
             for row, (position, view) in enumerate(zip(batch.positions, batch.views)):
                 placed = (
@@ -303,7 +279,6 @@ class MaskFit:
                 if drawn and isinstance(view.layout, Tiles):
                     drawn = drawn.on(view.layout.geometry)
                 if position in wanted and placed:
-                    view = view if self.inputs.has_pixels else self._light(view, self.order[position])
                     case = make_case(
                         batch.bags[row : row + 1], view, scores[row], self.labels[position], drawn
                     )

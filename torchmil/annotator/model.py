@@ -22,12 +22,14 @@ from torchmil.core.devices import TensorState, to_numpy
 from torchmil.core.errors import InputError, check_count, one_line
 from torchmil.core.memory import is_out_of_memory
 from torchmil.core.origin import Origin
+from torchmil.core.progress import Progress
 from torchmil.core.types import Record
 from torchmil.extraction.extractor import Extractor
 from torchmil.extraction.features.region_features import Features
 from torchmil.extraction.stages import describe, restore
 from torchmil.io.files import PathLike
 from torchmil.io.model_files import read_model_file, within, write_model_file
+from torchmil.io.slides.tiling import Tiling
 from torchmil.learners import LEARNERS
 from torchmil.learners.common.base import Learner
 from torchmil.learners.common.state import restore_learner, warn_of_training_data
@@ -83,6 +85,9 @@ class Model:
     top_k: int | None = None
     sensitivity: float | None = None
     lesion: str | None = None
+    tiling: Tiling | None = None
+    bits: int | None = None
+    progress: Progress = None
 
     @staticmethod
     def of_learner(learner: Learner) -> "Model":

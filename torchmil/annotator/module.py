@@ -212,11 +212,12 @@ class ImageModule(nn.Module):
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         described = self.extractor(images)
         confidences, is_unfamiliar, by_region = self.learner(described.features, described.areas)
+        logits = None
         if self.vote is not None:
-            votes = self.vote.of_pictures(described.pixels, described.maps)
+            votes, logits = self.vote.of_pictures(described.pixels, described.maps, self.masks)
             confidences = self.vote(self.task, confidences, votes)
         calls = Calls(confidences, self.decision(confidences))
-        maps = self._maps(images, described, by_region, calls) * calls.called[..., None, None]
+        maps = self._maps(images, described, by_region, calls, logits) * calls.called[..., None, None]
         if self.grades is not None:
             confidences = self.grades.probabilities(confidences).float()
         return (
@@ -225,7 +226,9 @@ class ImageModule(nn.Module):
         )
 
     @full_precision
-    def _maps(self, images: Tensor, described: Described, by_region: Tensor, calls: Calls) -> Tensor:
+    def _maps(
+        self, images: Tensor, described: Described, by_region: Tensor, calls: Calls, logits: Tensor | None
+    ) -> Tensor:
         """Every term's map at the images' own size, as an `ImageMap` has it."""
         height, width = images.shape[2:]
         if self.masks is None:
@@ -233,6 +236,6 @@ class ImageModule(nn.Module):
             return by_region.mT.gather(2, regions.expand(-1, by_region.shape[2], -1)).unflatten(
                 2, (height, width)
             )
-        scores = self.masks(described.regions, by_region, described.pixels, described.maps, calls)
+        scores = self.masks(described.regions, by_region, described.pixels, described.maps, calls, logits)
         sharpest = as_pixels(images) if described.pixels.shape[2] < height else described.pixels
         return follow_edges(resized(sharpest.float(), height, width), scores[:, :-1])

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import torchmil.annotator.maps.blank  # noqa: F401  (it registers torchmil::blank_places)
 from torchmil.core.devices import upload
 from torchmil.extraction.features.region_features import RegionFeatures
 from torchmil.extraction.segmentation import SEGMENTERS

@@ -1,7 +1,7 @@
 """From the inputs' bags to confidences and annotations. Every command predicts through this."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchmil.annotator.annotation import Annotation
+from torchmil.annotator.maps.mask_model import MaskModel
 from torchmil.annotator.maps.score_map import MapBatch
 from torchmil.annotator.model import Model
 from torchmil.core.bags import Bags, BagStore
@@ -32,12 +33,14 @@ class Scores(NamedTuple):
         confidences, instances: ``(B, T)`` and ``(instances, T)``.
         unfamiliar: which bags are unlike any in training. They get no call, so their confidences are NaN.
         prior: ``(instances, T + 1)`` for the masks, if the model has a `MaskModel`.
+        logits: those of that model's head, by the bag's position, where the vote has left them.
     """
 
     confidences: np.ndarray
     instances: np.ndarray
     unfamiliar: np.ndarray
     prior: np.ndarray | None = None
+    logits: Mapping[int, Tensor] = {}
 
 
 class Predictor:
@@ -115,7 +118,7 @@ class Predictor:
 
     def confidences_of(self, batch: Batch) -> np.ndarray:
         """`confidences` of some inputs, of which each file is judged on its own."""
-        found = self._with_vote(self.confidences(batch.bags, batch.positions), batch)
+        found, _ = self._with_vote(self.confidences(batch.bags, batch.positions), batch, None)
         if any(view.parts for view in batch.views):
             found[self._unfamiliar_inputs(batch)] = np.nan
         return found
@@ -127,12 +130,15 @@ class Predictor:
         )
         instances, prior = locate(self.model, bags, batch.by_file, torch.as_tensor(instances))
         unfamiliar = self._unfamiliar_inputs(batch)
-        confidences = self._with_vote(self._link(probabilities, unfamiliar), batch)
+        confidences, logits = self._with_vote(
+            self._link(probabilities, unfamiliar), batch, self.model.mask_model_
+        )
         return Scores(
             confidences,
             to_numpy(instances).astype(np.float32),
             unfamiliar,
             None if prior is None else to_numpy(prior),
+            logits,
         )
 
     def looks(self, batch: Batch) -> Tensor:
@@ -173,11 +179,16 @@ class Predictor:
                     answer={name: column[i] for name, column in answers.items()} or None,
                 )
                 prior = None if found.prior is None else found.prior[rows]
-                annotations.append(self._with_view(answer, batch.views[i], prior, maps))
+                annotations.append(self._with_view(answer, batch.views[i], prior, maps, found.logits.get(i)))
             yield from zip(batch.positions, annotations)
 
     def _with_view(
-        self, answer: Annotation, view: View, prior: np.ndarray | None, maps: MapBatch
+        self,
+        answer: Annotation,
+        view: View,
+        prior: np.ndarray | None,
+        maps: MapBatch,
+        logits: Tensor | None = None,
     ) -> Annotation:
         """Give an annotation, and each of its parts, the layout and the picture that its maps will need."""
         parts = []
@@ -189,17 +200,22 @@ class Predictor:
             parts.append(self._with_view(part, part_view, None if prior is None else prior[rows], maps))
             start += size
         masks = None if answer.unfamiliar else self.model.mask_model_
-        located = answer.locator_for(view, masks, prior, maps)
+        located = answer.locator_for(view, masks, prior, maps, logits)
         return replace(answer, layout=view.layout, source=view.picture, located=located, parts=tuple(parts))
 
-    def _with_vote(self, confidences: np.ndarray, batch: Batch) -> np.ndarray:
-        """The learner's confidences, joined with the map's vote if the model has one. No call stays so."""
+    def _with_vote(
+        self, confidences: np.ndarray, batch: Batch, masks: MaskModel | None
+    ) -> tuple[np.ndarray, dict[int, Tensor]]:
+        """The learner's confidences, joined with the map's vote if the model has one. No call stays so.
+
+        With them come the logits for the ``masks``, as `Vote.of_views` gives them.
+        """
         if self.model.vote_ is None:
-            return confidences
-        votes = self.model.vote_.of_views(batch.views)
+            return confidences, {}
+        votes, logits = self.model.vote_.of_views(batch.views, masks)
         known = upload(np.nan_to_num(confidences, nan=0.5), votes.device)
         joined = to_numpy(self.model.vote_(self.task, known, votes))
-        return np.where(np.isnan(confidences), confidences, joined)
+        return np.where(np.isnan(confidences), confidences, joined), logits
 
     def _link(self, probabilities: Array, unfamiliar: np.ndarray) -> np.ndarray:
         linked = self.task.link(torch.from_numpy(to_numpy(probabilities).astype(np.float32)))

@@ -9,11 +9,12 @@ from numpy.typing import ArrayLike
 from sklearn.base import clone
 from torch import Tensor, nn
 
-from torchmil.annotator.estimator import Annotator, prepare_labelled
+from torchmil.annotator.estimator import Annotator
 from torchmil.annotator.maps.head import cells_loss, head_labels
 from torchmil.annotator.maps.voting import Vote
 from torchmil.annotator.mask_fitting import least_confidence
 from torchmil.annotator.module import Described, PaddedExtractor, PaddedLearner
+from torchmil.annotator.preparing import prepare_labelled, read_like
 from torchmil.core.devices import full_precision, upload
 from torchmil.core.errors import InputError, reraise
 from torchmil.inputs.base import LabelsLike
@@ -35,17 +36,12 @@ class FineTuning(nn.Module):
         super().__init__()
         annotator.kind.require_terms("fine-tuning")
         masks = annotator.mask_model_
-        if (
-            annotator.extractor_ is None
-            or masks is None
-            or masks.projection is None
-            or not masks.reads_backbone
-        ):
+        if annotator.extractor_ is None or masks is None or masks.encoder is None or not masks.reads_backbone:
             raise InputError("fine-tuning needs a model of images whose masks come from a network's maps")
         self.task = annotator.kind
         self.extractor = PaddedExtractor(annotator.extractor_)
         self.learner = PaddedLearner(annotator)
-        self.vote = deepcopy(annotator.vote_ or Vote(masks.settings, masks.projection, masks.head))  # type: ignore[arg-type]
+        self.vote = deepcopy(annotator.vote_ or Vote(masks.settings, masks.encoder, masks.head))  # type: ignore[arg-type]
         self.requires_grad_(False).eval()
         for part in (self.features, self.head):
             part.requires_grad_()
@@ -70,7 +66,9 @@ class FineTuning(nn.Module):
         settings = self.vote.settings
         labels, allowed = head_labels(y, settings.healthy, settings.background)
         of_learner = self.task.loss(self.task.to_logits(confidences), y)
-        return of_learner + cells_loss(self.vote.head, cells, counted, labels, allowed)
+        return of_learner + cells_loss(
+            self.vote.head, cells.flatten(1, 2), counted.flatten(1), labels, allowed
+        )
 
     def finish(
         self, images: InputsLike, terms: LabelsLike, held_out: LabelsLike, *, groups: ArrayLike | None = None
@@ -86,12 +84,13 @@ class FineTuning(nn.Module):
         """
         start = self.start
         assert start.extractor_ is not None
+        terms = read_like(start, terms)
+        if terms.terms != start.terms_:
+            raise InputError("`terms` must be the labels that the model was fitted on")
         features = deepcopy(start.extractor_.features)
         features.load_state_dict(self.features.state_dict())
         model = clone(start).set_params(features=features, mask_steps=0).fit(images, terms, groups=groups)
-        if model.terms_ != start.terms_:
-            raise InputError("`terms` must be the labels that the model was fitted on")
-        vote = Vote(self.vote.settings, deepcopy(self.vote.projection), deepcopy(self.vote.head))
+        vote = Vote(self.vote.settings, deepcopy(self.vote.encoder), deepcopy(self.vote.head))
         inputs, _, labelled = prepare_labelled(model, images, held_out)
         if model.patients_ is not None and (shared := model.patients_.among(labelled))[0]:
             raise InputError(f"`held_out` has images from {shared[1]}, which would flatter the model")
@@ -99,7 +98,7 @@ class FineTuning(nn.Module):
         votes = []
         for batch in inputs.stream(labelled.positions, reraise, "weighing the vote"):
             confidences.append(model.learner_.predict_values(batch.bags))
-            votes.append(vote.of_views(batch.views).mean(1))
+            votes.append(vote.of_views(batch.views)[0].mean(1))
         device = votes[0].device
         y = upload(model.kind.encode(labelled.labels.matrix_for(model.terms_)).astype(np.float32), device)
         joined = vote.weigh(

@@ -13,8 +13,9 @@ import numpy as np
 
 from torchmil.annotator.annotation import Annotation
 from torchmil.annotator.covariates import CovariatesLike
-from torchmil.annotator.estimator import Annotator, prepare
+from torchmil.annotator.estimator import Annotator
 from torchmil.annotator.predicting import warn_of_unfamiliar
+from torchmil.annotator.preparing import prepare
 from torchmil.core.errors import InputError, OnError, listing
 from torchmil.core.memory import spans
 from torchmil.core.progress import progress_bar

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from torchmil.annotator.estimator import Annotator, prepare_labelled
+from torchmil.annotator.estimator import Annotator
 from torchmil.annotator.predicting import warn_of_unfamiliar
+from torchmil.annotator.preparing import prepare_labelled
 from torchmil.core.devices import to_numpy, upload
 from torchmil.core.errors import InputError, OnError, listing, reraise
 from torchmil.core.folds import encode_groups

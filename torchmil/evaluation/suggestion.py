@@ -11,8 +11,9 @@ from torch import Tensor
 
 from torchmil.annotator.covariates import CovariatesLike
 from torchmil.annotator.drawing import answer_text
-from torchmil.annotator.estimator import Annotator, prepare
+from torchmil.annotator.estimator import Annotator
 from torchmil.annotator.predicting import Predictor
+from torchmil.annotator.preparing import prepare
 from torchmil.core.errors import OnError, check_count, reraise
 from torchmil.inputs.opening import InputsLike
 from torchmil.io.labels.cells import NO_CALL

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -13,12 +13,12 @@ from numpy.typing import ArrayLike
 
 from torchmil.core.bags import Bags
 from torchmil.core.devices import to_numpy
-from torchmil.core.errors import InputError, OnError
+from torchmil.core.errors import InputError, OnError, reraise
 from torchmil.core.memory import MIB
 from torchmil.core.origin import Origin, common_origin
 from torchmil.core.progress import Progress, progress_bar
 from torchmil.core.types import Grade
-from torchmil.extraction.extractor import Batch, Extractor
+from torchmil.extraction.extractor import Batch, Extractor, View
 from torchmil.extraction.stages import Stages, origin_of
 from torchmil.io.bags.reading import Gathered
 from torchmil.io.files import PathLike
@@ -86,6 +86,7 @@ def _is_matrix(terms: object) -> bool:
 
 
 IN_MEMORY = 256 * MIB  # training bags that are already in files stay there if they take more
+_MAP_BYTES = 1024 * MIB  # for the networks' maps of a `Sample`
 
 
 class Inputs:
@@ -106,7 +107,6 @@ class Inputs:
         has_regions: whether the instances are regions of a picture.
         most_per_block: how many to hold in memory at a time, at most.
         extractor: what makes the bags, or made them, if that is known.
-        watch: is shown each batch that `stream` reads.
     """
 
     names: list[str]
@@ -120,7 +120,6 @@ class Inputs:
     most_per_block = 128
     extractor: Any = None
     progress: Progress = False
-    watch: Callable[[Batch], None] | None = None
     _origin: Origin | None = None
 
     @staticmethod
@@ -216,18 +215,52 @@ class Inputs:
         """`read`, with a progress bar that names the ``action``."""
         with progress_bar(len(positions), action, self.progress, self.unit) as bar:
             for batch in self.read(positions, on_error):
-                if self.watch is not None:
-                    self.watch(batch)
                 yield batch
                 bar.update(len(batch.positions))
 
-    def gather(self, positions: Sequence[int], on_error: OnError) -> Gathered:
-        """All the bags together, for a learner to fit."""
+    def gather(self, positions: Sequence[int], on_error: OnError, sample: "Sample | None" = None) -> Gathered:
+        """All the bags together, for a learner to fit. What is extracted goes to the ``sample`` too."""
         kept, parts = [], []
         for batch in self.stream(positions, on_error, "extracting"):
             kept += batch.positions
             parts.append(batch.bags)
+            if sample is not None and self.has_pixels:
+                sample.keep(batch)
         return Gathered(kept, Bags.cat(parts) if parts else Bags([]))
+
+
+class Sample:
+    """Some files with their pictures, which are kept as they are extracted, so that none is read twice.
+
+    Args:
+        files: their positions, the most wanted first. Later ones lose their maps if those take too much room.
+        needs_maps: whether any picture or map will be asked for.
+    """
+
+    def __init__(self, files: Iterable[int], needs_maps: bool) -> None:
+        self.ranks = {position: rank for rank, position in enumerate(files)}
+        self.needs_maps = needs_maps
+        self._kept: list[Batch] = []
+
+    def keep(self, batch: Batch) -> None:
+        if rows := [row for row, position in enumerate(batch.positions) if position in self.ranks]:
+            bags = batch.bags if len(rows) == len(batch.positions) else batch.bags[rows]
+            part = Batch([batch.positions[row] for row in rows], bags, [batch.views[row] for row in rows])
+            self._kept.append(self._lightened(part))
+
+    def batches(self, inputs: Inputs, positions: Sequence[int]) -> Iterable[Batch]:
+        """At least the files at some of its positions. Bags that were never extracted are read now."""
+        return self._kept if inputs.has_pixels else map(self._lightened, inputs.read(positions, reraise))
+
+    def _lightened(self, batch: Batch) -> Batch:
+        return batch._replace(views=list(map(self._light, batch.views, batch.positions)))
+
+    def _light(self, view: View, position: int) -> View:
+        if not self.needs_maps:
+            return view._replace(cells=None)
+        view = view.with_picture()
+        size = sum(maps.nbytes for maps in (view.cells or {}).values())
+        return View(view.layout) if self.ranks[position] * size > _MAP_BYTES else view
 
 
 def digest_of(files: Sequence[Path]) -> str:

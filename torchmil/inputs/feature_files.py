@@ -18,7 +18,7 @@ from torchmil.core.origin import Origin
 from torchmil.core.types import Record
 from torchmil.extraction.extractor import Batch, View
 from torchmil.inputs import base
-from torchmil.inputs.base import Inputs
+from torchmil.inputs.base import Inputs, Sample
 from torchmil.io.bags.feature_files import FeatureFile
 from torchmil.io.bags.reading import BAG_FILE_SUFFIXES, Gathered, open_feature_files, read_bags
 from torchmil.io.folders import IMAGE_SUFFIXES, find_files, fitting_files
@@ -67,7 +67,7 @@ class FeatureFiles(base.Inputs):
                 (tiles,) = tiles_of(bag)
                 yield Batch([position], bag, [View(tiles and self._place(position, tiles.coords))])
 
-    def gather(self, positions: Sequence[int], on_error: OnError) -> Gathered:
+    def gather(self, positions: Sequence[int], on_error: OnError, sample: Sample | None = None) -> Gathered:
         paths = {position: self.files[position] for position in positions}
         return open_feature_files(paths, self.names, base.IN_MEMORY, on_error, self.progress)
 
@@ -136,7 +136,7 @@ class PackedBags(Inputs):
             bags = self._take(positions[span]).read_bags(slice(None))
             yield Batch(list(positions[span]), bags, list(map(View, tiles_of(bags))))
 
-    def gather(self, positions: Sequence[int], on_error: OnError) -> Gathered:
+    def gather(self, positions: Sequence[int], on_error: OnError, sample: Sample | None = None) -> Gathered:
         return Gathered(list(positions), self._take(positions))
 
     def _take(self, positions: Sequence[int]) -> Bags | DiskBags:

@@ -15,7 +15,7 @@ from torchmil.core.origin import Origin
 from torchmil.core.progress import Progress
 from torchmil.extraction.extractor import Batch, Extractor, Part, View
 from torchmil.extraction.stages import Stages
-from torchmil.inputs.base import Inputs
+from torchmil.inputs.base import Inputs, Sample
 from torchmil.inputs.opening import InputsLike, as_inputs
 from torchmil.io.bags.reading import Gathered
 from torchmil.io.folders import match_names
@@ -90,9 +90,9 @@ class Patients(Inputs):
                 views = [View(parts=tuple(parts[i] for i in self.members[patient])) for patient in whole]
                 yield Batch(whole, merged.read_bags(slice(None)), views)
 
-    def gather(self, positions: Sequence[int], on_error: OnError) -> Gathered:
+    def gather(self, positions: Sequence[int], on_error: OnError, sample: Sample | None = None) -> Gathered:
         failed: dict[int, InputError] = {}
-        files = self.parts.gather(self._files(positions), failed.__setitem__)
+        files = self.parts.gather(self._files(positions), failed.__setitem__, sample)
         return self._merge(positions, files, failed, on_error)
 
     def _files(self, positions: Sequence[int]) -> list[int]:

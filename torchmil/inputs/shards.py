@@ -108,7 +108,9 @@ class Shards(base.Inputs):
             )
         return View(_with_bounds(layout))
 
-    def gather(self, positions: Sequence[int], on_error: OnError) -> Gathered:
+    def gather(
+        self, positions: Sequence[int], on_error: OnError, sample: base.Sample | None = None
+    ) -> Gathered:
         return open_shards(self.folder, self._extracted(positions, on_error), base.IN_MEMORY, self.progress)
 
     def _extracted(self, positions: Sequence[int], on_error: OnError) -> list[int]:

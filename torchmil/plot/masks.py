@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 
 from torchmil.annotator.annotation import Annotation
 from torchmil.annotator.drawing import shorten
-from torchmil.annotator.estimator import Annotator, prepare_labelled
+from torchmil.annotator.estimator import Annotator
+from torchmil.annotator.preparing import prepare_labelled
 from torchmil.core.devices import to_numpy
 from torchmil.core.errors import InputError, check_choice, check_count
 from torchmil.core.layouts import enlarge

@@ -1,15 +1,22 @@
-"""A picture as a grid of cells, each described by filters and by a backbone's maps."""
+"""A picture as a grid of cells, each described by filters, by textons and by a backbone's maps."""
 
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 
+from torchmil.core.devices import TensorState
 from torchmil.kernels.cells import CELL, OWN_CHANNELS, blurred, filter_pyramid, halved, resample
 
 OWN = 32  # the first components of a cell describe the cell itself
 _AROUND = 72, 160  # the others what lies around it: a quarter of its channels, within these bounds
 _WHITENING = 0.25  # the power of its variance by which a component is divided; 0.5 would whiten fully
+_TEXTONS = 48
+_PATCH = 4  # places along the side of a texton, on a picture that is shrunk to a quarter
+_SAMPLED_PATCHES, _SAMPLED_CELLS = 200, 128  # of each picture that the encoder is fitted on
+_ROUNDS = 8  # of k-means
+_THRESHOLD = 0.5  # of a texton's response, in deviations
 
 
 def resized(planes: Tensor, height: int, width: int) -> Tensor:
@@ -25,47 +32,94 @@ def cell_grid(shape: Sequence[int], zoom: int) -> tuple[int, int]:
     return rows, columns
 
 
-def dense_maps(pixels: Tensor, zoom: int, backbone: Sequence[Tensor]) -> Tensor:
-    """``(B, rows, columns, channels)`` for ``(B, 3, H, W)`` pictures in 0..255, and their backbone's maps.
-
-    The first channels describe the cell itself, and the others what lies around it.
-    """
-    rows, columns = cell_grid(pixels.shape[2:], zoom)
-    own, *coarse = filter_pyramid(
-        resized(pixels.to(torch.float32, copy=True).div_(255), CELL * rows, CELL * columns)
-    )
-    maps = [own, blurred(own), blurred(halved(halved(own))), *coarse, *(each.to(own) for each in backbone)]
-    return torch.cat([resized(each, rows, columns) for each in maps], 1).movedim(1, -1)
-
-
-class CellProjection(nn.Module):
-    """The leading principal components of the maps' standardised channels.
+class CellEncoder(TensorState):
+    """Describes each cell by the leading principal components of many maps.
 
     Attributes:
+        textons, thresholds: ``(textons, 3, side, side)`` filters for patches that are common in the training
+            pictures, and the ``(textons,)`` responses from which on they count.
         axes, offset: ``(components, channels of all maps)`` and ``(components,)``.
     """
 
+    textons: Tensor
+    thresholds: Tensor
     axes: Tensor
     offset: Tensor
 
-    def __init__(self, axes: Tensor, offset: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("axes", axes)
-        self.register_buffer("offset", offset)
-
     @classmethod
-    def fit(cls, sample: Tensor) -> "CellProjection":
-        """From ``(N, channels)`` rows that `sample_cells` gave."""
+    def fit(cls, pictures: Sequence[tuple[Tensor, Sequence[Tensor]]], zoom: int) -> "CellEncoder":
+        """From some pictures and their backbone's maps, each as `forward` takes them."""
+        patches = [
+            _sample(F.unfold(_densities(_in_cells(pixels, zoom)), _PATCH)[0].T, _SAMPLED_PATCHES)
+            for pixels, _ in pictures
+        ]
+        encoder = cls(_find_textons(torch.cat(patches)))
+        maps = (encoder.maps(pixels, backbone, zoom) for pixels, backbone in pictures)
+        sample = torch.cat([_sample(each.flatten(0, 2), _SAMPLED_CELLS) for each in maps])
         own, around = sample.tensor_split([OWN_CHANNELS], 1)
         count = min(max(around.shape[1] // 4, _AROUND[0]), _AROUND[1])
         axes = torch.block_diag(_principal_axes(own, OWN), _principal_axes(around, count))
-        return cls(axes, -axes @ sample.mean(0))
+        return cls(encoder.state_dict() | {"axes": axes, "offset": -axes @ sample.mean(0)})
 
-    def forward(self, maps: Tensor) -> Tensor:
-        """``(B, rows, columns, components)`` from `dense_maps`."""
-        return torch.baddbmm(
-            self.offset, maps.flatten(1, 2), self.axes.T.expand(maps.shape[0], -1, -1)
-        ).unflatten(1, maps.shape[1:3])
+    def forward(self, pixels: Tensor, backbone: Sequence[Tensor], zoom: int) -> Tensor:
+        """``(B, rows, columns, components)`` for ``(B, 3, H, W)`` pictures in 0..255, and their maps."""
+        maps = self.maps(pixels, backbone, zoom)
+        axes = self.axes.T.expand(maps.shape[0], -1, -1)
+        return torch.baddbmm(self.offset, maps.flatten(1, 2), axes).unflatten(1, maps.shape[1:3])
+
+    def maps(self, pixels: Tensor, backbone: Sequence[Tensor], zoom: int) -> Tensor:
+        """``(B, rows, columns, channels)``. The first describe the cell, and the others its surroundings."""
+        images = _in_cells(pixels, zoom)
+        own, *coarse = filter_pyramid(images)
+        responses = F.conv2d(_densities(images), self.textons, -self.thresholds).relu()
+        textures = (blurred(F.avg_pool2d(responses, 4, ceil_mode=True)) + 0.02).log()
+        maps = [own, blurred(own), blurred(halved(halved(own))), *coarse, textures]
+        maps += [each.to(own) for each in backbone]
+        return torch.cat([resized(each, *own.shape[2:]) for each in maps], 1).movedim(1, -1)
+
+
+def _in_cells(pixels: Tensor, zoom: int) -> Tensor:
+    """The pictures as floats in 0..1, with sides of whole cells."""
+    rows, columns = cell_grid(pixels.shape[2:], zoom)
+    return resized(pixels.to(torch.float32, copy=True).div_(255), CELL * rows, CELL * columns)
+
+
+def _densities(images: Tensor) -> Tensor:
+    """The logarithm of the optical density, to which a stronger stain only adds a constant.
+
+    The images are shrunk to a quarter, and padded so that a patch fits around every place.
+    """
+    density = 0.1 - (F.avg_pool2d(images, 4) + 0.01).log()
+    return F.pad(density.log(), (1, _PATCH - 2, 1, _PATCH - 2), mode="replicate")
+
+
+def _find_textons(patches: Tensor) -> dict[str, Tensor]:
+    """Spherical k-means on whitened ``(N, 3 * side * side)`` patches (Coates and Ng).
+
+    The filters ignore each channel's mean, and with it the strength of the stain.
+    """
+    patches = _without_means(patches)
+    centre = patches.mean(0)
+    variances, axes = torch.linalg.eigh(torch.cov(patches.T.double(), correction=0))
+    gains = (variances.clamp_min(0) + 0.01 * variances.mean() + 1e-6).rsqrt()
+    whitening = (axes * gains @ axes.T).float()
+    white = (patches - centre) @ whitening
+    centroids = F.normalize(white[torch.arange(_TEXTONS, device=white.device) * len(white) // _TEXTONS])
+    for _ in range(_ROUNDS):
+        responses = centroids @ white.T
+        centroids = F.normalize(centroids + (responses * (responses == responses.amax(0))) @ white)
+    filters = _without_means(centroids @ whitening)
+    return {"textons": filters.view(-1, 3, _PATCH, _PATCH), "thresholds": filters @ centre + _THRESHOLD}
+
+
+def _without_means(patches: Tensor) -> Tensor:
+    by_channel = patches.unflatten(1, (3, -1))
+    return (by_channel - by_channel.mean(2, keepdim=True)).flatten(1)
+
+
+def _sample(rows: Tensor, count: int) -> Tensor:
+    """About that many of one picture's rows. The step is odd, so that the sample keeps to no columns."""
+    return rows[:: len(rows) // count | 1].clone()
 
 
 def _principal_axes(sample: Tensor, count: int) -> Tensor:
@@ -78,9 +132,3 @@ def _principal_axes(sample: Tensor, count: int) -> Tensor:
     gains = (variances + 0.02 * variances.mean()) ** -_WHITENING
     gains /= (variances * gains.square()).mean().sqrt().clamp_min(1e-2)
     return (axes[:, -count:] * gains).float().T * factor
-
-
-def sample_cells(maps: Tensor, count: int) -> Tensor:
-    """``(about count, channels)`` of one picture's `dense_maps`."""
-    cells = maps.flatten(0, -2)
-    return cells[:: len(cells) // count | 1].clone()  # an odd step, so that the sample keeps to no columns

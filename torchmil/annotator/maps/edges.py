@@ -2,13 +2,11 @@
 
 import math
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torchmil.annotator.maps.cells import resized
-from torchmil.core.devices import constant
 from torchmil.extraction.segmentation.base import bounded_size
 from torchmil.kernels.cells import neighbourhoods, walk
 from torchmil.kernels.distances import squared_distance
@@ -16,7 +14,7 @@ from torchmil.kernels.distances import squared_distance
 _TOLERANCE = 3.0  # times the picture's usual squared difference of colour, at which a link is weak
 _STEPS = 30
 _RESTART = 0.04
-_LEVELS = tuple(np.linspace(0.15, 0.65, 8).tolist())  # of the peak, where a cut may be
+_RING = 2  # places
 _GAP = 15  # places between two spots of one texture
 _FEATURE_TEMPERATURE = 0.1
 _FEATURE_STEPS = 5
@@ -28,8 +26,7 @@ _MEDIAN_SAMPLES = 512
 _COLOUR_SAMPLES = 128
 _COLOUR_POWER = 0.7
 _COLOUR_SCALE = 6.0  # in LUV
-_COARSE_PIXELS = 4096  # at which the guided filter finds its coefficients
-_FLAT = 1e-3  # a variance of the grey below this is no edge
+_FLAT = 3e-4  # a variance of the grey below this is no edge
 
 
 def lowest(values: Tensor, share: float) -> Tensor:
@@ -44,42 +41,32 @@ def highest(values: Tensor) -> Tensor:
     return values.amax((1, 2, 3), keepdim=True)
 
 
-class WalkGraph:
-    """Links each place of ``(B, 3, h, w)`` pictures in 0..255 to those nearby, by how alike they look."""
+def spread_by_walk(scores: Tensor, pixels: Tensor) -> Tensor:
+    """The scores after a random walk with restarts that crosses no strong edge of ``pixels`` in 0..255."""
+    squared = (neighbourhoods(pixels) - pixels[:, :, None]).square_().sum(1)
+    usual = lowest(squared.flatten(1)[:, ::31], 0.5).clamp_min(3)
+    weights = squared.div_(-_TOLERANCE * usual).clamp_min_(-30).exp_()
+    return walk(scores, weights * ((1 - _RESTART) / weights.sum(1, keepdim=True)), _STEPS, _RESTART)
 
-    def __init__(self, pixels: Tensor) -> None:
-        squared = (neighbourhoods(pixels) - pixels[:, :, None]).square_().sum(1)
-        self.distances = squared / lowest(squared.flatten(1)[:, ::31], 0.5).clamp_min(3)
 
-    def walk(self, scores: Tensor) -> Tensor:
-        """The scores, spread by a random walk with restarts. It does not cross a strong edge."""
-        weights = self.distances.div(-_TOLERANCE).clamp_min_(-30).exp_()
-        return walk(scores, weights * ((1 - _RESTART) / weights.sum(1, keepdim=True)), _STEPS, _RESTART)
-
-    def best_cut(self, scores: Tensor, lift: float) -> Tensor:
-        """The level of ``(B, 1, h, w)`` scores whose contour cuts the weakest links, as an edge does.
-
-        The levels that it tries are moved that share of the way towards the peak.
-        """
-        levels = lift + (1 - lift) * constant(_LEVELS, scores, torch.float32)[:, None, None]
-        levels = levels * highest(scores)
-        above = (scores > levels).float()
-        strengths = self.distances.clamp_max(30).neg_().exp_()
-        cut, links = (
-            (above * walk(1 - above, each, 1, 0.0)).sum((2, 3), keepdim=True)
-            for each in (strengths, torch.ones_like(strengths))
-        )
-        return levels.gather(1, (cut / links).nan_to_num(2).argmin(1, keepdim=True))
+def contrast(masks: Tensor, pixels: Tensor) -> Tensor:
+    """``(B, N)``: how clearly each of the ``(B, N, h, w)`` masks differs in colour from the ring around it."""
+    inside = masks.float()
+    parts = torch.stack([inside, dilated(inside, 2 * _RING + 1) - inside]).flatten(3)
+    areas = parts.sum(3)
+    within, around = parts @ pixels.flatten(2).mT / areas[..., None].clamp_min(1)
+    return (within - around).norm(dim=2) * (areas[1] > 0)
 
 
 def fill_gaps(scores: Tensor) -> Tensor:
     """A morphological closing, which joins spots that lie near each other into an area."""
-    return _local_mean(-_local_max(-_local_max(scores)))
+    return _local_mean(-dilated(-dilated(scores, _GAP), _GAP))
 
 
-def _local_max(planes: Tensor) -> Tensor:
-    across = F.max_pool2d(planes, (1, _GAP), 1, (0, _GAP // 2))
-    return F.max_pool2d(across, (_GAP, 1), 1, (_GAP // 2, 0))
+def dilated(planes: Tensor, side: int) -> Tensor:
+    """The highest value in the square of that odd side around each place."""
+    across = F.max_pool2d(planes, (1, side), 1, (0, side // 2))
+    return F.max_pool2d(across, (side, 1), 1, (side // 2, 0))
 
 
 def smooth_by_features(scores: Tensor, cells: Tensor) -> Tensor:
@@ -136,19 +123,15 @@ def weigh_by_colour(rivals: Tensor, luv: Tensor) -> Tensor:
 def follow_edges(pixels: Tensor, scores: Tensor) -> Tensor:
     """Coarse scores at the size of ``(B, 3, H, W)`` pictures in 0..255, with their borders at the edges.
 
-    This is He and Sun's fast guided filter: around each place, a score is a linear function of the grey.
+    As in He and Sun's guided filter, a score is a linear function of the grey around each place. That only
+    adds the detail which the coarse map lacks, and smooths nothing, so a thin line stays.
     """
-    size = pixels.shape[2:]
     grey = (pixels[:, :1].float() + pixels[:, 1:2]).add_(pixels[:, 2:]).div_(765)
-    step = max(1, round(math.sqrt(math.prod(size) / max(_COARSE_PIXELS, math.prod(scores.shape[2:])))))
-    coarse = [-(-side // step) for side in size]
-    guide = F.interpolate(grey, coarse, mode="nearest-exact")
-    scores = resized(scores, *coarse)
+    guide = resized(grey, *scores.shape[2:])
     means = _local_mean(torch.cat([guide, guide * guide, scores, guide * scores], 1))
     mean_grey, mean_square, mean_scores, mean_product = means.split([1, 1, *[scores.shape[1]] * 2], 1)
     slope = (mean_product - mean_grey * mean_scores) / (mean_square - mean_grey * mean_grey + _FLAT)
-    lines = _local_mean(torch.cat([slope, mean_scores - slope * mean_grey], 1))
-    slope, offset = resized(lines, *size).chunk(2, 1)
+    slope, offset = resized(torch.cat([slope, scores - slope * guide], 1), *grey.shape[2:]).chunk(2, 1)
     return offset.addcmul(slope, grey).clamp_(0, 1)
 
 

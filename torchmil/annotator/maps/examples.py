@@ -2,26 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchmil.annotator.maps.cells import OWN, CellProjection, cell_grid, sample_cells
+from torchmil.annotator.maps.cells import OWN, CellEncoder, cell_grid
 from torchmil.annotator.maps.head import Examples
 from torchmil.annotator.maps.mask_model import (
     Maps,
     MaskSettings,
     as_background,
+    backbone_maps,
     filled_cells,
-    maps_of,
     paint,
 )
 from torchmil.annotator.maps.slide_grid import TILE_SIDE, reopened, tile_extent
 from torchmil.core.bags import Bags
-from torchmil.core.devices import upload
+from torchmil.core.devices import to_numpy, upload
 from torchmil.core.layouts import RegionMap, Tiles
 from torchmil.extraction.extractor import View
 from torchmil.io.outlines.drawn import Box, Drawn
@@ -121,7 +120,7 @@ def _covered_tiles(drawn: Drawn, tiles: Tiles, columns: int) -> np.ndarray:
 # From the cases to the cells that teach.
 
 _MOST_TILES = 768
-_SAMPLED_PICTURES, _SAMPLED_CELLS = 96, 128  # that the projection is fitted on
+_SAMPLED_PICTURES = 96  # that the encoder is fitted on
 _STAIN_SPREAD = 0.11  # of the logarithm of each channel's power
 _HEALTHY_CELLS = 768
 _USUAL = 0.996  # of the healthy cells
@@ -193,10 +192,10 @@ def _marks(drawn: Drawn | None, box: Box, size: tuple[int, int], cells: Tensor) 
     )
 
 
-def fit_projection(shown: Sequence[Shown], settings: MaskSettings, device: torch.device) -> CellProjection:
+def fit_encoder(shown: Sequence[Shown], settings: MaskSettings, device: torch.device) -> CellEncoder:
     some = shown[:: -(-len(shown) // _SAMPLED_PICTURES)]
-    maps = (maps_of(each.pixels.to(device), each.maps, settings) for each in some)
-    return CellProjection.fit(torch.cat([sample_cells(each, _SAMPLED_CELLS) for each in maps]))
+    pictures = [(each.pixels.to(device), backbone_maps(each.maps, settings)) for each in some]
+    return CellEncoder.fit(pictures, settings.zoom)
 
 
 def make_examples(
@@ -206,20 +205,26 @@ def make_examples(
     folds: np.ndarray,
     teaches: bool,
     settings: MaskSettings,
-    projection: CellProjection,
+    encoder: CellEncoder,
     rng: np.random.Generator,
 ) -> Examples:
     """``labels``, ``allowed`` and ``folds`` are as in `Examples`, but have a row for each case."""
-    device = projection.axes.device
+    device = encoder.axes.device
     (drawing,) = rng.spawn(1)  # so that outlines change nothing else that is drawn at random
     sizes = np.array([int(each.used.sum()) for each in shown])
-    cells = projection.axes.new_empty(1 + teaches, sizes.sum(), len(projection.axes), dtype=torch.float16)
+    cells = encoder.axes.new_empty(1 + teaches, sizes.sum(), len(encoder.axes), dtype=torch.float16)
     outlined = [cells[0, :0]]
     outlined_allowed = [allowed[:0]]
     for each, kept in zip(shown, cells.split(sizes.tolist(), 1)):
         pixels = each.pixels.to(device)
-        copies = [pixels, _restained(pixels, rng)] if teaches else [pixels]
-        whole = torch.cat([projection(maps_of(copy, each.maps, settings)) for copy in copies]).flatten(1, 2)
+        backbone = backbone_maps(each.maps, settings)
+        copies = [encoder(pixels, backbone, settings.zoom)]
+        if teaches:  # also mirrored along the diagonal, and in another stain
+            mirrored = [maps.mT for maps in backbone]
+            copies.append(
+                encoder(_restained(pixels, rng).mT.contiguous(), mirrored, settings.zoom).transpose(1, 2)
+            )
+        whole = torch.cat(copies).flatten(1, 2)
         kept.copy_(whole[:, upload(each.used.flatten().nonzero()[:, 0], device)])
         if each.marks is not None:
             rows, columns = _outlined_points(each.marks, allowed[each.case], settings.healthy, drawing)
@@ -232,8 +237,6 @@ def make_examples(
         else [torch.zeros(0, allowed.shape[1], device="cpu")]
     )
     cases = [each.case for each in shown]
-    is_termless = (labels[cases, -1] == 0) & allowed[:, -1].all()
-    termless = [each[::7] for each in compress(cells[0].split(sizes.tolist()), is_termless)]
     examples = Examples(
         cells,
         sizes,
@@ -242,7 +245,6 @@ def make_examples(
         folds[cases],
         as_background(torch.cat(teacher), settings.healthy, 1).to(device),
         cells.new_zeros(0),
-        torch.cat([cells[0, :0], *termless])[:, :OWN],
         torch.cat(outlined),
         upload(np.concatenate(outlined_allowed), device),
         sum(len(each) > 0 for each in outlined),
@@ -257,7 +259,7 @@ def novelty(examples: Examples, also_healthy: Tensor, rng: np.random.Generator) 
     background, any cell serves as a healthy one.
     """
     cells = examples.cells[0, :, :OWN].split(examples.sizes.tolist())
-    is_termless = (examples.labels[:, -1] == 0).cpu().numpy() & (len(examples.termless) > 0)
+    is_termless = to_numpy((examples.labels[:, -1] == 0) & examples.allowed[:, -1].all())
     healthy = np.flatnonzero(is_termless) if is_termless.any() else np.arange(len(cells))
     known = torch.stack([cells[i][rng.integers(len(cells[i]))] for i in rng.choice(healthy, _HEALTHY_CELLS)])
     factor = 1 / known.float().std(0).clamp_min(1e-2)

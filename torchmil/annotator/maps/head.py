@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchmil.annotator.maps.cells import OWN
 from torchmil.core.devices import Draws, constant, is_accelerator, upload
 from torchmil.core.progress import Progress, progress_bar
 
@@ -27,7 +26,6 @@ _DECAY = 0.05
 _DROPPED = 0.2  # of the channels of each picture
 _NOVELTY = 3.0
 _PERMISSION = 0.3
-_HALO = 0.5  # times the share of the cells that have a term
 _OUTLINES = 2.0
 _HALF_TRUSTED = 5  # this many outlined pictures get half of the full weight
 _TEACHER_ALONE = 0.3  # of the steps
@@ -102,7 +100,6 @@ class Examples(NamedTuple):
         folds: ``(pictures,)``.
         teacher: ``(total, K)`` probabilities from the regions or from the head's own masks.
         novelty: ``(total,)`` from `novelty`.
-        termless: ``(N, OWN)``: the own components of some cells of the pictures without any term.
         outlined, outlined_allowed: ``(P, C)`` cells under the outlines, and their ``(P, K)`` columns.
         outlined_pictures: how many pictures those come from.
     """
@@ -114,7 +111,6 @@ class Examples(NamedTuple):
     folds: np.ndarray
     teacher: Tensor
     novelty: Tensor
-    termless: Tensor
     outlined: Tensor
     outlined_allowed: Tensor
     outlined_pictures: int
@@ -237,29 +233,15 @@ def cells_loss(head: Head, cells: Tensor, counted: Tensor, labels: Tensor, allow
 
 
 def mask_loss(head: Head, examples: Examples, batch: PictureBatch, draws: Draws) -> Tensor:
-    """Teacher + 0.3 permission + 0.5 halo + 2 outlines, from all the pictures."""
+    """Teacher + 0.3 permission + 2 outlines, from all the pictures."""
     allowed = examples.allowed[batch.pictures, None]
     teacher = examples.teacher[batch.rows].float()
-    covered = 1 - teacher[..., -1].mean()
     log_p = _with_dropout(head, batch.cells, draws).log_softmax(-1)
     return (
         teacher_loss(log_p, teacher, allowed, batch.revised)
         + _PERMISSION * permission_loss(log_p, allowed).mean()
-        + _HALO * covered * halo_loss(head, batch.cells, examples.termless, draws)
         + _OUTLINES * outline_loss(head, examples, draws)
     )
-
-
-def halo_loss(head: Head, cells: Tensor, termless: Tensor, draws: Draws) -> Tensor | float:
-    """A cell that looks healthy has no term, whatever lies around it.
-
-    Some ``(3, B, n, C)`` cells keep their surroundings, and get the own look of ``(N, OWN)`` termless ones.
-    """
-    if not len(termless):
-        return 0.0
-    rows = (draws.uniform(*cells.shape[:3]) * (len(termless) - 1)).long()
-    grafted = torch.cat([termless[rows], cells[..., OWN:]], -1)
-    return -_with_dropout(head, grafted, draws).log_softmax(-1)[..., -1].mean()
 
 
 def outline_loss(head: Head, examples: Examples, draws: Draws) -> Tensor | float:

@@ -10,23 +10,25 @@ from torch import Tensor, nn
 
 from torchmil.annotator.familiarity import KnownInstances
 from torchmil.annotator.maps.blank import blank_places
-from torchmil.annotator.maps.cells import CellProjection, cell_grid, dense_maps, resized
+from torchmil.annotator.maps.cells import CellEncoder, cell_grid, resized
 from torchmil.annotator.maps.edges import (
-    WalkGraph,
+    contrast,
     fill_gaps,
     halo,
     highest,
     lowest,
     smooth_by_features,
+    spread_by_walk,
     weigh_by_colour,
 )
 from torchmil.annotator.maps.head import Head
 from torchmil.annotator.maps.instance_classifier import InstanceClassifier
 from torchmil.core.bags import Bags
-from torchmil.core.devices import full_precision, may_hold
+from torchmil.core.devices import constant, full_precision, may_hold
 from torchmil.core.errors import InputError
 from torchmil.core.layouts import enlarge
 from torchmil.extraction.features.glass import white_and_stained
+from torchmil.io.model_files import within
 from torchmil.kernels.color import rgb_to_luv
 
 FINER = 2  # the map has this many places along the side of a cell
@@ -34,9 +36,10 @@ _LEAST = 1e-4
 _GLASS_IS_NONE = 0.6  # a region of glass may be a lumen, which only the head can tell
 _TEMPERATURE = 2.0  # of a finding's log-odds, so that its doubtful parts spread too
 _HIGHEST_FLOOR = 0.5
-_SURE = 0.8  # of the peak
-_LOST = 0.1  # of the sure places
-_RIM = 4  # places around a finding, over which the head blurs it
+# Shares of a map's highest value, at which a finding may be cut.
+_SPREAD_LEVELS = (0.2, 0.28, 0.36, 0.44, 0.52, 0.6, 0.7)
+_PEAK_LEVELS = (0.2, 0.35, 0.5)
+_PEAK_POWER = 3
 _FAINTEST = 0.1  # a map with less contrast than this outlines nothing
 Maps = Mapping[str, Tensor] | None
 
@@ -90,13 +93,13 @@ class MaskModel(nn.Module):
         self,
         settings: MaskSettings,
         classifier: InstanceClassifier,
-        projection: CellProjection | None = None,
+        encoder: CellEncoder | None = None,
         head: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.settings = settings
         self.classifier = classifier
-        self.projection = projection
+        self.encoder = encoder
         self.head = head
         self.requires_grad_(False).eval()
 
@@ -106,8 +109,8 @@ class MaskModel(nn.Module):
         classifier = InstanceClassifier.restore(state, "classifier.")
         if "head.hidden" not in state:
             return cls(settings, classifier)
-        projection = CellProjection(state["projection.axes"], state["projection.offset"])
-        model = cls(settings, classifier, projection, Head(len(projection.axes), len(classifier.bias)))
+        encoder = CellEncoder(within(state, "encoder."))
+        model = cls(settings, classifier, encoder, Head(len(encoder.axes), len(classifier.bias)))
         model.load_state_dict(state)
         return model
 
@@ -131,8 +134,8 @@ class MaskModel(nn.Module):
 
     def cells(self, pixels: Tensor, maps: Maps) -> Tensor:
         """The ``(B, C, h, w)`` cells of ``(B, 3, H, W)`` uint8 pictures and their backbone's maps."""
-        assert self.projection is not None
-        return self.projection(maps_of(pixels, maps, self.settings)).movedim(-1, 1)
+        assert self.encoder is not None
+        return self.encoder(pixels, backbone_maps(maps, self.settings), self.settings.zoom).movedim(-1, 1)
 
     def logits(self, pixels: Tensor, cells: Tensor) -> Tensor:
         """The head's ``(B, K, h, w)`` logits for some pictures and their `cells`."""
@@ -146,12 +149,21 @@ class MaskModel(nn.Module):
         return evidence.add(prior.clamp_min(_LEAST).log(), alpha=self.settings.prior_power)
 
     @full_precision
-    def forward(self, ids: Tensor, prior: Tensor, pixels: Tensor | None, maps: Maps, calls: Calls) -> Tensor:
+    def forward(
+        self,
+        ids: Tensor,
+        prior: Tensor,
+        pixels: Tensor | None,
+        maps: Maps,
+        calls: Calls,
+        logits: Tensor | None = None,
+    ) -> Tensor:
         """Some images' ``(B, K, h, w)`` scores. Only none and an image's own terms can be highest.
 
         Args:
             ids, prior: their ``(B, H, W)`` regions, and those regions' ``(B, regions, K)`` from `prior`.
             pixels, maps: their ``(B, 3, H, W)`` uint8 pixels and their backbone's maps, if those are at hand.
+            logits: their `logits`, if the vote has left those.
         """
         settings = self.settings
         if settings.lacks_pictures and pixels is not None:
@@ -165,12 +177,15 @@ class MaskModel(nn.Module):
         small = shrunk(pixels, settings.zoom)
         blank = blank_places(small, settings.blank)
         if self.head is not None:
-            cells = self.cells(pixels, maps)
-            logits = self.join(as_background(scores, settings.healthy, 1), self.logits(pixels, cells))
+            cells = None
+            if logits is None:
+                cells = self.cells(pixels, maps)
+                logits = self.logits(pixels, cells)
+            logits = self.join(as_background(scores, settings.healthy, 1), logits)
             if settings.background:
                 return _with_none(self.findings(logits, small, blank, calls), blank)
             scores = logits.softmax(1)
-            if self.reads_backbone:
+            if cells is not None and self.reads_backbone:
                 scores = _smoothed_unless_stained(scores, cells, small)
         return _with_none(self._shared(_without_halo(scores, small), calls, small), blank)
 
@@ -195,10 +210,19 @@ class MaskModel(nn.Module):
         )
         found = (calls.called & ~is_healthy[:-1])[..., None, None]
         confidence = any_finding(calls.confidences, healthy)[:, None, None, None]
-        any_term = _any_term(logits, confidence) * ~blank
-        is_outlined = found & (confidence >= self.settings.least_confidence) & (highest(any_term) > _FAINTEST)
-        seeds = any_term * logits[:, :-1].masked_fill(~found, -1e4).softmax(1) * is_outlined
-        rivals = self._outline(seeds, small) if may_hold(is_outlined) else _cut_at(seeds, highest(seeds))
+        odds = logits[:, :-1].logsumexp(1, keepdim=True) - logits[:, -1:]
+        seeds = _seeds(odds, confidence) * ~blank
+        is_outlined = found & (confidence >= self.settings.least_confidence) & (highest(seeds) > _FAINTEST)
+        shares = logits[:, :-1].masked_fill(~found, -1e4).softmax(1) * is_outlined
+        if not may_hold(is_outlined):
+            rivals = _cut_at(shares, highest(seeds))
+        elif self.settings.scattered:
+            areas = fill_gaps(shares * seeds)
+            rivals = _cut_at(areas, highest(areas.sum(1, keepdim=True)) / 2)
+        else:
+            spread = spread_by_walk(shares * seeds, small)
+            peaks = shares * _peaks(odds) * ~blank
+            rivals = _without_halo(_clearest_cut(spread, peaks, small, self.settings.tightness), small)
         scores = _with_others(rivals, logits.softmax(1), calls._replace(called=found[..., 0, 0]))
         if healthy is None:
             return scores
@@ -207,30 +231,27 @@ class MaskModel(nn.Module):
         )
         return as_healthy.where(calls.called[:, healthy, None, None, None], scores)
 
-    def _outline(self, seeds: Tensor, small: Tensor) -> Tensor:
-        """All K columns, from the places at which the head sees each term."""
-        if self.settings.scattered:
-            areas = fill_gaps(seeds)
-            return _cut_at(areas, highest(areas.sum(1, keepdim=True)) / 2)
-        graph = WalkGraph(small)
-        spread = graph.walk(seeds)
-        grown = _without_halo(
-            _cut_at(spread, graph.best_cut(spread.sum(1, keepdim=True), self.settings.tightness)), small
-        )
-        return _with_sure(grown, _cut_at(seeds, _SURE * highest(seeds.sum(1, keepdim=True))))
+
+def _clearest_cut(spread: Tensor, peaks: Tensor, small: Tensor, tightness: float) -> Tensor:
+    """All K columns, from the level of either of two maps of the terms whose mask stands out most.
+
+    The walk has ``spread`` over all of a lesion, but it blurs a line, which the ``peaks`` follow closely.
+    """
+    spread_levels = tightness + (1 - tightness) * constant(_SPREAD_LEVELS, small, torch.float32)
+    maps = [each / highest(each.sum(1, keepdim=True)).clamp_min(1e-12) for each in (spread, peaks)]
+    levels = [spread_levels, constant(_PEAK_LEVELS, small, torch.float32)]
+    masks = [each.sum(1, keepdim=True) > at[:, None, None] for each, at in zip(maps, levels)]
+    best = contrast(torch.cat(masks, 1), small).argmax(1)[:, None, None, None]
+    return _cut_at(maps[0].where(best < len(_SPREAD_LEVELS), maps[1]), torch.cat(levels)[best])
 
 
-def _with_sure(grown: Tensor, sure: Tensor) -> Tensor:
-    """The walk thins out a line or a second spot. If many ``sure`` places are lost so, they all come back."""
-    is_sure = sure[:, -1:] < 0.5
-    is_far = F.max_pool2d(-grown[:, -1:], 2 * _RIM + 1, 1, _RIM) <= -0.5
-    are_lost = (is_sure & is_far).sum((2, 3), keepdim=True) > _LOST * is_sure.sum((2, 3), keepdim=True)
-    return sure.where(are_lost & (sure[:, -1:] < grown[:, -1:]), grown)
+def _peaks(odds: Tensor) -> Tensor:
+    """A power of how far the ``(B, 1, h, w)`` log-odds lie above their median."""
+    return (odds - lowest(odds, 0.5)).relu() ** _PEAK_POWER
 
 
-def _any_term(logits: Tensor, confidence: Tensor) -> Tensor:
-    """``(B, 1, h, w)``: how far each place stands out as having some term."""
-    odds = logits[:, :-1].logsumexp(1, keepdim=True) - logits[:, -1:]
+def _seeds(odds: Tensor, confidence: Tensor) -> Tensor:
+    """How far each place stands out as having some term, from 0 to 1."""
     # A finding that is called lies somewhere, though another scanner may lower the whole map.
     odds = odds - highest(odds).clamp_max(0) * (confidence > 0.5)
     any_term = (odds / _TEMPERATURE).sigmoid()
@@ -285,9 +306,9 @@ def as_background(shares: Tensor, healthy: int | None, dim: int) -> Tensor:
     return moved.movedim(0, dim)
 
 
-def maps_of(pixels: Tensor, maps: Maps, settings: MaskSettings) -> Tensor:
-    """Some pictures' `dense_maps`, as a model with those settings reads them."""
-    return dense_maps(pixels, settings.zoom, [maps[name] for name in sorted(settings.maps)] if maps else [])
+def backbone_maps(maps: Maps, settings: MaskSettings) -> list[Tensor]:
+    """Those of some pictures' maps that a model with those settings reads."""
+    return [maps[name] for name in sorted(settings.maps)] if maps else []
 
 
 def shrunk(pixels: Tensor, zoom: int) -> Tensor:

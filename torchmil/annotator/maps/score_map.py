@@ -79,25 +79,33 @@ class ScoreMap(ABC):
 
     def mask(self, height: int, width: int) -> np.ndarray:
         """``(height, width)`` int16: a term's column, or -1 for none."""
-        if not self.called:
-            return np.full((height, width), -1, np.int16)
-        return self._labels(self._planes([-1, *self.called], height, width))
+        columns = np.unique(self.labels).tolist()  # only these need to be enlarged
+        if len(columns) == 1:
+            return np.full((height, width), columns[0], np.int16)
+        return _highest(columns, self._planes(columns, height, width))
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """The mask, with a value for each place of the scores."""
+        columns = [-1, *self.called]
+        return _highest(columns, (self.scores[column] for column in columns))
 
     @cached_property
     def full_mask(self) -> np.ndarray:
         return self.mask(*self.picture_shape)
 
-    def _labels(self, planes: Iterator[np.ndarray]) -> np.ndarray:
-        """From the planes of none and then of the called terms. In a tie, the earlier one wins."""
-        best = next(planes)
-        labels = np.full(best.shape, -1, np.int16)
-        for column, scores in zip(self.called, planes):
-            np.putmask(labels, scores > best, column)
-            best = np.maximum(best, scores)
-        return labels
-
     def _counts(self, labels: np.ndarray) -> np.ndarray:
         return np.bincount(labels.ravel() + 1, minlength=len(self.scores))[1:]
+
+
+def _highest(columns: list[int], planes: Iterator[np.ndarray]) -> np.ndarray:
+    """For each place, the column whose plane is highest. In a tie, the earlier one wins."""
+    best = next(planes)
+    labels = np.full(best.shape, columns[0], np.int16)
+    for column, scores in zip(columns[1:], planes):
+        np.putmask(labels, scores > best, column)
+        best = np.maximum(best, scores)
+    return labels
 
 
 class ImageMap(ScoreMap):
@@ -213,11 +221,6 @@ class SlideMap(ScoreMap):
         """Microns per full-resolution pixel, if they are truly known."""
         return self.geometry.true_mpp
 
-    @cached_property
-    def labels(self) -> np.ndarray:
-        """The mask, with a value for each cell of the grid."""
-        return self._labels(self.scores[column] for column in (-1, *self.called))
-
     def _planes(self, columns: list[int], height: int, width: int) -> Iterator[np.ndarray]:
         return (self.grid.to_picture(self.scores[column], height, width) for column in columns)
 
@@ -261,6 +264,7 @@ class Locator:
         exclusive, signed: whether the terms are classes, or an outcome that scores above a half raise.
         model, prior: the `MaskModel` and its ``(N, terms + 1)``. Without them, ``instances`` decide.
         batch: the images whose maps are made together with this one's.
+        logits: those of the model's head, if the vote has left them.
     """
 
     view: View
@@ -271,6 +275,7 @@ class Locator:
     model: MaskModel | None = None
     prior: np.ndarray | None = None
     batch: "MapBatch | None" = None
+    logits: Tensor | None = None
 
     def __call__(self, called: list[int]) -> ScoreMap | None:
         """The map in which only those columns have places. None for instances that have no place."""
@@ -345,5 +350,7 @@ def _image_scores(images: Sequence[Locator], called: Sequence[list[int]]) -> lis
     confidences = np.stack([each.confidences for each in images], dtype=np.float32)
     is_called = np.stack([np.isin(np.arange(confidences.shape[1]), columns) for columns in called])
     calls = Calls(upload(confidences, model.device), upload(is_called, model.device))
-    scores = model(ids, upload(prior.float(), model.device), pixels, maps, calls)
+    known = [each.logits for each in images if each.logits is not None]
+    logits = upload(torch.stack(known), model.device) if known else None
+    scores = model(ids, upload(prior.float(), model.device), pixels, maps, calls, logits)
     return [each.copy() for each in scores.cpu().numpy()]

@@ -60,7 +60,6 @@ def self_train(
     cleared = torch.zeros_like(examples.novelty, dtype=torch.bool)
     if _are_scattered(model, shown, examples, cleared):
         model.settings = replace(model.settings, scattered=True)
-        examples = examples._replace(termless=examples.termless[:0])  # the gaps look healthy, but are not
     for _ in range(_ROUNDS):
         taught, area = _taught_by_masks(model, shown, examples._replace(outlined_pictures=0), cleared, rng)
         train(model.head, taught, mask_loss, per_round, _LOW_RATE, seed, progress)

@@ -14,7 +14,7 @@ from torchmil.annotator.familiarity import KnownInstances, is_glass
 from torchmil.annotator.maps.blank import blank_places, termless_kinds
 from torchmil.annotator.maps.examples import (
     Case,
-    fit_projection,
+    fit_encoder,
     make_examples,
     shown_images,
     shown_tiles,
@@ -89,13 +89,15 @@ def fit_mask_model(cases: Sequence[Case], training: MaskTraining) -> Fitted:
     with_head = _with_head(settings, cases, training)
     if with_head is None:
         return Fitted(MaskModel(settings, classifier))
+    vote = training.vote
+    if vote is not None:  # the two share their cells
+        with_head = replace(with_head, zoom=vote.settings.zoom, maps=vote.settings.maps)
     shown = list(shown_tiles(cases, labels, rng) if are_tiles else shown_images(cases, labels, with_head))
     if not shown:
         return Fitted(MaskModel(replace(settings, lacks_pictures=not are_tiles), classifier))
 
-    vote = training.vote
     device = classifier.bias.device
-    projection = fit_projection(shown, with_head, device) if vote is None else copy.deepcopy(vote.projection)
+    encoder = fit_encoder(shown, with_head, device) if vote is None else copy.deepcopy(vote.encoder)
     y = np.array(
         [np.where(case.required & (not are_tiles), 1, np.where(case.allowed, np.nan, 0)) for case in cases]
     )
@@ -105,9 +107,9 @@ def fit_mask_model(cases: Sequence[Case], training: MaskTraining) -> Fitted:
     # Regions are too coarse to teach where a finding is.
     teaches = not with_head.background
     examples = make_examples(
-        shown, truth.numpy(), allowed.numpy(), training.folds, teaches, with_head, projection, rng
+        shown, truth.numpy(), allowed.numpy(), training.folds, teaches, with_head, encoder, rng
     )
-    head = Head(len(projection.axes), allowed.shape[1]).to(device)
+    head = Head(len(encoder.axes), allowed.shape[1]).to(device)
     draws = Draws(training.seed, device)
     head.initialize(with_head.background, draws)
     steps = min(_MOST_STEPS, max(_MOST_STEPS // 2, _STEPS_PER_PICTURE * len(shown)))
@@ -118,7 +120,7 @@ def fit_mask_model(cases: Sequence[Case], training: MaskTraining) -> Fitted:
         train(head, examples, vote_loss, steps, RATE, training.seed, training.progress)
         voter = copy.deepcopy(head)
         votes = dict(zip([each.case for each in shown], _held_out_votes(voter, examples)))
-    model = MaskModel(with_head, classifier, projection, head)
+    model = MaskModel(with_head, classifier, encoder, head)
     if teaches:  # what tells a picture's terms is a poor start for sharing out all of it
         head.initialize(are_tiles, draws)
         train(head, examples, mask_loss, training.steps or 2 * steps, RATE, training.seed, training.progress)

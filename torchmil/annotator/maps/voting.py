@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchmil.annotator.maps.cells import CellProjection
+from torchmil.annotator.maps.cells import CellEncoder
 from torchmil.annotator.maps.head import Head
-from torchmil.annotator.maps.mask_model import Maps, MaskSettings, filled_cells, maps_of
+from torchmil.annotator.maps.mask_model import Maps, MaskModel, MaskSettings, backbone_maps, filled_cells
 from torchmil.core.devices import full_precision
 from torchmil.extraction.extractor import View, by_shape, stacked
+from torchmil.io.model_files import within
 from torchmil.learners.common.calibration import Calibrator
 from torchmil.tasks import Task
 from torchmil.tasks.conformal import decision_state
@@ -32,42 +33,57 @@ class Vote(nn.Module):
     conformal_columns_: Tensor
     conformal_shares_: Tensor
 
-    def __init__(self, settings: MaskSettings, projection: CellProjection, head: Head) -> None:
+    def __init__(self, settings: MaskSettings, encoder: CellEncoder, head: Head) -> None:
         super().__init__()
         self.settings = settings
-        self.projection = projection
+        self.encoder = encoder
         self.head = head
         self.calibrator = Calibrator(_MEMBERS, head.output.shape[1] - 1, head.output.device, by_term=True)
 
     @classmethod
     def restore(cls, settings: MaskSettings, state: dict[str, Tensor]) -> "Vote":
         """From a ``state_dict``."""
-        projection = CellProjection(state["projection.axes"], state["projection.offset"])
-        vote = cls(settings, projection, Head(len(projection.axes), state["head.output"].shape[1]))
+        encoder = CellEncoder(within(state, "encoder."))
+        vote = cls(settings, encoder, Head(len(encoder.axes), state["head.output"].shape[1]))
         for name in _RECORD:
             vote.register_buffer(name, state[name])
         vote.load_state_dict(state)
         return vote.requires_grad_(False).eval()
 
     @full_precision
-    def of_pictures(self, pixels: Tensor, maps: Maps) -> Tensor:
-        """``(B, 3, terms + 1)``, as `Head.votes` gives them, for ``(B, 3, H, W)`` uint8 pictures."""
-        return self.head.votes(*self.cells(pixels, maps))
+    def of_pictures(
+        self, pixels: Tensor, maps: Maps, masks: MaskModel | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """``(B, 3, terms + 1)``, as `Head.votes` gives them, for ``(B, 3, H, W)`` uint8 pictures.
+
+        The same model's ``masks`` have the same cells, so their logits come too, if those are all they need.
+        """
+        cells, counted = self.cells(pixels, maps)
+        votes = self.head.votes(cells.flatten(1, 2), counted.flatten(1))
+        if masks is None or masks.head is None or masks.reads_backbone:
+            return votes, None
+        return votes, masks.logits(pixels, cells.movedim(-1, 1))
 
     def cells(self, pixels: Tensor, maps: Maps) -> tuple[Tensor, Tensor]:
-        """The pictures' ``(B, N, C)`` cells, and which of them count."""
-        cells = self.projection(maps_of(pixels, maps, self.settings))
-        return cells.flatten(1, 2), filled_cells(pixels, self.settings).flatten(1)
+        """The pictures' ``(B, rows, columns, C)`` cells, and which of them count."""
+        cells = self.encoder(pixels, backbone_maps(maps, self.settings), self.settings.zoom)
+        return cells, filled_cells(pixels, self.settings)
 
     @torch.no_grad()
-    def of_views(self, views: Sequence[View]) -> Tensor:
-        """`of_pictures` for images of any shapes."""
-        device = self.projection.axes.device
+    def of_views(
+        self, views: Sequence[View], masks: MaskModel | None = None
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """`of_pictures` for images of any shapes. Any logits are on the host, by their image's position."""
+        device = self.encoder.axes.device
         views = [view.with_picture() for view in views]
         votes: dict[int, Tensor] = {}
+        logits: dict[int, Tensor] = {}
         for rows in by_shape(views, device):
-            votes |= dict(zip(rows, self.of_pictures(*stacked([views[i] for i in rows], device))))
-        return torch.stack([votes[i] for i in range(len(views))])
+            of_group, for_masks = self.of_pictures(*stacked([views[i] for i in rows], device), masks)
+            votes |= dict(zip(rows, of_group))
+            if for_masks is not None:
+                logits |= dict(zip(rows, for_masks.cpu()))
+        return torch.stack([votes[i] for i in range(len(views))]), logits
 
     @full_precision
     def forward(self, task: Task, confidences: Tensor, votes: Tensor) -> Tensor:
