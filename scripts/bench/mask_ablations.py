@@ -52,6 +52,7 @@ _IN_DRAWING: dict[str, dict[str, Any]] = {
     "clearing a lesion's rim": {"edges._SAME_COLOUR": 0},
     "weighing by colour": {"edges._COLOUR_POWER": 0},
     "smoothing among like cells": {"mask_model.smooth_by_features": lambda scores, cells: scores},
+    "the blanks": {"mask_model.blank_places": lambda pixels, kinds: pixels[:, :1] < 0},
     "the temperature": {"mask_model._TEMPERATURE": 1},
     "following edges": {"score_map.follow_edges": lambda pixels, scores: resized(scores, *pixels.shape[2:])},
 }

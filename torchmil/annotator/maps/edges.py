@@ -60,7 +60,7 @@ def contrast(masks: Tensor, pixels: Tensor) -> Tensor:
 
 def fill_gaps(scores: Tensor) -> Tensor:
     """A morphological closing, which joins spots that lie near each other into an area."""
-    return _local_mean(-dilated(-dilated(scores, _GAP), _GAP))
+    return local_mean(-dilated(-dilated(scores, _GAP), _GAP))
 
 
 def dilated(planes: Tensor, side: int) -> Tensor:
@@ -127,15 +127,15 @@ def follow_edges(pixels: Tensor, scores: Tensor) -> Tensor:
     adds the detail which the coarse map lacks, and smooths nothing, so a thin line stays.
     """
     grey = (pixels[:, :1].float() + pixels[:, 1:2]).add_(pixels[:, 2:]).div_(765)
-    guide = resized(grey, *scores.shape[2:])
-    means = _local_mean(torch.cat([guide, guide * guide, scores, guide * scores], 1))
+    guide, square = resized(torch.cat([grey, grey * grey], 1), *scores.shape[2:]).chunk(2, 1)
+    means = local_mean(torch.cat([guide, square, scores, guide * scores], 1))
     mean_grey, mean_square, mean_scores, mean_product = means.split([1, 1, *[scores.shape[1]] * 2], 1)
     slope = (mean_product - mean_grey * mean_scores) / (mean_square - mean_grey * mean_grey + _FLAT)
     slope, offset = resized(torch.cat([slope, scores - slope * guide], 1), *grey.shape[2:]).chunk(2, 1)
     return offset.addcmul(slope, grey).clamp_(0, 1)
 
 
-def _local_mean(planes: Tensor) -> Tensor:
+def local_mean(planes: Tensor) -> Tensor:
     """Means over 5 x 5 places."""
     padded = F.pad(planes, (2, 2, 2, 2), mode="replicate")
     return padded.unfold(2, 5, 1).sum(4).unfold(3, 5, 1).sum(4) / 25

@@ -16,6 +16,7 @@ from torchmil.annotator.maps.edges import (
     fill_gaps,
     halo,
     highest,
+    local_mean,
     lowest,
     smooth_by_features,
     spread_by_walk,
@@ -184,7 +185,7 @@ class MaskModel(nn.Module):
             logits = self.join(as_background(scores, settings.healthy, 1), logits)
             if settings.background:
                 return _with_none(self.findings(logits, small, blank, calls), blank)
-            scores = logits.softmax(1)
+            scores = local_mean(logits).softmax(1)
             if cells is not None and self.reads_backbone:
                 scores = _smoothed_unless_stained(scores, cells, small)
         return _with_none(self._shared(_without_halo(scores, small), calls, small), blank)
