@@ -34,7 +34,7 @@ def lift(x: Tensor, centre: Tensor, *, right: bool = False) -> Tensor:
 def squared_distance(a: Tensor, b: Tensor) -> Tensor:
     """``(..., A, B)`` between the rows of two matrices that are small enough to need no tiles."""
     centre = b.detach().mean(-2, keepdim=True)
-    return (lift(a, centre) @ lift(b, centre, right=True).mT).clamp_min(0)
+    return (lift(a, centre) @ lift(b, centre, right=True).mT).clamp_min_(0)
 
 
 class Products:

@@ -50,7 +50,7 @@ def spread_by_walk(scores: Tensor, pixels: Tensor) -> Tensor:
 
 
 def contrast(masks: Tensor, pixels: Tensor) -> Tensor:
-    """``(B, N)``: how clearly each of the ``(B, N, h, w)`` masks differs in colour from the ring around it."""
+    """``(B, N)``: how much each of the ``(B, N, h, w)`` masks differs in colour from the ring around it."""
     inside = masks.float()
     parts = torch.stack([inside, dilated(inside, 2 * _RING + 1) - inside]).flatten(3)
     areas = parts.sum(3)
@@ -110,11 +110,12 @@ def weigh_by_colour(rivals: Tensor, luv: Tensor) -> Tensor:
     colours = luv.flatten(2).mT
     stride = colours.shape[1] // _COLOUR_SAMPLES | 1  # odd, so that the sample keeps to no columns
     distances = squared_distance(colours[:, ::stride], colours).sqrt_()
-    likeness = distances.div_(-_COLOUR_SCALE).exp_().add_(1e-4)
+    likeness = distances.div_(-_COLOUR_SCALE).exp_()
     prior = rivals.flatten(2).clamp_min(1e-9)
     beliefs = prior[..., ::stride]
     for step in (stride, stride, 1):  # the sample settles first
-        typical = (beliefs @ likeness[..., ::step] + 1e-3) / (beliefs.sum(2, keepdim=True) + 1)
+        total = beliefs.sum(2, keepdim=True)
+        typical = (beliefs @ likeness[..., ::step] + (1e-4 * total + 1e-3)) / (total + 1)
         beliefs = (_COLOUR_POWER * typical.log()).exp() * prior[..., ::step]
         beliefs = beliefs / beliefs.sum(1, keepdim=True)
     return beliefs.view_as(rivals)
