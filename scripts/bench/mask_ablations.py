@@ -151,7 +151,7 @@ def _column(trial: Trial) -> dict[str, float]:
 
 def mask_ablations(work: Extractions, repeats: int | None) -> None:
     """Dice or mIoU without each part of the masks' method, on held-out training images."""
-    trials = [*((name, "classic") for name in (*SETS, *DRAWN, "glands", "lung_he")), ("msrc", RESNET)]
+    trials = [*((name, "classic") for name in (*SETS, *DRAWN, "skin", "glands", "lung_he")), ("msrc", RESNET)]
     columns = [_column(Trial(name, features, work.device)) for name, features in trials]
     heading("Held-out training images", "Without", *(name for name, _ in trials))
     for part in dict.fromkeys(chain(*columns)):
