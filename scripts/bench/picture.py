@@ -18,12 +18,12 @@ _GAP = 8
 
 
 def _quality(result: Annotation, image: str) -> float:
-    """The lower of the terms' IoU. Glass that has a term counts five times against it."""
+    """The lower of the terms' IoU. Glass that has a term counts twenty times against it."""
     truth = read_mask(mask_path("lung_he", image))
     scorer = MaskScorer(list(result.scores), true_values("lung_he"))
     scorer.add(result, truth, None)
     least = min(row["iou"] or 0 for row in scorer.overlaps()["per_term"].values())
-    return least - 5 * ((truth == 0) & (result.mask >= 0)).mean()
+    return least - 20 * ((truth == 0) & (result.mask >= 0)).mean()
 
 
 def picture(work: Extractions, repeats: int | None) -> None:
