@@ -201,6 +201,8 @@ class MaskModel(nn.Module):
         # Regions and a backbone's maps blur the borders, while a head on filters finds them itself.
         if small is not None and (self.head is None or self.reads_backbone):
             rivals = weigh_by_colour(rivals, rgb_to_luv(small / 255))
+            if self.head is None:  # a head's scores have been smoothed already
+                rivals = local_mean(rivals)
         return _with_others(rivals, scores, calls)
 
     def findings(self, logits: Tensor, small: Tensor, blank: Tensor, calls: Calls) -> Tensor:
