@@ -84,6 +84,7 @@ def test_suggestions_are_doubtful_and_varied():
 
 
 RANKS = """
+import gc, weakref
 import torch.distributed as dist
 from torchmil import CLAM, evaluation, io
 from torchmil.learners.common import neural
@@ -99,7 +100,10 @@ rows = evaluation.compare("bags", labels, learners=["linear-probe"], folds=3, de
 np.save(f"folds{dist.get_rank()}", rows.confidences[0])
 times = np.stack([np.arange(21) + 30 * labels.matrix[:, 0], np.arange(21) % 3 > 0], 1)
 model.fit(bags, times, task="survival", distributed=True).save(f"survival{dist.get_rank()}")
+group = weakref.ref(dist.group.WORLD)
 dist.destroy_process_group()
+gc.collect()
+assert group() is None, "its threads may abort the process as it exits"
 """
 
 

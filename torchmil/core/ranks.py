@@ -13,6 +13,10 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+# An optimizer would import this later. Its default arguments would then keep the process group alive,
+# whose threads can abort the process as it exits.
+import torch.distributed.nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchmil.core.devices import Device, is_accelerator, resolve_device
