@@ -16,27 +16,40 @@ def _run(
 ) -> Tensor:
     """``(B, count, *shape)`` from a loop over images."""
 
-    def find() -> np.ndarray:
-        ends = np.empty(regions.ids.shape, np.int32)
-        in_parallel(_find_runs, regions.batch, ends.size, regions.ids, ends)
-        return ends
+    def find() -> tuple[np.ndarray, np.ndarray]:
+        runs = np.empty((regions.batch, regions.height * regions.width, 3), np.int32)  # few are ever touched
+        firsts = np.zeros((regions.batch, regions.height + 1), np.int64)
+        in_parallel(_find_runs, regions.batch, pixels, regions.ids, runs, firsts)
+        return runs, firsts
 
-    out, ends = np.zeros((regions.batch, regions.count, *shape), f32), regions.derive("runs", find)
-    in_parallel(loop, regions.batch, ends.size, regions.ids, ends, *arguments, out, scratch=scratch)
+    pixels = regions.ids.numel()
+    out = np.zeros((regions.batch, regions.count, *shape), f32)
+    in_parallel(loop, regions.batch, pixels, *regions.derive("runs", find), *arguments, out, scratch=scratch)
     return torch.from_numpy(out)
 
 
 @exact
-def _find_runs(start: int, stop: int, ids: np.ndarray, ends: np.ndarray) -> None:
-    """Each row of ``ends`` starts with the ends of that row's runs. The last of them is the width."""
+def _find_runs(start: int, stop: int, ids: np.ndarray, runs: np.ndarray, firsts: np.ndarray) -> None:
+    """List each image's runs as a region, a left end and a right end. Row y has those from ``firsts[y]`` on.
+
+    The list is so short that it stays in the cache, which the ``ids`` do not.
+    """
     for image in range(start, stop):
+        found, run = runs[image], 0
         for y in range(ids.shape[1]):
-            row, found, runs = ids[image, y], ends[image, y], 0
+            row, left = ids[image, y], 0
             for x in range(len(row) - 1):
                 if row[x] != row[x + 1]:
-                    found[runs] = x + 1
-                    runs += 1
-            found[runs] = len(row)
+                    found[run, 0], found[run, 1], found[run, 2] = row[x], left, x + 1
+                    left, run = x + 1, run + 1
+            found[run, 0], found[run, 1], found[run, 2] = row[left], left, len(row)
+            run += 1
+            firsts[image, y + 1] = run
+
+
+@exact
+def _read(runs: np.ndarray, image: int, run: int) -> tuple[int, int, int]:
+    return runs[image, run, 0], runs[image, run, 1], runs[image, run, 2]
 
 
 def region_moments(
@@ -53,8 +66,8 @@ def region_moments(
 def _moments(
     start: int,
     stop: int,
-    ids: np.ndarray,
-    ends: np.ndarray,
+    runs: np.ndarray,
+    firsts: np.ndarray,
     cells: np.ndarray,
     stride: int,
     absolute: bool,
@@ -65,7 +78,7 @@ def _moments(
     sums: np.ndarray,
     area: np.ndarray,
 ) -> None:
-    height, width = ids.shape[1:]
+    height = firsts.shape[1] - 1
     count, order, channels = out.shape[1:]
     for image in range(start, stop):
         clear(sums)
@@ -73,9 +86,8 @@ def _moments(
         for top in range(0, height, stride):
             present = 0
             for y in range(top, min(top + stride, height)):
-                left, run = 0, 0
-                while left < width:
-                    region, right = ids[image, y, left], ends[image, y, run]
+                for run in range(firsts[image, y], firsts[image, y + 1]):
+                    region, left, right = _read(runs, image, run)
                     first, last = np.int64(u64(left) // u64(stride)), np.int64(u64(right - 1) // u64(stride))
                     for x in range(u64(first), u64(last + 1)):
                         weights[region, x] += f32(stride)
@@ -89,7 +101,6 @@ def _moments(
                         max(spans[region, 1], last + 1),
                     )
                     area[region, 0] += right - left
-                    left, run = right, run + 1
             row = top // stride
             for i in range(present):
                 region = touched[i]
@@ -133,16 +144,15 @@ def region_shapes(regions: Partition, radii: bool = False) -> Tensor:
 
 @reordered
 def _shapes(
-    start: int, stop: int, ids: np.ndarray, ends: np.ndarray, out: np.ndarray, sums: np.ndarray
+    start: int, stop: int, runs: np.ndarray, firsts: np.ndarray, out: np.ndarray, sums: np.ndarray
 ) -> None:
     count, columns = out.shape[1:]
     for image in range(start, stop):
         clear(sums)
         for done in range(0, columns, 3):  # the radii need the centroids, so they take a second pass
-            for y in range(ids.shape[1]):
-                left, run = 0, 0
-                while left < ids.shape[2]:
-                    region, right = ids[image, y, left], ends[image, y, run]
+            for y in range(firsts.shape[1] - 1):
+                for run in range(firsts[image, y], firsts[image, y + 1]):
+                    region, left, right = _read(runs, image, run)
                     length = right - left
                     one, two, three = 1.0 * length, 1.0 * length * y, 0.5 * length * (left + right - 1)
                     if done:
@@ -157,7 +167,6 @@ def _shapes(
                     sums[region, done] += one
                     sums[region, done + 1] += two
                     sums[region, done + 2] += three
-                    left, run = right, run + 1
             for region in range(count):
                 for c in range(done, done + 3):
                     out[image, region, c] = sums[region, c] / (max(sums[region, 0], 1.0) if c else 1.0)
@@ -174,15 +183,16 @@ def region_matches(cells: Tensor, regions: Partition, size: int, distance: int) 
 def _count(cells: Tensor, regions: Partition, size: int, stride: int, distance: int) -> Tensor:
     # Neighbouring pixels take turns on four counters, so that one need not wait for the last.
     scratch = [(regions.width, np.uint8), ((regions.count, 4 * size), np.int64)]
-    return _run(_tally, regions, (size,), scratch, cells.contiguous(), stride, distance)
+    return _run(_tally, regions, (size,), scratch, regions.ids, cells.contiguous(), stride, distance)
 
 
 @exact
 def _tally(
     start: int,
     stop: int,
+    runs: np.ndarray,
+    firsts: np.ndarray,
     ids: np.ndarray,
-    ends: np.ndarray,
     cells: np.ndarray,
     stride: int,
     distance: int,
@@ -205,12 +215,10 @@ def _tally(
                 for x in range(width - distance):
                     ahead = u64(x + distance)
                     votes[x] += (values[x] == values[ahead]) & (owners[x] == owners[ahead])
-            left, run = 0, 0
-            while left < width:
-                region, right = owners[left], ends[image, y, run]
+            for run in range(firsts[image, y], firsts[image, y + 1]):
+                region, left, right = _read(runs, image, run)
                 for x in range(u64((left + stride - 1) // stride), u64((right + stride - 1) // stride)):
                     counts[u64(region), u64(4) * values[x] + (x & u64(3))] += votes[x] if distance else 1
-                left, run = right, run + 1
         for region in range(count):
             for value in range(size):
                 for turn in range(4):
@@ -222,12 +230,10 @@ def region_bands(regions: Partition) -> Tensor:
 
 
 @exact
-def _bands(start: int, stop: int, ids: np.ndarray, ends: np.ndarray, out: np.ndarray) -> None:
-    height, width = ids.shape[1:]
+def _bands(start: int, stop: int, runs: np.ndarray, firsts: np.ndarray, out: np.ndarray) -> None:
+    height = firsts.shape[1] - 1
     for image in range(start, stop):
         for y in range(height):
-            left, run = 0, 0
-            while left < width:
-                right = ends[image, y, run]
-                out[image, ids[image, y, left], y * BANDS // height] += right - left
-                left, run = right, run + 1
+            for run in range(firsts[image, y], firsts[image, y + 1]):
+                region, left, right = _read(runs, image, run)
+                out[image, region, y * BANDS // height] += right - left
