@@ -16,7 +16,7 @@ from sklearn.base import clone
 
 import torchmil
 from torchmil import Annotation, Annotator, InputError, NCut
-from torchmil.annotator.maps.blank import blank_places
+from torchmil.annotator.maps.blank import blank_places, termless_kinds
 from torchmil.annotator.maps.cells import CellEncoder
 from torchmil.annotator.maps.mask_model import Calls, MaskModel
 from torchmil.core.layouts import RegionMap
@@ -101,6 +101,14 @@ def test_the_mask_is_the_highest_of_the_heat_maps(textures, folder):
     highest = np.argmax([result.term_map(term) for term in textures.terms_], 0)
     named = result.mask >= 0
     assert named.mean() > 0.5 and (highest == result.mask)[named].mean() > 0.999
+
+
+def test_the_head_looks_only_at_pictures_whose_terms_are_rivals(textures, folder):
+    (result,) = textures.annotate([folder / "images" / "m01.png"])
+    alone = replace(result, terms=result.terms[:1])
+    with mock.patch.object(CellEncoder, "forward", autospec=True, side_effect=CellEncoder.forward) as spy:
+        assert (alone.mask == textures.terms_.index(result.terms[0])).all() and spy.call_count == 0
+        assert len(np.unique(result.mask)) == 2 and spy.call_count == 1
 
 
 def test_a_term_that_is_called_but_not_outlined_is_named(lesions, cli, tmp_path):
@@ -314,6 +322,38 @@ def test_wide_glass_is_blank_and_the_gaps_between_fibres_are_not():
     pixels[..., :12] = pixels[..., 24::4] = pixels[..., 25::4] = 243
     blank = blank_places(pixels, ["white"])[0, 0]
     assert blank[:, :12].all() and not blank[:, 12:].any()
+
+
+def test_a_small_air_space_is_blank_under_noise_and_uneven_light():
+    pixels = torch.tensor([200.0, 120, 170])[:, None, None].repeat(1, 1, 28, 28)
+    pixels[..., 3:7, 3:7] = 215
+    pixels[..., 18:22, 18:22] = 250
+    noise = torch.randint(-4, 5, (1, 1, 28, 28))
+    assert torch.equal(blank_places(pixels + noise, ["white"]), pixels[:, :1] > 200)
+
+
+def test_a_thin_black_frame_is_blank():
+    pixels = torch.tensor([200.0, 120, 170])[:, None, None].repeat(1, 1, 64, 64)
+    pixels[..., :2, :] = 0
+    blank = blank_places(pixels, ["black"])[0, 0]
+    assert blank[:2].all() and not blank[3:].any()
+
+
+def test_white_is_a_surface_under_grey_findings_and_glass_around_tissue():
+    paper = [torch.full((1, 3, 32, 32), 235.0) for _ in range(8)]
+    cores = [each.clone() for each in paper]
+    for sheet, core in zip(paper[::2], cores[::2]):
+        sheet[..., 16, 4:28] = 220
+        core[..., 8:24, 8:24] = torch.tensor([150.0, 110, 80])[:, None, None]
+    labels = np.array([[True], [False]] * 4)
+    assert termless_kinds(paper, labels, background=True) == ["black"]
+    assert termless_kinds(cores, labels, background=True) == ["white", "black"]
+
+
+def test_blank_tiles_that_only_carry_their_slides_class_give_glass_no_term():
+    tiles = [torch.tensor([200.0, 120, 170])[:, None, None].repeat(1, 1, 32, 32) for _ in range(8)]
+    tiles += [torch.full((1, 3, 32, 32), 240.0)] * 4
+    assert "white" in termless_kinds(tiles, np.eye(2, dtype=bool)[[0, 1] * 6], background=False)
 
 
 def test_lone_spots_stay_in_the_mask_beside_a_blob(specks):

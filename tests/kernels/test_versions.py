@@ -23,7 +23,7 @@ from torchmil.kernels.texture import haar
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
 CPU = torch.device("cpu")
 NAMES = sorted(dispatch.REFERENCES)
-WITHOUT_TRITON = {"inverse_iteration", "filter_pyramid", "resample", "walk"}
+WITHOUT_TRITON = {"inverse_iteration", "filter_pyramid", "resample", "dilated", "walk"}
 SHAPES = {
     "odd": {"height": 19, "width": 35, "count": 5},
     "one region": {"height": 3, "width": 1, "count": 1},

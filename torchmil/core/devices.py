@@ -70,6 +70,11 @@ def may_hold(condition: Tensor) -> bool:
     return not (condition.is_cpu and can_read(condition)) or bool(condition.any())
 
 
+def rows_that_may_hold(condition: Tensor) -> Tensor | slice:
+    """An index of the true ones among ``(B,)`` booleans, or of all if a device would have to be asked."""
+    return condition.nonzero()[:, 0] if condition.is_cpu and can_read(condition) else slice(None)
+
+
 def upload(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
     """Host values on a device. To a GPU they go through pinned memory, so that the host does not wait."""
     tensor = torch.as_tensor(values, device="cpu") if isinstance(values, np.ndarray) else values

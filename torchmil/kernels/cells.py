@@ -1,4 +1,4 @@
-"""The hot operations of the maps: the filters that describe cells, resampling, and the random walk."""
+"""The hot operations of the maps: the cells' filters, resampling, dilation and the random walk."""
 
 import torch
 import torch.nn.functional as F
@@ -76,9 +76,17 @@ def _compressed(responses: Tensor) -> Tensor:
 
 @kernel
 def resample(planes: Tensor, height: int, width: int) -> Tensor:
-    """``(B, C, H, W)`` floats at another size, by bilinear interpolation with antialiasing."""
+    """``(B, C, H, W)`` floats or uint8, as floats of another size: bilinear, with antialiasing."""
     shrinks = height < planes.shape[2] or width < planes.shape[3]
-    return F.interpolate(planes, (height, width), mode="bilinear", antialias=shrinks)
+    floats = planes.float() if planes.dtype == torch.uint8 else planes
+    return F.interpolate(floats, (height, width), mode="bilinear", antialias=shrinks)
+
+
+@kernel
+def dilated(planes: Tensor, side: int) -> Tensor:
+    """``(B, C, H, W)``: the highest value in the square of that odd side around each place."""
+    across = F.max_pool2d(planes, (1, side), 1, (0, side // 2))
+    return F.max_pool2d(across, (side, 1), 1, (side // 2, 0))
 
 
 def neighbourhoods(planes: Tensor) -> Tensor:

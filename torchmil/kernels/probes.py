@@ -94,8 +94,10 @@ def calls(
         "dense_sift": lambda: [(planes(2), 200.0)],
         "filter_pyramid": lambda: [(draws.uniform(2, 3, 8 * -(-height // 4), 8 * -(-width // 4)),)],
         "resample": lambda: [
-            (planes(2), *size) for size in ((7, 5), (3 * height, 2 * width + 1), (2, 2 * width))
+            (images, 7, 5),
+            *((planes(2), *size) for size in ((7, 5), (3 * height, 2 * width + 1), (2, 2 * width))),
         ],
+        "dilated": lambda: [(planes(2), side) for side in (3, 9, 2 * width + 1)],
         "walk": lambda: [
             (
                 planes(2).abs() * constant((0, 1), images, torch.float32)[:, None, None],

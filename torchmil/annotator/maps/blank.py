@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchmil.annotator.maps.edges import dilated
 from torchmil.core.devices import may_hold
 from torchmil.extraction.features.glass import white_and_stained
+from torchmil.kernels.cells import dilated
 
 KINDS = ("white", "black")
 # Levels of 255.
@@ -18,13 +18,14 @@ _WHITE = 204
 _BLACK = 10
 _GREY = 5  # between the channels of a grey picture
 _TINT = 20  # between the channels of white
-_FLAT = 4  # between neighbours; pale tissue has more texture
-_DIMMER = 8  # than the glass
+_FLAT = 12  # across a stretch of glass; pale tissue has more texture
+_DIMMER = 24  # than the glass beside it
 
-_NARROWEST = 0.19  # of the picture's side
+_NARROWEST = 0.14  # of the picture's side
 _RIM = 4  # places beside a wide stretch, which tissue or dust keeps from being a part of it
 _WHOLLY = 0.98
 _FEWEST_PICTURES = 3
+_LEAST_COLOURED = 0.25  # of what is not blank, in sections of tissue
 
 
 def blank_places(pixels: Tensor, kinds: Collection[str]) -> Tensor:
@@ -46,46 +47,58 @@ def blank_places(pixels: Tensor, kinds: Collection[str]) -> Tensor:
     if not may_hold(white | black):
         return white
     near_black = dilated(black.float(), 3) > 0  # with the grey rim between black and glass
-    wide = _wide_stretches(_as_bright_as_glass(low, white) | near_black)
-    return (dilated(wide, 2 * _RIM + 1) > 0) & (white | near_black)
+    side = 2 * max(1, int(_NARROWEST * math.sqrt(low.shape[2] * low.shape[3]) / 2)) + 1
+    glass = low * (white & ~near_black)
+    brightest = dilated(glass, side)
+    darkest = -dilated(-glass.masked_fill(near_black, 255), side)
+    is_centre = (darkest > 0) & (brightest - darkest <= _FLAT)  # of a square that is all blank
+    is_centre = is_centre | _frames(near_black, side)
+    if not may_hold(is_centre):
+        return is_centre
+    nearby = dilated(brightest.clamp_min(1) * is_centre, side + 2 * _RIM)
+    return (nearby > 0) & (near_black | white & (low >= nearby - _DIMMER))
 
 
-def _as_bright_as_glass(low: Tensor, white: Tensor) -> Tensor:
-    """The glass's brightness is that of the picture's flat white. ``low`` is the lowest channel."""
-    steps = torch.maximum(low.diff(dim=2)[..., 1:].abs(), low.diff(dim=3)[..., 1:, :].abs())
-    is_flat = white & F.pad(steps <= _FLAT, (1, 0, 1, 0))
-    glass = (low * is_flat).sum((2, 3), keepdim=True) / is_flat.sum((2, 3), keepdim=True)
-    return white & (low >= glass - _DIMMER)
+def _frames(black: Tensor, side: int) -> Tensor:
+    """What lies in a black square of that side. Black at the picture's edge is taken to go on beyond it."""
+    margin = side // 2
+    others = F.pad((~black).float(), (margin,) * 4, mode="replicate")
+    return dilated(-dilated(others, side), side)[..., margin:-margin, margin:-margin] == 0
 
 
-def _wide_stretches(places: Tensor) -> Tensor:
-    """A morphological opening, as floats. What lies at the picture's edge is taken to go on beyond it."""
-    margin = max(1, int(_NARROWEST * math.sqrt(places.shape[2] * places.shape[3]) / 2))
-    padded = F.pad(places.float(), (margin,) * 4, mode="replicate")
-    opened = dilated(-dilated(-padded, 2 * margin + 1), 2 * margin + 1)
-    return opened[..., margin:-margin, margin:-margin]
-
-
-def termless_kinds(pictures: Sequence[Tensor], labels: np.ndarray) -> list[str]:
+def termless_kinds(pictures: Sequence[Tensor], labels: np.ndarray, background: bool) -> list[str]:
     """The kinds of blank that have no term in some ``(1, 3, h, w)`` training pictures.
 
-    A kind has one if wholly blank pictures have terms, or if it goes with a term, as white goes with the sky.
-    In H&E and PAS, white goes with whatever lies at the tissue's edge, and that does not count.
+    A kind has one if it goes with a term, as white goes with the sky. In H&E and PAS, white goes with
+    whatever lies at the tissue's edge, so only wholly white pictures count there. If the terms are findings
+    on a ``background`` without colour, white is a surface such as paper, on which a faint finding may lie.
     """
-    shares = {
-        kind: np.array([blank_places(each, [kind]).numpy().mean() for each in pictures]) for kind in KINDS
-    }
-    stained = _are_stained(pictures)
     kinds = []
     for kind in KINDS:
-        has = shares[kind] > 0
-        whole = labels.sum(1)[shares[kind] > _WHOLLY] > 0
-        has_term = len(whole) >= _FEWEST_PICTURES and whole.mean() > 0.5
-        if min(has.sum(), (~has).sum()) >= _FEWEST_PICTURES and not (kind == "white" and stained):
-            beside, elsewhere = labels[has].mean(0), labels[~has].mean(0)
-            has_term |= ((beside > 0.4) & (beside > elsewhere + 0.25)).any()
-        kinds += [] if has_term else [kind]
+        blanks = [blank_places(each, [kind]) for each in pictures]
+        shares = np.array([blank.numpy().mean() for blank in blanks])
+        is_white = kind == "white"
+        if _goes_with_a_term(shares > _WHOLLY, labels):
+            continue
+        if _goes_with_a_term(shares > 0, labels) and not (is_white and _are_stained(pictures)):
+            continue
+        if is_white and background and not _are_coloured(pictures, blanks):
+            continue
+        kinds.append(kind)
     return kinds
+
+
+def _goes_with_a_term(marked: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether some term is clearly more common among the ``marked`` pictures than among the others."""
+    if min(marked.sum(), (~marked).sum()) < _FEWEST_PICTURES:
+        return False
+    among, elsewhere = labels[marked].mean(0), labels[~marked].mean(0)
+    return bool(((among > 0.4) & (among > elsewhere + 0.25)).any())
+
+
+def _are_coloured(pictures: Sequence[Tensor], blanks: Sequence[Tensor]) -> bool:
+    tints = torch.cat([(each.amax(1) - each.amin(1))[~blank[0]] for each, blank in zip(pictures, blanks)])
+    return bool((tints >= _TINT).sum() > _LEAST_COLOURED * len(tints))
 
 
 def _are_stained(pictures: Sequence[Tensor]) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchmil.annotator.maps.cells import resized
 from torchmil.annotator.maps.instance_classifier import InstanceClassifier
-from torchmil.annotator.maps.mask_model import Maps, MaskModel, MaskSettings
+from torchmil.annotator.maps.mask_model import Calls, Maps, MaskModel, MaskSettings
 from torchmil.core.devices import TensorState
 from torchmil.io.model_files import within
 
@@ -26,6 +26,10 @@ class ConvolutionalMasks(MaskModel):
 
     def join(self, prior: Tensor, logits: Tensor) -> Tensor:
         return super().join(torch.cat([prior[:, :-1], prior[:, -1:].clamp_min(_LEAST_NONE)], 1), logits)
+
+    def is_contested(self, prior: Tensor, calls: Calls) -> Tensor:
+        """This head may say none anywhere."""
+        return torch.ones_like(calls.called[:, 0])
 
     @property
     def reads_backbone(self) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchmil.annotator.maps.cells import resized
 from torchmil.extraction.segmentation.base import bounded_size
-from torchmil.kernels.cells import neighbourhoods, walk
+from torchmil.kernels.cells import dilated, neighbourhoods, walk
 from torchmil.kernels.distances import squared_distance
 
 _TOLERANCE = 3.0  # times the picture's usual squared difference of colour, at which a link is weak
@@ -61,12 +61,6 @@ def contrast(masks: Tensor, pixels: Tensor) -> Tensor:
 def fill_gaps(scores: Tensor) -> Tensor:
     """A morphological closing, which joins spots that lie near each other into an area."""
     return local_mean(-dilated(-dilated(scores, _GAP), _GAP))
-
-
-def dilated(planes: Tensor, side: int) -> Tensor:
-    """The highest value in the square of that odd side around each place."""
-    across = F.max_pool2d(planes, (1, side), 1, (0, side // 2))
-    return F.max_pool2d(across, (side, 1), 1, (side // 2, 0))
 
 
 def smooth_by_features(scores: Tensor, cells: Tensor) -> Tensor:

@@ -25,15 +25,17 @@ from torchmil.annotator.maps.edges import (
 from torchmil.annotator.maps.head import Head
 from torchmil.annotator.maps.instance_classifier import InstanceClassifier
 from torchmil.core.bags import Bags
-from torchmil.core.devices import constant, full_precision, may_hold
+from torchmil.core.devices import constant, full_precision, may_hold, rows_that_may_hold
 from torchmil.core.errors import InputError
 from torchmil.core.layouts import enlarge
 from torchmil.extraction.features.glass import white_and_stained
 from torchmil.io.model_files import within
+from torchmil.kernels.cells import resample
 from torchmil.kernels.color import rgb_to_luv
 
 FINER = 2  # the map has this many places along the side of a cell
 _LEAST = 1e-4
+_RULED_OUT = 1e-6  # a probability that the classifier gives only to a column that no training picture showed
 _GLASS_IS_NONE = 0.6  # a region of glass may be a lumen, which only the head can tell
 _TEMPERATURE = 2.0  # of a finding's log-odds, so that its doubtful parts spread too
 _HIGHEST_FLOOR = 0.5
@@ -177,18 +179,38 @@ class MaskModel(nn.Module):
             return self._shared(scores, calls, None)
         small = shrunk(pixels, settings.zoom)
         blank = blank_places(small, settings.blank)
-        if self.head is not None:
-            cells = None
-            if logits is None:
-                cells = self.cells(pixels, maps)
-                logits = self.logits(pixels, cells)
+        if self.head is not None and settings.background:
+            logits = self.logits(pixels, self.cells(pixels, maps)) if logits is None else logits
             logits = self.join(as_background(scores, settings.healthy, 1), logits)
-            if settings.background:
-                return _with_none(self.findings(logits, small, blank, calls), blank)
-            scores = local_mean(logits).softmax(1)
-            if cells is not None and self.reads_backbone:
-                scores = _smoothed_unless_stained(scores, cells, small)
+            return _with_none(self.findings(logits, small, blank, calls), blank)
+        if self.head is not None and self.reads_backbone:
+            cells = self.cells(pixels, maps)
+            scores = _smoothed_unless_stained(self._refined(scores, self.logits(pixels, cells)), cells, small)
+        elif self.head is not None:
+            scores = self._refined_if_contested(scores, pixels, calls, logits)
         return _with_none(self._shared(_without_halo(scores, small), calls, small), blank)
+
+    def _refined(self, prior: Tensor, logits: Tensor) -> Tensor:
+        """The probabilities of the prior and the head together, with smooth borders."""
+        return local_mean(self.join(prior, logits)).softmax(1)
+
+    def is_contested(self, prior: Tensor, calls: Calls) -> Tensor:
+        """``(B,)`` booleans: whether a picture has several terms, or may have places with none."""
+        return (calls.called.sum(1) > 1) | (prior[:, -1].amax((1, 2)) > _RULED_OUT)
+
+    def _refined_if_contested(
+        self, prior: Tensor, pixels: Tensor, calls: Calls, logits: Tensor | None
+    ) -> Tensor:
+        """A term without a rival takes all of its picture, so the head need not look at that."""
+        is_contested = self.is_contested(prior, calls)
+        if not may_hold(is_contested):
+            return prior
+        rows = rows_that_may_hold(is_contested)
+        pixels = pixels[rows]
+        logits = self.logits(pixels, self.cells(pixels, None)) if logits is None else logits[rows]
+        refined = prior.clone()
+        refined[rows] = self._refined(prior[rows], logits)
+        return refined.where(is_contested[:, None, None, None], prior)
 
     def _shared(self, scores: Tensor, calls: Calls, small: Tensor | None) -> Tensor:
         """Share each place among none and the image's terms."""
@@ -316,7 +338,7 @@ def backbone_maps(maps: Maps, settings: MaskSettings) -> list[Tensor]:
 
 def shrunk(pixels: Tensor, zoom: int) -> Tensor:
     """``(B, 3, H, W)`` uint8 pictures as floats on their `map_grid`."""
-    return resized(pixels.float(), *map_grid(pixels.shape[2:], zoom))
+    return resample(pixels, *map_grid(pixels.shape[2:], zoom))
 
 
 def filled_cells(pixels: Tensor, settings: MaskSettings) -> Tensor:

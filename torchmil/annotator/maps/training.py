@@ -181,7 +181,7 @@ def _settings_for_images(cases: Sequence[Case], background: bool, training: Mask
     zoom = 2 if np.median(np.min(shapes, 1)) < _SMALL else 1
     healthy = [i for i, term in enumerate(training.terms) if re.fullmatch(_HEALTHY, term_key(term))]
     has_healthy = training.learner.task.exclusive and len(healthy) == 1
-    blank = _termless_blanks(cases, zoom)
+    blank = _termless_blanks(cases, zoom, background or has_healthy)
     if training.regions is not None and training.regions.glass_counts:
         blank = [kind for kind in blank if kind != "white"]
     return MaskSettings(
@@ -189,13 +189,13 @@ def _settings_for_images(cases: Sequence[Case], background: bool, training: Mask
     )
 
 
-def _termless_blanks(cases: Sequence[Case], zoom: int) -> list[str]:
+def _termless_blanks(cases: Sequence[Case], zoom: int, background: bool) -> list[str]:
     """The kinds of blank that neither the labels nor the outlines give a term."""
     pictured = [(case, case.view.picture.pixels()) for case in cases if case.view.picture is not None]
     pictures = [shrunk(pixels[None], zoom) for _, pixels in pictured]
     if not pictures:
         return []
-    kinds = termless_kinds(pictures, np.array([case.required for case, _ in pictured]))
+    kinds = termless_kinds(pictures, np.array([case.required for case, _ in pictured]), background)
     for kind in list(kinds):
         marks = np.concatenate([_marks_on(case, small, kind) for (case, _), small in zip(pictured, pictures)])
         if ((marks >= 0) & (marks < len(cases[0].allowed))).sum() > len(marks) / 2:

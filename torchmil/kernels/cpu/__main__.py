@@ -8,7 +8,7 @@ from torchmil.kernels import probes
 
 # In the opposite order to that in which a job needs them, so that this can help one that has just begun.
 _OPERATIONS = {
-    "cells": ["walk", "resample", "filter_pyramid"],
+    "cells": ["walk", "dilated", "resample", "filter_pyramid"],
     "distances": ["bag_distances"],
     "texture": ["binary_patterns", "dense_sift", "edge_types", "haar"],
     "color": ["color_cells", "rgb_to_luv"],

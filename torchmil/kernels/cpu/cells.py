@@ -1,8 +1,9 @@
-"""The cells' filters, resampling and the walk, a row at a time."""
+"""The cells' filters, resampling, dilation and the walk, a row at a time."""
 
 from functools import lru_cache
 
 import numpy as np
+import torch
 from numpy import float32 as f32
 from torch import Tensor
 
@@ -202,7 +203,7 @@ def _halve(smooth: np.ndarray, height: int, width: int, plane: np.ndarray) -> No
 
 def resample(planes: Tensor, height: int, width: int) -> Tensor:
     count, channels, rows, columns = planes.shape
-    out = planes.new_empty(count, channels, height, width)
+    out = planes.new_empty(count, channels, height, width, dtype=torch.float32)
     down, across = _taps(rows, height), _taps(columns, width)
     # The pass across does not vectorise, so it comes where there are fewer rows.
     between = (height, columns) if height < rows else (rows, width)
@@ -265,6 +266,38 @@ def _mix_columns(plane: np.ndarray, columns: np.ndarray, weights: np.ndarray, ou
             places, shares = columns[tap], weights[tap]
             for x in range(len(line)):
                 line[x] += shares[x] * source[places[x]]
+
+
+def dilated(planes: Tensor, side: int) -> Tensor:
+    out = planes.new_empty(planes.shape)
+    arguments = planes.contiguous().flatten(0, 1), side // 2, out.flatten(0, 1)
+    scratch = [(planes.shape[3] + side, f32)]
+    in_parallel(_dilate, len(planes) * planes.shape[1], planes.numel(), *arguments, scratch=scratch)
+    return out
+
+
+@exact
+def _dilate(
+    start: int, stop: int, planes: np.ndarray, reach: int, out: np.ndarray, padded: np.ndarray
+) -> None:
+    height, width = planes.shape[1:]
+    for task in range(start, stop):
+        for y in range(height):
+            for x in range(len(padded)):
+                padded[x] = -np.inf
+            for row in range(max(y - reach, 0), min(y + reach + 1, height)):
+                _raise_to(planes[task, row], padded[reach : reach + width])
+            line = out[task, y]
+            for x in range(width):
+                line[x] = padded[x]
+            for shift in range(1, 2 * reach + 1):
+                _raise_to(padded[shift:], line)
+
+
+@exact
+def _raise_to(source: np.ndarray, line: np.ndarray) -> None:
+    for x in range(len(line)):
+        line[x] = max(line[x], source[x])
 
 
 def walk(scores: Tensor, weights: Tensor, steps: int, restart: float) -> Tensor:
