@@ -356,6 +356,16 @@ def test_blank_tiles_that_only_carry_their_slides_class_give_glass_no_term():
     assert "white" in termless_kinds(tiles, np.eye(2, dtype=bool)[[0, 1] * 6], background=False)
 
 
+def test_a_mark_in_a_corner_does_not_hide_a_lesion(specks):
+    lesion = torch.zeros(48, 48)
+    lesion[18:30, 18:30] = 1
+    corner = torch.zeros(48, 48)
+    corner[:3, :3] = 1
+    seeds = corner.clone()
+    seeds[22:27, 22:27] = 1
+    assert outlined(specks[1], seeds, lesion + corner / 2)[lesion > 0].float().mean() > 0.8
+
+
 def test_lone_spots_stay_in_the_mask_beside_a_blob(specks):
     seeds = torch.zeros(48, 48)
     seeds[4:14, 4:14] = 1

@@ -65,8 +65,11 @@ def test_a_built_wheel_runs_the_demo_outside_the_checkout(tmp_path, device):
     code = (
         f"import torchmil.cli; print(torchmil.__file__); torchmil.cli.main(['demo', '--device', '{device}'])"
     )
-    out = python("-c", code, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(tmp_path / "site")})
+    # Numba would compile every kernel again for the new folder, which takes longer than the demo.
+    variables = {"PYTHONPATH": str(tmp_path / "site"), "TORCHMIL_KERNELS": "reference"}
+    out = python("-c", code, cwd=tmp_path, env=os.environ | variables)
     assert out.startswith(str(tmp_path / "site")) and "composed" in out
     assert float(out.split("\nMAP")[1].split()[0]) > 0.9
     assert len(list((tmp_path / "torchmil-demo" / "overlays").glob("*.png"))) == 24
-    assert (tmp_path / "site" / "torchmil" / "py.typed").exists()
+    sources = [path for path in (ROOT / "torchmil").rglob("*") if "__pycache__" not in path.parts]
+    assert [path for path in sources if not (tmp_path / "site" / path.relative_to(ROOT)).exists()] == []

@@ -47,6 +47,7 @@ _OF_FINDINGS: dict[str, dict[str, Any]] = {
 _OF_TISSUES: dict[str, dict[str, Any]] = {"restaining": {"examples._STAIN_SPREAD": 0}}
 _IN_DRAWING: dict[str, dict[str, Any]] = {
     "the walk": {"edges._STEPS": 0},
+    "damping the border": {"edges._BORDER": 1},
     "choosing the cut": {"mask_model._SPREAD_LEVELS": (0.44,), "mask_model._PEAK_LEVELS": (2.0,)},
     "cutting along the peaks": {"mask_model._PEAK_LEVELS": (2.0,)},
     "clearing a lesion's rim": {"edges._SAME_COLOUR": 0},

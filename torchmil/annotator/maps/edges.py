@@ -14,6 +14,7 @@ from torchmil.kernels.distances import squared_distance
 _TOLERANCE = 3.0  # times the picture's usual squared difference of colour, at which a link is weak
 _STEPS = 30
 _RESTART = 0.04
+_BORDER = 15  # places along the side of the square that tells how near the border a place is
 _RING = 2  # places
 _GAP = 15  # places between two spots of one texture
 _FEATURE_TEMPERATURE = 0.1
@@ -47,6 +48,14 @@ def spread_by_walk(scores: Tensor, pixels: Tensor) -> Tensor:
     usual = lowest(squared.flatten(1)[:, ::31], 0.5).clamp_min(3)
     weights = squared.div_(-_TOLERANCE * usual).clamp_min_(-30).exp_()
     return walk(scores, weights * ((1 - _RESTART) / weights.sum(1, keepdim=True)), _STEPS, _RESTART)
+
+
+def inwardness(planes: Tensor) -> Tensor:
+    """``(h, w)``: the share of the square around each place that lies inside the picture."""
+    down, across = (
+        F.avg_pool1d(planes.new_ones(1, side), _BORDER, 1, _BORDER // 2)[0] for side in planes.shape[2:]
+    )
+    return down.outer(across)
 
 
 def contrast(masks: Tensor, pixels: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from torchmil.annotator.maps.edges import (
     fill_gaps,
     halo,
     highest,
+    inwardness,
     local_mean,
     lowest,
     smooth_by_features,
@@ -245,6 +246,8 @@ class MaskModel(nn.Module):
             areas = fill_gaps(shares * seeds)
             rivals = _cut_at(areas, highest(areas.sum(1, keepdim=True)) / 2)
         else:
+            # Cells at the border look odd, and the walk piles up there, so a corner would outshine a lesion.
+            shares = shares * inwardness(small)
             spread = spread_by_walk(shares * seeds, small)
             peaks = shares * _peaks(odds) * ~blank
             rivals = _without_halo(_clearest_cut(spread, peaks, small, self.settings.tightness), small)
