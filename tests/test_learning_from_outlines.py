@@ -86,8 +86,8 @@ def images(tmp_path_factory):
 
 @pytest.fixture
 def fit(images, device):
-    def run(masks, steps=0, **options):
-        annotator = Annotator(learner=quick("LinearProbe"), mask_steps=steps, device=device)
+    def run(masks, steps=0, seed=0, **options):
+        annotator = Annotator(learner=quick("LinearProbe"), mask_steps=steps, seed=seed, device=device)
         return annotator.fit(images, images.parent / "labels.csv", masks=masks, **options)
 
     return run
@@ -100,10 +100,13 @@ def claimed(annotator):
     return found[truth == 0].mean(), found[truth == 1].mean()
 
 
-@pytest.mark.parametrize("write", [write_png, write_geojson, write_asap, write_scribbles])
-def test_one_outlined_image_takes_the_rim_off_a_new_tumour(fit, tmp_path, write):
+@pytest.mark.parametrize(
+    ("write", "seed"),
+    [(write_png, 0), (write_geojson, 1), (write_asap, 2), (write_scribbles, 0), (write_scribbles, 1)],
+)
+def test_one_outlined_image_takes_the_rim_off_a_new_tumour(fit, tmp_path, write, seed):
     write(tmp_path, 1)
-    tumour, rim = claimed(fit(tmp_path, steps=150))
+    tumour, rim = claimed(fit(tmp_path, steps=150, seed=seed))
     assert tumour > 0.8 and rim < 0.2
 
 

@@ -139,7 +139,7 @@ class PictureBatch(NamedTuple):
         pictures, copies: their ``(B,)`` positions among the examples, and which copy of each is shown.
         starts, sizes, folds: ``(B,)``, as in `Examples`.
         rows, cells: ``(B, n)`` of their cells at random, and the ``(3, B, n, C)`` values for each network.
-        revised: 1 once the head may revise its teacher, and 0 before.
+        revised: 1 once the head may trust itself above its teacher and the cells' novelty, and 0 before.
     """
 
     pictures: Tensor
@@ -264,36 +264,36 @@ def _with_dropout(head: Head, cells: Tensor, draws: Draws) -> Tensor:
 def _best_rows(head: Head, examples: Examples, batch: PictureBatch, places: Tensor) -> Tensor:
     """``(3, B, K * shares * n)``: a sample of each share of each column's best cells in each picture.
 
-    Only these need gradients. ``places`` are ``(B, shares, n)`` numbers in 0..1.
+    Only these need gradients. ``places`` are ``(B, shares, n)`` numbers in 0..1. At first novel cells are
+    favoured, or a head that knows nothing yet would never meet a speck.
     """
     first, size = batch.starts[:, None], batch.sizes[:, None]
     ranks = (places * constant(_SHARES, places, torch.float32)[:, None]).flatten(1).mul(size).long()
+    favour = _NOVELTY * (1 - batch.revised)
     if is_accelerator(places.device):  # all at once, and padded to one size
         offsets = torch.arange(int(examples.sizes.max()), device=places.device)
         rows = first + offsets.minimum(size - 1)
         cells = examples.cells[batch.copies[:, None], rows]
-        order = _ranked(head, cells, examples.novelty[rows].masked_fill(offsets >= size, -torch.inf), ranks)
+        bonus = (favour * examples.novelty[rows]).masked_fill(offsets >= size, -torch.inf)
+        order = _ranked(head, cells, bonus, ranks)
     else:  # one by one, so that each stays in the cache
         spans = [
             slice(start, start + count) for start, count in zip(batch.starts.tolist(), batch.sizes.tolist())
         ]
         pictures = zip(batch.copies.tolist(), spans, ranks.split(1))
         found = [
-            _ranked(head, examples.cells[None, copy, span], examples.novelty[None, span], each)
+            _ranked(head, examples.cells[None, copy, span], favour * examples.novelty[None, span], each)
             for copy, span, each in pictures
         ]
         order = torch.cat(found, 1)
     return first + order
 
 
-def _ranked(head: Head, cells: Tensor, novelty: Tensor, ranks: Tensor) -> Tensor:
-    """``(3, B, K * r)``: which of the ``(B, N, C)`` cells have the ``(B, r)`` ranks in each column.
-
-    Novel cells are favoured, or a head that knows nothing yet would never meet a speck.
-    """
-    scores = head(cells.flatten(0, 1).float()).log_softmax(1).unflatten(2, novelty.shape)
+def _ranked(head: Head, cells: Tensor, bonus: Tensor, ranks: Tensor) -> Tensor:
+    """``(3, B, K * r)``: which of the ``(B, N, C)`` cells have the ``(B, r)`` ranks in each column."""
+    scores = head(cells.flatten(0, 1).float()).log_softmax(1).unflatten(2, bonus.shape)
     scores[:, -1].neg_()
-    scores += _NOVELTY * novelty
-    count = novelty.shape[1]
+    scores += bonus
+    count = bonus.shape[1]
     order = scores.topk(min(count, 2 + int(_SHARES[-1] * count))).indices
     return order.gather(3, ranks.expand(*order.shape[:2], -1, -1)).transpose(1, 2).flatten(2)

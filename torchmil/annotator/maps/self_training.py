@@ -25,6 +25,7 @@ from torchmil.annotator.maps.head import RATE, Examples, Head, mask_loss, permis
 from torchmil.annotator.maps.mask_model import FINER, Calls, MaskModel, shrunk
 from torchmil.core.devices import to_numpy, upload
 from torchmil.core.progress import Progress
+from torchmil.kernels.cells import dilated
 
 _ROUNDS = 3
 _CORRECTING_ROUNDS = 2
@@ -86,6 +87,8 @@ def _correct(
     cleared = (examples.novelty > 0) & (corrected < 0)
     cells_of_findings = area * examples.sizes[to_numpy(examples.labels[:, -1]) != 0].sum()
     holds_widely = int(cleared.sum()) > _WIDELY * cells_of_findings
+    if holds_widely:
+        cleared = _with_borders(cleared, corrected > 0, shown, examples)
     uncorrected = copy.deepcopy(model.head)
     for _ in range(_CORRECTING_ROUNDS):
         taught, area = _taught_by_masks(model, shown, examples._replace(novelty=corrected), cleared, rng)
@@ -97,6 +100,15 @@ def _correct(
             weights.lerp_(before, _HALF_WAY / (examples.outlined_pictures + _HALF_WAY))
     _fit_tightness(model, shown, examples)
     return area
+
+
+def _with_borders(cleared: Tensor, is_novel: Tensor, shown: Sequence[Shown], examples: Examples) -> Tensor:
+    """The ``cleared`` cells and the novel ones beside them, which a scribble along the middle never shows."""
+    near = []
+    for each, cells in zip(shown, cleared.cpu().split(examples.sizes.tolist())):
+        grid = torch.zeros_like(each.used).masked_scatter(each.used, cells)
+        near.append(dilated(grid[None, None].float(), 3)[0, 0][each.used] > 0)
+    return cleared | is_novel & upload(torch.cat(near), cleared.device)
 
 
 def _with_mistakes_first(head: Head, examples: Examples, rng: np.random.Generator) -> Examples:
