@@ -18,7 +18,7 @@ import torchmil
 from torchmil import Annotation, Annotator, InputError, NCut
 from torchmil.annotator.maps.blank import blank_places, termless_kinds
 from torchmil.annotator.maps.cells import CellEncoder
-from torchmil.annotator.maps.mask_model import Calls, MaskModel
+from torchmil.annotator.maps.mask_model import Calls, MaskModel, shrunk
 from torchmil.core.layouts import RegionMap
 from torchmil.evaluation import MaskScorer
 from torchmil.extraction.features.glass import glass
@@ -337,6 +337,14 @@ def test_a_thin_black_frame_is_blank():
     pixels[..., :2, :] = 0
     blank = blank_places(pixels, ["black"])[0, 0]
     assert blank[:2].all() and not blank[3:].any()
+
+
+def test_a_round_field_stop_is_blank_up_to_its_tips_and_pale_spots_in_the_core_are_not():
+    radius = torch.hypot(*torch.meshgrid(*[torch.arange(192.0) - 95.5] * 2, indexing="ij"))
+    pixels = torch.tensor([200.0, 120, 170])[:, None, None].where(radius < 70, 240.0).where(radius < 112, 0)
+    pixels[:, 88:104, 36:48] = 240
+    blank = blank_places(shrunk(pixels[None], 1), ["white", "black"])[0, 0]
+    assert blank[radius[2::4, 2::4] > 76].all() and not blank[radius[2::4, 2::4] < 66].any()
 
 
 def test_white_is_a_surface_under_grey_findings_and_glass_around_tissue():

@@ -23,6 +23,7 @@ _DIMMER = 24  # than the glass beside it
 
 _NARROWEST = 0.14  # of the picture's side
 _RIM = 4  # places beside a wide stretch, which tissue or dust keeps from being a part of it
+_GREY_RIM = 9  # places across a black one, within which grey is where black meets glass
 _WHOLLY = 0.98
 _FEWEST_PICTURES = 3
 _LEAST_COLOURED = 0.25  # of what is not blank, in sections of tissue
@@ -46,7 +47,8 @@ def blank_places(pixels: Tensor, kinds: Collection[str]) -> Tensor:
         black = (high <= _BLACK) & ((high - low).mean((2, 3), keepdim=True) > _GREY)
     if not may_hold(white | black):
         return white
-    near_black = dilated(black.float(), 3) > 0  # with the grey rim between black and glass
+    near_black = dilated(black.float(), 3) > 0
+    near_black |= (dilated(black.float(), _GREY_RIM) > 0) & (high - low < _TINT)
     side = 2 * max(1, int(_NARROWEST * math.sqrt(low.shape[2] * low.shape[3]) / 2)) + 1
     glass = low * (white & ~near_black)
     brightest = dilated(glass, side)
@@ -55,8 +57,12 @@ def blank_places(pixels: Tensor, kinds: Collection[str]) -> Tensor:
     is_centre = is_centre | _frames(near_black, side)
     if not may_hold(is_centre):
         return is_centre
-    nearby = dilated(brightest.clamp_min(1) * is_centre, side + 2 * _RIM)
-    return (nearby > 0) & (near_black | white & (low >= nearby - _DIMMER))
+    nearby = dilated(brightest * is_centre, side + 2 * _RIM)
+    is_alike = near_black | white & (low >= nearby - _DIMMER)
+    blank = dilated(is_centre.float(), side) * is_alike
+    for _ in range(_RIM):
+        blank = dilated(blank, 3) * is_alike
+    return blank > 0
 
 
 def _frames(black: Tensor, side: int) -> Tensor:
