@@ -39,6 +39,7 @@ _OF_FINDINGS: dict[str, dict[str, Any]] = {
     "favouring novel cells": {"head._NOVELTY": 0},
     "learning the shares": {"head.Head.pool": lambda head, by_share: by_share.mean(-1)},
     "self-training": {"training.self_train": lambda *given: None},
+    "setting flooded masks aside": {"self_training._FLOODED": 1e6},
     "the rule for thin findings": {"self_training._BODY": 1},
     "favouring a small finding's cells": {"self_training._FAVOUR": 0},
     "filling the gaps of scattered findings": {"self_training._SCATTERED": np.inf},

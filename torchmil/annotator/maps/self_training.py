@@ -41,6 +41,7 @@ _CELLS = 512  # of each mask, that teach
 _FAVOUR = 0.3  # for a small finding's cells: their chance falls with this power of its area
 _BODY = 3  # cells across a finding that is not thin
 _SURE = 6.0  # a difference of logits
+_FLOODED = 3  # times the usual area of its terms, from which on a broad mask does not teach
 _JUDGED = 64  # pictures, of which those with a finding tell whether findings are scattered
 _SCATTERED = 1.6  # times their area, that they take once their gaps are filled
 _FEWEST_SPOTS = 3  # in a picture, so that a line or a second spot does not count
@@ -176,7 +177,8 @@ def _taught_by_masks(
     """Some of the examples with the model's masks as their teacher, and the mean share that a finding takes.
 
     A speck or a crack would only be blurred by its mask. So where a term's masks are mostly thin, the
-    head's own probabilities stand in for the thin ones.
+    head's own probabilities stand in for the thin ones. A mask that has flooded its picture is set aside, or
+    each round would flood more.
     """
     labels = examples.labels.cpu().nan_to_num(1)
     with_finding = rng.permutation(np.flatnonzero(labels[:, -1] == 1))
@@ -189,9 +191,13 @@ def _taught_by_masks(
     is_thin = torch.stack([F.max_pool2d(mask[-1:], _BODY, 1, _BODY // 2).min() >= 0.5 for mask in masks])
     is_thin &= terms[:, terms[is_thin].sum(0) > terms.sum(0) / 2].any(1)
 
+    areas = torch.stack([1 - mask[-1].mean() for mask in masks])
+    usual = areas[:, None].where(terms > 0, torch.nan).nanmedian(0).values.nan_to_num()
+    teaching = np.flatnonzero(areas <= (_FLOODED * (terms * usual).sum(1)).clamp_min(_BROAD))
+
     rows = []
     teacher = []
-    for row, i in enumerate(chosen):
+    for row, i in zip(teaching, chosen[teaching]):
         lacking = F.pad(terms[row] == 0, (0, 1))[:, None, None]
         shares = logits[row].masked_fill(lacking, -torch.inf).softmax(0) if is_thin[row] else masks[row]
         shares = shares[:, shown[i].used].T
@@ -200,6 +206,7 @@ def _taught_by_masks(
         sample = rng.choice(len(shares), _CELLS, p=chances / chances.sum())
         rows.append(examples.rows_of(i).start + sample)
         teacher.append(shares[sample])
+    chosen = chosen[teaching]
     kept = upload(chosen, model.device)
     taught = examples._replace(
         cells=examples.cells[:, upload(np.concatenate(rows), model.device)],
@@ -209,8 +216,7 @@ def _taught_by_masks(
         folds=examples.folds[chosen],
         teacher=upload(torch.cat(teacher), model.device),
     )
-    areas = [1 - float(mask[-1].mean()) for mask, has in zip(masks, terms) if has.any()]
-    return taught, sum(areas) / max(1, len(areas))
+    return taught, float(areas[terms.any(1)].mean().nan_to_num())
 
 
 def _head_logits(model: MaskModel, examples: Examples, rows: slice, used: Tensor) -> Tensor:
