@@ -355,6 +355,7 @@ def test_white_is_a_surface_under_grey_findings_and_glass_around_tissue():
         core[..., 8:24, 8:24] = torch.tensor([150.0, 110, 80])[:, None, None]
     labels = np.array([[True], [False]] * 4)
     assert termless_kinds(paper, labels, background=True) == ["black"]
+    assert termless_kinds(paper, np.eye(2, dtype=bool)[[0, 1] * 4], background=False) == ["black"]
     assert termless_kinds(cores, labels, background=True) == ["white", "black"]
 
 

@@ -23,7 +23,7 @@ _DIMMER = 24  # than the glass beside it
 
 _NARROWEST = 0.14  # of the picture's side
 _RIM = 4  # places beside a wide stretch, which tissue or dust keeps from being a part of it
-_GREY_RIM = 9  # places across a black one, within which grey is where black meets glass
+_GREY_RIM = 9  # places along the side of the square around a black one
 _WHOLLY = 0.98
 _FEWEST_PICTURES = 3
 _LEAST_COLOURED = 0.25  # of what is not blank, in sections of tissue
@@ -32,7 +32,7 @@ _LEAST_COLOURED = 0.25  # of what is not blank, in sections of tissue
 def blank_places(pixels: Tensor, kinds: Collection[str]) -> Tensor:
     """``(B, 1, h, w)`` booleans for ``(B, 3, h, w)`` in 0..255: the wide, flat stretches of those kinds.
 
-    A narrow one is a lumen or a gap between fibres, and keeps its term.
+    A narrow one is a gap between fibres or cells, and keeps the term of its tissue.
 
     >>> pixels = torch.full((1, 3, 40, 40), 120.0)
     >>> pixels[..., :4] = pixels[..., 3:6, 9:12] = 250
@@ -47,6 +47,7 @@ def blank_places(pixels: Tensor, kinds: Collection[str]) -> Tensor:
         black = (high <= _BLACK) & ((high - low).mean((2, 3), keepdim=True) > _GREY)
     if not may_hold(white | black):
         return white
+    # Where black meets glass, there is a rim of grey.
     near_black = dilated(black.float(), 3) > 0
     near_black |= (dilated(black.float(), _GREY_RIM) > 0) & (high - low < _TINT)
     side = 2 * max(1, int(_NARROWEST * math.sqrt(low.shape[2] * low.shape[3]) / 2)) + 1
@@ -75,16 +76,19 @@ def _frames(black: Tensor, side: int) -> Tensor:
 def termless_kinds(pictures: Sequence[Tensor], labels: np.ndarray, background: bool) -> list[str]:
     """The kinds of blank that have no term in some ``(1, 3, h, w)`` training pictures.
 
-    A kind has one if it goes with a term, as white goes with the sky. In H&E and PAS, white goes with
-    whatever lies at the tissue's edge, so only wholly white pictures count there. If the terms are findings
-    on a ``background`` without colour, white is a surface such as paper, on which a faint finding may lie.
+    A kind has one if most pictures with terms show nothing else, or if it goes with a term, as white goes
+    with the sky. In H&E and PAS, white goes with whatever lies at the tissue's edge, so only wholly white
+    pictures count there. If the terms are findings on a ``background`` without colour, white is a surface
+    such as paper, on which a faint finding may lie.
     """
     kinds = []
     for kind in KINDS:
         blanks = [blank_places(each, [kind]) for each in pictures]
         shares = np.array([blank.numpy().mean() for blank in blanks])
         is_white = kind == "white"
-        if _goes_with_a_term(shares > _WHOLLY, labels):
+        is_whole = shares > _WHOLLY
+        is_the_subject = 2 * labels[is_whole].sum() > labels.sum()
+        if is_the_subject or _goes_with_a_term(is_whole, labels):
             continue
         if _goes_with_a_term(shares > 0, labels) and not (is_white and _are_stained(pictures)):
             continue
