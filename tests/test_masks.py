@@ -359,10 +359,12 @@ def test_white_is_a_surface_under_grey_findings_and_glass_around_tissue():
     assert termless_kinds(cores, labels, background=True) == ["white", "black"]
 
 
-def test_blank_tiles_that_only_carry_their_slides_class_give_glass_no_term():
+def test_blank_tiles_give_glass_a_term_unless_they_only_carry_their_slides_class():
     tiles = [torch.tensor([200.0, 120, 170])[:, None, None].repeat(1, 1, 32, 32) for _ in range(8)]
     tiles += [torch.full((1, 3, 32, 32), 240.0)] * 4
     assert "white" in termless_kinds(tiles, np.eye(2, dtype=bool)[[0, 1] * 6], background=False)
+    by_tile = np.array([[True, True]] * 8 + [[False, True]] * 4)
+    assert "white" not in termless_kinds(tiles, by_tile, background=False)
 
 
 def test_a_mark_in_a_corner_does_not_hide_a_lesion(specks):

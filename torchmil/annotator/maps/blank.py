@@ -26,6 +26,7 @@ _RIM = 4  # places beside a wide stretch, which tissue or dust keeps from being 
 _GREY_RIM = 9  # places along the side of the square around a black one
 _WHOLLY = 0.98
 _FEWEST_PICTURES = 3
+_CLEARLY = 0.25  # more or less common: a difference between shares of the pictures
 _LEAST_COLOURED = 0.25  # of what is not blank, in sections of tissue
 
 
@@ -76,19 +77,17 @@ def _frames(black: Tensor, side: int) -> Tensor:
 def termless_kinds(pictures: Sequence[Tensor], labels: np.ndarray, background: bool) -> list[str]:
     """The kinds of blank that have no term in some ``(1, 3, h, w)`` training pictures.
 
-    A kind has one if most pictures with terms show nothing else, or if it goes with a term, as white goes
-    with the sky. In H&E and PAS, white goes with whatever lies at the tissue's edge, so only wholly white
-    pictures count there. If the terms are findings on a ``background`` without colour, white is a surface
-    such as paper, on which a faint finding may lie.
+    A kind has one if wholly blank pictures were given one, or if it goes with a term, as white goes with the
+    sky. In H&E and PAS, white goes with whatever lies at the tissue's edge, and that does not count. If the
+    terms are findings on a ``background`` without colour, white is a surface such as paper, on which a faint
+    finding may lie.
     """
     kinds = []
     for kind in KINDS:
         blanks = [blank_places(each, [kind]) for each in pictures]
         shares = np.array([blank.numpy().mean() for blank in blanks])
         is_white = kind == "white"
-        is_whole = shares > _WHOLLY
-        is_the_subject = 2 * labels[is_whole].sum() > labels.sum()
-        if is_the_subject or _goes_with_a_term(is_whole, labels):
+        if _were_given_a_term(shares > _WHOLLY, labels):
             continue
         if _goes_with_a_term(shares > 0, labels) and not (is_white and _are_stained(pictures)):
             continue
@@ -98,12 +97,22 @@ def termless_kinds(pictures: Sequence[Tensor], labels: np.ndarray, background: b
     return kinds
 
 
+def _were_given_a_term(is_whole: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether wholly blank pictures have a term. Those with the usual mix only carry their slides'."""
+    if 2 * labels[is_whole].sum() > labels.sum():
+        return True
+    if is_whole.sum() < _FEWEST_PICTURES or is_whole.all():
+        return False
+    among, elsewhere = labels[is_whole].mean(0), labels[~is_whole].mean(0)
+    return bool(among.max() > 0.5 and np.abs(among - elsewhere).max() > _CLEARLY)
+
+
 def _goes_with_a_term(marked: np.ndarray, labels: np.ndarray) -> bool:
     """Whether some term is clearly more common among the ``marked`` pictures than among the others."""
     if min(marked.sum(), (~marked).sum()) < _FEWEST_PICTURES:
         return False
     among, elsewhere = labels[marked].mean(0), labels[~marked].mean(0)
-    return bool(((among > 0.4) & (among > elsewhere + 0.25)).any())
+    return bool(((among > 0.4) & (among > elsewhere + _CLEARLY)).any())
 
 
 def _are_coloured(pictures: Sequence[Tensor], blanks: Sequence[Tensor]) -> bool:
