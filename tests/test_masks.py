@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from samples import iou, photos, quick, section
 from scipy import ndimage
+from skimage import data
 from sklearn.base import clone
 
 import torchmil
@@ -347,24 +348,76 @@ def test_a_round_field_stop_is_blank_up_to_its_tips_and_pale_spots_in_the_core_a
     assert blank[radius[2::4, 2::4] > 76].all() and not blank[radius[2::4, 2::4] < 66].any()
 
 
-def test_white_is_a_surface_under_grey_findings_and_glass_around_tissue():
-    paper = [torch.full((1, 3, 32, 32), 235.0) for _ in range(8)]
-    cores = [each.clone() for each in paper]
-    for sheet, core in zip(paper[::2], cores[::2]):
-        sheet[..., 16, 4:28] = 220
-        core[..., 8:24, 8:24] = torch.tensor([150.0, 110, 80])[:, None, None]
-    labels = np.array([[True], [False]] * 4)
-    assert termless_kinds(paper, labels, background=True) == ["black"]
-    assert termless_kinds(paper, np.eye(2, dtype=bool)[[0, 1] * 4], background=False) == ["black"]
-    assert termless_kinds(cores, labels, background=True) == ["white", "black"]
+def core(seed, radius, lamp, corners=0.0, stop=None):
+    """A round section as a camera shows it, with a darker disc of that radius. Also each pixel's radius."""
+    from_centre = np.hypot(*np.mgrid[:96, :96] - 47.5)
+    image = np.where(from_centre[..., None] < 32, section(seed, radius, 96)[0], 240)
+    image = image * np.divide(lamp, 240) * (1 - corners * (from_centre[..., None] / 68) ** 2)
+    if stop is not None:
+        image[from_centre > 52] = stop
+    return (image + np.random.default_rng(seed).normal(0, 2, image.shape)).clip(0, 255).astype(
+        np.uint8
+    ), from_centre
+
+
+def small(image):
+    return shrunk(torch.from_numpy(image).permute(2, 0, 1)[None], 1)
+
+
+@pytest.mark.parametrize(
+    ("lamp", "corners", "stop"),
+    [
+        ((195, 195, 195), 0, None),
+        ((238, 230, 208), 0, None),
+        ((185, 200, 225), 0.1, 25),
+        ((240, 240, 240), 0.4, None),
+    ],
+)
+def test_glass_is_blank_in_a_cameras_light(lamp, corners, stop):
+    pictures = [small(core(i, 0.2 * (i % 2), lamp, corners, stop)[0]) for i in range(8)]
+    kinds = termless_kinds(pictures, np.eye(2, dtype=bool)[[0, 1] * 4])
+    blank = blank_places(torch.cat(pictures), kinds)[:, 0]
+    from_centre = core(0, 0, lamp)[1][2::4, 2::4]
+    assert blank[:, from_centre > 38].all() and not blank[:, from_centre < 28].any()
+
+
+def test_masks_leave_out_dim_glass_and_blank_tiles_show_no_background(device):
+    lamp = (205, 198, 180)
+    images = [core(i, 0.2 * (i % 2), lamp, 0.2)[0] for i in range(12)] + [
+        np.full((96, 96, 3), lamp, np.uint8)
+    ] * 2
+    annotator = Annotator(learner=quick("LinearProbe"), mask_steps=0, device=device)
+    annotator.fit(images, [["stroma"], ["stroma", "tumour"]] * 6 + [[]] * 2)
+    image, from_centre = core(99, 0.2, lamp, 0.2)
+    mask = annotator.annotate([image])[0].mask
+    assert not annotator.mask_model_.settings.background
+    assert (mask[from_centre > 38] == -1).all() and (mask[from_centre < 26] >= 0).all()
+
+
+def test_flat_pink_tissue_and_the_grey_of_a_photograph_are_no_glass():
+    pale = torch.tensor([225.0, 195, 215])[:, None, None].repeat(1, 1, 32, 32)
+    assert not blank_places(pale, ["glass"]).any()
+    pictures = [small(photograph) for photograph in (data.astronaut(), data.coffee(), data.rocket())]
+    for picture in pictures:
+        picture[..., :30, :] = 190
+    assert termless_kinds(pictures, np.eye(3, dtype=bool)) == ["white", "black"]
+
+
+@pytest.mark.parametrize("paper", [(235, 235, 235), (238, 230, 208)])
+def test_paper_is_a_background_under_faint_findings(paper, device):
+    sheets = [np.full((96, 96, 3), paper, np.uint8) for _ in range(12)]
+    for i, sheet in enumerate(sheets[:8]):
+        sheet[20 + 6 * i : 22 + 6 * i, 16 : 40 + 40 * (i % 2)] -= 15
+    annotator = Annotator(learner=quick("LinearProbe"), mask_steps=0, device=device)
+    settings = annotator.fit(sheets, [["nick"], ["scratch"]] * 4 + [[]] * 4).mask_model_.settings
+    assert settings.background and not blank_places(small(sheets[0]), settings.blank).any()
 
 
 def test_blank_tiles_give_glass_a_term_unless_they_only_carry_their_slides_class():
     tiles = [torch.tensor([200.0, 120, 170])[:, None, None].repeat(1, 1, 32, 32) for _ in range(8)]
     tiles += [torch.full((1, 3, 32, 32), 240.0)] * 4
-    assert "white" in termless_kinds(tiles, np.eye(2, dtype=bool)[[0, 1] * 6], background=False)
-    by_tile = np.array([[True, True]] * 8 + [[False, True]] * 4)
-    assert "white" not in termless_kinds(tiles, by_tile, background=False)
+    assert termless_kinds(tiles, np.eye(2, dtype=bool)[[0, 1] * 6]) == ["glass", "dark"]
+    assert termless_kinds(tiles, np.array([[True, True]] * 8 + [[False, True]] * 4)) == ["dark"]
 
 
 def test_a_mark_in_a_corner_does_not_hide_a_lesion(specks):

@@ -8,19 +8,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchmil.core.devices import may_hold
+from torchmil.core.devices import constant, may_hold
 from torchmil.extraction.features.glass import white_and_stained
 from torchmil.kernels.cells import dilated
 
-KINDS = ("white", "black")
 # Levels of 255.
 _WHITE = 204
 _BLACK = 10
+_DARK = 40
 _GREY = 5  # between the channels of a grey picture
 _TINT = 20  # between the channels of white
 _FLAT = 12  # across a stretch of glass; pale tissue has more texture
 _DIMMER = 24  # than the glass beside it
+_LIT = 245  # glass, once it is evenly lit
+_DIMMEST = 140  # in any channel of glass
+_PINK = 15  # by which green lies below red and blue in pale tissue; a lamp makes glass yellow or blue
 
+_CAST = 0.75  # the weakest channel of glass, as a share of the strongest
+_FALLOFFS = (0.0, 0.15, 0.3, 0.45)  # shares of the light that a lens may lose in the corners
+_EVEN = 0.98  # of the brightest glass
 _NARROWEST = 0.14  # of the picture's side
 _RIM = 4  # places beside a wide stretch, which tissue or dust keeps from being a part of it
 _GREY_RIM = 9  # places along the side of the square around a black one
@@ -28,43 +34,76 @@ _WHOLLY = 0.98
 _FEWEST_PICTURES = 3
 _CLEARLY = 0.25  # more or less common: a difference between shares of the pictures
 _LEAST_COLOURED = 0.25  # of what is not blank, in sections of tissue
+_MOST_SHADOW = 0.01  # of the middle of such sections; photographs have about a tenth
 
 
 def blank_places(pixels: Tensor, kinds: Collection[str]) -> Tensor:
     """``(B, 1, h, w)`` booleans for ``(B, 3, h, w)`` in 0..255: the wide, flat stretches of those kinds.
 
-    A narrow one is a gap between fibres or cells, and keeps the term of its tissue.
+    The kinds are "white" and "black". A microscope's camera needs the wider "glass", which is white in the
+    picture's own light, and "dark". A narrow stretch is a gap between fibres, and keeps its tissue's term.
 
     >>> pixels = torch.full((1, 3, 40, 40), 120.0)
     >>> pixels[..., :4] = pixels[..., 3:6, 9:12] = 250
-    >>> blank_places(pixels, KINDS)[0, 0, 4, :12].int().tolist()
+    >>> blank_places(pixels, ["white"])[0, 0, 4, :12].int().tolist()
     [1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0]
     """
-    low, high = pixels.amin(1, keepdim=True), pixels.amax(1, keepdim=True)
+    lit = evenly_lit(pixels) if "glass" in kinds else pixels
+    low = lit.amin(1, keepdim=True)
+    tint = lit.amax(1, keepdim=True) - low
     white = black = torch.zeros_like(low, dtype=torch.bool)
-    if "white" in kinds:
-        white = (low > _WHITE) & (high - low < _TINT)
-    if "black" in kinds:  # in a grey scan, black is as much a part of the picture as any other shade
-        black = (high <= _BLACK) & ((high - low).mean((2, 3), keepdim=True) > _GREY)
+    if "white" in kinds or "glass" in kinds:
+        white = (low > _WHITE) & (tint < _TINT)
+    if "black" in kinds or "dark" in kinds:
+        black = pixels.amax(1, keepdim=True) <= (_DARK if "dark" in kinds else _BLACK)
+        black &= tint.mean((2, 3), keepdim=True) > _GREY  # in a grey scan, black is a shade like any other
     if not may_hold(white | black):
         return white
-    # Where black meets glass, there is a rim of grey.
-    near_black = dilated(black.float(), 3) > 0
-    near_black |= (dilated(black.float(), _GREY_RIM) > 0) & (high - low < _TINT)
-    side = 2 * max(1, int(_NARROWEST * math.sqrt(low.shape[2] * low.shape[3]) / 2)) + 1
-    glass = low * (white & ~near_black)
+    side = 2 * _half_side(pixels) + 1
+    frames = black
+    if may_hold(black):  # where it meets glass, there is a rim of grey
+        black = (dilated(black.float(), 3) > 0) | (dilated(black.float(), _GREY_RIM) > 0) & (tint < _TINT)
+        frames = _frames(black, side)
+    glass = low * (white & ~black)
     brightest = dilated(glass, side)
-    darkest = -dilated(-glass.masked_fill(near_black, 255), side)
-    is_centre = (darkest > 0) & (brightest - darkest <= _FLAT)  # of a square that is all blank
-    is_centre = is_centre | _frames(near_black, side)
+    darkest = -dilated(-glass.masked_fill(black, 255), side)
+    is_centre = frames | (darkest > 0) & (brightest - darkest <= _FLAT)  # of a square that is all blank
     if not may_hold(is_centre):
         return is_centre
     nearby = dilated(brightest * is_centre, side + 2 * _RIM)
-    is_alike = near_black | white & (low >= nearby - _DIMMER)
+    is_alike = black | white & (low >= nearby - _DIMMER)
     blank = dilated(is_centre.float(), side) * is_alike
     for _ in range(_RIM):
         blank = dilated(blank, 3) * is_alike
     return blank > 0
+
+
+def _half_side(pixels: Tensor) -> int:
+    """Of the smallest square that counts as wide."""
+    return max(1, int(_NARROWEST * math.sqrt(pixels.shape[2] * pixels.shape[3]) / 2))
+
+
+def evenly_lit(pixels: Tensor) -> Tensor:
+    """``(B, 3, h, w)`` pictures in 0..255, without the lamp's colour and the lens's darker corners.
+
+    Under a microscope nothing is brighter than glass. A picture whose brightest part is no glass stays as it
+    is. Of the possible losses in the corners, the one is taken that makes most of the picture as bright.
+    """
+    down, across = (torch.arange(side, device=pixels.device) - (side - 1) / 2 for side in pixels.shape[2:])
+    from_centre = down[:, None].square() + across.square()
+    from_centre = from_centre * (4 / (pixels.shape[2] ** 2 + pixels.shape[3] ** 2))
+    lenses = 1 - constant(_FALLOFFS, pixels, torch.float32)[:, None, None] * from_centre
+    blocks, lens_blocks = (
+        F.avg_pool2d(each, _half_side(pixels), ceil_mode=True) for each in (pixels, lenses)
+    )
+    corrected = blocks.amin(1, keepdim=True) / lens_blocks
+    lens = (corrected > _EVEN * corrected.amax((2, 3), keepdim=True)).sum((2, 3)).argmax(1)
+    light = (blocks / lens_blocks[lens][:, None]).amax((2, 3), keepdim=True)
+    red, green, blue = light.split(1, 1)
+    least = (_CAST * light.amax(1, keepdim=True)).clamp_min(_DIMMEST)
+    is_glass = (light.amin(1, keepdim=True) > least) & ((red + blue) / 2 - green < _PINK)
+    gains = (_LIT / (light * lenses[lens][:, None])).clamp_min(1)
+    return (pixels * gains).where(is_glass, pixels)
 
 
 def _frames(black: Tensor, side: int) -> Tensor:
@@ -74,27 +113,28 @@ def _frames(black: Tensor, side: int) -> Tensor:
     return dilated(-dilated(others, side), side)[..., margin:-margin, margin:-margin] == 0
 
 
-def termless_kinds(pictures: Sequence[Tensor], labels: np.ndarray, background: bool) -> list[str]:
-    """The kinds of blank that have no term in some ``(1, 3, h, w)`` training pictures.
+def termless_kinds(pictures: Sequence[Tensor], labels: np.ndarray) -> list[str]:
+    """The kinds of blank that have no term in some ``(1, 3, h, w)`` training pictures."""
+    kinds = [kind for kind in ("white", "black") if not _has_a_term(kind, pictures, labels)]
+    if _have_shadows(pictures) or not are_coloured(pictures, "glass"):
+        return kinds
+    wider = {"white": "glass", "black": "dark"}
+    return [kind if _has_a_term(wider[kind], pictures, labels) else wider[kind] for kind in kinds]
 
-    A kind has one if wholly blank pictures were given one, or if it goes with a term, as white goes with the
-    sky. In H&E and PAS, white goes with whatever lies at the tissue's edge, and that does not count. If the
-    terms are findings on a ``background`` without colour, white is a surface such as paper, on which a faint
-    finding may lie.
+
+def _has_a_term(kind: str, pictures: Sequence[Tensor], labels: np.ndarray) -> bool:
+    """Whether wholly blank pictures were given a term, or the kind goes with one, as white goes with the sky.
+
+    In H&E and PAS, glass goes with whatever lies at the tissue's edge, and that does not count.
     """
-    kinds = []
-    for kind in KINDS:
-        blanks = [blank_places(each, [kind]) for each in pictures]
-        shares = np.array([blank.numpy().mean() for blank in blanks])
-        is_white = kind == "white"
-        if _were_given_a_term(shares > _WHOLLY, labels):
-            continue
-        if _goes_with_a_term(shares > 0, labels) and not (is_white and _are_stained(pictures)):
-            continue
-        if is_white and background and not _are_coloured(pictures, blanks):
-            continue
-        kinds.append(kind)
-    return kinds
+    shares = np.array([blank_places(each, [kind]).numpy().mean() for each in pictures])
+    if _were_given_a_term(shares > _WHOLLY, labels):
+        return True
+    if not _goes_with_a_term(shares > 0, labels):
+        return False
+    if kind in ("black", "dark"):
+        return True
+    return 2 * sum(int(is_stained(each, [kind])) for each in pictures) <= len(pictures)
 
 
 def _were_given_a_term(is_whole: np.ndarray, labels: np.ndarray) -> bool:
@@ -115,10 +155,19 @@ def _goes_with_a_term(marked: np.ndarray, labels: np.ndarray) -> bool:
     return bool(((among > 0.4) & (among > elsewhere + _CLEARLY)).any())
 
 
-def _are_coloured(pictures: Sequence[Tensor], blanks: Sequence[Tensor]) -> bool:
-    tints = torch.cat([(each.amax(1) - each.amin(1))[~blank[0]] for each, blank in zip(pictures, blanks)])
+def _have_shadows(pictures: Sequence[Tensor]) -> bool:
+    """Light passes through a section, so only the corners of its picture may be dark."""
+    middles = [each[0].amax(0).tensor_split(3)[1].tensor_split(3, 1)[1].flatten() for each in pictures]
+    return bool((torch.cat(middles) <= _DARK).float().mean() > _MOST_SHADOW)
+
+
+def are_coloured(pictures: Sequence[Tensor], kind: str) -> bool:
+    """Whether what lies on the "white" or the "glass" has colour, as a stain has and a scratch has not."""
+    lit = map(evenly_lit, pictures) if kind == "glass" else pictures
+    tints = torch.cat([(each.amax(1) - each.amin(1))[~blank_places(each, ["white"])[0]] for each in lit])
     return bool((tints >= _TINT).sum() > _LEAST_COLOURED * len(tints))
 
 
-def _are_stained(pictures: Sequence[Tensor]) -> bool:
-    return bool(np.mean([bool(white_and_stained(pixels / 255)[1]) for pixels in pictures]) > 0.5)
+def is_stained(pixels: Tensor, kinds: Collection[str]) -> Tensor:
+    """``(B, 1, 1)`` booleans: whether pictures with those kinds of blank look like H&E or PAS."""
+    return white_and_stained((evenly_lit(pixels) if "glass" in kinds else pixels) / 255)[1]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchmil.annotator.familiarity import KnownInstances
-from torchmil.annotator.maps.blank import blank_places
+from torchmil.annotator.maps.blank import blank_places, is_stained
 from torchmil.annotator.maps.cells import CellEncoder, cell_grid, resized
 from torchmil.annotator.maps.edges import (
     contrast,
@@ -29,7 +29,6 @@ from torchmil.core.bags import Bags
 from torchmil.core.devices import constant, full_precision, may_hold, rows_that_may_hold
 from torchmil.core.errors import InputError
 from torchmil.core.layouts import enlarge
-from torchmil.extraction.features.glass import white_and_stained
 from torchmil.io.model_files import within
 from torchmil.kernels.cells import resample
 from torchmil.kernels.color import rgb_to_luv
@@ -186,7 +185,8 @@ class MaskModel(nn.Module):
             return _with_none(self.findings(logits, small, blank, calls), blank)
         if self.head is not None and self.reads_backbone:
             cells = self.cells(pixels, maps)
-            scores = _smoothed_unless_stained(self._refined(scores, self.logits(pixels, cells)), cells, small)
+            scores = self._refined(scores, self.logits(pixels, cells))
+            scores = _smoothed_unless_stained(scores, cells, is_stained(small, settings.blank))
         elif self.head is not None:
             scores = self._refined_if_contested(scores, pixels, calls, logits)
         return _with_none(self._shared(_without_halo(scores, small), calls, small), blank)
@@ -293,9 +293,9 @@ def _cut_at(terms: Tensor, level: Tensor) -> Tensor:
     return torch.cat([terms / terms.amax(1, keepdim=True).clamp_min(1e-12) * inside, 1 - inside], 1)
 
 
-def _smoothed_unless_stained(scores: Tensor, cells: Tensor, small: Tensor) -> Tensor:
+def _smoothed_unless_stained(scores: Tensor, cells: Tensor, stained: Tensor) -> Tensor:
     """To a backbone, one tissue looks much like the next, so smoothing would blur their border."""
-    is_photograph = ~white_and_stained(small / 255)[1][:, None]
+    is_photograph = ~stained[:, None]
     return (
         smooth_by_features(scores, cells).where(is_photograph, scores) if may_hold(is_photograph) else scores
     )

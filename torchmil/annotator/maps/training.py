@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchmil.annotator.familiarity import KnownInstances, is_glass
-from torchmil.annotator.maps.blank import blank_places, termless_kinds
+from torchmil.annotator.maps.blank import are_coloured, blank_places, termless_kinds
 from torchmil.annotator.maps.examples import (
     Case,
     fit_encoder,
@@ -28,7 +28,6 @@ from torchmil.core.bags import Bags
 from torchmil.core.devices import Draws, full_precision, upload
 from torchmil.core.layouts import RegionMap, Tiles
 from torchmil.core.progress import Progress
-from torchmil.extraction.features.glass import white_and_stained
 from torchmil.io.labels.cells import term_key
 from torchmil.learners.common.base import Learner
 
@@ -38,7 +37,7 @@ _SMALL = 96  # pixels along the shorter side, below which pictures are enlarged
 _CONTEXT = 0.5  # see `InstanceClassifier`
 _LEAST_TERMLESS = 0.05  # of the images; a stray few without terms do not show that there is a background
 _HEALTHY = r"(normal|healthy|negative|background|none|not?|ok|good|intact|clean)(\W.*|_.*)?|non\W?.+|0"
-_BLANK = 0.98
+_BLANK = 0.9  # of an image that shows nothing but glass and some dust
 _TERMS_AT_HALF_POWER = 8  # of a head on filters alone
 _LEAST_POWER = 0.25  # below which it is not worth training
 _PRIOR_POWER = 0.3  # at least, where the regions teach
@@ -81,11 +80,10 @@ class Fitted(NamedTuple):
 @torch.no_grad()
 def fit_mask_model(cases: Sequence[Case], training: MaskTraining) -> Fitted:
     """Without pixels, or with no steps, the model is the classifier alone."""
-    background = _has_background(cases)
-    classifier, labels = _fit_classifier(cases, background, training)
-    rng = np.random.default_rng(training.seed)
     are_tiles = isinstance(cases[0].view.layout, Tiles)
-    settings = MaskSettings() if are_tiles else _settings_for_images(cases, background, training)
+    settings, shows_none = (MaskSettings(), True) if are_tiles else _settings_for_images(cases, training)
+    classifier, labels = _fit_classifier(cases, shows_none, training)
+    rng = np.random.default_rng(training.seed)
     with_head = _with_head(settings, cases, training)
     if with_head is None:
         return Fitted(MaskModel(settings, classifier))
@@ -160,44 +158,47 @@ def _fit_classifier(
     return InstanceClassifier(scaling | {"weight": weight, "bias": bias}), bags.split(labels)
 
 
-def _has_background(cases: Sequence[Case]) -> bool:
-    """Whether more than glass may have no term. It may on any slide, and where the labels show it."""
-    if len(cases[0].allowed) == 1 or isinstance(cases[0].view.layout, Tiles):
-        return True
-    termless = sum(not case.allowed.any() and not _is_blank(case) for case in cases)
-    return termless >= _LEAST_TERMLESS * len(cases)
-
-
-def _is_blank(case: Case) -> bool:
-    """Whether an image is white but for some dust."""
-    if case.view.picture is None:
-        return bool(is_glass(case.bag).all())
-    white, _ = white_and_stained(case.view.picture.pixels()[None])
-    return bool(white.float().mean() > _BLANK)
-
-
-def _settings_for_images(cases: Sequence[Case], background: bool, training: MaskTraining) -> MaskSettings:
+def _settings_for_images(cases: Sequence[Case], training: MaskTraining) -> tuple[MaskSettings, bool]:
+    """The settings without a head, and whether the labels show that more than glass may have no term."""
     shapes = [case.view.layout.ids.shape for case in cases if isinstance(case.view.layout, RegionMap)]
     zoom = 2 if np.median(np.min(shapes, 1)) < _SMALL else 1
-    healthy = [i for i, term in enumerate(training.terms) if re.fullmatch(_HEALTHY, term_key(term))]
-    has_healthy = training.learner.task.exclusive and len(healthy) == 1
-    blank = _termless_blanks(cases, zoom, background or has_healthy)
+    matches = [i for i, term in enumerate(training.terms) if re.fullmatch(_HEALTHY, term_key(term))]
+    healthy = matches[0] if training.learner.task.exclusive and len(matches) == 1 else None
+    pictures = {
+        i: shrunk(case.view.picture.pixels()[None], zoom)
+        for i, case in enumerate(cases)
+        if case.view.picture is not None
+    }
+    blank = _termless_blanks([cases[i] for i in pictures], list(pictures.values()))
     if training.regions is not None and training.regions.glass_counts:
-        blank = [kind for kind in blank if kind != "white"]
-    return MaskSettings(
-        zoom, background=background or has_healthy, healthy=healthy[0] if has_healthy else None, blank=blank
+        blank = [kind for kind in blank if kind not in ("white", "glass")]
+    beside_findings = blank
+    # White without any stain on it is a surface such as paper, on which a faint finding may lie.
+    if "white" in blank and not are_coloured(list(pictures.values()), "white"):
+        beside_findings = [kind for kind in blank if kind != "white"]
+    termless = sum(
+        not case.allowed.any() and not _is_blank(case, pictures.get(i), beside_findings)
+        for i, case in enumerate(cases)
     )
+    shows_none = len(training.terms) == 1 or termless >= _LEAST_TERMLESS * len(cases)
+    background = shows_none or healthy is not None
+    blank = beside_findings if background else blank
+    return MaskSettings(zoom, background=background, healthy=healthy, blank=blank), shows_none
 
 
-def _termless_blanks(cases: Sequence[Case], zoom: int, background: bool) -> list[str]:
+def _is_blank(case: Case, small: Tensor | None, kinds: Sequence[str]) -> bool:
+    if small is None:
+        return bool(is_glass(case.bag).all())
+    return bool(blank_places(small, kinds).float().mean() > _BLANK)
+
+
+def _termless_blanks(cases: Sequence[Case], pictures: Sequence[Tensor]) -> list[str]:
     """The kinds of blank that neither the labels nor the outlines give a term."""
-    pictured = [(case, case.view.picture.pixels()) for case in cases if case.view.picture is not None]
-    pictures = [shrunk(pixels[None], zoom) for _, pixels in pictured]
     if not pictures:
         return []
-    kinds = termless_kinds(pictures, np.array([case.required for case, _ in pictured]), background)
+    kinds = termless_kinds(pictures, np.array([case.required for case in cases]))
     for kind in list(kinds):
-        marks = np.concatenate([_marks_on(case, small, kind) for (case, _), small in zip(pictured, pictures)])
+        marks = np.concatenate([_marks_on(case, small, kind) for case, small in zip(cases, pictures)])
         if ((marks >= 0) & (marks < len(cases[0].allowed))).sum() > len(marks) / 2:
             kinds.remove(kind)
     return kinds
