@@ -17,8 +17,9 @@ from sklearn.base import clone
 
 import torchmil
 from torchmil import Annotation, Annotator, InputError, NCut
-from torchmil.annotator.maps.blank import blank_places, termless_kinds
+from torchmil.annotator.maps.blank import blank_places
 from torchmil.annotator.maps.cells import CellEncoder
+from torchmil.annotator.maps.instance_classifier import Evidence, train_classifier
 from torchmil.annotator.maps.mask_model import Calls, MaskModel, shrunk
 from torchmil.core.layouts import RegionMap
 from torchmil.evaluation import MaskScorer
@@ -360,6 +361,12 @@ def core(seed, radius, lamp, corners=0.0, stop=None):
     ), from_centre
 
 
+def surveyed(images, labels, device):
+    """The settings that those images and their terms give to the masks."""
+    annotator = Annotator(NCut(4), "color_moments", quick("LinearProbe"), mask_steps=0, device=device)
+    return annotator.fit(images, labels).mask_model_.settings
+
+
 def small(image):
     return shrunk(torch.from_numpy(image).permute(2, 0, 1)[None], 1)
 
@@ -373,10 +380,10 @@ def small(image):
         ((240, 240, 240), 0.4, None),
     ],
 )
-def test_glass_is_blank_in_a_cameras_light(lamp, corners, stop):
-    pictures = [small(core(i, 0.2 * (i % 2), lamp, corners, stop)[0]) for i in range(8)]
-    kinds = termless_kinds(pictures, np.eye(2, dtype=bool)[[0, 1] * 4])
-    blank = blank_places(torch.cat(pictures), kinds)[:, 0]
+def test_glass_is_blank_in_a_cameras_light(lamp, corners, stop, device):
+    images = [core(i, 0.2 * (i % 2), lamp, corners, stop)[0] for i in range(8)]
+    kinds = surveyed(images, ["stroma", "tumour"] * 4, device).blank
+    blank = blank_places(torch.cat([small(image) for image in images]), kinds)[:, 0]
     from_centre = core(0, 0, lamp)[1][2::4, 2::4]
     assert blank[:, from_centre > 38].all() and not blank[:, from_centre < 28].any()
 
@@ -394,13 +401,13 @@ def test_masks_leave_out_dim_glass_and_blank_tiles_show_no_background(device):
     assert (mask[from_centre > 38] == -1).all() and (mask[from_centre < 26] >= 0).all()
 
 
-def test_flat_pink_tissue_and_the_grey_of_a_photograph_are_no_glass():
+def test_flat_pink_tissue_and_the_grey_of_a_photograph_are_no_glass(device):
     pale = torch.tensor([225.0, 195, 215])[:, None, None].repeat(1, 1, 32, 32)
     assert not blank_places(pale, ["glass"]).any()
-    pictures = [small(photograph) for photograph in (data.astronaut(), data.coffee(), data.rocket())]
-    for picture in pictures:
-        picture[..., :30, :] = 190
-    assert termless_kinds(pictures, np.eye(3, dtype=bool)) == ["white", "black"]
+    images = [each[::4, ::4].copy() for each in (data.astronaut(), data.coffee(), data.rocket()) * 2]
+    for image in images:
+        image[:30] = 190
+    assert surveyed(images, ["a", "b"] * 3, device).blank == ["white", "black"]
 
 
 @pytest.mark.parametrize("paper", [(235, 235, 235), (238, 230, 208)])
@@ -408,16 +415,51 @@ def test_paper_is_a_background_under_faint_findings(paper, device):
     sheets = [np.full((96, 96, 3), paper, np.uint8) for _ in range(12)]
     for i, sheet in enumerate(sheets[:8]):
         sheet[20 + 6 * i : 22 + 6 * i, 16 : 40 + 40 * (i % 2)] -= 15
-    annotator = Annotator(learner=quick("LinearProbe"), mask_steps=0, device=device)
-    settings = annotator.fit(sheets, [["nick"], ["scratch"]] * 4 + [[]] * 4).mask_model_.settings
+    settings = surveyed(sheets, [["nick"], ["scratch"]] * 4 + [[]] * 4, device)
     assert settings.background and not blank_places(small(sheets[0]), settings.blank).any()
 
 
-def test_blank_tiles_give_glass_a_term_unless_they_only_carry_their_slides_class():
-    tiles = [torch.tensor([200.0, 120, 170])[:, None, None].repeat(1, 1, 32, 32) for _ in range(8)]
-    tiles += [torch.full((1, 3, 32, 32), 240.0)] * 4
-    assert termless_kinds(tiles, np.eye(2, dtype=bool)[[0, 1] * 6]) == ["glass", "dark"]
-    assert termless_kinds(tiles, np.array([[True, True]] * 8 + [[False, True]] * 4)) == ["dark"]
+def test_blank_tiles_give_glass_a_term_unless_they_only_carry_their_slides_class(device):
+    tiles = [section(i, 0.2 * (i % 2))[0] for i in range(8)] + [np.full((64, 64, 3), 240, np.uint8)] * 4
+    by_slide = surveyed(tiles, ["benign", "tumour"] * 6, device)
+    assert (by_slide.blank, by_slide.glass_terms) == (["glass", "dark"], [])
+    by_tile = surveyed(tiles, ["stroma", "tumour"] * 4 + ["empty"] * 4, device)
+    assert (by_tile.blank, by_tile.glass_terms) == (["dark"], [0])
+
+
+def test_black_corners_are_blank_around_a_sliver_of_tissue_too(device):
+    images = [core(i, 0, (240,) * 3, stop=0)[0] for i in range(8)]
+    for image in images[::2]:
+        image[16:46, 16:80] = image[50:80, 16:80] = 240
+    assert "dark" in surveyed(images, ["keratin", "dermis"] * 4, device).blank
+
+
+@pytest.mark.parametrize("light", [1, 0.8])
+def test_fat_keeps_its_white_while_the_glass_beside_a_tumour_gets_no_term(light, device):
+    def tile(seed):
+        image = section(seed, 0.3, 96)[0]
+        image[:, : 24 + seed % 4] = 243
+        if seed % 2:
+            image[(np.mgrid[:96, :96] % 24 > 1).all(0)] = 243
+        return (light * image).astype(np.uint8)
+
+    annotator = Annotator(learner=quick("LinearProbe"), mask_steps=0, device=device)
+    tumour, fat = annotator.fit([tile(i) for i in range(12)], ["tumour", "fat"] * 6).annotate(
+        [tile(20), tile(21)]
+    )
+    assert fat.areas["fat"] > 0.95
+    assert (tumour.mask[:, :20] == -1).all() and (tumour.mask[:, 32:] == 1).all()
+
+
+def test_blank_regions_do_not_teach_the_classifier(device):
+    bags = torchmil.Bags([torch.tensor([[1.0, 0, 0], [0, 1, 0], [0, 0, 1]])] * 4).to(device)
+    both = torch.tensor([[1.0, 1, 0]] * 4, device=device)
+    scores = torch.tensor([[0.9, 0.1], [0.6, 0.4], [0.1, 0.9]] * 4, device=device)
+    filled = torch.tensor([[1.0], [1], [0]] * 4, device=device)
+    evidence = Evidence(both, both, torch.zeros(12, 3, device=device), scores, filled)
+    assert train_classifier(bags, evidence, False)[2][:2].argmax(1).tolist() == [0, 1]
+    unweighted = evidence._replace(filled=torch.ones_like(filled))
+    assert train_classifier(bags, unweighted, False)[2][:2].argmax(1).tolist() == [0, 0]
 
 
 def test_a_mark_in_a_corner_does_not_hide_a_lesion(specks):

@@ -1,9 +1,8 @@
 """The blank parts of a picture, which get no term: the glass around a section, and black corners."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,11 +12,10 @@ from torchmil.extraction.features.glass import white_and_stained
 from torchmil.kernels.cells import dilated
 
 # Levels of 255.
-_WHITE = 204
+WHITE = 204
 _BLACK = 10
-_DARK = 40
-_GREY = 5  # between the channels of a grey picture
-_TINT = 20  # between the channels of white
+DARK = 40
+TINT = 20  # between the channels of white
 _FLAT = 12  # across a stretch of glass; pale tissue has more texture
 _DIMMER = 24  # than the glass beside it
 _LIT = 245  # glass, once it is evenly lit
@@ -30,11 +28,6 @@ _EVEN = 0.98  # of the brightest glass
 _NARROWEST = 0.14  # of the picture's side
 _RIM = 4  # places beside a wide stretch, which tissue or dust keeps from being a part of it
 _GREY_RIM = 9  # places along the side of the square around a black one
-_WHOLLY = 0.98
-_FEWEST_PICTURES = 3
-_CLEARLY = 0.25  # more or less common: a difference between shares of the pictures
-_LEAST_COLOURED = 0.25  # of what is not blank, in sections of tissue
-_MOST_SHADOW = 0.01  # of the middle of such sections; photographs have about a tenth
 
 
 def blank_places(pixels: Tensor, kinds: Collection[str]) -> Tensor:
@@ -53,16 +46,15 @@ def blank_places(pixels: Tensor, kinds: Collection[str]) -> Tensor:
     tint = lit.amax(1, keepdim=True) - low
     white = black = torch.zeros_like(low, dtype=torch.bool)
     if "white" in kinds or "glass" in kinds:
-        white = (low > _WHITE) & (tint < _TINT)
+        white = (low > WHITE) & (tint < TINT)
     if "black" in kinds or "dark" in kinds:
-        black = pixels.amax(1, keepdim=True) <= (_DARK if "dark" in kinds else _BLACK)
-        black &= tint.mean((2, 3), keepdim=True) > _GREY  # in a grey scan, black is a shade like any other
+        black = pixels.amax(1, keepdim=True) <= (DARK if "dark" in kinds else _BLACK)
     if not may_hold(white | black):
         return white
     side = 2 * _half_side(pixels) + 1
     frames = black
     if may_hold(black):  # where it meets glass, there is a rim of grey
-        black = (dilated(black.float(), 3) > 0) | (dilated(black.float(), _GREY_RIM) > 0) & (tint < _TINT)
+        black = (dilated(black.float(), 3) > 0) | (dilated(black.float(), _GREY_RIM) > 0) & (tint < TINT)
         frames = _frames(black, side)
     glass = low * (white & ~black)
     brightest = dilated(glass, side)
@@ -111,61 +103,6 @@ def _frames(black: Tensor, side: int) -> Tensor:
     margin = side // 2
     others = F.pad((~black).float(), (margin,) * 4, mode="replicate")
     return dilated(-dilated(others, side), side)[..., margin:-margin, margin:-margin] == 0
-
-
-def termless_kinds(pictures: Sequence[Tensor], labels: np.ndarray) -> list[str]:
-    """The kinds of blank that have no term in some ``(1, 3, h, w)`` training pictures."""
-    kinds = [kind for kind in ("white", "black") if not _has_a_term(kind, pictures, labels)]
-    if _have_shadows(pictures) or not are_coloured(pictures, "glass"):
-        return kinds
-    wider = {"white": "glass", "black": "dark"}
-    return [kind if _has_a_term(wider[kind], pictures, labels) else wider[kind] for kind in kinds]
-
-
-def _has_a_term(kind: str, pictures: Sequence[Tensor], labels: np.ndarray) -> bool:
-    """Whether wholly blank pictures were given a term, or the kind goes with one, as white goes with the sky.
-
-    In H&E and PAS, glass goes with whatever lies at the tissue's edge, and that does not count.
-    """
-    shares = np.array([blank_places(each, [kind]).numpy().mean() for each in pictures])
-    if _were_given_a_term(shares > _WHOLLY, labels):
-        return True
-    if not _goes_with_a_term(shares > 0, labels):
-        return False
-    if kind in ("black", "dark"):
-        return True
-    return 2 * sum(int(is_stained(each, [kind])) for each in pictures) <= len(pictures)
-
-
-def _were_given_a_term(is_whole: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether wholly blank pictures have a term. Those with the usual mix only carry their slides'."""
-    if 2 * labels[is_whole].sum() > labels.sum():
-        return True
-    if is_whole.sum() < _FEWEST_PICTURES or is_whole.all():
-        return False
-    among, elsewhere = labels[is_whole].mean(0), labels[~is_whole].mean(0)
-    return bool(among.max() > 0.5 and np.abs(among - elsewhere).max() > _CLEARLY)
-
-
-def _goes_with_a_term(marked: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether some term is clearly more common among the ``marked`` pictures than among the others."""
-    if min(marked.sum(), (~marked).sum()) < _FEWEST_PICTURES:
-        return False
-    among, elsewhere = labels[marked].mean(0), labels[~marked].mean(0)
-    return bool(((among > 0.4) & (among > elsewhere + _CLEARLY)).any())
-
-
-def _have_shadows(pictures: Sequence[Tensor]) -> bool:
-    """Light passes through a section, so only the corners of its picture may be dark."""
-    middles = [each[0].amax(0).tensor_split(3)[1].tensor_split(3, 1)[1].flatten() for each in pictures]
-    return bool((torch.cat(middles) <= _DARK).float().mean() > _MOST_SHADOW)
-
-
-def are_coloured(pictures: Sequence[Tensor], kind: str) -> bool:
-    """Whether what lies on the "white" or the "glass" has colour, as a stain has and a scratch has not."""
-    lit = map(evenly_lit, pictures) if kind == "glass" else pictures
-    tints = torch.cat([(each.amax(1) - each.amin(1))[~blank_places(each, ["white"])[0]] for each in lit])
-    return bool((tints >= _TINT).sum() > _LEAST_COLOURED * len(tints))
 
 
 def is_stained(pixels: Tensor, kinds: Collection[str]) -> Tensor:

@@ -58,12 +58,14 @@ class Evidence(NamedTuple):
         allowed, required: ``(B, K)``: 1 for the columns that each bag may show, and for those that it must.
         outlines: ``(total, K)``: the columns' shares of an outlined instance, and zeros for the others.
         scores: ``(total, K - 1)`` from the learner. They start the labelling, and stay a vote in it.
+        filled: ``(total, 1)``: the share of each instance that is not blank. Only that teaches.
     """
 
     allowed: Tensor
     required: Tensor
     outlines: Tensor
     scores: Tensor
+    filled: Tensor
 
 
 def train_classifier(bags: Bags, evidence: Evidence, networks: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -73,11 +75,12 @@ def train_classifier(bags: Bags, evidence: Evidence, networks: bool) -> tuple[Te
         bags: scaled to a total variance of about one.
         networks: whether the features come from a network, which needs a stronger penalty.
     """
-    allowed, required, outlines, scores = evidence
+    allowed, required, outlines, scores, filled = evidence
     scores = torch.cat([scores, 1 - (scores * allowed[bags.bag_index, :-1]).amax(1, keepdim=True)], 1)
     x = bags.instances * bags.width**0.5
     origin = x.mean(0)
-    areas = area_shares(bags)
+    areas = area_shares(bags) * filled.clamp_min(1e-6)
+    areas = areas / bag_sum(areas, bags.sizes)[bags.bag_index]
     axes = torch.linalg.svd(x[:: 1 + len(x) // 8192] - origin, full_matrices=False).Vh[:_AXES].T
     design = torch.cat([(x - origin) @ axes, torch.ones_like(x[:, :1])], 1)
     weights = areas * (_REGIONS if networks else max(len(x), _REGIONS)) / len(bags)

@@ -67,6 +67,7 @@ class MaskSettings:
         tightness: how far the outlines have shown that a finding must be cut nearer to its peak, from 0 to 1.
         healthy: the column of a class such as "normal", which is that background.
         blank: the kinds of blank that have no term.
+        glass_terms: the columns of terms such as "fat". Glass is blank only in an image with none of those.
         least_confidence: what the confidences in an image's findings must add up to, for any to be outlined.
         lacks_pictures: whether it was fitted on bags whose images were gone, and so has no head.
         convolution_scale: for `ConvolutionalMasks`, by how much its network enlarges a picture.
@@ -81,6 +82,7 @@ class MaskSettings:
     tightness: float = 0.0
     healthy: int | None = None
     blank: Sequence[str] = ()
+    glass_terms: Sequence[int] = ()
     least_confidence: float = 0.0
     lacks_pictures: bool = False
     convolution_scale: float | None = None
@@ -132,7 +134,9 @@ class MaskModel(nn.Module):
         if regions is None:
             return shares
         scaled = regions.scaled(bags)
-        doubt = torch.maximum(regions.strange(scaled).float(), _GLASS_IS_NONE * regions.bare(scaled).float())
+        doubt = regions.strange(scaled).float()
+        if not self.settings.glass_terms:
+            doubt = doubt.maximum(_GLASS_IS_NONE * regions.bare(scaled))
         return shares * (1 - doubt) + F.pad(doubt, (shares.shape[1] - 1, 0))
 
     def cells(self, pixels: Tensor, maps: Maps) -> Tensor:
@@ -178,7 +182,7 @@ class MaskModel(nn.Module):
         if pixels is None:
             return self._shared(scores, calls, None)
         small = shrunk(pixels, settings.zoom)
-        blank = blank_places(small, settings.blank)
+        blank = self._blank(small, calls)
         if self.head is not None and settings.background:
             logits = self.logits(pixels, self.cells(pixels, maps)) if logits is None else logits
             logits = self.join(as_background(scores, settings.healthy, 1), logits)
@@ -190,6 +194,16 @@ class MaskModel(nn.Module):
         elif self.head is not None:
             scores = self._refined_if_contested(scores, pixels, calls, logits)
         return _with_none(self._shared(_without_halo(scores, small), calls, small), blank)
+
+    def _blank(self, small: Tensor, calls: Calls) -> Tensor:
+        blank = blank_places(small, self.settings.blank)
+        if not self.settings.glass_terms:
+            return blank
+        columns = constant(tuple(self.settings.glass_terms), small, torch.int64)
+        is_bare = ~calls.called[:, columns].any(1)[:, None, None, None]
+        if not may_hold(is_bare):
+            return blank
+        return blank_places(small, [*self.settings.blank, "glass"]).where(is_bare, blank)
 
     def _refined(self, prior: Tensor, logits: Tensor) -> Tensor:
         """The probabilities of the prior and the head together, with smooth borders."""

@@ -1,7 +1,6 @@
 """Fit a `MaskModel`: first the classifier of instances, and then the head on cells."""
 
 import copy
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmil.annotator.familiarity import KnownInstances, is_glass
-from torchmil.annotator.maps.blank import are_coloured, blank_places, termless_kinds
+from torchmil.annotator.familiarity import KnownInstances
 from torchmil.annotator.maps.examples import (
     Case,
     fit_encoder,
@@ -21,23 +19,19 @@ from torchmil.annotator.maps.examples import (
 )
 from torchmil.annotator.maps.head import RATE, Examples, Head, head_labels, mask_loss, train, vote_loss
 from torchmil.annotator.maps.instance_classifier import Evidence, InstanceClassifier, train_classifier
-from torchmil.annotator.maps.mask_model import MaskModel, MaskSettings, shrunk
+from torchmil.annotator.maps.mask_model import MaskModel, MaskSettings
 from torchmil.annotator.maps.self_training import self_train
+from torchmil.annotator.maps.survey import survey
 from torchmil.annotator.maps.voting import Vote
 from torchmil.core.bags import Bags
 from torchmil.core.devices import Draws, full_precision, upload
-from torchmil.core.layouts import RegionMap, Tiles
+from torchmil.core.layouts import Tiles
 from torchmil.core.progress import Progress
-from torchmil.io.labels.cells import term_key
 from torchmil.learners.common.base import Learner
 
 _MOST_STEPS = 300  # in which the head learns to vote
 _STEPS_PER_PICTURE = 4
-_SMALL = 96  # pixels along the shorter side, below which pictures are enlarged
 _CONTEXT = 0.5  # see `InstanceClassifier`
-_LEAST_TERMLESS = 0.05  # of the images; a stray few without terms do not show that there is a background
-_HEALTHY = r"(normal|healthy|negative|background|none|not?|ok|good|intact|clean)(\W.*|_.*)?|non\W?.+|0"
-_BLANK = 0.9  # of an image that shows nothing but glass and some dust
 _TERMS_AT_HALF_POWER = 8  # of a head on filters alone
 _LEAST_POWER = 0.25  # below which it is not worth training
 _PRIOR_POWER = 0.3  # at least, where the regions teach
@@ -81,8 +75,8 @@ class Fitted(NamedTuple):
 def fit_mask_model(cases: Sequence[Case], training: MaskTraining) -> Fitted:
     """Without pixels, or with no steps, the model is the classifier alone."""
     are_tiles = isinstance(cases[0].view.layout, Tiles)
-    settings, shows_none = (MaskSettings(), True) if are_tiles else _settings_for_images(cases, training)
-    classifier, labels = _fit_classifier(cases, shows_none, training)
+    settings, shows_none, filled = survey(cases, training.terms, training.learner.task.exclusive)
+    classifier, labels = _fit_classifier(cases, shows_none, filled, training)
     rng = np.random.default_rng(training.seed)
     with_head = _with_head(settings, cases, training)
     if with_head is None:
@@ -133,7 +127,7 @@ def _held_out_votes(head: Head, examples: Examples) -> Iterator[Tensor]:
 
 
 def _fit_classifier(
-    cases: Sequence[Case], background: bool, training: MaskTraining
+    cases: Sequence[Case], background: bool, filled: Tensor, training: MaskTraining
 ) -> tuple[InstanceClassifier, list[Tensor]]:
     """The classifier, and its labels for each case's instances."""
     centre = training.learner.centre_.float()
@@ -153,64 +147,10 @@ def _fit_classifier(
         upload(required, bags.device),
         upload(outlined, bags.device),
         torch.cat([case.scores for case in cases]).to(bags.device),
+        upload(filled, bags.device),
     )
     weight, bias, labels = train_classifier(bags, evidence, training.networks)
     return InstanceClassifier(scaling | {"weight": weight, "bias": bias}), bags.split(labels)
-
-
-def _settings_for_images(cases: Sequence[Case], training: MaskTraining) -> tuple[MaskSettings, bool]:
-    """The settings without a head, and whether the labels show that more than glass may have no term."""
-    shapes = [case.view.layout.ids.shape for case in cases if isinstance(case.view.layout, RegionMap)]
-    zoom = 2 if np.median(np.min(shapes, 1)) < _SMALL else 1
-    matches = [i for i, term in enumerate(training.terms) if re.fullmatch(_HEALTHY, term_key(term))]
-    healthy = matches[0] if training.learner.task.exclusive and len(matches) == 1 else None
-    pictures = {
-        i: shrunk(case.view.picture.pixels()[None], zoom)
-        for i, case in enumerate(cases)
-        if case.view.picture is not None
-    }
-    blank = _termless_blanks([cases[i] for i in pictures], list(pictures.values()))
-    if training.regions is not None and training.regions.glass_counts:
-        blank = [kind for kind in blank if kind not in ("white", "glass")]
-    beside_findings = blank
-    # White without any stain on it is a surface such as paper, on which a faint finding may lie.
-    if "white" in blank and not are_coloured(list(pictures.values()), "white"):
-        beside_findings = [kind for kind in blank if kind != "white"]
-    termless = sum(
-        not case.allowed.any() and not _is_blank(case, pictures.get(i), beside_findings)
-        for i, case in enumerate(cases)
-    )
-    shows_none = len(training.terms) == 1 or termless >= _LEAST_TERMLESS * len(cases)
-    background = shows_none or healthy is not None
-    blank = beside_findings if background else blank
-    return MaskSettings(zoom, background=background, healthy=healthy, blank=blank), shows_none
-
-
-def _is_blank(case: Case, small: Tensor | None, kinds: Sequence[str]) -> bool:
-    if small is None:
-        return bool(is_glass(case.bag).all())
-    return bool(blank_places(small, kinds).float().mean() > _BLANK)
-
-
-def _termless_blanks(cases: Sequence[Case], pictures: Sequence[Tensor]) -> list[str]:
-    """The kinds of blank that neither the labels nor the outlines give a term."""
-    if not pictures:
-        return []
-    kinds = termless_kinds(pictures, np.array([case.required for case in cases]))
-    for kind in list(kinds):
-        marks = np.concatenate([_marks_on(case, small, kind) for case, small in zip(cases, pictures)])
-        if ((marks >= 0) & (marks < len(cases[0].allowed))).sum() > len(marks) / 2:
-            kinds.remove(kind)
-    return kinds
-
-
-def _marks_on(case: Case, small: Tensor, kind: str) -> np.ndarray:
-    """The outlines' labels on one kind of blank."""
-    if case.drawn is None or not isinstance(case.view.layout, RegionMap):
-        return np.zeros(0)
-    height, width = case.view.layout.size
-    marks = case.drawn.draw((0, 0, width, height), small.shape[2:], (width, height))
-    return marks[blank_places(small, [kind])[0, 0].numpy()]
 
 
 def _with_head(settings: MaskSettings, cases: Sequence[Case], training: MaskTraining) -> MaskSettings | None:
