@@ -119,8 +119,7 @@ def build(capability: int) -> None:
 
 
 def main() -> None:
-    for module in ("extraction.features.region_features", "extraction.segmentation.ncut", "functional"):
-        import_module(f"torchmil.{module}")  # they import every operation
+    import_module("torchmil.annotator.estimator")  # which imports every operation
     run = JITFunction.run
     JITFunction.run = lambda *given, **named: run(
         *given, **named | {"warmup": True}

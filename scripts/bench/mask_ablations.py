@@ -49,13 +49,13 @@ _OF_TISSUES: dict[str, dict[str, Any]] = {"restaining": {"examples._STAIN_SPREAD
 _IN_DRAWING: dict[str, dict[str, Any]] = {
     "the walk": {"edges._STEPS": 0},
     "damping the border": {"edges._BORDER": 1},
-    "choosing the cut": {"mask_model._SPREAD_LEVELS": (0.44,), "mask_model._PEAK_LEVELS": (2.0,)},
-    "cutting along the peaks": {"mask_model._PEAK_LEVELS": (2.0,)},
+    "choosing the cut": {"findings._SPREAD_LEVELS": (0.44,), "findings._PEAK_LEVELS": (2.0,)},
+    "cutting along the peaks": {"findings._PEAK_LEVELS": (2.0,)},
     "clearing a lesion's rim": {"edges._SAME_COLOUR": 0},
     "weighing by colour": {"edges._COLOUR_POWER": 0},
     "smoothing among like cells": {"mask_model.smooth_by_features": lambda scores, cells: scores},
     "the blanks": {"mask_model.blank_places": lambda pixels, kinds: pixels[:, :1] < 0},
-    "the temperature": {"mask_model._TEMPERATURE": 1},
+    "the temperature": {"findings._TEMPERATURE": 1},
     "following edges": {"score_map.follow_edges": lambda pixels, scores: resized(scores, *pixels.shape[2:])},
 }
 

@@ -23,7 +23,7 @@ from torchmil.kernels.texture import haar
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
 CPU = torch.device("cpu")
 NAMES = sorted(dispatch.REFERENCES)
-WITHOUT_TRITON = {"inverse_iteration", "filter_pyramid", "resample", "dilated", "walk"}
+WITHOUT_TRITON = {"inverse_iteration", "resample", "dilated", "walk"}
 SHAPES = {
     "odd": {"height": 19, "width": 35, "count": 5},
     "one region": {"height": 3, "width": 1, "count": 1},
@@ -71,7 +71,7 @@ def test_triton_compiles_for_an_h100_and_no_size_compiles_more():
     assert done.returncode == 0, done.stderr
     summary, *binaries = done.stdout.splitlines()
     probed, used = map(int, re.findall(r"\d+", summary))
-    assert 20 <= used <= probed <= 36
+    assert 20 <= used <= probed <= 39
     assert len(binaries) == probed
 
 

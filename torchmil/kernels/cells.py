@@ -1,5 +1,7 @@
 """The hot operations of the maps: the cells' filters, resampling, dilation and the random walk."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -23,16 +25,26 @@ def filter_pyramid(images: Tensor) -> list[Tensor]:
     >>> [tuple(each.shape[1:]) for each in filter_pyramid(torch.rand(1, 3, 64, 64))]
     [(40, 8, 8), (11, 8, 8), (11, 4, 4), (11, 2, 2)]
     """
+    return pyramid_by(images, blurred, _edges_and_ridges, _by_cell)
+
+
+def pyramid_by(
+    images: Tensor,
+    blur: Callable[[Tensor], Tensor],
+    edges_and_ridges: Callable[[Tensor], Tensor],
+    by_cell: Callable[[Tensor, int], Tensor],
+) -> list[Tensor]:
+    """`filter_pyramid`, with some version of its three filters."""
     red, green, blue = halved(images).unbind(1)
     colours = torch.stack([(red + green + blue) / 3, red - green, (red + green) / 2 - blue], 1)
-    fine = _by_cell(_edges_and_ridges(blurred(images.mean(1, keepdim=True))), CELL)
+    fine = [by_cell(edges_and_ridges(blur(images.mean(1, keepdim=True))), CELL)]
     fine += [F.max_pool2d(colours, CELL // 2), -F.max_pool2d(-colours, CELL // 2)]
     coarse = []
     for level in range(1, LEVELS):
-        smooth = blurred(colours)
-        responses = torch.cat([_edges_and_ridges(smooth[:, :1]), (colours - smooth)[:, 1:].abs()], 1)
+        smooth = blur(colours)
+        responses = torch.cat([edges_and_ridges(smooth[:, :1]), (colours - smooth)[:, 1:].abs()], 1)
         if CELL >> level > 1:
-            fine += _by_cell(responses, CELL >> level)
+            fine.append(by_cell(responses, CELL >> level))
         else:
             coarse.append(torch.cat([_compressed(responses), colours], 1))
         colours = halved(smooth)
@@ -65,9 +77,9 @@ def _edges_and_ridges(grey: Tensor) -> Tensor:
     return torch.cat([slopes[:, :, 1:-1].abs(), (below - above).abs(), *ridges], 1).relu()
 
 
-def _by_cell(responses: Tensor, side: int) -> list[Tensor]:
+def _by_cell(responses: Tensor, side: int) -> Tensor:
     """Each cell's mean responses, and its strongest ridges."""
-    return [_compressed(F.avg_pool2d(responses, side)), _compressed(F.max_pool2d(responses[:, 2:6], side))]
+    return _compressed(torch.cat([F.avg_pool2d(responses, side), F.max_pool2d(responses[:, 2:6], side)], 1))
 
 
 def _compressed(responses: Tensor) -> Tensor:

@@ -12,17 +12,12 @@ from torchmil.annotator.familiarity import KnownInstances
 from torchmil.annotator.maps.blank import blank_places, is_stained
 from torchmil.annotator.maps.cells import CellEncoder, cell_grid, resized
 from torchmil.annotator.maps.edges import (
-    contrast,
-    fill_gaps,
     halo,
-    highest,
-    inwardness,
     local_mean,
-    lowest,
     smooth_by_features,
-    spread_by_walk,
     weigh_by_colour,
 )
+from torchmil.annotator.maps.findings import outline_findings
 from torchmil.annotator.maps.head import Head
 from torchmil.annotator.maps.instance_classifier import InstanceClassifier
 from torchmil.core.bags import Bags
@@ -37,13 +32,6 @@ FINER = 2  # the map has this many places along the side of a cell
 _LEAST = 1e-4
 _RULED_OUT = 1e-6  # a probability that the classifier gives only to a column that no training picture showed
 _GLASS_IS_NONE = 0.6  # a region of glass may be a lumen, which only the head can tell
-_TEMPERATURE = 2.0  # of a finding's log-odds, so that its doubtful parts spread too
-_HIGHEST_FLOOR = 0.5
-# Shares of a map's highest value, at which a finding may be cut.
-_SPREAD_LEVELS = (0.2, 0.28, 0.36, 0.44, 0.52, 0.6, 0.7)
-_PEAK_LEVELS = (0.2, 0.35, 0.5)
-_PEAK_POWER = 3
-_FAINTEST = 0.1  # a map with less contrast than this outlines nothing
 Maps = Mapping[str, Tensor] | None
 
 
@@ -244,27 +232,19 @@ class MaskModel(nn.Module):
 
     def findings(self, logits: Tensor, small: Tensor, blank: Tensor, calls: Calls) -> Tensor:
         """Outline the images' findings. The ``healthy`` class gets what is left, if it is called."""
-        healthy = self.settings.healthy
+        settings = self.settings
+        healthy = settings.healthy
         is_healthy = torch.arange(logits.shape[1], device=logits.device) == (
             -1 if healthy is None else healthy
         )
         found = (calls.called & ~is_healthy[:-1])[..., None, None]
         confidence = any_finding(calls.confidences, healthy)[:, None, None, None]
-        odds = logits[:, :-1].logsumexp(1, keepdim=True) - logits[:, -1:]
-        seeds = _seeds(odds, confidence) * ~blank
-        is_outlined = found & (confidence >= self.settings.least_confidence) & (highest(seeds) > _FAINTEST)
-        shares = logits[:, :-1].masked_fill(~found, -1e4).softmax(1) * is_outlined
-        if not may_hold(is_outlined):
-            rivals = _cut_at(shares, highest(seeds))
-        elif self.settings.scattered:
-            areas = fill_gaps(shares * seeds)
-            rivals = _cut_at(areas, highest(areas.sum(1, keepdim=True)) / 2)
-        else:
-            # Cells at the border look odd, and the walk piles up there, so a corner would outshine a lesion.
-            shares = shares * inwardness(small)
-            spread = spread_by_walk(shares * seeds, small)
-            peaks = shares * _peaks(odds) * ~blank
-            rivals = _without_halo(_clearest_cut(spread, peaks, small, self.settings.tightness), small)
+        wanted = found & (confidence >= settings.least_confidence)
+        rivals = outline_findings(
+            logits, small, blank, wanted, confidence, settings.scattered, settings.tightness
+        )
+        if not settings.scattered and may_hold(wanted):
+            rivals = _without_halo(rivals, small)
         scores = _with_others(rivals, logits.softmax(1), calls._replace(called=found[..., 0, 0]))
         if healthy is None:
             return scores
@@ -272,39 +252,6 @@ class MaskModel(nn.Module):
             scores[:, -1:].where(is_healthy[:-1, None, None], scores[:, :-1]), (0, 0, 0, 0, 0, 1)
         )
         return as_healthy.where(calls.called[:, healthy, None, None, None], scores)
-
-
-def _clearest_cut(spread: Tensor, peaks: Tensor, small: Tensor, tightness: float) -> Tensor:
-    """All K columns, from the level of either of two maps of the terms whose mask stands out most.
-
-    The walk has ``spread`` over all of a lesion, but it blurs a line, which the ``peaks`` follow closely.
-    """
-    spread_levels = tightness + (1 - tightness) * constant(_SPREAD_LEVELS, small, torch.float32)
-    maps = [each / highest(each.sum(1, keepdim=True)).clamp_min(1e-12) for each in (spread, peaks)]
-    levels = [spread_levels, constant(_PEAK_LEVELS, small, torch.float32)]
-    masks = [each.sum(1, keepdim=True) > at[:, None, None] for each, at in zip(maps, levels)]
-    best = contrast(torch.cat(masks, 1), small).argmax(1)[:, None, None, None]
-    return _cut_at(maps[0].where(best < len(_SPREAD_LEVELS), maps[1]), torch.cat(levels)[best])
-
-
-def _peaks(odds: Tensor) -> Tensor:
-    """A power of how far the ``(B, 1, h, w)`` log-odds lie above their median."""
-    return (odds - lowest(odds, 0.5)).relu() ** _PEAK_POWER
-
-
-def _seeds(odds: Tensor, confidence: Tensor) -> Tensor:
-    """How far each place stands out as having some term, from 0 to 1."""
-    # A finding that is called lies somewhere, though another scanner may lower the whole map.
-    odds = odds - highest(odds).clamp_max(0) * (confidence > 0.5)
-    any_term = (odds / _TEMPERATURE).sigmoid()
-    floor = lowest(any_term, 0.25).clamp_max(_HIGHEST_FLOOR)  # what all of the picture has
-    return (any_term - floor).relu()
-
-
-def _cut_at(terms: Tensor, level: Tensor) -> Tensor:
-    """All K columns, in which the best term wins where the sum of the ``terms`` is above the ``level``."""
-    inside = (terms.sum(1, keepdim=True) / (2 * level).clamp_min(1e-12)).clamp_max(1)
-    return torch.cat([terms / terms.amax(1, keepdim=True).clamp_min(1e-12) * inside, 1 - inside], 1)
 
 
 def _smoothed_unless_stained(scores: Tensor, cells: Tensor, stained: Tensor) -> Tensor:

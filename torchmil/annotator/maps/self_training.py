@@ -17,10 +17,7 @@ from torch import Tensor
 from torchmil.annotator.maps.blank import blank_places
 from torchmil.annotator.maps.cells import resized
 from torchmil.annotator.maps.edges import fill_gaps
-from torchmil.annotator.maps.examples import (
-    Shown,
-    novelty,
-)
+from torchmil.annotator.maps.examples import Shown, novelty
 from torchmil.annotator.maps.head import RATE, Examples, Head, mask_loss, permission_loss, train
 from torchmil.annotator.maps.mask_model import FINER, Calls, MaskModel, shrunk
 from torchmil.core.devices import to_numpy, upload
@@ -107,8 +104,7 @@ def _with_borders(cleared: Tensor, is_novel: Tensor, shown: Sequence[Shown], exa
     """The ``cleared`` cells and the novel ones beside them, which a scribble along the middle never shows."""
     near = []
     for each, cells in zip(shown, cleared.cpu().split(examples.sizes.tolist())):
-        grid = torch.zeros_like(each.used).masked_scatter(each.used, cells)
-        near.append(dilated(grid[None, None].float(), 3)[0, 0][each.used] > 0)
+        near.append(dilated(_on_grid(cells, each.used)[None, None].float(), 3)[0, 0][each.used] > 0)
     return cleared | is_novel & upload(torch.cat(near), cleared.device)
 
 
@@ -235,15 +231,17 @@ def _logits(model: MaskModel, examples: Examples, cleared: Tensor, rows: slice, 
     So does what a novel border encloses. A cell that the outlines have ``cleared`` is none.
     """
     logits = _head_logits(model, examples, rows, used)
-    is_novel, is_cleared = (
-        torch.zeros_like(used).masked_scatter(used, marks.cpu())
-        for marks in (examples.novelty[rows] > 0, cleared[rows])
-    )
+    is_novel = _on_grid(examples.novelty[rows] > 0, used)
     is_novel = torch.from_numpy(ndimage.binary_fill_holes(is_novel.numpy())) & used
     best_term = logits[:-1].amax(0)
     logits[-1] = logits[-1].minimum(best_term - _SURE).where(is_novel, logits[-1])
-    logits[-1] = (best_term + _SURE).where(is_cleared, logits[-1])
+    logits[-1] = (best_term + _SURE).where(_on_grid(cleared[rows], used), logits[-1])
     return logits
+
+
+def _on_grid(marks: Tensor, used: Tensor) -> Tensor:
+    """``(rows, columns)`` booleans, from those of a picture's ``used`` cells."""
+    return torch.zeros_like(used).masked_scatter(used, marks.cpu())
 
 
 def _mask(model: MaskModel, pixels: Tensor, logits: Tensor, terms: Tensor) -> Tensor:

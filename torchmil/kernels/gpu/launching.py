@@ -40,3 +40,11 @@ def entries(total: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """This program's entries, and which are real. The others repeat the last, so loads need no mask."""
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     return tl.minimum(index, total - 1), index < total
+
+
+@triton.jit
+def pixel(plane: tl.tensor, y: tl.tensor, x: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """One value of a plane, with its edges repeated."""
+    return tl.load(
+        plane + tl.minimum(tl.maximum(y, 0), height - 1) * width + tl.minimum(tl.maximum(x, 0), width - 1)
+    )

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchmil.core.devices import constant
-from torchmil.kernels.gpu.launching import entries, for_any_size, for_each, launch
+from torchmil.kernels.gpu.launching import entries, for_any_size, for_each, launch, pixel
 from torchmil.kernels.texture import ARCTANGENT, PATTERN_OF_CODE, SIFT_CLIP, SIFT_EPSILON, TIE_STEP, halved
 
 # The Haar transform and the maps of its bands, each in one pass.
@@ -130,14 +130,6 @@ def _edges(
 # Local binary patterns in one pass, and dense SIFT in two.
 
 
-@triton.jit
-def _pixel(plane: tl.tensor, y: tl.tensor, x: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
-    """With the edges repeated."""
-    return tl.load(
-        plane + tl.minimum(tl.maximum(y, 0), height - 1) * width + tl.minimum(tl.maximum(x, 0), width - 1)
-    )
-
-
 def binary_patterns(planes: Tensor, margin: float) -> Tensor:
     patterns, table = (
         planes.new_empty(planes[:, 0].shape, dtype=torch.uint8),
@@ -165,12 +157,12 @@ def _patterns(
         index // width % height,
         index % width,
     )
-    bar, code = _pixel(plane, y, x, height, width) + margin, tl.zeros_like(index)
+    bar, code = pixel(plane, y, x, height, width) + margin, tl.zeros_like(index)
     for i in tl.static_range(3):  # the top row is bits 0 to 2, and the bottom row bits 6 to 4
-        code += (_pixel(plane, y - 1, x + i - 1, height, width) > bar).to(tl.int32) << i
-        code += (_pixel(plane, y + 1, x + i - 1, height, width) > bar).to(tl.int32) << (6 - i)
-    code += (_pixel(plane, y, x + 1, height, width) > bar).to(tl.int32) << 3
-    code += (_pixel(plane, y, x - 1, height, width) > bar).to(tl.int32) << 7
+        code += (pixel(plane, y - 1, x + i - 1, height, width) > bar).to(tl.int32) << i
+        code += (pixel(plane, y + 1, x + i - 1, height, width) > bar).to(tl.int32) << (6 - i)
+    code += (pixel(plane, y, x + 1, height, width) > bar).to(tl.int32) << 3
+    code += (pixel(plane, y, x - 1, height, width) > bar).to(tl.int32) << 7
     tl.store(patterns + index, tl.load(table + code), real)
 
 
@@ -250,8 +242,8 @@ def _sift_cells(
     )
     y, x = (cell // (columns + 1) * 4 - 2)[:, None] + i, (cell % (columns + 1) * 4 - 2)[:, None] + j
     plane = planes + (image * channels * height * width)[:, None]
-    dx = (_pixel(plane, y, x + 1, height, width) - _pixel(plane, y, x - 1, height, width)) / (2 * white)
-    dy = (_pixel(plane, y + 1, x, height, width) - _pixel(plane, y - 1, x, height, width)) / (2 * white)
+    dx = (pixel(plane, y, x + 1, height, width) - pixel(plane, y, x - 1, height, width)) / (2 * white)
+    dy = (pixel(plane, y + 1, x, height, width) - pixel(plane, y - 1, x, height, width)) / (2 * white)
     squared, angle = dx * dx + dy * dy, _direction(dy, dx + epsilon, series)
     votes = (y >= 0) & (y < 4 * rows) & (x >= 0) & (x < 4 * columns) & (squared > 0)
     tent = tl.where((i == 0) | (i == 3), 0.25, 0.75) * tl.where((j == 0) | (j == 3), 0.25, 0.75)
