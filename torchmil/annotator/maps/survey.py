@@ -1,7 +1,7 @@
 """What the labels and pictures show before any training: the blanks, and whether there is a background."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +14,11 @@ from torchmil.annotator.maps.blank import DARK, TINT, WHITE, blank_places, evenl
 from torchmil.annotator.maps.examples import Case
 from torchmil.annotator.maps.mask_model import MaskSettings, shrunk
 from torchmil.core.layouts import RegionMap, enlarge
+from torchmil.core.memory import read_ahead, spans
+from torchmil.io.images.reading import Picture
 from torchmil.io.labels.cells import term_key
 
+_AT_ONCE = 32  # pictures
 _SMALL = 96  # pixels along the shorter side, below which pictures are enlarged
 _HEALTHY = r"(normal|healthy|negative|background|none|not?|ok|good|intact|clean)(\W.*|_.*)?|non\W?.+|0"
 _LEAST_TERMLESS = 0.05  # of the images; a stray few without terms do not show that there is a background
@@ -52,11 +55,9 @@ def survey(cases: Sequence[Case], terms: list[str], exclusive: bool) -> Survey:
     zoom = 2 if np.median(np.min(shapes, 1)) < _SMALL else 1
     matches = [i for i, term in enumerate(terms) if re.fullmatch(_HEALTHY, term_key(term))]
     healthy = matches[0] if exclusive and len(matches) == 1 else None
-    pictures = {
-        i: shrunk(case.view.picture.pixels()[None], zoom)
-        for i, case in enumerate(cases)
-        if case.view.picture is not None
-    }
+    sources = {i: case.view.picture for i, case in enumerate(cases) if case.view.picture is not None}
+    decoded = read_ahead(Picture.pixels, sources.values(), _AT_ONCE, torch.get_num_threads())
+    pictures = {i: shrunk(pixels[None], zoom) for pixels, i in zip(decoded, sources)}
     kinds, glass_terms = _blanks([cases[i] for i in pictures], list(pictures.values()))
     beside_findings = kinds
     # White without any stain on it is a surface such as paper, on which a faint finding may lie.
@@ -69,12 +70,27 @@ def survey(cases: Sequence[Case], terms: list[str], exclusive: bool) -> Survey:
     shows_none = len(terms) == 1 or termless >= _LEAST_TERMLESS * len(cases)
     background = shows_none or healthy is not None
     kinds = beside_findings if background else kinds
-    blanks = {i: blank_places(small, kinds)[0] for i, small in pictures.items()}
+    blanks = dict(zip(pictures, _blank_places(list(pictures.values()), kinds)))
     filled = torch.cat([_filled(case, blanks.get(i)) for i, case in enumerate(cases)])
     settings = MaskSettings(
         zoom, background=background, healthy=healthy, blank=kinds, glass_terms=glass_terms
     )
     return Survey(settings, shows_none, filled)
+
+
+def _for_each(work: Callable[[Tensor], Tensor], pictures: Sequence[Tensor]) -> list[Tensor]:
+    """The result for each ``(1, 3, h, w)`` picture, from batches of one shape."""
+    results: dict[int, Tensor] = {}
+    for shape in {each.shape for each in pictures}:
+        rows = [i for i, each in enumerate(pictures) if each.shape == shape]
+        for span in spans(len(rows), _AT_ONCE):
+            results |= dict(zip(rows[span], work(torch.cat([pictures[i] for i in rows[span]])).split(1)))
+    return [results[i] for i in range(len(pictures))]
+
+
+def _blank_places(pictures: Sequence[Tensor], kinds: Sequence[str]) -> list[Tensor]:
+    """``(1, h, w)`` booleans for each picture."""
+    return _for_each(lambda batch: blank_places(batch, kinds)[:, 0], pictures)
 
 
 def _filled(case: Case, blank: Tensor | None) -> Tensor:
@@ -106,7 +122,7 @@ def _blanks(cases: Sequence[Case], pictures: Sequence[Tensor]) -> tuple[list[str
     # In a grey scan, black is as much a part of the picture as any other shade.
     is_grey = np.mean([float(_tints(each).mean()) for each in pictures]) <= _GREY
     black = [] if is_grey or terms_of("black").any() else ["black"]
-    lit = [] if _have_shadows(pictures) else [evenly_lit(each) for each in pictures]
+    lit = [] if _have_shadows(pictures) else _for_each(evenly_lit, pictures)
     if not lit or not _are_coloured(lit):  # so these are no sections under a microscope
         return black if of_white.any() else ["white", *black], []
     dark = ["dark"] if black and not terms_of("dark").any() else black
@@ -120,7 +136,7 @@ def _labelled_terms(kind: str, pictures: Sequence[Tensor], labels: np.ndarray) -
     Blank tiles with the usual mix of terms only carry their slides'. In H&E and PAS, glass goes with whatever
     lies at the tissue's edge, and that does not count.
     """
-    shares = np.array([blank_places(each, [kind]).numpy().mean() for each in pictures])
+    shares = np.array([blank.numpy().mean() for blank in _blank_places(pictures, [kind])])
     if 2 * labels[shares > _WHOLLY].sum() > labels.sum():
         return np.ones(labels.shape[1], bool)
     among, excess = _shares_among(shares == 1, labels)
@@ -128,7 +144,8 @@ def _labelled_terms(kind: str, pictures: Sequence[Tensor], labels: np.ndarray) -
     among, excess = _shares_among(shares > 0, labels)
     going_with = (among > 0.4) & (excess > _CLEARLY)
     if going_with.any() and kind in ("white", "glass"):
-        going_with &= 2 * sum(int(is_stained(each, ["glass"])) for each in pictures) <= len(pictures)
+        stained = _for_each(lambda batch: is_stained(batch, ["glass"]), pictures)
+        going_with &= bool(torch.cat(stained).float().mean() <= 0.5)
     return given | going_with
 
 
@@ -172,7 +189,8 @@ def _have_shadows(pictures: Sequence[Tensor]) -> bool:
 
 def _are_coloured(pictures: Sequence[Tensor]) -> bool:
     """Whether what lies on the white has colour, as a stain has and a scratch has not."""
-    tints = torch.cat([_tints(each)[~blank_places(each, ["white", "black"])[0]] for each in pictures])
+    blanks = _blank_places(pictures, ["white", "black"])
+    tints = torch.cat([_tints(each)[~blank] for each, blank in zip(pictures, blanks)])
     return bool((tints >= TINT).sum() > _LEAST_COLOURED * len(tints))
 
 
