@@ -401,6 +401,21 @@ def test_masks_leave_out_dim_glass_and_blank_tiles_show_no_background(device):
     assert (mask[from_centre > 38] == -1).all() and (mask[from_centre < 26] >= 0).all()
 
 
+def test_dim_glass_alone_gets_no_call_and_never_earns_a_term(device, tmp_path):
+    lamp = (205, 198, 180)
+    images = [core(i, 0.2 * (i % 2), lamp, stop=0)[0] for i in range(16)]
+    Annotator(learner=quick("LinearProbe"), mask_steps=0, device=device).fit(images, ["a", "b"] * 8).save(
+        tmp_path / "m"
+    )
+    image, from_centre = core(99, 0.2, lamp, stop=0)
+    empty = np.where(
+        from_centre[..., None] < 33, lamp + np.random.default_rng(0).normal(0, 2, image.shape), image
+    )
+    full, blank = torchmil.load(tmp_path / "m", device).annotate([image, empty.astype(np.uint8)])
+    assert (full.terms, blank.unfamiliar) == (["b"], True)
+    assert not full.region_scores[np.unique(full.layout.at(96, 96)[from_centre > 56])].any()
+
+
 def test_flat_pink_tissue_and_the_grey_of_a_photograph_are_no_glass(device):
     pale = torch.tensor([225.0, 195, 215])[:, None, None].repeat(1, 1, 32, 32)
     assert not blank_places(pale, ["glass"]).any()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchmil.core.bags import Bags, BagStore, bag_max, bag_spans, bag_sum, spread
-from torchmil.core.devices import TensorState, full_precision, upload
+from torchmil.core.devices import TensorState, full_precision, to_numpy, upload
 from torchmil.core.folds import split_rows
 from torchmil.core.memory import spans
 from torchmil.extraction.features.glass import GLASS_WEIGHT
@@ -28,6 +28,7 @@ _MOST_REGIONS = 24_000  # that it is fitted on, or takes at once
 _CLUSTERED = 4096  # regions that the centres are found among
 _REGION_CENTRES = 256
 _OF_AN_IMAGE = 0.1  # that must be familiar
+_BARE = 0.2  # of a region of glass, at most, is tissue
 
 _MOST_BAGS = 512  # of tiles, that it is fitted on or takes at once
 _PER_BAG = 32  # tiles that a bag is judged by
@@ -45,6 +46,7 @@ class KnownInstances(TensorState):
         limit: the squared distance that counts as near.
         region_limit: a wider one, beyond which a single region gets no term. Only regions have it.
         glass_counts: whether blank training images had terms, such as "fat". Only regions have it.
+        blank_centres: ``(centres,)`` booleans, where glass is not white or corners are dark.
     """
 
     centre: Tensor
@@ -53,6 +55,7 @@ class KnownInstances(TensorState):
     limit: Tensor
     region_limit: Tensor
     glass_counts: Tensor
+    blank_centres: Tensor
 
     @property
     def of_regions(self) -> bool:
@@ -72,10 +75,11 @@ class KnownInstances(TensorState):
         """`unfamiliar`, from all the instances of some bags at once."""
         scaled = self.scaled(bags)
         near = _nearest(scaled.instances, self.known) <= self.limit
-        if self.of_regions:
-            near &= ~self.bare(scaled)
-        shares = bag_sum(near * area_shares(scaled), scaled.sizes)[:, 0]
-        return shares < (_OF_AN_IMAGE if self.of_regions else _OF_A_SLIDE)
+        areas = area_shares(scaled)
+        if not self.of_regions:
+            return bag_sum(near * areas, scaled.sizes)[:, 0] < _OF_A_SLIDE
+        areas = areas * ~self.bare(scaled)
+        return bag_sum(areas * (near.float() - _OF_AN_IMAGE), scaled.sizes)[:, 0] <= 0
 
     def scaled(self, bags: Bags) -> Bags:
         """The bags in the learner's units, on this model's device."""
@@ -86,9 +90,36 @@ class KnownInstances(TensorState):
         """``(total, 1)`` booleans: regions that resemble no training region."""
         return _nearest(scaled.instances, self.known) > self.region_limit
 
-    def bare(self, bags: Bags) -> Tensor:
+    def bare(self, scaled: Bags) -> Tensor:
         """``(total, 1)`` booleans: regions of glass, unless glass has a term."""
-        return is_glass(bags) & ~self.glass_counts
+        bare = is_glass(scaled) & ~self.glass_counts
+        if "blank_centres" not in self._buffers:
+            return bare
+        return bare | self.blank_centres[self._centres_of(scaled)][:, None]
+
+    def _centres_of(self, scaled: Bags) -> Tensor:
+        return centred_squared_distance(scaled.instances, self.known).argmin(1)
+
+    @full_precision
+    def learn_blanks(self, bags: Bags, filled: Tensor) -> None:
+        """Mark the centres of blank regions, from the ``(total, 1)`` share of each region that is not blank.
+
+        The fullest region of each image keeps its centre unmarked, or a small object might get no call.
+        """
+        scaled = self.scaled(bags)
+        centres = to_numpy(self._centres_of(scaled))
+        shares = to_numpy(filled)[:, 0]
+        is_blank = shares < _BARE
+        fullest = np.maximum.reduceat(shares, scaled.host_sizes.cumsum() - scaled.host_sizes)
+        is_fullest = (shares == fullest.repeat(scaled.host_sizes)) & (shares > 0)
+        overlooked = is_blank & ~to_numpy(is_glass(scaled))[:, 0]
+        blank, others = (
+            np.bincount(centres[rows], minlength=len(self.known)) for rows in (overlooked, ~is_blank)
+        )
+        marked = blank > others
+        marked[centres[is_fullest]] = False
+        if marked.any():
+            self.register_buffer("blank_centres", upload(marked, scaled.device))
 
     @full_precision
     def refine(self, bags: Bags, scores: Tensor, shares: Tensor | None) -> Tensor:

@@ -221,6 +221,7 @@ class MaskFit:
             model.seed,
             self.inputs.progress,
             model.vote_,
+            is_first=model.mask_model_ is None,
         )
         fitted = fit_mask_model(list(cases.values()), training)
         if model.mask_model_ is None:

@@ -45,6 +45,7 @@ class MaskTraining(NamedTuple):
         folds: for each case, the fold in which the head's vote is tested.
         steps: in which the head learns to draw, or None to suit the data.
         vote: the model's, if it has one already. The masks then start from its head.
+        is_first: whether the model has no masks yet. Only then may its ``regions`` learn what is blank.
     """
 
     learner: Learner
@@ -56,6 +57,7 @@ class MaskTraining(NamedTuple):
     seed: int
     progress: Progress
     vote: Vote | None = None
+    is_first: bool = False
 
 
 class Fitted(NamedTuple):
@@ -76,6 +78,8 @@ def fit_mask_model(cases: Sequence[Case], training: MaskTraining) -> Fitted:
     """Without pixels, or with no steps, the model is the classifier alone."""
     are_tiles = isinstance(cases[0].view.layout, Tiles)
     settings, shows_none, filled = survey(cases, training.terms, training.learner.task.exclusive)
+    if training.is_first and training.regions is not None and "glass" in settings.blank and not shows_none:
+        training.regions.learn_blanks(Bags.cat([case.bag for case in cases]), filled)
     classifier, labels = _fit_classifier(cases, shows_none, filled, training)
     rng = np.random.default_rng(training.seed)
     with_head = _with_head(settings, cases, training)
