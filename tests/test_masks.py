@@ -416,6 +416,27 @@ def test_dim_glass_alone_gets_no_call_and_never_earns_a_term(device, tmp_path):
     assert not full.region_scores[np.unique(full.layout.at(96, 96)[from_centre > 56])].any()
 
 
+def test_a_flawless_plain_surface_gets_a_call(device):
+    parts = [
+        np.random.default_rng(i).normal((225, 215, 195), 2, (64, 64, 3)).astype(np.uint8) for i in range(18)
+    ]
+    for i, part in enumerate(parts[:12]):
+        part[8 + 2 * i : 28 + 2 * i, 20:40] = [(180, 40, 40), (40, 60, 180)][i % 2]
+    annotator = Annotator(learner=quick("LinearProbe"), mask_steps=0, device=device)
+    (result,) = annotator.fit(parts[:17], [["rust"], ["ink"]] * 6 + [[]] * 5).annotate(parts[17:])
+    assert (result.terms, result.unfamiliar) == ([], False)
+
+
+@pytest.mark.filterwarnings("ignore:no negative example")
+def test_glass_that_goes_with_the_edge_of_a_section_is_blank_behind_dark_corners(device):
+    images = [section(i, 0.2 * (i % 2), 96)[0] for i in range(8)]
+    for image in images[1::2]:
+        image[:, :30] = 200
+    for image in images:
+        image[core(0, 0, (240,) * 3)[1] > 48] = 20
+    assert surveyed(images, [["dermis"], ["dermis", "keratin"]] * 4, device).blank == ["glass", "dark"]
+
+
 def test_flat_pink_tissue_and_the_grey_of_a_photograph_are_no_glass(device):
     pale = torch.tensor([225.0, 195, 215])[:, None, None].repeat(1, 1, 32, 32)
     assert not blank_places(pale, ["glass"]).any()

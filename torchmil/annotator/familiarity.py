@@ -78,8 +78,9 @@ class KnownInstances(TensorState):
         areas = area_shares(scaled)
         if not self.of_regions:
             return bag_sum(near * areas, scaled.sizes)[:, 0] < _OF_A_SLIDE
-        areas = areas * ~self.bare(scaled)
-        return bag_sum(areas * (near.float() - _OF_AN_IMAGE), scaled.sizes)[:, 0] <= 0
+        content = areas * ~self.bare(scaled)
+        familiar, whole = bag_sum(torch.cat([near * content, content], 1), scaled.sizes).unbind(1)
+        return familiar <= _OF_AN_IMAGE * whole
 
     def scaled(self, bags: Bags) -> Bags:
         """The bags in the learner's units, on this model's device."""

@@ -107,4 +107,6 @@ def _frames(black: Tensor, side: int) -> Tensor:
 
 def is_stained(pixels: Tensor, kinds: Collection[str]) -> Tensor:
     """``(B, 1, 1)`` booleans: whether pictures with those kinds of blank look like H&E or PAS."""
-    return white_and_stained((evenly_lit(pixels) if "glass" in kinds else pixels) / 255)[1]
+    if "glass" in kinds:  # dark corners say as little of the stain as glass does
+        pixels = evenly_lit(pixels).masked_fill(pixels.amax(1, keepdim=True) <= DARK, 255)
+    return white_and_stained(pixels / 255)[1]

@@ -22,12 +22,11 @@ _AT_ONCE = 32  # pictures
 _SMALL = 96  # pixels along the shorter side, below which pictures are enlarged
 _HEALTHY = r"(normal|healthy|negative|background|none|not?|ok|good|intact|clean)(\W.*|_.*)?|non\W?.+|0"
 _LEAST_TERMLESS = 0.05  # of the images; a stray few without terms do not show that there is a background
-_BLANK = 0.9  # of an image that shows nothing but glass and some dust
 
 _GREY = 5  # levels between the channels of a grey picture
 _LEAST_COLOURED = 0.25  # of what is not blank, in sections of tissue
 _MOST_SHADOW = 0.01  # of the middle of such sections; photographs have about a tenth
-_WHOLLY = 0.98
+_WHOLLY = 0.98  # of an image that shows nothing but a blank and some dust
 _LACY = 0.6  # of each part of a picture, that is white in fat
 _PARTS = 4  # along a picture's side
 _FEWEST_PICTURES = 3
@@ -40,11 +39,13 @@ class Survey(NamedTuple):
     Attributes:
         shows_none: whether more than the blanks may have no term, as on any slide.
         filled: ``(instances, 1)``: the share of each region or tile that is not blank.
+        always_has_tissue: whether the images are sections, of which a blank one would be a mistake.
     """
 
     settings: MaskSettings
     shows_none: bool
     filled: Tensor
+    always_has_tissue: bool = False
 
 
 def survey(cases: Sequence[Case], terms: list[str], exclusive: bool) -> Survey:
@@ -63,11 +64,9 @@ def survey(cases: Sequence[Case], terms: list[str], exclusive: bool) -> Survey:
     # White without any stain on it is a surface such as paper, on which a faint finding may lie.
     if "white" in kinds and not _are_coloured(list(pictures.values())):
         beside_findings = [kind for kind in kinds if kind != "white"]
-    termless = sum(
-        not case.allowed.any() and not _is_blank(case, pictures.get(i), beside_findings)
-        for i, case in enumerate(cases)
-    )
-    shows_none = len(terms) == 1 or termless >= _LEAST_TERMLESS * len(cases)
+    termless = [i for i, case in enumerate(cases) if not case.allowed.any()]
+    healthy_images = [i for i in termless if not _is_blank(cases[i], pictures.get(i), beside_findings)]
+    shows_none = len(terms) == 1 or len(healthy_images) >= _LEAST_TERMLESS * len(cases)
     background = shows_none or healthy is not None
     kinds = beside_findings if background else kinds
     blanks = dict(zip(pictures, _blank_places(list(pictures.values()), kinds)))
@@ -75,7 +74,8 @@ def survey(cases: Sequence[Case], terms: list[str], exclusive: bool) -> Survey:
     settings = MaskSettings(
         zoom, background=background, healthy=healthy, blank=kinds, glass_terms=glass_terms
     )
-    return Survey(settings, shows_none, filled)
+    always_has_tissue = "glass" in kinds and len(terms) > 1 and len(termless) < _LEAST_TERMLESS * len(cases)
+    return Survey(settings, shows_none, filled, always_has_tissue)
 
 
 def _for_each(work: Callable[[Tensor], Tensor], pictures: Sequence[Tensor]) -> list[Tensor]:
@@ -106,7 +106,7 @@ def _filled(case: Case, blank: Tensor | None) -> Tensor:
 def _is_blank(case: Case, small: Tensor | None, kinds: Sequence[str]) -> bool:
     if small is None:
         return bool(is_glass(case.bag).all())
-    return bool(blank_places(small, kinds).float().mean() > _BLANK)
+    return bool(blank_places(small, kinds).float().mean() > _WHOLLY)
 
 
 def _blanks(cases: Sequence[Case], pictures: Sequence[Tensor]) -> tuple[list[str], list[int]]:
@@ -151,8 +151,8 @@ def _labelled_terms(kind: str, pictures: Sequence[Tensor], labels: np.ndarray) -
 
 def _lacy_terms(lit: Sequence[Tensor], labels: np.ndarray) -> np.ndarray:
     """``(terms,)`` booleans: those such as fat, most of whose pictures are mostly white in every part."""
-    whites = [F.adaptive_avg_pool2d((each.amin(1) > WHITE).float(), _PARTS).min() for each in lit]
-    is_lacy = np.array(whites)[:, None] > _LACY
+    whites = [F.adaptive_avg_pool2d((each.amin(1) > WHITE).float(), _PARTS) for each in lit]
+    is_lacy = np.array([[float(parts.min()) > _LACY] for parts in whites])
     among, excess = np.hstack([_shares_among(has_term, is_lacy) for has_term in labels.T])
     return (among > 0.5) & (excess > _CLEARLY)
 

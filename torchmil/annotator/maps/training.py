@@ -77,8 +77,10 @@ class Fitted(NamedTuple):
 def fit_mask_model(cases: Sequence[Case], training: MaskTraining) -> Fitted:
     """Without pixels, or with no steps, the model is the classifier alone."""
     are_tiles = isinstance(cases[0].view.layout, Tiles)
-    settings, shows_none, filled = survey(cases, training.terms, training.learner.task.exclusive)
-    if training.is_first and training.regions is not None and "glass" in settings.blank and not shows_none:
+    settings, shows_none, filled, always_has_tissue = survey(
+        cases, training.terms, training.learner.task.exclusive
+    )
+    if always_has_tissue and training.is_first and training.regions is not None:
         training.regions.learn_blanks(Bags.cat([case.bag for case in cases]), filled)
     classifier, labels = _fit_classifier(cases, shows_none, filled, training)
     rng = np.random.default_rng(training.seed)
