@@ -431,7 +431,7 @@ def test_a_flawless_plain_surface_gets_a_call(device):
 def test_glass_that_goes_with_the_edge_of_a_section_is_blank_behind_dark_corners(device):
     images = [section(i, 0.2 * (i % 2), 96)[0] for i in range(8)]
     for image in images[1::2]:
-        image[:, :30] = 200
+        image[:, :30] = 243
     for image in images:
         image[core(0, 0, (240,) * 3)[1] > 48] = 20
     assert surveyed(images, [["dermis"], ["dermis", "keratin"]] * 4, device).blank == ["glass", "dark"]
