@@ -114,7 +114,7 @@ def kept_while_frozen(derive: Callable[[M], R]) -> Callable[[M], R]:
 
     @wraps(derive)
     def method(module: M) -> R:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or any(each.requires_grad for each in module.parameters()):
             return derive(module)
         weights = [*module.parameters(), *module.buffers()]
         if any(each.requires_grad or each.is_inference() or not can_read(each) for each in weights):
