@@ -81,7 +81,9 @@ def evenly_lit(pixels: Tensor) -> Tensor:
     Under a microscope nothing is brighter than glass. A picture whose brightest part is no glass stays as it
     is. Of the possible losses in the corners, the one is taken that makes most of the picture as bright.
     """
-    down, across = (torch.arange(side, device=pixels.device) - (side - 1) / 2 for side in pixels.shape[2:])
+    down, across = (
+        torch.arange(side, device=pixels.device).float() - (side - 1) / 2 for side in pixels.shape[2:]
+    )
     from_centre = down[:, None].square() + across.square()
     from_centre = from_centre * (4 / (pixels.shape[2] ** 2 + pixels.shape[3] ** 2))
     lenses = 1 - constant(_FALLOFFS, pixels, torch.float32)[:, None, None] * from_centre

@@ -97,10 +97,10 @@ def _filled(case: Case, blank: Tensor | None) -> Tensor:
     """`Survey.filled` for one input, from its ``(1, h, w)`` blank places."""
     count = len(case.scores)
     if blank is None or not isinstance(case.view.layout, RegionMap):
-        return torch.ones(count, 1, device="cpu")
+        return torch.ones(count, 1, device="cpu", dtype=torch.float32)
     owners = enlarge(case.view.layout.ids[None], blank.shape[1], blank.shape[2]).long()
     places = owners.flatten().bincount(minlength=count)
-    return 1 - (owners[blank].bincount(minlength=count) / places.clamp_min(1))[:, None]
+    return 1 - (owners[blank].bincount(minlength=count).float() / places.clamp_min(1))[:, None]
 
 
 def _is_blank(case: Case, small: Tensor | None, kinds: Sequence[str]) -> bool:
