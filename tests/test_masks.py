@@ -437,6 +437,16 @@ def test_glass_that_goes_with_the_edge_of_a_section_is_blank_behind_dark_corners
     assert surveyed(images, [["dermis"], ["dermis", "keratin"]] * 4, device).blank == ["glass", "dark"]
 
 
+def test_glass_at_the_edge_of_tissue_in_any_stain_gets_no_term_while_a_drawing_keeps_its_sky(device):
+    tiles = [data.immunohistochemistry()[20 * i :, 20 * i :][:96, :96].copy() for i in range(9)]
+    drawings = [np.full((96, 96, 3), (60 + 5 * i, 160, 70), np.uint8) for i in range(9)]
+    for image in tiles[::3] + drawings[::3]:
+        image[:30] = 243
+    labels = ["edge", "a", "b"] * 3
+    assert "glass" in surveyed(tiles, labels, device).blank
+    assert surveyed(drawings, labels, device).glass_terms == [2]
+
+
 def test_flat_pink_tissue_and_the_grey_of_a_photograph_are_no_glass(device):
     pale = torch.tensor([225.0, 195, 215])[:, None, None].repeat(1, 1, 32, 32)
     assert not blank_places(pale, ["glass"]).any()

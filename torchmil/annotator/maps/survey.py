@@ -26,6 +26,7 @@ _LEAST_TERMLESS = 0.05  # of the images; a stray few without terms do not show t
 _GREY = 5  # levels between the channels of a grey picture
 _LEAST_COLOURED = 0.25  # of what is not blank, in sections of tissue
 _MOST_SHADOW = 0.01  # of the middle of such sections; photographs have about a tenth
+_LEAST_TEXTURE = 4  # levels between neighbouring places; real tissue has 8 to 16
 _WHOLLY = 0.98  # of an image that shows nothing but a blank and some dust
 _LACY = 0.6  # of each part of a picture, that is white in fat
 _PARTS = 4  # along a picture's side
@@ -114,36 +115,43 @@ def _blanks(cases: Sequence[Case], pictures: Sequence[Tensor]) -> tuple[list[str
     if not pictures:
         return [], []
     labels = np.array([case.required for case in cases])
+    lit = [] if _have_shadows(pictures) else _for_each(evenly_lit, pictures)
+    are_sections = bool(lit) and _are_coloured(lit)
+    are_tissue = are_sections and _are_textured(lit)
 
     def terms_of(kind: str) -> np.ndarray:
-        return _labelled_terms(kind, pictures, labels) | _outlined_terms(kind, pictures, cases)
+        return _labelled_terms(kind, pictures, labels, are_tissue) | _outlined_terms(kind, pictures, cases)
 
     of_white = terms_of("white")
     # In a grey scan, black is as much a part of the picture as any other shade.
     is_grey = np.mean([float(_tints(each).mean()) for each in pictures]) <= _GREY
     black = [] if is_grey or terms_of("black").any() else ["black"]
-    lit = [] if _have_shadows(pictures) else _for_each(evenly_lit, pictures)
-    if not lit or not _are_coloured(lit):  # so these are no sections under a microscope
+    if not are_sections:
         return black if of_white.any() else ["white", *black], []
     dark = ["dark"] if black and not terms_of("dark").any() else black
     of_glass = of_white | terms_of("glass") | _lacy_terms(lit, labels)
     return dark if of_glass.any() else ["glass", *dark], np.flatnonzero(of_glass).tolist()
 
 
-def _labelled_terms(kind: str, pictures: Sequence[Tensor], labels: np.ndarray) -> np.ndarray:
+def _labelled_terms(
+    kind: str, pictures: Sequence[Tensor], labels: np.ndarray, are_tissue: bool
+) -> np.ndarray:
     """``(terms,)`` booleans: those of wholly blank pictures, and those that go with the kind as the sky does.
 
-    Blank tiles with the usual mix of terms only carry their slides'. In H&E and PAS, glass goes with whatever
-    lies at the tissue's edge, and that does not count.
+    Blank tiles with the usual mix of terms only carry their slides'. Glass goes with whatever lies at a
+    section's edge. That does not count if the pictures ``are_tissue``, or have the colours of H&E or PAS.
     """
     shares = np.array([blank.numpy().mean() for blank in _blank_places(pictures, [kind])])
     if 2 * labels[shares > _WHOLLY].sum() > labels.sum():
         return np.ones(labels.shape[1], bool)
     among, excess = _shares_among(shares == 1, labels)
     given = (among > 0.5) & (np.abs(excess).max() > _CLEARLY)
+    is_bright = kind in ("white", "glass")
+    if is_bright and are_tissue:
+        return given
     among, excess = _shares_among(shares > 0, labels)
     going_with = (among > 0.4) & (excess > _CLEARLY)
-    if going_with.any() and kind in ("white", "glass"):
+    if is_bright and going_with.any():
         stained = _for_each(lambda batch: is_stained(batch, ["glass"]), pictures)
         going_with &= bool(torch.cat(stained).float().mean() <= 0.5)
     return given | going_with
@@ -192,6 +200,13 @@ def _are_coloured(pictures: Sequence[Tensor]) -> bool:
     blanks = _blank_places(pictures, ["white", "black"])
     tints = torch.cat([_tints(each)[~blank] for each, blank in zip(pictures, blanks)])
     return bool((tints >= TINT).sum() > _LEAST_COLOURED * len(tints))
+
+
+def _are_textured(lit: Sequence[Tensor]) -> bool:
+    """Whether what lies on the glass varies from place to place, as tissue does and a drawing does not."""
+    blanks = _blank_places(lit, ["white", "dark"])
+    steps = torch.cat([each.amin(1).diff(dim=2)[~blank[..., 1:]] for each, blank in zip(lit, blanks)])
+    return bool(steps.abs().median() > _LEAST_TEXTURE)
 
 
 def _tints(pixels: Tensor) -> Tensor:
