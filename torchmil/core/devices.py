@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, lru_cache, wraps
+from itertools import chain
 from typing import Any, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -114,12 +115,13 @@ def kept_while_frozen(derive: Callable[[M], R]) -> Callable[[M], R]:
 
     @wraps(derive)
     def method(module: M) -> R:
-        if torch.compiler.is_compiling() or any(each.requires_grad for each in module.parameters()):
+        if torch.compiler.is_compiling():
             return derive(module)
-        weights = [*module.parameters(), *module.buffers()]
-        if any(each.requires_grad or each.is_inference() or not can_read(each) for each in weights):
-            return derive(module)
-        versions = [(each.data_ptr(), each._version) for each in weights]  # noqa: SLF001
+        versions = []
+        for each in chain(module.parameters(), module.buffers()):
+            if each.requires_grad or each.is_inference() or not can_read(each):
+                return derive(module)
+            versions.append((each.data_ptr(), each._version))  # noqa: SLF001
         if module not in kept or kept[module][0] != versions:
             with torch.inference_mode(False):
                 kept[module] = versions, derive(module)
