@@ -169,10 +169,10 @@ def test_your_own_stages_are_passed_to_load_again(make_features, mosaics, tmp_pa
 def test_the_batch_shrinks_when_memory_runs_out(annotator, model, mosaics, monkeypatch, device):
     expected, forward = annotator.predict_proba(mosaics.images[:9]), NCut.forward
 
-    def cramped(self, images):
+    def cramped(self, images, **maps):
         if len(images) > 2:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return forward(self, images)
+        return forward(self, images, **maps)
 
     monkeypatch.setattr(NCut, "forward", cramped)
     np.testing.assert_allclose(

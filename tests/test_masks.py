@@ -601,4 +601,4 @@ def test_glass_and_black_corners_get_no_term_in_any_stain(device):
 
 def test_a_long_image_is_not_shrunk_like_a_square_one(lesions):
     (result,) = lesions.annotate([np.tile(section(99, 0.25)[0], (1, 5, 1))])
-    assert result.layout.ids.shape == (46, 224)
+    assert result.layout.ids.shape == (43, 213)

@@ -16,7 +16,6 @@ from bench.findings import SETS, dice
 from bench.masks import RESNET, mask_path, true_values
 from bench.tables import heading, row
 from torchmil import Annotator
-from torchmil.annotator.maps.cells import resized
 from torchmil.annotator.maps.mask_model import MaskModel
 from torchmil.annotator.maps.training import fit_mask_model
 from torchmil.annotator.predicting import Predictor, Scores
@@ -33,7 +32,7 @@ _IN_TRAINING: dict[str, dict[str, Any]] = {
     "the permission": {"head._PERMISSION": 0},
     "revising the teacher": {"head._TEACHER_ALONE": 1},
     "dropout": {"head._DROPPED": 0},
-    "the textons": {"cells._THRESHOLD": 1e3},
+    "the patterns": {"cells._patterns": lambda pixels, zoom: pixels[:, :1, :1, :1] * 0.0},
 }
 _OF_FINDINGS: dict[str, dict[str, Any]] = {
     "favouring novel cells": {"head._NOVELTY": 0},
@@ -56,7 +55,7 @@ _IN_DRAWING: dict[str, dict[str, Any]] = {
     "smoothing among like cells": {"mask_model.smooth_by_features": lambda scores, cells: scores},
     "the blanks": {"mask_model.blank_places": lambda pixels, kinds: pixels[:, :1] < 0},
     "the temperature": {"findings._TEMPERATURE": 1},
-    "following edges": {"score_map.follow_edges": lambda pixels, scores: resized(scores, *pixels.shape[2:])},
+    "following edges": {"edges._FLAT": 1e9},
 }
 
 

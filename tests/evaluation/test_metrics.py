@@ -52,7 +52,7 @@ def test_purity_and_pixel_accuracy_by_hand():
 def test_compare_cuts_each_image_once(folder, mosaics, monkeypatch, device):
     cut, forward = [], NCut.forward
     monkeypatch.setattr(
-        NCut, "forward", lambda self, images: cut.append(len(images)) or forward(self, images)
+        NCut, "forward", lambda self, images, **maps: cut.append(len(images)) or forward(self, images, **maps)
     )
     features, learners = ["size", "dwt+hsv_histogram"], ["citation-knn", quick("MIBoosting")]
     rows = compare(

@@ -1,10 +1,12 @@
 import errno
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from samples import numpy
@@ -64,6 +66,21 @@ def test_shards_of_every_format_are_what_their_extractor_makes_today(device):
             np.isclose(numpy(fresh.bags[alike].instances), numpy(stored[alike].instances), atol=0.02).mean()
             > 0.995
         )
+
+
+def test_a_folder_of_an_earlier_format_goes_on_with_the_regions_that_it_had(cli, tmp_path):
+    from torchmil.io.bags.shards import ShardFolder
+
+    stored = FIXTURES / "format-3"
+    shutil.copytree(stored / "bags", tmp_path / "bags", ignore=shutil.ignore_patterns("shard-*"))
+    cli(
+        "extract", stored / "images", "--regions", 3, "--features", "dwt+position", "--out", tmp_path / "bags"
+    )
+    before, after = (
+        torch.stack([cut.ids for _, cuts in ShardFolder(root / "bags") for cut in cuts])
+        for root in (stored, tmp_path)
+    )
+    assert (before == after).float().mean() > 0.98
 
 
 def test_a_file_stores_resolved_settings(tmp_path, mosaics):

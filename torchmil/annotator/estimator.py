@@ -79,8 +79,7 @@ class Annotator(Model, BaseEstimator):
         mask_steps: how long the head learns to draw the masks. By default it suits the data. With 0 there is
             no head, so masks follow the regions or tiles, and no map votes on the terms.
         size: images are worked on with their longer side at most this, by a backbone too. An image that is
-            more oblong than 3 to 2 may be up to four times as long. Each is stretched a little, to one of a
-            few shapes, so that images share batches.
+            more oblong than 3 to 2 may be up to four times as long. Images need not have one shape.
         bits: how many bits are in use in 16-bit images that do not declare it, such as 12. By default,
             ``fit`` settles it from the training images.
         batch_size: images per batch, by default to suit the device. It shrinks if memory runs out.

@@ -261,7 +261,7 @@ class MaskFit:
     def _votes(self, vote: Vote, known: dict[int, Tensor], sample: list[int]) -> Tensor:
         """Each image's votes, by the network that has not seen its fold. Some may be read again."""
         for batch in self.inputs.read(sorted(set(sample) - set(known)), reraise):
-            for position, votes in zip(batch.positions, vote.of_views(batch.views)[0]):
+            for position, votes in zip(batch.positions, vote.of_batch(batch)[0]):
                 known[position] = votes[self.folds[position]]
         return torch.stack([known[position] for position in sample])
 

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchmil.annotator import operators
-from torchmil.annotator.maps.cells import resized
 from torchmil.annotator.maps.edges import follow_edges
 from torchmil.annotator.maps.mask_model import Calls
 from torchmil.annotator.model import Model
@@ -19,12 +18,14 @@ from torchmil.core.bags import Bags
 from torchmil.core.devices import full_precision
 from torchmil.core.errors import InputError
 from torchmil.core.layouts import enlarge
+from torchmil.core.padding import padded
 from torchmil.extraction.extractor import Extractor
 from torchmil.extraction.features.backbones import Backbone, EarlyMaps
 from torchmil.extraction.features.region_features import SOURCES, RegionFeatures, pooled
 from torchmil.extraction.segmentation import SEGMENTERS
 from torchmil.functional import check_images
 from torchmil.io.images.pixels import PixelScale
+from torchmil.kernels.cells import resized
 from torchmil.kernels.color import unit_rgb
 from torchmil.kernels.regions import BANDS, Partition
 from torchmil.learners.common.tracing import traced
@@ -65,17 +66,23 @@ class Described(NamedTuple):
     """Some images and their regions. An image with fewer than R regions is padded with empty ones.
 
     Attributes:
-        pixels: ``(B, 3, h, w)`` uint8 at the working size.
+        pixels: ``(B, 3, h, w)`` uint8 at the working size, with any padding.
+        extent: their height and width without it.
         regions: ``(B, h, w)``.
         features, areas: ``(B, R, D)`` and ``(B, R, 3)``.
         maps: the networks' maps that the cells hold.
     """
 
     pixels: Tensor
+    extent: tuple[int, int]
     regions: Tensor
     features: Tensor
     areas: Tensor
     maps: Mapping[str, Tensor]
+
+    @property
+    def extents(self) -> Tensor:
+        return operators.extents_of(self.regions, self.extent)
 
 
 class PaddedExtractor(nn.Module):
@@ -95,41 +102,47 @@ class PaddedExtractor(nn.Module):
         self.widths = [len(run) for run in runs.values()]
         self.built_in = built_in
         cut = SEGMENTERS.describe(extractor.segmenter)
-        exact_ties = getattr(extractor.segmenter, "exact_ties", True)
-        self.segmenter = None if "own" in cut else json.dumps(cut | {"exact_ties": exact_ties})
+        self.segmenter = None if "own" in cut else json.dumps(cut | {"revision": extractor.cut_revision})
 
     def forward(self, images: Tensor) -> Described:
         extractor = self.extractor
         pixels = self._at_working_size(as_pixels(images))
+        extent = int(pixels.shape[2]), int(pixels.shape[3])
+        frame = extractor.frame(extent)
+        pixels = padded(pixels, frame)
         seen = operators.normalize_stain(pixels, extractor.stain_reference) if extractor.stain else pixels
         rgb = unit_rgb(seen)
         if images.requires_grad:  # gradients pass the rounding as if it were not there
-            rgb = rgb + resized(images - images.detach(), *rgb.shape[2:])
+            rgb = rgb + padded(resized(images - images.detach(), *extent), frame)
         with self.early_maps(*rgb.shape[2:]) as early:
             last = extractor.features.network_maps(rgb)
         shared = last if self.shares_networks else {}
-        regions, built_in, areas = self._cut(seen, [each.detach() for each in shared.values()])
+        regions, built_in, areas = self._cut(seen, extent, [each.detach() for each in shared.values()])
         columns = dict(zip(self.built_in, built_in.split(self.widths, 2)))
-        partition = Partition(regions, areas.shape[1])
-        columns.update({name: pooled(each, partition) for name, each in last.items()})
+        partition = Partition(regions, areas.shape[1], operators.extents_of(regions, extent))
+        columns.update({name: pooled(each, partition)[:, :-1] for name, each in last.items()})
         features = torch.cat([columns[name] for name in extractor.feature_names], 2)
         # An Annotator keeps the maps in 16 bits.
         maps = {name: each.bfloat16() for name, each in {**shared, **early}.items()} if shared else {}
-        return Described(pixels, regions, features, areas, maps)
+        return Described(pixels, extent, regions, features, areas, maps)
 
     def _at_working_size(self, pixels: Tensor) -> Tensor:
         shape = int(pixels.shape[2]), int(pixels.shape[3])
         settings = self.extractor.size, self.extractor.adapts_shapes
-        working, _ = PixelScale().working_shape(shape, None, *settings)
+        working = PixelScale().working_shape(shape, None, *settings)
         return pixels if working == shape else operators.resize(pixels, *settings, *working)
 
-    def _cut(self, pixels: Tensor, maps: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    def _cut(
+        self, pixels: Tensor, extent: tuple[int, int], maps: list[Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor]:
         if self.segmenter is None:
             regions = self.extractor.cut(pixels, *maps[:1])
-            return regions, *operators.describe(pixels, regions, self.sources, int(regions.max()) + 1)
+            return regions, *operators.describe(pixels, regions, extent, self.sources, int(regions.max()) + 1)
         cells = maps[0] if maps else None
         count = self.extractor.segmenter.regions
-        return operators.cut(pixels, cells, self.segmenter, self.sources, count, sum(self.widths))
+        return operators.cut(
+            pixels, cells, list(extent), self.segmenter, self.sources, count, sum(self.widths)
+        )
 
 
 def as_pixels(images: Tensor) -> Tensor:
@@ -214,7 +227,9 @@ class ImageModule(nn.Module):
         confidences, is_unfamiliar, by_region = self.learner(described.features, described.areas)
         logits = None
         if self.vote is not None:
-            votes, logits = self.vote.of_pictures(described.pixels, described.maps, self.masks)
+            votes, logits = self.vote.of_pictures(
+                described.pixels, described.extents, described.maps, self.masks
+            )
             confidences = self.vote(self.task, confidences, votes)
         calls = Calls(confidences, self.decision(confidences))
         maps = self._maps(images, described, by_region, calls, logits) * calls.called[..., None, None]
@@ -231,11 +246,13 @@ class ImageModule(nn.Module):
     ) -> Tensor:
         """Every term's map at the images' own size, as an `ImageMap` has it."""
         height, width = images.shape[2:]
+        rows, columns = described.extent
         if self.masks is None:
-            regions = enlarge(described.regions, height, width).flatten(1)[:, None]
+            regions = enlarge(described.regions[:, :rows, :columns], height, width).flatten(1)[:, None]
             return by_region.mT.gather(2, regions.expand(-1, by_region.shape[2], -1)).unflatten(
                 2, (height, width)
             )
         scores = self.masks(described.regions, by_region, described.pixels, described.maps, calls, logits)
-        sharpest = as_pixels(images) if described.pixels.shape[2] < height else described.pixels
-        return follow_edges(resized(sharpest.float(), height, width), scores[:, :-1])
+        sharpest = as_pixels(images) if rows < height else described.pixels[..., :rows, :columns]
+        covered = rows / described.pixels.shape[2], columns / described.pixels.shape[3]
+        return follow_edges(resized(sharpest.float(), height, width), scores[:, :-1], covered)

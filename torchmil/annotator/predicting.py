@@ -208,11 +208,11 @@ class Predictor:
     ) -> tuple[np.ndarray, dict[int, Tensor]]:
         """The learner's confidences, joined with the map's vote if the model has one. No call stays so.
 
-        With them come the logits for the ``masks``, as `Vote.of_views` gives them.
+        With them come the logits for the ``masks``, as `Vote.of_batch` gives them.
         """
         if self.model.vote_ is None:
             return confidences, {}
-        votes, logits = self.model.vote_.of_views(batch.views, masks)
+        votes, logits = self.model.vote_.of_batch(batch, masks)
         known = upload(np.nan_to_num(confidences, nan=0.5), votes.device)
         joined = to_numpy(self.model.vote_(self.task, known, votes))
         return np.where(np.isnan(confidences), confidences, joined), logits

@@ -62,7 +62,7 @@ class FineTuning(nn.Module):
 
     @full_precision
     def _loss(self, confidences: Tensor, described: Described, y: Tensor) -> Tensor:
-        cells, counted = self.vote.cells(described.pixels, described.maps)
+        cells, counted = self.vote.cells(described.pixels, described.extents, described.maps)
         settings = self.vote.settings
         labels, allowed = head_labels(y, settings.healthy, settings.background)
         of_learner = self.task.loss(self.task.to_logits(confidences), y)
@@ -98,7 +98,7 @@ class FineTuning(nn.Module):
         votes = []
         for batch in inputs.stream(labelled.positions, reraise, "weighing the vote"):
             confidences.append(model.learner_.predict_values(batch.bags))
-            votes.append(vote.of_views(batch.views)[0].mean(1))
+            votes.append(vote.of_batch(batch)[0].mean(1))
         device = votes[0].device
         y = upload(model.kind.encode(labelled.labels.matrix_for(model.terms_)).astype(np.float32), device)
         joined = vote.weigh(

@@ -22,7 +22,14 @@ from torchmil.core.origin import differences
 from torchmil.core.progress import progress_bar
 from torchmil.core.ranks import Ranks
 from torchmil.extraction.extractor import Batch, Extractor
-from torchmil.extraction.stages import fingerprint, origin_of, read_extractor, write_extractor, write_scale
+from torchmil.extraction.stages import (
+    fingerprint,
+    go_on_as,
+    origin_of,
+    read_extractor,
+    write_extractor,
+    write_scale,
+)
 from torchmil.extraction.tiles import check_tiles, survey_tiles
 from torchmil.inputs.slides import Slides
 from torchmil.io.bags import shards
@@ -49,7 +56,7 @@ class ShardWriter:
         self.fingerprint = ranks.first(lambda: _claim(folder, inputs.extractor))
         # A folder goes on as it was begun.
         stored = read_file(folder / EXTRACTOR_FILE, "extractor")[0]["extractor"]
-        inputs.extractor.adapts_shapes = stored.get("adapts_shapes", False)
+        go_on_as(inputs.extractor, stored)
         ranks.first(lambda: _check_dropped(folder, inputs.names))
 
     def runs(self) -> list[range]:

@@ -2,8 +2,10 @@
 
 import copy
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -15,13 +17,16 @@ from torchmil.core.devices import upload
 from torchmil.core.errors import InputError, check_count
 from torchmil.core.layouts import Layout, RegionMap
 from torchmil.core.memory import images_per_chunk, spans
+from torchmil.core.padding import padded, padded_shape
 from torchmil.extraction.features.backbones import Backbone
 from torchmil.extraction.features.region_features import Features, RegionFeatures
+from torchmil.extraction.filters import run_filters
 from torchmil.extraction.segmentation.base import Segmenter
 from torchmil.io.images.pixels import PixelScale
 from torchmil.io.images.reading import ImageLike, Picture
 from torchmil.io.slides.stain import REFERENCE, normalize_each
 from torchmil.io.slides.tiling import Tiling
+from torchmil.kernels.color import rgb_to_luv
 
 _BYTES_PER_PIXEL = 160  # of working memory, for an image's maps
 
@@ -40,6 +45,7 @@ class View(NamedTuple):
         swept: the `Swept` answer for a slide that a model of images went across.
         parts: a patient's files, in the order of their instances in the bag.
         look_again: for a bag that was extracted from an image, what gives that image's own view.
+        frame: the height and width to which the picture is padded. Its ``cells`` and maps cover all of that.
     """
 
     layout: Layout | None = None
@@ -49,6 +55,33 @@ class View(NamedTuple):
     swept: Any = None
     parts: tuple["Part", ...] = ()
     look_again: "Callable[[], View | None] | None" = None
+    frame: tuple[int, int] | None = None
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """An image's own height and width at the working size."""
+        assert isinstance(self.layout, RegionMap)
+        return self.layout.ids.shape[0], self.layout.ids.shape[1]
+
+    @property
+    def batch_shape(self) -> tuple[int, int]:
+        return self.frame or self.extent
+
+    @property
+    def covered(self) -> tuple[float, float]:
+        """The shares of the `batch_shape`'s height and width that are the image's own."""
+        return self.extent[0] / self.batch_shape[0], self.extent[1] / self.batch_shape[1]
+
+    def padded_pixels(self) -> Tensor:
+        """An image's ``(3, H, W)`` uint8 pixels in its `batch_shape`."""
+        if self.picture is None:
+            raise InputError("an image has changed since its bag was extracted; run torchmil extract again")
+        return padded(self.picture.pixels(), self.batch_shape)
+
+    def padded_regions(self) -> Tensor:
+        """An image's ``(H, W)`` regions in its `batch_shape`."""
+        assert isinstance(self.layout, RegionMap)
+        return padded(self.layout.ids[None], self.batch_shape)[0]
 
     def with_picture(self) -> "View":
         """The view with the image's pixels and maps, if it lacks them and the image is still there."""
@@ -60,20 +93,15 @@ def by_shape(views: Sequence[View], device: torch.device) -> Iterator[list[int]]
     """The positions of some images, in groups of one shape whose maps a device can work on at once."""
     positions = defaultdict(list)
     for position, view in enumerate(views):
-        assert isinstance(view.layout, RegionMap)
-        positions[view.layout.ids.shape].append(position)
+        positions[view.batch_shape].append(position)
     for shape, group in positions.items():
-        step = images_per_chunk(None, device, _BYTES_PER_PIXEL * shape.numel())
+        step = images_per_chunk(None, device, _BYTES_PER_PIXEL * math.prod(shape))
         yield from (group[span] for span in spans(len(group), step))
 
 
 def stacked(views: Sequence[View], device: torch.device) -> tuple[Tensor, dict[str, Tensor]]:
-    """The ``(B, 3, H, W)`` pixels and the networks' maps of some images that have one shape."""
-    pictures = []
-    for view in views:
-        if view.picture is None:
-            raise InputError("an image has changed since its bag was extracted; run torchmil extract again")
-        pictures.append(view.picture.pixels())
+    """The ``(B, 3, H, W)`` pixels and the networks' maps of some images that have one `batch_shape`."""
+    pictures = [view.padded_pixels() for view in views]
     maps = [view.cells or {} for view in views]
     by_name = {name: upload(torch.stack([each[name] for each in maps]), device) for name in maps[0]}
     return upload(torch.stack(pictures), device), by_name
@@ -88,11 +116,20 @@ class Part(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Some of the inputs: their positions, and a bag and a view for each."""
+    """Some of the inputs: their positions, and a bag and a view for each.
+
+    Attributes:
+        filters: each image's, on the device, if the cut has read them. They are too large to keep in a view.
+    """
 
     positions: list[int]
     bags: Bags
     views: list[View]
+    filters: Sequence[Tensor] = ()
+
+    def filters_of(self, rows: Sequence[int]) -> Tensor | None:
+        """Those of some images of one shape, as a batch."""
+        return torch.stack([self.filters[row] for row in rows]) if self.filters else None
 
     @property
     def layouts(self) -> list[Layout | None]:
@@ -103,6 +140,20 @@ class Batch(NamedTuple):
         """The bags, with each patient's split into those of their files."""
         sizes = [part.size for view in self.views for part in view.parts]
         return self.bags.regroup(sizes) if sizes else self.bags
+
+
+class Extracted(NamedTuple):
+    """What an `Extractor` makes of ``(B, 3, H, W)`` images.
+
+    Attributes:
+        regions: ``(B, H, W)``.
+        maps, filters: the networks' maps or else the filters, if the cut has read them and cells can too.
+    """
+
+    bags: Bags
+    regions: Tensor
+    maps: dict[str, Tensor]
+    filters: Tensor | None = None
 
 
 class Extractor(nn.Module):
@@ -137,7 +188,7 @@ class Extractor(nn.Module):
         return self.to(device)
 
     def adapt_to_images(self) -> None:
-        """Give each image its `standard_shape`, which may be `stretched`, and run backbones at that size too.
+        """Pad the images, work on long ones at a `stretched` size, and run backbones at the images' size.
 
         Extractors that were stored without this go on without it, so that their bags keep their meaning.
         """
@@ -148,10 +199,19 @@ class Extractor(nn.Module):
             if isinstance(backbone, Backbone):
                 backbone.settings = backbone.settings | {"follows_image": True}
 
+    def frame(self, shape: Sequence[int]) -> tuple[int, int]:
+        """The shape in which an image of that working size is extracted. A user's stage gets no padding."""
+        is_built_in = isinstance(self.segmenter, Segmenter) and type(self.features) is RegionFeatures
+        return padded_shape(shape) if self.adapts_shapes and is_built_in else (shape[0], shape[1])
+
     @property
     def feature_names(self) -> list[str]:
         """The feature sources, or the class of a user's own stage."""
         return getattr(self.features, "names", [type(self.features).__name__])
+
+    @property
+    def cut_revision(self) -> int:
+        return getattr(self.segmenter, "revision", Segmenter.revision)
 
     @property
     def shares_networks(self) -> bool:
@@ -163,16 +223,27 @@ class Extractor(nn.Module):
         return self.with_maps(images)[:2]
 
     @torch.no_grad()
-    def with_maps(self, images: Tensor) -> tuple[Bags, Tensor, dict[str, Tensor]]:
-        """`forward`, and the networks' maps if the cut shares them. Each network runs once."""
+    def with_maps(self, images: Tensor, extents: Tensor | None = None) -> Extracted:
+        """`forward`, and the maps that the stages share. Each network and each filter runs once.
+
+        For padded images, ``extents`` are their own ``(B, 2)`` heights and widths. The regions go on into
+        the padding, but the bags describe none of it.
+        """
         if self.stain:
             images = normalize_each(images, self.stain_reference)
+        describe = partial(self.features, images, **({} if extents is None else {"extents": extents}))
         if not self.shares_networks:
             regions = self.cut(images)
-            return self.features(images, regions), regions, {}
-        cells = self.features.network_maps(images)
-        regions = self.cut(images, *list(cells.values())[:1])
-        return self.features(images, regions, cells), regions, cells
+            return Extracted(describe(regions), regions, {})
+        maps = self.features.network_maps(images)
+        if maps or self.cut_revision == 1:
+            regions = self.cut(images, *list(maps.values())[:1])
+            return Extracted(describe(regions, maps), regions, maps)
+        luv = rgb_to_luv(images)
+        filters = run_filters(luv)
+        regions = self.segmenter(images, filters=filters)
+        of_cells = None if self.stain else filters  # cells see an image in its own stain
+        return Extracted(describe(regions, luv=luv), regions, {}, of_cells)
 
     def cut(self, images: Tensor, *cells: Tensor) -> Tensor:
         """The regions, numbered from 0 without gaps."""

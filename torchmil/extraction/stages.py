@@ -14,7 +14,8 @@ from torchmil.extraction.extractor import Cut, Extractor
 from torchmil.extraction.features.backbones import Backbone
 from torchmil.extraction.features.region_features import SOURCES, Features, RegionFeatures
 from torchmil.extraction.segmentation import SEGMENTERS
-from torchmil.extraction.segmentation.ncut import NCut, default_cut
+from torchmil.extraction.segmentation.base import Segmenter
+from torchmil.extraction.segmentation.ncut import default_cut
 from torchmil.extraction.tiles import TileExtractor
 from torchmil.io.images.pixels import PixelScale
 from torchmil.io.model_files import checksum, read_file, to_json, write_file
@@ -54,7 +55,7 @@ class Stages(NamedTuple):
 # Saving, restoring and comparing an extractor.
 
 _LIBRARYS_OWN = {"name", "architecture", "arguments"}  # settings whose wording varies between versions
-_NOT_IN_FINGERPRINT = ("scale", "exact_ties", "adapts_shapes")
+_NOT_IN_FINGERPRINT = ("scale", "cut_revision", "adapts_shapes")
 
 
 class StoredExtractor(NamedTuple):
@@ -79,7 +80,7 @@ def describe(extractor: Extractor) -> Description:
         "segmenter": SEGMENTERS.describe(extractor.segmenter),
         "features": features,
         "size": extractor.size,
-        "exact_ties": getattr(extractor.segmenter, "exact_ties", True),
+        "cut_revision": extractor.cut_revision,
         "adapts_shapes": extractor.adapts_shapes,
         **scale,
     } | ({"stain": True} if extractor.stain else {})
@@ -99,7 +100,7 @@ def fingerprint(extractor: Extractor) -> str:
 
 
 def _fingerprint(description: Description, state: dict[str, Tensor]) -> str:
-    """The ties are a matter of rounding. Of the scale, only a depth below 16 changes a bag."""
+    """Bags may be mixed across revisions and shapes. Of the scale, only a depth below 16 changes a bag."""
     settings = {name: value for name, value in description.items() if name not in _NOT_IN_FINGERPRINT}
     bits = description.get("scale", {}).get("bits")
     return checksum(settings if bits in (None, 16) else settings | {"bits": bits}, state)
@@ -157,12 +158,18 @@ def restore(
         stages = Stages(segmenter, features, description["size"], stain=description.get("stain", False))
     extractor = stages.build()
     extractor.load_state_dict(state)
-    if isinstance(extractor.segmenter, NCut):
-        extractor.segmenter.exact_ties = description["exact_ties"]
-    extractor.adapts_shapes = extractor.tiling is None and description["adapts_shapes"]
+    go_on_as(extractor, description)
     scale = PixelScale(**description.get("scale", {}))
     extractor.scale = scale._replace(mpp=scale.mpp and (scale.mpp[0], scale.mpp[1]))
     return extractor
+
+
+def go_on_as(extractor: Extractor, description: Description) -> None:
+    """Give an extractor those settings of a stored one that no user chooses, and its fingerprint lacks."""
+    if extractor.tiling is None:
+        extractor.adapts_shapes = description["adapts_shapes"]
+    if isinstance(extractor.segmenter, Segmenter):
+        extractor.segmenter.revision = description["cut_revision"]
 
 
 def _restore_features(saved: Any, given: Any) -> Any:

@@ -14,29 +14,44 @@ import torch
 from torch import Tensor
 
 from torchmil.core.bags import Bags
-from torchmil.core.devices import is_accelerator, on_device
+from torchmil.core.devices import is_accelerator, on_device, upload
 from torchmil.core.errors import InputError, OnError, reporting, reraise
 from torchmil.core.layouts import RegionMap
 from torchmil.core.memory import read_ahead, shrinking, spans
+from torchmil.core.padding import padded_array
 from torchmil.extraction.extractor import Batch, Extractor, View
 from torchmil.extraction.features.backbones import early_maps
 from torchmil.io.images.reading import ImageLike, ImageSequence, Picture, load_with_picture
+from torchmil.kernels.regions import without_gaps
 
 # Decode and upload the next window of images while the device works on this one.
 
 _Loaded = tuple[Tensor, tuple[int, int], Picture]
 Load = Callable[[ImageLike], _Loaded]
+Frame = Callable[[Sequence[int]], tuple[int, int]]
+
+
+class Stack(NamedTuple):
+    """Some images that are padded to one shape.
+
+    Attributes:
+        pixels: ``(n, 3, H, W)`` on the device.
+        extents: their own ``(n, 2)`` heights and widths at the working size.
+    """
+
+    positions: list[int]
+    pixels: Tensor
+    extents: np.ndarray
 
 
 class Window(NamedTuple):
     """Some images, decoded.
 
     Attributes:
-        stacks: for each shape, the images' positions and their ``(n, 3, h, w)`` pixels on the device.
         originals: by position and in order, each image's own height and width, and its picture.
     """
 
-    stacks: list[tuple[list[int], Tensor]]
+    stacks: list[Stack]
     originals: dict[int, tuple[tuple[int, int], Picture]]
 
 
@@ -44,6 +59,7 @@ def prefetch(
     images: ImageSequence,
     windows: Iterable[Sequence[int]],
     load: Load,
+    frame: Frame,
     device: torch.device,
     on_error: OnError,
 ) -> Generator[Window, None, None]:
@@ -53,7 +69,7 @@ def prefetch(
     decoders = ThreadPoolExecutor(-(-threads // 4) if device.type == "cpu" else min(12, max(4, threads)))
     stream = torch.Stream(device) if is_accelerator(device) else None
     loads = ({i: _begin(images[i], i, load, decoders) for i in window} for window in windows)
-    stacked = read_ahead(lambda begun: (begun, _stack(begun, device, stream)), loads, depth=1)
+    stacked = read_ahead(lambda begun: (begun, _stack(begun, frame, device, stream)), loads, depth=1)
     try:
         for begun, window in stacked:
             for position, future in begun.items():
@@ -80,20 +96,26 @@ def _begin(item: ImageLike, position: int, load: Load, decoders: ThreadPoolExecu
     return future
 
 
-def _stack(loads: dict[int, Future[_Loaded]], device: torch.device, stream: torch.Stream | None) -> Window:
+def _stack(
+    loads: dict[int, Future[_Loaded]], frame: Frame, device: torch.device, stream: torch.Stream | None
+) -> Window:
     loaded = {position: load.result() for position, load in loads.items() if load.exception() is None}
     by_shape = defaultdict(list)
     for position, (pixels, _, _) in loaded.items():
-        by_shape[pixels.shape].append(position)
-    stacks = [
-        (group, _to_device([loaded[i][0] for i in group], device, stream)) for group in by_shape.values()
-    ]
+        by_shape[frame(pixels.shape[1:])].append(position)
+    stacks = []
+    for shape, group in by_shape.items():
+        images = [loaded[i][0].numpy() for i in group]
+        extents = np.array([image.shape[1:] for image in images])
+        stacks.append(Stack(group, _to_device(images, shape, device, stream), extents))
     return Window(stacks, {position: (size, picture) for position, (_, size, picture) in loaded.items()})
 
 
-def _to_device(images: list[Tensor], device: torch.device, stream: torch.Stream | None) -> Tensor:
-    """Stack and upload images. NumPy copies them, since torch would start more threads from this one."""
-    arrays = [image.numpy() for image in images]
+def _to_device(
+    images: list[np.ndarray], shape: tuple[int, int], device: torch.device, stream: torch.Stream | None
+) -> Tensor:
+    """Pad, stack and upload images. NumPy copies them, since torch would start more threads from this one."""
+    arrays = [padded_array(image, shape) for image in images]
     if stream is None:
         return torch.from_numpy(np.stack(arrays)).to(device)
     with on_device(device), stream:
@@ -120,7 +142,7 @@ def stream(
     load = partial(
         load_with_picture, size=extractor.size, scale=extractor.scale, adapts_shapes=extractor.adapts_shapes
     )
-    windows = prefetch(images, chain.from_iterable(ahead), load, extractor.device, on_error)
+    windows = prefetch(images, chain.from_iterable(ahead), load, extractor.frame, extractor.device, on_error)
     with closing(windows):
         for block in behind:
             yield [
@@ -128,35 +150,62 @@ def stream(
             ]
 
 
-def _extract(extractor: Extractor, window: Window, images: ImageSequence) -> Batch:
-    def attempt(batch_size: int) -> tuple[Bags, list[Tensor], list[dict[str, Tensor]]]:
-        parts = []
-        regions = list[Tensor]()
-        cells = []
-        for _, pixels in window.stacks:
-            for batch in pixels.tensor_split(-(-len(pixels) // batch_size)):
-                with early_maps(extractor.features, *batch.shape[2:]) as early:
-                    bags, cut, maps = extractor.with_maps(batch)
-                if maps:
-                    maps = {name: each.to("cpu", torch.bfloat16) for name, each in (maps | early).items()}
-                cells += [{name: each[i].clone() for name, each in maps.items()} for i in range(len(batch))]
-                parts.append(bags)
-                regions += cut.to(torch.uint8 if bags.host_sizes.max() <= 256 else torch.int32).cpu()
-        return Bags.cat(parts), regions, cells
+class _Seen(NamedTuple):
+    """One image's ``(h, w)`` regions, the shape that it was padded to, and the maps that its cut has read."""
 
-    (bags, regions, cells), extractor.batch_size = shrinking(attempt, extractor.batch_size or 1)
-    stacked = chain.from_iterable(positions for positions, _ in window.stacks)
+    regions: Tensor
+    frame: tuple[int, int]
+    maps: dict[str, Tensor]
+    filters: Tensor | None
+
+
+def _extract(extractor: Extractor, window: Window, images: ImageSequence) -> Batch:
+    def attempt(batch_size: int) -> list[tuple[Bags, list[_Seen]]]:
+        results = []
+        for _, pixels, extents in window.stacks:
+            count = -(-len(pixels) // batch_size)
+            for each in zip(pixels.tensor_split(count), np.array_split(extents, count)):
+                results.append(_extract_batch(extractor, *each))
+        return results
+
+    results, extractor.batch_size = shrinking(attempt, extractor.batch_size or 1)
+    stacked = chain.from_iterable(stack.positions for stack in window.stacks)
     row_of = {position: row for row, position in enumerate(stacked)}
+    order = [row_of[position] for position in window.originals]
+    as_stacked = [each for _, of_batch in results for each in of_batch]
+    seen = [as_stacked[row] for row in order]
     views = [
         View(
-            RegionMap(regions[row_of[position]], size),
+            RegionMap(each.regions, size),
             picture,
-            _original(images, position) if size != tuple(regions[row_of[position]].shape) else None,
-            cells[row_of[position]] if extractor.shares_networks else None,
+            _original(images, position) if size != tuple(each.regions.shape) else None,
+            each.maps or None,
+            frame=each.frame,
         )
-        for position, (size, picture) in window.originals.items()
+        for each, (position, (size, picture)) in zip(seen, window.originals.items())
     ]
-    return Batch(list(window.originals), bags[[row_of[position] for position in window.originals]], views)
+    bags = Bags.cat([bags for bags, _ in results])[order]
+    filters = [each.filters for each in seen if each.filters is not None]
+    return Batch(list(window.originals), bags, views, filters)
+
+
+def _extract_batch(extractor: Extractor, pixels: Tensor, extents: np.ndarray) -> tuple[Bags, list[_Seen]]:
+    frame = pixels.shape[2], pixels.shape[3]
+    of_padded = upload(extents, pixels.device) if (extents != frame).any() else None
+    with early_maps(extractor.features, *frame) as early:
+        bags, regions, maps, filters = extractor.with_maps(pixels, of_padded)
+    if maps:
+        maps = {name: each.to("cpu", torch.bfloat16) for name, each in (maps | early).items()}
+    most = bags.host_sizes.max() if of_padded is None else extractor.segmenter.regions
+    regions = regions.to(torch.uint8 if most <= 256 else torch.int32).cpu()
+    seen = []
+    for i, (height, width) in enumerate(extents):
+        ids = regions[i, :height, :width].contiguous()
+        if (highest := int(ids.max())) >= bags.host_sizes[i]:  # some region lay in the padding alone
+            ids = without_gaps(ids[None], highest + 1)[0]
+        own_maps = {name: each[i].clone() for name, each in maps.items()}
+        seen.append(_Seen(ids, frame, own_maps, None if filters is None else filters[i]))
+    return bags, seen
 
 
 def _original(images: ImageSequence, position: int) -> ImageLike | None:

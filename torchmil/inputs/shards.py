@@ -12,7 +12,7 @@ from torchmil.core.layouts import Layout, RegionMap, Tiles
 from torchmil.core.origin import differences
 from torchmil.core.progress import Progress
 from torchmil.extraction.extractor import Batch, Extractor, View
-from torchmil.extraction.stages import Stages, fingerprint, origin_of, read_extractor
+from torchmil.extraction.stages import Stages, describe, fingerprint, go_on_as, origin_of, read_extractor
 from torchmil.extraction.streaming import stream
 from torchmil.inputs import base
 from torchmil.io.bags.reading import Gathered, open_shards
@@ -58,7 +58,7 @@ class Shards(base.Inputs):
             tiling=stored.tiling and (stages.tiling or stored.tiling),
             stain=stages.stain or stored.stain,
         ).build()
-        asked.adapts_shapes = stored.adapts_shapes
+        go_on_as(asked, describe(stored))
         if any(getattr(each, "settings", {}).get("follows_image") for each in stored.features.modules()):
             asked.adapt_to_images()
         asked.scale = stored.scale.told(stages.bits)

@@ -91,7 +91,7 @@ def _from_3(record: Record, tensors: Tensors) -> None:
         record.setdefault("causes", {})
         record["paths"] = {}
     if record["kind"] in ("annotator", "extractor") and "segmenter" in (record["extractor"] or {}):
-        record["extractor"] |= {"exact_ties": False, "adapts_shapes": False}
+        record["extractor"] |= {"cut_revision": 1, "adapts_shapes": False}
     if record["kind"] == "annotator":
         defaults: Record = {"sensitivity": None, "covariates": [], "read_with": None, "label_columns": []}
         record |= defaults | record | {"vote": None}

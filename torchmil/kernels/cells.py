@@ -1,7 +1,5 @@
 """The hot operations of the maps: the cells' filters, resampling, dilation and the random walk."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,46 +7,36 @@ from torch import Tensor
 from torchmil.kernels.dispatch import kernel
 
 CELL = 8  # pixels along the side of a cell
-OWN_CHANNELS = 40  # of the first of the `filter_pyramid`
-LEVELS = 6
-FAINTEST = 0.004  # response that counts, on a scale of 0 to 1
+CHANNELS = 53  # of the `filter_pyramid`
+OWN_CHANNELS = 42  # the first of them, which see little beyond their cell
+LEVELS = 4
+FAINTEST = 0.4  # response that counts, in LUV
+COLOUR_WEIGHT = 0.1  # at which a colour varies about as much as the logarithm of a response
 REACH = 2  # places to each side, that a walk can step
 
 
 @kernel
-def filter_pyramid(images: Tensor) -> list[Tensor]:
-    """Colours, edges, ridges and spots at six scales, for ``(B, 3, H, W)`` in 0..1 with sides of whole cells.
+def filter_pyramid(luv: Tensor) -> Tensor:
+    """Colours, edges, ridges and spots by cell, for ``(B, 3, H, W)`` LUV with sides of whole cells.
 
-    The first map holds the three finest scales by cell, with the strongest ridge in each, so that a speck
-    shows. The three others hold one coarser scale each.
+    First come a cell's highest and lowest colours. Then each of four scales has six mean `_edges_and_ridges`
+    and two mean details. The three finer ones add their four strongest ridges, so that a speck shows, and the
+    coarsest adds its colours.
 
-    >>> [tuple(each.shape[1:]) for each in filter_pyramid(torch.rand(1, 3, 64, 64))]
-    [(40, 8, 8), (11, 8, 8), (11, 4, 4), (11, 2, 2)]
+    >>> tuple(filter_pyramid(torch.rand(1, 3, 64, 64)).shape)
+    (1, 53, 8, 8)
     """
-    return pyramid_by(images, blurred, _edges_and_ridges, _by_cell)
-
-
-def pyramid_by(
-    images: Tensor,
-    blur: Callable[[Tensor], Tensor],
-    edges_and_ridges: Callable[[Tensor], Tensor],
-    by_cell: Callable[[Tensor, int], Tensor],
-) -> list[Tensor]:
-    """`filter_pyramid`, with some version of its three filters."""
-    red, green, blue = halved(images).unbind(1)
-    colours = torch.stack([(red + green + blue) / 3, red - green, (red + green) / 2 - blue], 1)
-    fine = [by_cell(edges_and_ridges(blur(images.mean(1, keepdim=True))), CELL)]
-    fine += [F.max_pool2d(colours, CELL // 2), -F.max_pool2d(-colours, CELL // 2)]
-    coarse = []
+    lightness = luv[:, :1]
+    colours = halved(luv)
+    extremes = torch.cat([F.max_pool2d(colours, CELL // 2), -F.max_pool2d(-colours, CELL // 2)], 1)
+    responses = [_by_cell(_edges_and_ridges(blurred(lightness)), _grain(lightness), CELL)]
     for level in range(1, LEVELS):
-        smooth = blur(colours)
-        responses = torch.cat([edges_and_ridges(smooth[:, :1]), (colours - smooth)[:, 1:].abs()], 1)
-        if CELL >> level > 1:
-            fine.append(by_cell(responses, CELL >> level))
-        else:
-            coarse.append(torch.cat([_compressed(responses), colours], 1))
-        colours = halved(smooth)
-    return [torch.cat(fine, 1), *coarse]
+        smooth = blurred(colours)
+        responses.append(_by_cell(_edges_and_ridges(smooth[:, :1]), (colours - smooth)[:, 1:], CELL >> level))
+        if level < LEVELS - 1:
+            colours = halved(smooth)
+    logarithms = (torch.cat(responses, 1) + FAINTEST).log()
+    return torch.cat([COLOUR_WEIGHT * extremes, logarithms, COLOUR_WEIGHT * colours], 1)
 
 
 def blurred(planes: Tensor) -> Tensor:
@@ -77,13 +65,17 @@ def _edges_and_ridges(grey: Tensor) -> Tensor:
     return torch.cat([slopes[:, :, 1:-1].abs(), (below - above).abs(), *ridges], 1).relu()
 
 
-def _by_cell(responses: Tensor, side: int) -> Tensor:
-    """Each cell's mean responses, and its strongest ridges."""
-    return _compressed(torch.cat([F.avg_pool2d(responses, side), F.max_pool2d(responses[:, 2:6], side)], 1))
+def _grain(grey: Tensor) -> Tensor:
+    """``(B, 2, H, W)``: the steps within pairs of pixels, across and down, which a blur would hide."""
+    across = grey.unflatten(3, (-1, 2)).flip(4).flatten(3)
+    down = grey.unflatten(2, (-1, 2)).flip(3).flatten(2, 3)
+    return torch.cat([across, down], 1) - grey
 
 
-def _compressed(responses: Tensor) -> Tensor:
-    return (responses + FAINTEST).log()
+def _by_cell(responses: Tensor, details: Tensor, side: int) -> Tensor:
+    """Each cell's mean responses and details, and its strongest ridges if it has several places."""
+    means = F.avg_pool2d(torch.cat([responses, details.abs()], 1), side)
+    return means if side == 1 else torch.cat([means, F.max_pool2d(responses[:, 2:], side)], 1)
 
 
 @kernel
@@ -92,6 +84,13 @@ def resample(planes: Tensor, height: int, width: int) -> Tensor:
     shrinks = height < planes.shape[2] or width < planes.shape[3]
     floats = planes.float() if planes.dtype == torch.uint8 else planes
     return F.interpolate(floats, (height, width), mode="bilinear", antialias=shrinks)
+
+
+def resized(planes: Tensor, height: int, width: int) -> Tensor:
+    """``(C, H, W)`` or ``(B, C, H, W)`` floats at another size."""
+    if planes.shape[-2:] == (height, width):
+        return planes
+    return resample(planes[None], height, width)[0] if planes.ndim == 3 else resample(planes, height, width)
 
 
 @kernel

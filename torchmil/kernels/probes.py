@@ -83,7 +83,7 @@ def calls(
             (planes(5, 4), regions(), 4, 2, True),
             (planes(2, 8), regions(), 8),
         ],
-        "region_bands": lambda: [(regions(),)],
+        "region_bands": lambda: [(regions(),), (Partition(regions().ids, count, 1 + whole(height, 2, 2)),)],
         "region_shapes": lambda: [(regions(),), (regions(), True)],
         "region_histogram": lambda: [(images[:, 0, ::s, ::s] % 59, regions(), 59, s) for s in (1, 4)],
         "region_matches": lambda: [(images[:, 0] % 3, regions(), 3, 3)],
@@ -92,7 +92,7 @@ def calls(
         "edge_types": lambda: [(planes(4), 20.0)],
         "binary_patterns": lambda: [(planes(2), 2.0)],
         "dense_sift": lambda: [(planes(2), 200.0)],
-        "filter_pyramid": lambda: [(draws.uniform(2, 3, 8 * -(-height // 4), 8 * -(-width // 4)),)],
+        "filter_pyramid": lambda: [(100 * draws.uniform(2, 3, 8 * -(-height // 4), 8 * -(-width // 4)),)],
         "resample": lambda: [
             (images, 7, 5),
             *((planes(2), *size) for size in ((7, 5), (3 * height, 2 * width + 1), (2, 2 * width))),
@@ -137,8 +137,6 @@ def check(
             results = tuple(torch.cat([values[:, None], rotation.abs()], 1) for values, rotation in results)
         if name == "dense_sift":  # a root magnifies the rounding of a value near zero
             results = tuple(result.square() for result in results)
-        if name == "filter_pyramid":
-            results = tuple(torch.cat([each.flatten(1) for each in maps], 1) for maps in results)
         found, expected = results
         if (found.shape, found.dtype) != (expected.shape, expected.dtype):
             raise RuntimeError(f"it gives {found.dtype} {tuple(found.shape)}, unlike its reference")

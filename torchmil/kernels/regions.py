@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torchmil.core.devices import kept_table
+from torchmil.core.devices import constant
+from torchmil.core.padding import is_padding
 from torchmil.kernels.dispatch import kernel
 
 R = TypeVar("R")
@@ -17,18 +18,44 @@ class Partition:
     """``(B, H, W)`` int64 region numbers below ``count``, with what kernels have worked out about them.
 
     Statistics have a row for each of the ``count`` regions. Those that an image lacks get finite values.
+
+    Args:
+        extents: for padded images, their own ``(B, 2)`` heights and widths. The padding then becomes one
+            more region, the last.
     """
 
-    def __init__(self, ids: Tensor, count: int) -> None:
+    def __init__(self, ids: Tensor, count: int, extents: Tensor | None = None) -> None:
+        if extents is not None:
+            ids = ids.masked_fill(is_padding(extents, ids.shape[1:]), count)
+            count += 1
         self.ids, self.count = ids.contiguous(), count
+        self._extents = extents
         self.batch, self.height, self.width = ids.shape
         self._derived: dict[Any, Any] = {}
+
+    @property
+    def extents(self) -> Tensor:
+        """``(B, 2)``: each image's height and width, without any padding."""
+        if self._extents is not None:
+            return self._extents
+        return constant((self.height, self.width), self.ids, torch.int64).expand(self.batch, -1)
 
     def derive(self, key: Any, compute: Callable[[], R]) -> R:
         """``compute()``, run once for each key."""
         if key not in self._derived:
             self._derived[key] = compute()
         return self._derived[key]
+
+
+def without_gaps(ids: Tensor, count: int) -> Tensor:
+    """``(B, H, W)`` regions below ``count``, numbered anew in the same order so that none is absent.
+
+    >>> without_gaps(torch.tensor([[[0, 3], [3, 2]]]), 4).tolist()
+    [[[0, 2], [2, 1]]]
+    """
+    flat = ids.flatten(1).long()
+    is_present = flat.new_zeros(len(ids), count).scatter_(1, flat, 1)
+    return (is_present.cumsum(1) - 1).gather(1, flat).view(ids.shape).to(ids.dtype)
 
 
 def _counts(keys: Tensor, size: int, weights: Tensor | None = None) -> Tensor:
@@ -150,12 +177,9 @@ def region_matches(cells: Tensor, regions: Partition, size: int, distance: int) 
 
 def band_map(regions: Partition) -> Tensor:
     """``(B, H, W)`` uint8: the horizontal band of each pixel."""
-    return _bands(regions.height, regions.ids.device)[:, None].expand_as(regions.ids)
-
-
-@kept_table
-def _bands(height: int, device: torch.device) -> Tensor:
-    return (torch.arange(height, device=device) * BANDS // height).to(torch.uint8)
+    thirds = torch.arange(0, BANDS * regions.height, BANDS, device=regions.ids.device)
+    bands = (thirds // regions.extents[:, :1]).clamp_max(BANDS - 1)
+    return bands.to(torch.uint8)[..., None].expand_as(regions.ids)
 
 
 @kernel

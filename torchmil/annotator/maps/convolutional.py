@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchmil.annotator.maps.cells import resized
 from torchmil.annotator.maps.instance_classifier import InstanceClassifier
 from torchmil.annotator.maps.mask_model import Calls, Maps, MaskModel, MaskSettings
 from torchmil.core.devices import TensorState
 from torchmil.io.model_files import within
+from torchmil.kernels.cells import resized
 
 _LEAST_NONE = 0.05
 _CELL = 4  # pixels

@@ -1,14 +1,15 @@
 """Fit the ``(B, K, h, w)`` scores of some pictures to their own edges."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchmil.annotator.maps.cells import resized
+from torchmil.core.padding import padded
 from torchmil.extraction.segmentation.base import bounded_size
-from torchmil.kernels.cells import dilated, neighbourhoods, walk
+from torchmil.kernels.cells import dilated, neighbourhoods, resized, walk
 from torchmil.kernels.distances import squared_distance
 
 _TOLERANCE = 3.0  # times the picture's usual squared difference of colour, at which a link is weak
@@ -124,22 +125,25 @@ def weigh_by_colour(rivals: Tensor, luv: Tensor) -> Tensor:
     return beliefs.view_as(rivals)
 
 
-def follow_edges(pixels: Tensor, scores: Tensor) -> Tensor:
+def follow_edges(pixels: Tensor, scores: Tensor, covered: Sequence[float] = (1, 1)) -> Tensor:
     """Coarse scores at the size of ``(B, 3, H, W)`` pictures in 0..255, with their borders at the edges.
 
     As in He and Sun's guided filter, a score is a linear function of the grey around each place. That only
-    adds the detail which the coarse map lacks, and smooths nothing, so a thin line stays.
+    adds the detail which the coarse map lacks, and smooths nothing, so a thin line stays. For scores that
+    go on into padding, the pictures have ``covered`` these shares of their height and width.
     """
+    height, width = pixels.shape[2:]
     grey = (pixels[:, :1].float() + pixels[:, 1:2]).add_(pixels[:, 2:]).div_(765)
+    grey = padded(grey, (round(height / covered[0]), round(width / covered[1])), "replicate")
     guide, square = resized(torch.cat([grey, grey * grey], 1), *scores.shape[2:]).chunk(2, 1)
     means = local_mean(torch.cat([guide, square, scores, guide * scores], 1))
     mean_grey, mean_square, mean_scores, mean_product = means.split([1, 1, *[scores.shape[1]] * 2], 1)
     slope = (mean_product - mean_grey * mean_scores) / (mean_square - mean_grey * mean_grey + _FLAT)
     slope, offset = resized(torch.cat([slope, scores - slope * guide], 1), *grey.shape[2:]).chunk(2, 1)
-    return offset.addcmul(slope, grey).clamp_(0, 1)
+    return offset.addcmul(slope, grey)[..., :height, :width].clamp(0, 1)
 
 
 def local_mean(planes: Tensor) -> Tensor:
     """Means over 5 x 5 places."""
-    padded = F.pad(planes, (2, 2, 2, 2), mode="replicate")
-    return padded.unfold(2, 5, 1).sum(4).unfold(3, 5, 1).sum(4) / 25
+    wider = F.pad(planes, (2, 2, 2, 2), mode="replicate")
+    return wider.unfold(2, 5, 1).sum(4).unfold(3, 5, 1).sum(4) / 25

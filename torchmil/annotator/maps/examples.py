@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmil.annotator.maps.cells import OWN, CellEncoder, cell_grid
+from torchmil.annotator.maps.cells import OWN, CellEncoder
 from torchmil.annotator.maps.head import Examples
 from torchmil.annotator.maps.mask_model import (
     Maps,
@@ -22,7 +22,9 @@ from torchmil.annotator.maps.slide_grid import TILE_SIDE, reopened, tile_extent
 from torchmil.core.bags import Bags
 from torchmil.core.devices import to_numpy, upload
 from torchmil.core.layouts import RegionMap, Tiles
+from torchmil.core.padding import padded_array
 from torchmil.extraction.extractor import View
+from torchmil.extraction.filters import cell_grid
 from torchmil.io.outlines.drawn import Box, Drawn
 from torchmil.kernels.distances import squared_distance
 
@@ -134,7 +136,7 @@ class Shown(NamedTuple):
 
     Attributes:
         case: the position of its input among the cases.
-        pixels, maps: ``(1, 3, H, W)`` uint8, and its backbone's maps, as a batch of one.
+        pixels, maps: ``(1, 3, H, W)`` uint8 with any padding, and its backbone's maps, as a batch of one.
         used: ``(rows, columns)`` booleans: the cells that teach.
         teacher: ``(K, rows, columns)`` from its regions or its tile.
         marks: its outlines' labels on a finer grid, as `Drawn` gives them; or None.
@@ -151,14 +153,16 @@ class Shown(NamedTuple):
 def shown_images(cases: Sequence[Case], labels: Sequence[Tensor], settings: MaskSettings) -> Iterator[Shown]:
     """Each image that is at hand. ``labels`` are its regions'."""
     for i, (case, of_regions) in enumerate(zip(cases, labels)):
-        layout = case.view.layout
-        if isinstance(layout, RegionMap) and case.view.picture is not None:
-            pixels = case.view.picture.pixels()[None]
-            maps = {name: each[None] for name, each in (case.view.cells or {}).items()}
-            used = filled_cells(pixels, settings)[0]
-            teacher = paint(of_regions[None].cpu(), layout.ids[None], (used.shape[0], used.shape[1]))[0]
-            size = layout.size[1], layout.size[0]
-            yield Shown(i, pixels, maps, used, teacher, _marks(case.drawn, (0, 0, *size), size, used))
+        view = case.view
+        if isinstance(view.layout, RegionMap) and view.picture is not None:
+            pixels = view.padded_pixels()[None]
+            maps = {name: each[None] for name, each in (view.cells or {}).items()}
+            used = filled_cells(pixels, torch.tensor([view.extent], device="cpu"), settings)[0]
+            grid = used.shape[0], used.shape[1]
+            teacher = paint(of_regions[None].cpu(), view.padded_regions()[None], grid)[0]
+            size = view.layout.size[1], view.layout.size[0]
+            marks = _marks(case.drawn, (0, 0, *size), size, used, view.covered)
+            yield Shown(i, pixels, maps, used, teacher, marks)
 
 
 def shown_tiles(cases: Sequence[Case], labels: Sequence[Tensor], rng: np.random.Generator) -> Iterator[Shown]:
@@ -184,12 +188,15 @@ def shown_tiles(cases: Sequence[Case], labels: Sequence[Tensor], rng: np.random.
                 yield Shown(i, pixels[None], None, used, teacher, _marks(case.drawn, box, slide.size, used))
 
 
-def _marks(drawn: Drawn | None, box: Box, size: tuple[int, int], cells: Tensor) -> np.ndarray | None:
-    return (
-        None
-        if drawn is None
-        else drawn.draw(box, tuple(_POINTS_PER_SIDE * side for side in cells.shape), size)
-    )
+def _marks(
+    drawn: Drawn | None, box: Box, size: tuple[int, int], cells: Tensor, covered: Sequence[float] = (1, 1)
+) -> np.ndarray | None:
+    """The ``box`` has ``covered`` those shares of the cells' rows and columns. The others are padding."""
+    if drawn is None:
+        return None
+    shape = [_POINTS_PER_SIDE * side for side in cells.shape]
+    own = tuple(round(side * share) for side, share in zip(shape, covered))
+    return padded_array(drawn.draw(box, own, size), shape)
 
 
 def fit_encoder(shown: Sequence[Shown], settings: MaskSettings, device: torch.device) -> CellEncoder:
@@ -220,10 +227,8 @@ def make_examples(
         backbone = backbone_maps(each.maps, settings)
         copies = [encoder(pixels, backbone, settings.zoom)]
         if teaches:  # also mirrored along the diagonal, and in another stain
-            mirrored = [maps.mT for maps in backbone]
-            copies.append(
-                encoder(_restained(pixels, rng).mT.contiguous(), mirrored, settings.zoom).transpose(1, 2)
-            )
+            mirrored = _restained(pixels, rng).mT.contiguous()
+            copies.append(encoder(mirrored, [maps.mT for maps in backbone], settings.zoom).transpose(1, 2))
         whole = torch.cat(copies).flatten(1, 2)
         kept.copy_(whole[:, upload(each.used.flatten().nonzero()[:, 0], device)])
         if each.marks is not None:
@@ -273,7 +278,8 @@ def novelty(examples: Examples, also_healthy: Tensor, rng: np.random.Generator) 
 def _restained(pixels: Tensor, rng: np.random.Generator) -> Tensor:
     """Each channel raised to a random power, as a stronger or weaker stain would. White stays white."""
     powers = np.exp(_STAIN_SPREAD * (rng.normal(size=(3, 1, 1)) + rng.normal()), dtype=np.float32)
-    return 255 * (pixels.float() / 255).clamp_min(1e-3).log_().mul_(upload(powers, pixels.device)).exp_()
+    shares = (pixels.float() / 255).clamp_min(1e-3).log_().mul_(upload(powers, pixels.device)).exp_()
+    return shares.mul_(255).round_().to(torch.uint8)
 
 
 def _outlined_points(

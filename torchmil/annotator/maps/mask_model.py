@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchmil.annotator.familiarity import KnownInstances
 from torchmil.annotator.maps.blank import blank_places, is_stained
-from torchmil.annotator.maps.cells import CellEncoder, cell_grid, resized
+from torchmil.annotator.maps.cells import CellEncoder
 from torchmil.annotator.maps.edges import (
     halo,
     local_mean,
@@ -24,8 +24,10 @@ from torchmil.core.bags import Bags
 from torchmil.core.devices import constant, full_precision, may_hold, rows_that_may_hold
 from torchmil.core.errors import InputError
 from torchmil.core.layouts import enlarge
+from torchmil.core.padding import is_padding
+from torchmil.extraction.filters import cell_grid
 from torchmil.io.model_files import within
-from torchmil.kernels.cells import resample
+from torchmil.kernels.cells import CELL, resample, resized
 from torchmil.kernels.color import rgb_to_luv
 
 FINER = 2  # the map has this many places along the side of a cell
@@ -305,10 +307,14 @@ def shrunk(pixels: Tensor, zoom: int) -> Tensor:
     return resample(pixels, *map_grid(pixels.shape[2:], zoom))
 
 
-def filled_cells(pixels: Tensor, settings: MaskSettings) -> Tensor:
-    """``(B, rows, columns)`` booleans: the cells of each image that are not blank, or all if none is left."""
+def filled_cells(pixels: Tensor, extents: Tensor, settings: MaskSettings) -> Tensor:
+    """``(B, rows, columns)`` booleans: the cells that are neither blank nor padding, or all if none is left.
+
+    ``extents`` are the pictures' own ``(B, 2)`` heights and widths.
+    """
     blank = blank_places(shrunk(pixels, settings.zoom), settings.blank)[:, 0, ::FINER, ::FINER]
-    return ~blank | blank.flatten(1).all(1)[:, None, None]
+    empty = blank | is_padding((extents * (settings.zoom / CELL)).round(), blank.shape[1:])
+    return ~empty | empty.flatten(1).all(1)[:, None, None]
 
 
 def map_grid(shape: Sequence[int], zoom: int) -> tuple[int, int]:

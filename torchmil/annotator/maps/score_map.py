@@ -15,7 +15,6 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from torchmil.annotator.maps.cells import resized
 from torchmil.annotator.maps.edges import follow_edges
 from torchmil.annotator.maps.mask_model import Calls, MaskModel
 from torchmil.annotator.maps.slide_grid import GridScores, spread_tiles, tile_extent, tile_scores
@@ -28,6 +27,7 @@ from torchmil.extraction.extractor import View, by_shape, stacked
 from torchmil.extraction.segmentation.base import bounded_size
 from torchmil.io.images.reading import ImageLike, Picture, load_image
 from torchmil.io.outlines.shapes import outlines
+from torchmil.kernels.cells import resized
 
 _MOST_IMAGE_PIXELS = 2**24  # borders follow the picture up to this size, and are enlarged beyond it
 _MOST_SLIDE_PIXELS = 2**26  # in a mask or a term's map
@@ -116,6 +116,7 @@ class ImageMap(ScoreMap):
         picture: the image at the working size, if it is at hand.
         original: the image's file or array, for borders at its own resolution.
         sharp: whether the scores are the regions' own, whose borders stay where they are.
+        covered: the shares of the scores' height and width that lie over the image, and not over padding.
     """
 
     def __init__(
@@ -127,6 +128,7 @@ class ImageMap(ScoreMap):
         picture: Picture | None = None,
         original: ImageLike | None = None,
         sharp: bool = False,
+        covered: tuple[float, float] = (1, 1),
     ) -> None:
         self.scores = scores
         self.called = called
@@ -136,6 +138,7 @@ class ImageMap(ScoreMap):
         self.picture = picture
         self.original = original
         self.sharp = sharp
+        self.covered = covered
 
     def __getstate__(self) -> Record:
         """An original that is an array may be large, and stays behind."""
@@ -154,9 +157,8 @@ class ImageMap(ScoreMap):
             return planes
         if pixels is None:
             return resized(planes, *size)
-        return follow_edges(
-            (pixels if pixels.shape[1:] == size else resized(pixels.float(), *size))[None], planes[None]
-        )[0]
+        pixels = pixels if pixels.shape[1:] == size else resized(pixels.float(), *size)
+        return follow_edges(pixels[None], planes[None], self.covered)[0]
 
     def _sharpest(self, height: int, width: int) -> Tensor:
         """The working copy's pixels, or the original's if that size needs them and they are unchanged."""
@@ -300,7 +302,9 @@ class Locator:
         found = self.batch.scores_of(self, called) if self.batch else None
         if found is None:
             (found,) = _image_scores([replace(self, view=view)], [called])
-        return ImageMap(found, called, layout, self.instances, view.picture, view.original)
+        return ImageMap(
+            found, called, layout, self.instances, view.picture, view.original, covered=view.covered
+        )
 
     def _of_tiles(self, tiles: Tiles, called: list[int]) -> GridScores:
         if self.model is None or self.prior is None:
@@ -345,7 +349,7 @@ def _image_scores(images: Sequence[Locator], called: Sequence[list[int]]) -> lis
     assert model is not None
     views = [each.view for each in images]
     pixels, maps = (None, None) if views[0].picture is None else stacked(views, model.device)
-    ids = torch.stack([view.layout.ids for view in views if isinstance(view.layout, RegionMap)])
+    ids = torch.stack([view.padded_regions() for view in views])
     prior = pad_sequence([torch.as_tensor(each.prior, device="cpu") for each in images], batch_first=True)
     confidences = np.stack([each.confidences for each in images], dtype=np.float32)
     is_called = np.stack([np.isin(np.arange(confidences.shape[1]), columns) for columns in called])

@@ -15,14 +15,13 @@ from scipy import ndimage, special
 from torch import Tensor
 
 from torchmil.annotator.maps.blank import blank_places
-from torchmil.annotator.maps.cells import resized
 from torchmil.annotator.maps.edges import fill_gaps
 from torchmil.annotator.maps.examples import Shown, novelty
 from torchmil.annotator.maps.head import RATE, Examples, Head, mask_loss, permission_loss, train
 from torchmil.annotator.maps.mask_model import FINER, Calls, MaskModel, shrunk
 from torchmil.core.devices import to_numpy, upload
 from torchmil.core.progress import Progress
-from torchmil.kernels.cells import dilated
+from torchmil.kernels.cells import dilated, resized
 
 _ROUNDS = 3
 _CORRECTING_ROUNDS = 2

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from torchmil.annotator.maps.cells import resized
 from torchmil.annotator.maps.mask_model import MaskModel
 from torchmil.core.devices import full_precision
 from torchmil.core.errors import InputError
 from torchmil.core.layouts import Tiles
 from torchmil.io.slides.opening import open_slide
 from torchmil.io.slides.slide import Slide
+from torchmil.kernels.cells import resized
 
 TILE_SIDE = 64  # pixels at which the head sees a tile
 _MOST_CELLS = 2**22

@@ -12,11 +12,12 @@ from torch import Tensor
 from torchmil.annotator.familiarity import is_glass
 from torchmil.annotator.maps.blank import DARK, TINT, WHITE, blank_places, evenly_lit, is_stained
 from torchmil.annotator.maps.examples import Case
-from torchmil.annotator.maps.mask_model import MaskSettings, shrunk
+from torchmil.annotator.maps.mask_model import MaskSettings, map_grid
 from torchmil.core.layouts import RegionMap, enlarge
 from torchmil.core.memory import read_ahead, spans
 from torchmil.io.images.reading import Picture
 from torchmil.io.labels.cells import term_key
+from torchmil.kernels.cells import resample
 
 _AT_ONCE = 32  # pictures
 _SMALL = 96  # pixels along the shorter side, below which pictures are enlarged
@@ -59,7 +60,8 @@ def survey(cases: Sequence[Case], terms: list[str], exclusive: bool) -> Survey:
     healthy = matches[0] if exclusive and len(matches) == 1 else None
     sources = {i: case.view.picture for i, case in enumerate(cases) if case.view.picture is not None}
     decoded = read_ahead(Picture.pixels, sources.values(), _AT_ONCE, torch.get_num_threads())
-    pictures = {i: shrunk(pixels[None], zoom) for pixels, i in zip(decoded, sources)}
+    grids = {i: map_grid(cases[i].view.batch_shape, zoom) for i in sources}  # few, so that they share batches
+    pictures = {i: resample(pixels[None], *grids[i]) for pixels, i in zip(decoded, sources)}
     kinds, glass_terms = _blanks([cases[i] for i in pictures], list(pictures.values()))
     beside_findings = kinds
     # White without any stain on it is a surface such as paper, on which a faint finding may lie.

@@ -1,7 +1,5 @@
 """The map's vote on an image's terms, weighed against the learner on held-out folds."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -9,8 +7,8 @@ from torch import Tensor, nn
 from torchmil.annotator.maps.cells import CellEncoder
 from torchmil.annotator.maps.head import Head
 from torchmil.annotator.maps.mask_model import Maps, MaskModel, MaskSettings, backbone_maps, filled_cells
-from torchmil.core.devices import full_precision
-from torchmil.extraction.extractor import View, by_shape, stacked
+from torchmil.core.devices import full_precision, upload
+from torchmil.extraction.extractor import Batch, by_shape, stacked
 from torchmil.io.model_files import within
 from torchmil.learners.common.calibration import Calibrator
 from torchmil.tasks import Task
@@ -52,34 +50,41 @@ class Vote(nn.Module):
 
     @full_precision
     def of_pictures(
-        self, pixels: Tensor, maps: Maps, masks: MaskModel | None = None
+        self,
+        pixels: Tensor,
+        extents: Tensor,
+        maps: Maps,
+        masks: MaskModel | None = None,
+        filters: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """``(B, 3, terms + 1)``, as `Head.votes` gives them, for ``(B, 3, H, W)`` uint8 pictures.
 
         The same model's ``masks`` have the same cells, so their logits come too, if those are all they need.
         """
-        cells, counted = self.cells(pixels, maps)
+        cells, counted = self.cells(pixels, extents, maps, filters)
         votes = self.head.votes(cells.flatten(1, 2), counted.flatten(1))
         if masks is None or masks.head is None or masks.reads_backbone:
             return votes, None
         return votes, masks.logits(pixels, cells.movedim(-1, 1))
 
-    def cells(self, pixels: Tensor, maps: Maps) -> tuple[Tensor, Tensor]:
-        """The pictures' ``(B, rows, columns, C)`` cells, and which of them count."""
-        cells = self.encoder(pixels, backbone_maps(maps, self.settings), self.settings.zoom)
-        return cells, filled_cells(pixels, self.settings)
+    def cells(
+        self, pixels: Tensor, extents: Tensor, maps: Maps, filters: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The pictures' ``(B, rows, columns, C)`` cells, and their `filled_cells`, which alone count."""
+        cells = self.encoder(pixels, backbone_maps(maps, self.settings), self.settings.zoom, filters)
+        return cells, filled_cells(pixels, extents, self.settings)
 
     @torch.no_grad()
-    def of_views(
-        self, views: Sequence[View], masks: MaskModel | None = None
-    ) -> tuple[Tensor, dict[int, Tensor]]:
-        """`of_pictures` for images of any shapes. Any logits are on the host, by their image's position."""
+    def of_batch(self, batch: Batch, masks: MaskModel | None = None) -> tuple[Tensor, dict[int, Tensor]]:
+        """`of_pictures` for images of any shapes. Any logits are on the host, by their image's row."""
         device = self.encoder.axes.device
-        views = [view.with_picture() for view in views]
+        views = [view.with_picture() for view in batch.views]
         votes: dict[int, Tensor] = {}
         logits: dict[int, Tensor] = {}
         for rows in by_shape(views, device):
-            of_group, for_masks = self.of_pictures(*stacked([views[i] for i in rows], device), masks)
+            pixels, maps = stacked([views[i] for i in rows], device)
+            extents = upload(np.array([views[i].extent for i in rows]), device)
+            of_group, for_masks = self.of_pictures(pixels, extents, maps, masks, batch.filters_of(rows))
             votes |= dict(zip(rows, of_group))
             if for_masks is not None:
                 logits |= dict(zip(rows, for_masks.cpu()))

@@ -38,9 +38,9 @@ def _once(compute: Callable[["RegionMaps"], Any]) -> Any:
 class RegionMaps:
     """Images ``(B, 3, H, W)`` with their regions. A feature source turns this into ``(B, count, C)``."""
 
-    def __init__(self, images: Tensor, regions: Partition) -> None:
+    def __init__(self, images: Tensor, regions: Partition, luv: Tensor | None = None) -> None:
         self.images, self.regions = images, regions
-        self.computed: dict[str, Tensor | list[Tensor]] = {}
+        self.computed: dict[str, Tensor | list[Tensor]] = {} if luv is None else {"luv": luv}
 
     @_once
     def rgb(self) -> Tensor:
@@ -224,10 +224,9 @@ def inertia(maps: RegionMaps) -> Tensor:
 
 def size(maps: RegionMaps) -> Tensor:
     """1: the share of the image."""
-    return maps.area / (maps.regions.height * maps.regions.width)
+    return maps.area / maps.regions.extents.prod(1)[:, None, None]
 
 
 def position(maps: RegionMaps) -> Tensor:
     """2: the centroid's row and column, as shares of the height and the width."""
-    row, column = (maps.shapes[..., 1:] + 0.5).unbind(-1)
-    return torch.stack([row / maps.regions.height, column / maps.regions.width], -1)
+    return (maps.shapes[..., 1:] + 0.5) / maps.regions.extents[:, None]

@@ -115,8 +115,19 @@ class RegionFeatures(nn.Module):
         rgb = unit_rgb(images).float() if len(self.networks) else images
         return {self.names[int(i)]: _run(network, rgb) for i, network in self.networks.items()}
 
-    def forward(self, images: Tensor, regions: Tensor, cells: Mapping[str, Tensor] | None = None) -> Bags:
-        """``cells`` are the `network_maps` of these images, if you have them already."""
+    def forward(
+        self,
+        images: Tensor,
+        regions: Tensor,
+        cells: Mapping[str, Tensor] | None = None,
+        *,
+        luv: Tensor | None = None,
+        extents: Tensor | None = None,
+    ) -> Bags:
+        """``cells`` and ``luv`` are the images' `network_maps` and colours, if you have them already.
+
+        For padded images, ``extents`` are their own ``(B, 2)`` heights and widths. No region holds padding.
+        """
         check_images(images)
         if regions.shape != images[:, 0].shape or regions.is_floating_point():
             raise InputError(
@@ -132,18 +143,19 @@ class RegionFeatures(nn.Module):
         step = images_per_chunk(self.memory_budget, images.device, per_image)
         parts, areas, contents = [], [], []
         for span in spans(len(images), step):
-            maps = RegionMaps(images[span], Partition(regions[span], count))
+            partition = Partition(regions[span], count, None if extents is None else extents[span])
+            maps = RegionMaps(images[span], partition, None if luv is None else luv[span])
             found = (
                 self.network_maps(maps.images) if cells is None else {k: v[span] for k, v in cells.items()}
             )
             columns = [
-                pooled(found[name], maps.regions) if name in found else _built_in(name, maps)
+                pooled(found[name], partition) if name in found else _built_in(name, maps)
                 for name in self.names
             ]
-            parts.append(torch.cat(columns, -1))
-            areas.append(region_bands(maps.regions))
-            contents.append(content_shares(maps.images, maps.regions))
-        shares = torch.cat(areas) / regions[0].numel()
+            parts.append(torch.cat(columns, -1)[:, :count])
+            areas.append(region_bands(partition)[:, :count] / partition.extents.prod(1)[:, None, None])
+            contents.append(content_shares(maps.images, partition)[:, :count])
+        shares = torch.cat(areas)
         present = np.array(shares.sum(-1).tolist()) > 0  # sizes the output
         rows = upload(np.flatnonzero(present), images.device)
         edges = np.cumsum([0, *(column.shape[-1] for column in columns)]).tolist()

@@ -41,6 +41,7 @@ class Segmenter(nn.Module):
     """``(B, 3, H, W)``, uint8 or float in 0..1, to ``(B, H, W)`` int64 regions numbered from 0."""
 
     memory_budget: int | None
+    revision = 2  # of the method. A model file records it, so that its regions never change
 
     @property
     def reads_features(self) -> bool:
@@ -55,29 +56,32 @@ class Segmenter(nn.Module):
         """A copy with some other arguments."""
         usual = type(self)().settings()  # a default may depend on what is changed
         own = {name: value for name, value in self.settings().items() if value != usual.get(name)}
-        return type(self)(**{**own, "memory_budget": self.memory_budget, **changes})
+        changed = type(self)(**{**own, "memory_budget": self.memory_budget, **changes})
+        changed.revision = self.revision
+        return changed
 
     def _bytes_per_image(self, height: int, width: int) -> int:
         raise NotImplementedError
 
-    def _segment(self, images: Tensor, cells: Tensor | None = None) -> Tensor:
+    def _segment(self, images: Tensor, cells: Tensor | None, filters: Tensor | None) -> Tensor:
         """Regions at any size up to the images' own."""
         raise NotImplementedError
 
     @full_precision
     @torch.no_grad()
-    def forward(self, images: Tensor, cells: Tensor | None = None) -> Tensor:
-        """``cells`` is a ``(B, C, h, w)`` feature map of the images, for a cut that reads one."""
+    def forward(self, images: Tensor, cells: Tensor | None = None, filters: Tensor | None = None) -> Tensor:
+        """``cells`` is a ``(B, C, h, w)`` feature map of the images, for a cut that reads one.
+
+        Without that, such a cut reads what `run_filters` gives. Pass that as ``filters`` if you have it.
+        """
         check_images(images)
         height, width = images.shape[-2:]
         step = images_per_chunk(self.memory_budget, images.device, self._bytes_per_image(height, width))
-        regions = torch.cat(
-            [
-                self._segment(images[span], None if cells is None else cells[span])
-                for span in spans(len(images), step)
-            ]
-        )
-        return enlarge(regions, height, width)
+        parts = []
+        for span in spans(len(images), step):
+            maps = (None if each is None else each[span] for each in (cells, filters))
+            parts.append(self._segment(images[span], *maps))
+        return enlarge(torch.cat(parts), height, width)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self.settings().items())

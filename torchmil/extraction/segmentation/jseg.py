@@ -65,7 +65,7 @@ class JSEG(Segmenter):
     def _bytes_per_image(self, height: int, width: int) -> int:
         return min(height * width, _PIXELS) * self.colors * 60 + 16 * height * width
 
-    def _segment(self, images: Tensor, cells: Tensor | None = None) -> Tensor:
+    def _segment(self, images: Tensor, cells: Tensor | None, filters: Tensor | None) -> Tensor:
         height, width = bounded_size(images.shape[-2], images.shape[-1], _PIXELS)
         luv = shrink_to_luv(images, height, width)
         smooth = F.avg_pool2d(luv, 3, 1, 1, count_include_pad=False).flatten(2).mT.round().double()

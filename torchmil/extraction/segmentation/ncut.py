@@ -1,7 +1,6 @@
 """Normalized Cut (Shi and Malik): its graphs, their eigenvectors, and the way from those to regions."""
 
 import math
-from collections.abc import Sequence
 from functools import cache
 from typing import Literal, NamedTuple
 
@@ -13,6 +12,7 @@ from torchmil.core.devices import Draws, can_read, full_precision
 from torchmil.core.errors import InputError, check_choice, check_count, check_positive
 from torchmil.core.layouts import enlarge
 from torchmil.core.types import Record
+from torchmil.extraction.filters import run_filters
 from torchmil.extraction.segmentation.base import (
     Segmenter,
     bounded_size,
@@ -20,6 +20,7 @@ from torchmil.extraction.segmentation.base import (
     pixel_neighbours,
     shrink_to_luv,
 )
+from torchmil.kernels.cells import resized
 from torchmil.kernels.regions import Partition, region_histogram, region_moments, region_shapes
 from torchmil.kernels.spectral import (
     FAINTEST,
@@ -62,7 +63,12 @@ class Nodes(NamedTuple):
         places = torch.stack([column / self.grid.columns, row / self.grid.rows], -1)[:, None] * 2 - 1
         return F.grid_sample(cells.float(), places, padding_mode="border", align_corners=False)[:, :, 0].mT
 
-    def texture(self) -> Tensor:
+    def average(self, cells: Tensor) -> Tensor:
+        """`sample`, of a map that is first averaged down if a node covers more than 2 x 2 of its cells."""
+        rows, columns = min(cells.shape[2], 2 * self.grid.rows), min(cells.shape[3], 2 * self.grid.columns)
+        return self.sample(resized(cells, rows, columns))
+
+    def wavelet_texture(self) -> Tensor:
         """``(B, N, C)``: each node's colour, contrast at two scales, and local binary patterns."""
         first = haar(self.luv, (0, 1, 2))
         details = []
@@ -315,8 +321,6 @@ class NCut(Segmenter):
     [0, 0, 1, 1]
     """
 
-    exact_ties = True  # as in `discretize`. A model file records it
-
     def __init__(
         self,
         regions: int = 10,
@@ -359,53 +363,46 @@ class NCut(Segmenter):
 
     def _bytes_per_image(self, height: int, width: int) -> int:
         grid = Grid.plan(height, width, self.superpixels)
-        total = 12 * grid.nodes**2 + 120 * grid.nodes * grid.cell**2 + 16 * height * width
+        total = 12 * grid.nodes**2 + 120 * grid.nodes * grid.cell**2 + 48 * height * width
         if self.nodes == "pixels":
             total += min(height * width, _PIXEL_GRAPH_LIMIT) * (400 + 80 * self.regions)
         return total
 
-    def _segment(self, images: Tensor, cells: Tensor | None = None) -> Tensor:
+    def _segment(self, images: Tensor, cells: Tensor | None, filters: Tensor | None) -> Tensor:
         if images.shape[-2:] == (1, 1):
             return torch.zeros_like(images[:, 0], dtype=torch.int64)
-        return (
-            self._cut_superpixels(images, cells) if self.nodes == "superpixels" else self._cut_pixels(images)
-        )
+        if self.nodes == "pixels":
+            return self._cut_pixels(images)
+        nodes, weights = self._graph(images, cells, filters)
+        spare = None if self.affinity == "colour" else 8
+        _, vectors = dense_eigenvectors(weights, min(self.regions, nodes.grid.nodes), self.seed, spare=spare)
+        neighbours = touching(nodes.partition.ids, nodes.grid)
+        return nodes.paint(self._label(vectors, nodes.colour, neighbours, nodes.pixels))
 
-    def _cut_superpixels(self, images: Tensor, cells: Tensor | None) -> Tensor:
+    def _graph(self, images: Tensor, cells: Tensor | None, filters: Tensor | None) -> tuple[Nodes, Tensor]:
+        """The images' superpixels, and the ``(B, N, N)`` weights between them."""
         nodes = find_nodes(images, self.superpixels, self.compactness)
-        return nodes.paint(self.cut_nodes(nodes, self.graph(nodes, cells, self.reach), [self.regions])[0])
-
-    def graph(self, nodes: Nodes, cells: Tensor | None, reach: float) -> Tensor:
-        """``(B, N, N)`` weights between superpixels. ``cells`` is a backbone's map, or None."""
-        if self.affinity == "features":
-            features, scales = (
-                (nodes.texture(), _TEXTURE_SCALES)
-                if cells is None
-                else (nodes.sample(cells), _BACKBONE_SCALES)
-            )
-            return feature_affinity(features, nodes.colour, nodes.centre, nodes.area, scales, reach)
-        planes = nodes.colour.mT.unflatten(2, (nodes.grid.rows, nodes.grid.columns))
-        scale = (self.contrast * typical_contrast(planes)).clamp_min(0.25)
-        return superpixel_affinity(nodes.colour, nodes.centre, nodes.area, scale, reach)
+        if self.affinity == "colour":
+            planes = nodes.colour.mT.unflatten(2, (nodes.grid.rows, nodes.grid.columns))
+            scale = (self.contrast * typical_contrast(planes)).clamp_min(0.25)
+            return nodes, superpixel_affinity(nodes.colour, nodes.centre, nodes.area, scale, self.reach)
+        if cells is not None:
+            features, scales = nodes.sample(cells), _BACKBONE_SCALES
+        elif self.revision == 1:  # that of the file formats 1 to 3
+            features, scales = nodes.wavelet_texture(), _TEXTURE_SCALES
+        else:
+            if filters is None:
+                filters = run_filters(shrink_to_luv(images, *images.shape[2:]))
+            features, scales = nodes.average(filters), _TEXTURE_SCALES
+        return nodes, feature_affinity(features, nodes.colour, nodes.centre, nodes.area, scales, self.reach)
 
     @full_precision
     @torch.no_grad()
     def eigenvectors(self, images: Tensor, count: int, cells: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The ``(B, count)`` leading eigenvalues of the superpixels' graph, and their vectors as pictures."""
-        nodes = find_nodes(images, self.superpixels, self.compactness)
-        weights = self.graph(nodes, cells, self.reach)
+        nodes, weights = self._graph(images, cells, None)
         values, vectors = dense_eigenvectors(weights, min(count, nodes.grid.nodes), self.seed)
         return values, torch.stack([nodes.paint(each) for each in vectors.unbind(1)], 1)
-
-    def cut_nodes(self, nodes: Nodes, weights: Tensor, counts: Sequence[int]) -> list[Tensor]:
-        """The ``(B, N)`` regions of a cut into each of ``counts``. The cuts share their eigenvectors."""
-        most = min(max(counts), nodes.grid.nodes)
-        spare = None if self.affinity == "colour" else 8
-        _, vectors = dense_eigenvectors(weights, most, self.seed, spare=spare)
-        neighbours = touching(nodes.partition.ids, nodes.grid)
-        return [
-            self._label(vectors[:, :count], nodes.colour, neighbours, nodes.pixels, count) for count in counts
-        ]
 
     def _cut_pixels(self, images: Tensor) -> Tensor:
         height, width = bounded_size(images.shape[-2], images.shape[-1], _PIXEL_GRAPH_LIMIT)
@@ -415,7 +412,7 @@ class NCut(Segmenter):
         neighbours = pixel_neighbours(len(luv), height, width, luv.device)
         vectors = graph.unflatten(vectors).flatten(2)
         area = torch.ones_like(colour[..., 0])
-        return self._label(vectors, colour, neighbours, area, self.regions).view(-1, height, width)
+        return self._label(vectors, colour, neighbours, area).view(-1, height, width)
 
     def _pixel_spectrum(self, luv: Tensor) -> tuple[PixelGraph, Tensor, Tensor]:
         """The pixel graph and its leading eigenpairs, refined from those of its sum over superpixels."""
@@ -431,12 +428,11 @@ class NCut(Segmenter):
         start += 0.1 * start.std(2, keepdim=True) * Draws(self.seed, luv.device).normal(*start.shape[1:])
         return graph, *pixel_eigenvectors(graph, start, min(self.regions, block))
 
-    def _label(self, vectors: Tensor, colour: Tensor, neighbours: Tensor, area: Tensor, count: int) -> Tensor:
+    def _label(self, vectors: Tensor, colour: Tensor, neighbours: Tensor, area: Tensor) -> Tensor:
         contrast = neighbour_contrast(colour, neighbours)
         varied = contrast.flatten(1).amax(1, keepdim=True) > 0.05  # a flat image has nothing to cut
-        return keep_largest(
-            discretize(vectors, exact_ties=self.exact_ties) * varied, neighbours, contrast, area, count
-        )
+        labels = discretize(vectors, exact_ties=self.revision > 1) * varied
+        return keep_largest(labels, neighbours, contrast, area, self.regions)
 
 
 def default_cut(seed: int = 0, regions: int | None = None) -> NCut:

@@ -1,7 +1,6 @@
 """Pixels of any depth as 8-bit RGB, and what their numbers stand for: their bits and their width."""
 
 import io
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -71,8 +70,6 @@ def encode(picture: Image.Image, kind: str, **options: object) -> bytes:
 _DEPTHS = (8, 10, 12, 14, 16, 32)
 _SAME_SCALE = 1.15
 _USUAL_ASPECT = 1.5
-_ASPECTS = (1, 4 / 3, 3 / 2, 16 / 9, *(2 * 1.25**n for n in range(24)))
-_LEAST_STANDARD_SIDE = 32
 _MOST_ENLARGED = 4  # times the image's own size, and times the working size
 
 
@@ -140,25 +137,6 @@ def stretched(size: int, shape: tuple[int, int]) -> int:
     return round(size * min(max(1, max(shape) / min(shape) / _USUAL_ASPECT), _MOST_ENLARGED))
 
 
-def standard_shape(shape: tuple[int, int], size: int) -> tuple[int, int]:
-    """The nearest of a few shapes, so that images of many shapes can share batches.
-
-    No side changes by more than about a fifth. Squares and the usual shapes of photographs are among them.
-
-    >>> [standard_shape(shape, 384) for shape in [(256, 384), (241, 384), (305, 221), (100, 100)]]
-    [(256, 384), (256, 384), (320, 240), (100, 100)]
-    """
-    shorter, longer = sorted(shape)
-    if shorter == longer or shorter < _LEAST_STANDARD_SIDE:
-        return shape
-    aspect = min(_ASPECTS, key=lambda each: abs(math.log(each * shorter / longer)))
-    step = 2 ** (longer.bit_length() - 3)  # four to an octave
-    if longer != size:
-        longer = min(step * round(longer / step), size if longer < size else 2 * longer)
-    shorter = round(longer / aspect)
-    return (shorter, longer) if shape[0] < shape[1] else (longer, shorter)
-
-
 class PixelScale(NamedTuple):
     """The one scale on which a model reads all its images. ``fit`` settles it from the training images.
 
@@ -192,12 +170,11 @@ class PixelScale(NamedTuple):
 
     def working_shape(
         self, shape: tuple[int, int], mpp: float | None, size: int, adapts_shapes: bool
-    ) -> tuple[tuple[int, int], bool]:
-        """The height and width at which to work on an image, and whether that changes its scale."""
+    ) -> tuple[int, int]:
+        """The height and width at which to work on an image."""
         longer = self.working_side(max(shape), mpp, stretched(size, shape) if adapts_shapes else size)
         height, width = (max(1, round(side * longer / max(shape))) for side in shape)
-        working = standard_shape((height, width), size) if adapts_shapes else (height, width)
-        return working, longer != max(shape)
+        return height, width
 
     def working_side(self, side: int, mpp: float | None, size: int) -> int:
         """The longer side at which to work on an image. That is ``size`` at most, unless its scale says so.

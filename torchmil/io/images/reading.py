@@ -219,13 +219,11 @@ def _load(
             f"depth; give that as `bits`, such as `bits={depth_of(decoding.peak or 0)}`"
         )
     try:
-        (height, width), rescales = scale.working_shape(original, decoding.mpp, size, adapts_shapes)
+        height, width = scale.working_shape(original, decoding.mpp, size, adapts_shapes)
     except InputError as error:
         raise InputError(f"{where}{error}") from error
     if (height, width) != original:
-        # An image that only changes its shape stays as sharp as those that need not.
-        method = Image.Resampling.BILINEAR if rescales else Image.Resampling.LANCZOS
-        picture = picture.resize((width, height), method, reducing_gap=3.0)
+        picture = picture.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=3.0)
     return _to_tensor(picture), original
 
 

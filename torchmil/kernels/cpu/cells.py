@@ -7,90 +7,56 @@ import torch
 from numpy import float32 as f32
 from torch import Tensor
 
-from torchmil.kernels.cells import CELL, FAINTEST, OWN_CHANNELS, REACH
+from torchmil.kernels.cells import CELL, CHANNELS, COLOUR_WEIGHT, FAINTEST, LEVELS, REACH
 from torchmil.kernels.cpu.compiling import clear, exact, in_parallel, reordered
 
-_EXTREMES = 10  # the first of the six channels that hold a cell's highest and lowest colours
-_COARSE_CHANNELS = 11
+_EXTREMES = 6  # channels
+_PER_LEVEL = 12
 
 
-def filter_pyramid(images: Tensor) -> list[Tensor]:
-    count, _, height, width = images.shape
-    rows, columns = height // CELL, width // CELL
-    own = images.new_empty(count, OWN_CHANNELS, rows, columns)
-    coarse = [images.new_empty(count, _COARSE_CHANNELS, -(-rows // n), -(-columns // n)) for n in (1, 2, 4)]
-    scratch = [
-        ((height, width), f32),
-        ((height + 2, width + 2), f32),
-        ((3, height // 2, width // 2), f32),
-        ((12, width + 2), f32),
-    ]
-    in_parallel(
-        _pyramid,
-        count,
-        images.numel(),
-        images.contiguous(),
-        own,
-        tuple(x.numpy() for x in coarse),
-        scratch=scratch,
-    )
-    for responses in (own[:, :_EXTREMES], own[:, _EXTREMES + 6 :], *(each[:, :8] for each in coarse)):
-        responses.add_(FAINTEST).log_()
-    return [own, *coarse]
+def filter_pyramid(luv: Tensor) -> Tensor:
+    count, _, height, width = luv.shape
+    cells = luv.new_empty(count, CHANNELS, height // CELL, width // CELL)
+    scratch = [((height + 2, width + 2), f32), ((3, height // 2, width // 2), f32), ((12, width + 2), f32)]
+    in_parallel(_pyramid, count, luv.numel(), luv.contiguous(), cells, scratch=scratch)
+    cells[:, :_EXTREMES].mul_(COLOUR_WEIGHT)
+    cells[:, _EXTREMES:-3].add_(FAINTEST).log_()
+    cells[:, -3:].mul_(COLOUR_WEIGHT)
+    return cells
 
 
 @exact
 def _pyramid(
     start: int,
     stop: int,
-    images: np.ndarray,
-    own: np.ndarray,
-    coarse: tuple[np.ndarray, ...],
-    grey: np.ndarray,
+    luv: np.ndarray,
+    cells: np.ndarray,
     smooth: np.ndarray,
     colours: np.ndarray,
     lines: np.ndarray,
 ) -> None:
     for image in range(start, stop):
-        height, width = images.shape[2:]
-        _convert(images[image], grey, colours, lines)
-        _extremes(colours, own[image], lines)
-        for level in range(6):
-            side = max(1, CELL >> level)
-            out = own[image] if side > 1 else coarse[level - 3][image]
-            first = 12 * level + 4 if level in (1, 2) else 0
+        height, width = luv.shape[2:]
+        for channel in range(3):
+            _halve(luv[image, channel], 0, height, width, colours[channel])
+        _extremes(colours, cells[image], lines)
+        for level in range(LEVELS):
+            side = CELL >> level
+            out = cells[image, _EXTREMES + _PER_LEVEL * level :]
             for channel in range(3 if level else 1):
-                plane = colours[channel] if level else grey
+                plane = colours[channel] if level else luv[image, 0]
                 _blur(plane, height, width, smooth, lines[0])
                 if channel:
-                    _pool_detail(plane, smooth, side, out[first + 5 + channel], lines[0])
+                    _pool_detail(plane, smooth, side, out[5 + channel], lines[0])
                 else:
-                    _pool_ridges(smooth, side, out, first, first + (8 if level else 6), lines)
-                if side == 1:
+                    _pool_ridges(smooth, side, out, lines)
+                if level == 0:
+                    _pool_grain(plane, out[6], out[7], lines)
+                elif side > 1:
+                    _halve(smooth, 1, height, width, plane)
+                else:
                     _copy(plane, out[8 + channel])
-                if level:
-                    _halve(smooth, height, width, plane)
-            height, width = (height + 1) // 2, (width + 1) // 2
-
-
-@exact
-def _convert(rgb: np.ndarray, grey: np.ndarray, colours: np.ndarray, lines: np.ndarray) -> None:
-    """The grey picture, and the three opponent colours at half its size."""
-    for y in range(len(grey)):
-        red, green, blue, out = rgb[0, y], rgb[1, y], rgb[2, y], grey[y]
-        for x in range(len(out)):
-            out[x] = (red[x] + green[x] + blue[x]) * f32(1 / 3)
-    for y in range(colours.shape[1]):
-        for channel in range(3):
-            top, bottom, out = rgb[channel, 2 * y], rgb[channel, 2 * y + 1], lines[channel]
-            for x in range(colours.shape[2]):
-                out[x] = (top[2 * x] + bottom[2 * x] + top[2 * x + 1] + bottom[2 * x + 1]) * f32(0.25)
-        red, green, blue = lines[0], lines[1], lines[2]
-        light, reddish, yellowish = colours[0, y], colours[1, y], colours[2, y]
-        for x in range(len(light)):
-            light[x] = (red[x] + green[x] + blue[x]) * f32(1 / 3)
-            reddish[x] = red[x] - green[x]
-            yellowish[x] = (red[x] + green[x]) * f32(0.5) - blue[x]
+            height, width = height // 2, width // 2
 
 
 @exact
@@ -103,10 +69,25 @@ def _extremes(colours: np.ndarray, out: np.ndarray, lines: np.ndarray) -> None:
             for x in range(len(a)):
                 high[x] = max(a[x], b[x], c[x], d[x])
                 low[x] = min(a[x], b[x], c[x], d[x])
-            highest, lowest = out[_EXTREMES + channel, y], out[_EXTREMES + 3 + channel, y]
+            highest, lowest = out[channel, y], out[3 + channel, y]
             for x in range(len(highest)):
                 highest[x] = max(high[4 * x], high[4 * x + 1], high[4 * x + 2], high[4 * x + 3])
                 lowest[x] = min(low[4 * x], low[4 * x + 1], low[4 * x + 2], low[4 * x + 3])
+
+
+@exact
+def _pool_grain(grey: np.ndarray, across: np.ndarray, down: np.ndarray, lines: np.ndarray) -> None:
+    steps, rises = lines[0], lines[1]
+    for row in range(len(across)):
+        clear(lines[:2])
+        for y in range(CELL * row, CELL * row + CELL, 2):
+            top, bottom = grey[y], grey[y + 1]
+            for x in range(len(top) // 2):
+                a, b, c, d = top[2 * x], top[2 * x + 1], bottom[2 * x], bottom[2 * x + 1]
+                steps[x] += (abs(b - a) + abs(d - c)) * f32(0.5)
+                rises[x] += (abs(c - a) + abs(d - b)) * f32(0.5)
+        _mean_across(steps, CELL // 2, across[row])
+        _mean_across(rises, CELL // 2, down[row])
 
 
 @exact
@@ -124,10 +105,8 @@ def _blur(plane: np.ndarray, height: int, width: int, smooth: np.ndarray, line: 
 
 
 @exact
-def _pool_ridges(
-    smooth: np.ndarray, side: int, out: np.ndarray, means: int, maxima: int, lines: np.ndarray
-) -> None:
-    """Each cell's six mean responses and four strongest ridges, into the channels from those two on."""
+def _pool_ridges(smooth: np.ndarray, side: int, out: np.ndarray, lines: np.ndarray) -> None:
+    """Each cell's six mean responses and four strongest ridges, into the channels from 0 and from 8 on."""
     width = side * out.shape[2]
     larger, smaller = lines[10], lines[11]
     for row in range(out.shape[1]):
@@ -152,9 +131,9 @@ def _pool_ridges(
                     total[x] += ridge
                     peak[x] = max(peak[x], ridge)
         for kind in range(6):
-            _mean_across(lines[kind], side, out[means + kind, row])
+            _mean_across(lines[kind], side, out[kind, row])
         for kind in range(4 if side > 1 else 0):
-            peak, cells = lines[6 + kind], out[maxima + kind, row]
+            peak, cells = lines[6 + kind], out[8 + kind, row]
             for x in range(len(cells)):
                 strongest = f32(0)
                 for step in range(side):
@@ -194,11 +173,12 @@ def _copy(plane: np.ndarray, out: np.ndarray) -> None:
 
 
 @exact
-def _halve(smooth: np.ndarray, height: int, width: int, plane: np.ndarray) -> None:
-    for y in range((height + 1) // 2):
-        top, bottom, out = smooth[2 * y + 1], smooth[2 * y + 2], plane[y]
-        for x in range((width + 1) // 2):
-            out[x] = (top[2 * x + 1] + top[2 * x + 2] + bottom[2 * x + 1] + bottom[2 * x + 2]) * f32(0.25)
+def _halve(source: np.ndarray, border: int, height: int, width: int, plane: np.ndarray) -> None:
+    """The means of 2 x 2 blocks. The ``source`` has a ``border`` of that many places."""
+    for y in range(height // 2):
+        top, bottom, out = source[2 * y + border, border:], source[2 * y + border + 1, border:], plane[y]
+        for x in range(width // 2):
+            out[x] = (top[2 * x] + top[2 * x + 1] + bottom[2 * x] + bottom[2 * x + 1]) * f32(0.25)
 
 
 def resample(planes: Tensor, height: int, width: int) -> Tensor:

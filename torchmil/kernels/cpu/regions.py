@@ -226,14 +226,15 @@ def _tally(
 
 
 def region_bands(regions: Partition) -> Tensor:
-    return _run(_bands, regions, (BANDS,), [])
+    return _run(_bands, regions, (BANDS,), [], np.array(regions.extents[:, 0].numpy()))
 
 
 @exact
-def _bands(start: int, stop: int, runs: np.ndarray, firsts: np.ndarray, out: np.ndarray) -> None:
-    height = firsts.shape[1] - 1
+def _bands(
+    start: int, stop: int, runs: np.ndarray, firsts: np.ndarray, heights: np.ndarray, out: np.ndarray
+) -> None:
     for image in range(start, stop):
-        for y in range(height):
+        for y in range(firsts.shape[1] - 1):
             for run in range(firsts[image, y], firsts[image, y + 1]):
                 region, left, right = _read(runs, image, run)
-                out[image, region, y * BANDS // height] += right - left
+                out[image, region, min(y * BANDS // heights[image], BANDS - 1)] += right - left

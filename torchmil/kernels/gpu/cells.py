@@ -1,14 +1,28 @@
-"""The cells' filters, each in one pass."""
+"""The cells' filters, in two passes for each scale."""
 
+import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchmil.kernels.cells import FAINTEST, pyramid_by
+from torchmil.kernels.cells import CELL, COLOUR_WEIGHT, FAINTEST, LEVELS, halved
 from torchmil.kernels.gpu.launching import entries, for_any_size, for_each, pixel
 
+_EXTREMES, _RESPONSES = 6, 12  # the channels that `_describe` writes
 
-def filter_pyramid(images: Tensor) -> list[Tensor]:
-    return pyramid_by(images, _blurred, _edges_and_ridges, _by_cell)
+
+def filter_pyramid(luv: Tensor) -> Tensor:
+    colours = luv
+    extremes, responses = [], []
+    for level in range(LEVELS):
+        smooth = _blurred(colours)
+        cells = _described(colours, smooth, CELL >> level)
+        extremes.append(cells[:, :_EXTREMES])
+        responses.append(cells[:, _EXTREMES:])
+        if level < LEVELS - 1:
+            colours = halved(smooth if level else luv)
+    # At the coarsest scale a cell is one place, so its highest colours are its colours.
+    return torch.cat([extremes[1], *responses[:-1], responses[-1][:, :8], extremes[-1][:, :3]], 1)
 
 
 def _blurred(planes: Tensor) -> Tensor:
@@ -36,25 +50,19 @@ def _blur(
     tl.store(smooth + index, value / 16, real)
 
 
-def _edges_and_ridges(grey: Tensor) -> Tensor:
-    responses = grey.new_empty(len(grey), 6, *grey.shape[2:])
-    for_each(_respond, grey.numel(), grey, responses, *grey.shape[2:])
-    return responses
+def _described(colours: Tensor, smooth: Tensor, side: int) -> Tensor:
+    batch, _, height, width = colours.shape
+    cells = colours.new_empty(batch, _EXTREMES + _RESPONSES, height // side, width // side)
+    arguments = colours, smooth, cells, height, width, side, int(side == CELL), FAINTEST, COLOUR_WEIGHT
+    for_each(_describe, cells[:, :3].numel(), *arguments)
+    return cells
 
 
-@for_any_size
-def _respond(
-    total: tl.tensor,
-    grey: tl.tensor,
-    responses: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    index, real = entries(total, BLOCK)
-    size = height * width
-    plane = grey + index // size * size
-    y, x = index // width % height, index % width
+@triton.jit
+def _edges_and_ridges(
+    plane: tl.tensor, y: tl.tensor, x: tl.tensor, height: tl.tensor, width: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The slopes across and down, and the Hessian's larger and smaller eigenvalue."""
     left, right = pixel(plane, y, x - 1, height, width), pixel(plane, y, x + 1, height, width)
     above, below = pixel(plane, y - 1, x, height, width), pixel(plane, y + 1, x, height, width)
     slope_above = pixel(plane, y - 1, x + 1, height, width) - pixel(plane, y - 1, x - 1, height, width)
@@ -63,46 +71,60 @@ def _respond(
     stretch = (left + right) - (above + below)
     twist = slope_below - slope_above
     gap = tl.sqrt(stretch * stretch + twist * twist / 4) / 2
-    out = responses + index // size * 6 * size + index % size
-    tl.store(out, tl.abs(right - left), real)
-    tl.store(out + size, tl.abs(below - above), real)
-    tl.store(out + 2 * size, tl.maximum(mean + gap, 0.0), real)
-    tl.store(out + 3 * size, tl.maximum(gap - mean, 0.0), real)
-    tl.store(out + 4 * size, tl.maximum(mean - gap, 0.0), real)
-    tl.store(out + 5 * size, tl.maximum(-mean - gap, 0.0), real)
-
-
-def _by_cell(responses: Tensor, side: int) -> Tensor:
-    batch, channels, height, width = responses.shape
-    cells = responses.new_empty(batch, channels + 4, height // side, width // side)
-    for_each(_pool, cells.numel(), responses, cells, channels, *cells.shape[2:], side, FAINTEST)
-    return cells
+    return tl.abs(right - left), tl.abs(below - above), mean + gap, mean - gap
 
 
 @for_any_size
-def _pool(
+def _describe(
     total: tl.tensor,
-    responses: tl.tensor,
+    colours: tl.tensor,
+    smooth: tl.tensor,
     cells: tl.tensor,
-    channels: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
     side: tl.tensor,
+    is_finest: tl.tensor,
     faintest: tl.tensor,
+    colour_weight: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    """An entry is one cell of one colour's plane. Lightness gives the ridges, and the others a detail."""
     index, real = entries(total, BLOCK)
-    image = index // (rows * columns * (channels + 4))
-    channel = index // (rows * columns) % (channels + 4)
-    is_mean = channel < channels  # the last four are the strongest ridges, which start at channel 2
-    plane = image * channels + tl.where(is_mean, channel, channel - channels + 2)
-    corner = ((plane * rows + index // columns % rows) * side * columns + index % columns) * side
-    added = tl.zeros((BLOCK,), tl.float32)
-    strongest = tl.zeros((BLOCK,), tl.float32)
+    columns = width // side
+    size = height // side * columns
+    channel = index // size % 3
+    start = index // size * height * width
+    lightness = colours + start - channel * height * width
+    top, left = index % size // columns * side, index % columns * side
+    zero = tl.zeros((BLOCK,), tl.float32)
+    across, down, detail = zero, zero, zero
+    highest, lowest = zero - 1e9, zero + 1e9
+    kind = tl.arange(0, 4)[None, :]  # of ridge: larger, -smaller, smaller, -larger
+    ridges = tl.zeros((BLOCK, 4), tl.float32)
+    strongest = tl.zeros((BLOCK, 4), tl.float32)
     i = 0
     while i < side * side:
-        value = tl.load(responses + corner + i // side * side * columns + i % side)
-        added += value
-        strongest = tl.maximum(strongest, value)
+        y, x = top + i // side, left + i % side
+        colour = tl.load(colours + start + y * width + x)
+        highest, lowest = tl.maximum(highest, colour), tl.minimum(lowest, colour)
+        partner = pixel(lightness, y ^ (channel // 2), x ^ (channel % 2), height, width)
+        grain = partner - tl.load(lightness + y * width + x)
+        detail += tl.abs(tl.where(is_finest > 0, grain, colour - tl.load(smooth + start + y * width + x)))
+        slope, rise, larger, smaller = _edges_and_ridges(smooth + start, y, x, height, width)
+        across += slope
+        down += rise
+        ridge = tl.where((kind == 1) | (kind == 2), smaller[:, None], larger[:, None])
+        ridge = tl.maximum(ridge * (1 - 2 * (kind % 2)), 0.0)
+        ridges += ridge
+        strongest = tl.maximum(strongest, ridge)
         i += 1
-    tl.store(cells + index, tl.log(tl.where(is_mean, added / (side * side), strongest) + faintest), real)
+    is_lightness = real & (channel == 0)
+    out = cells + index // (3 * size) * 18 * size + index % size
+    area = side * side
+    tl.store(out + channel * size, colour_weight * highest, real)
+    tl.store(out + (3 + channel) * size, colour_weight * lowest, real)
+    tl.store(out + 6 * size, tl.log(across / area + faintest), is_lightness)
+    tl.store(out + 7 * size, tl.log(down / area + faintest), is_lightness)
+    tl.store(out[:, None] + (8 + kind) * size, tl.log(ridges / area + faintest), is_lightness[:, None])
+    tl.store(out + (11 + channel) * size, tl.log(detail / area + faintest), real & (channel > 0))
+    tl.store(out[:, None] + (14 + kind) * size, tl.log(strongest + faintest), is_lightness[:, None])
