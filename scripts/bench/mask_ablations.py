@@ -32,7 +32,7 @@ _IN_TRAINING: dict[str, dict[str, Any]] = {
     "the permission": {"head._PERMISSION": 0},
     "revising the teacher": {"head._TEACHER_ALONE": 1},
     "dropout": {"head._DROPPED": 0},
-    "the patterns": {"cells._patterns": lambda pixels, zoom: pixels[:, :1, :1, :1] * 0.0},
+    "the textons": {"cells._THRESHOLD": 1e3},
 }
 _OF_FINDINGS: dict[str, dict[str, Any]] = {
     "favouring novel cells": {"head._NOVELTY": 0},

@@ -13,7 +13,12 @@ def cell_grid(shape: Sequence[int], zoom: int) -> tuple[int, int]:
     return rows, columns
 
 
+def in_cells(planes: Tensor, zoom: int) -> Tensor:
+    """``(B, C, H, W)`` floats, enlarged by ``zoom`` and to sides of whole cells."""
+    rows, columns = cell_grid(planes.shape[2:], zoom)
+    return resized(planes, CELL * rows, CELL * columns)
+
+
 def run_filters(luv: Tensor, zoom: int = 1) -> Tensor:
-    """The `filter_pyramid` of ``(B, 3, H, W)`` pictures of any size, which are first enlarged by ``zoom``."""
-    rows, columns = cell_grid(luv.shape[2:], zoom)
-    return filter_pyramid(resized(luv, CELL * rows, CELL * columns))
+    """The `filter_pyramid` of ``(B, 3, H, W)`` pictures of any size."""
+    return filter_pyramid(in_cells(luv, zoom))

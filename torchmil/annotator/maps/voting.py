@@ -15,7 +15,7 @@ from torchmil.tasks import Task
 from torchmil.tasks.conformal import decision_state
 
 _MEMBERS = 3  # the learner, the map of each term, and the map of any term
-_LEAST_GAIN = 0.05  # of the held-out loss
+_LEAST_GAIN = 0.02  # nats of held-out loss for each image, for which the cells are worth their time
 _RECORD = ("thresholds_", "conformal_", "conformal_columns_", "conformal_shares_")
 
 
@@ -124,4 +124,4 @@ def adds_anything(task: Task, confidences: Tensor, joined: Tensor, y: Tensor) ->
     alone = Calibrator(1, y.shape[1], y.device, by_term=True).fit(task.to_logits(confidences)[None], y, task)
     before, after = (task.loss(task.to_logits(each), y) for each in (alone, joined))
     # A gain of a few nats in all is what the further weights would fit by chance.
-    return bool(before - after > (_LEAST_GAIN * before).clamp_min(_MEMBERS / len(y)))
+    return bool(before - after > max(_LEAST_GAIN, _MEMBERS / len(y)))
