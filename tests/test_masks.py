@@ -302,13 +302,25 @@ def test_the_regions_have_a_say_in_broad_findings_and_none_in_small_ones(specks,
     assert [each.mask_model_.settings.prior_power for each in (broad, specks[1])] == [1, 0]
 
 
-def outlined(model, seeds, darkness=None, **settings):
+def outlined(model, seeds, darkness=None, padding=None, **settings):
     """The mask that grows from a head's ``(h, w)`` beliefs in a grey picture that is darker at them."""
     masks = MaskModel(replace(model.mask_model_.settings, **settings), model.mask_model_.classifier)
     logits = torch.stack([12 * seeds - 6, torch.zeros_like(seeds)])[None]
     picture = (128 - 40 * (seeds if darkness is None else darkness)).expand(1, 3, -1, -1).contiguous()
     calls = Calls(torch.ones(1, 1), torch.ones(1, 1, dtype=torch.bool))
-    return masks.findings(logits, picture, picture[:, :1] < 0, calls)[0].argmax(0) == 0
+    nowhere = picture[:, :1] < 0
+    return (
+        masks.findings(logits, picture, nowhere, nowhere if padding is None else padding, calls)[0].argmax(0)
+        == 0
+    )
+
+
+def test_nothing_in_the_padding_outshines_a_finding(specks):
+    seeds = torch.zeros(48, 48)
+    seeds[20:26, 20:26] = 0.6
+    seeds[41:, 10:38] = 1
+    padding = (torch.arange(48) >= 40)[:, None].expand(1, 1, -1, 48)
+    assert iou(outlined(specks[1], seeds, padding=padding).numpy(), seeds.numpy() == np.float32(0.6)) > 0.8
 
 
 def test_a_faint_line_in_grain_is_not_blurred(specks):

@@ -252,7 +252,9 @@ class ImageModule(nn.Module):
             return by_region.mT.gather(2, regions.expand(-1, by_region.shape[2], -1)).unflatten(
                 2, (height, width)
             )
-        scores = self.masks(described.regions, by_region, described.pixels, described.maps, calls, logits)
+        scores = self.masks(
+            described.regions, by_region, described.pixels, described.extents, described.maps, calls, logits
+        )
         sharpest = as_pixels(images) if rows < height else described.pixels[..., :rows, :columns]
         covered = rows / described.pixels.shape[2], columns / described.pixels.shape[3]
         return follow_edges(resized(sharpest.float(), height, width), scores[:, :-1], covered)

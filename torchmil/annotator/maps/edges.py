@@ -51,12 +51,12 @@ def spread_by_walk(scores: Tensor, pixels: Tensor) -> Tensor:
     return walk(scores, weights * ((1 - _RESTART) / weights.sum(1, keepdim=True)), _STEPS, _RESTART)
 
 
-def inwardness(planes: Tensor) -> Tensor:
-    """``(h, w)``: the share of the square around each place that lies inside the picture."""
-    down, across = (
-        F.avg_pool1d(planes.new_ones(1, side), _BORDER, 1, _BORDER // 2)[0] for side in planes.shape[2:]
-    )
-    return down.outer(across)
+def inwardness(padding: Tensor) -> Tensor:
+    """``(B, 1, h, w)``: the share of the square around each place that is picture, and not ``padding``."""
+    inside = (~padding).float()
+    down = F.avg_pool2d(inside[..., :1], (_BORDER, 1), 1, (_BORDER // 2, 0))
+    across = F.avg_pool2d(inside[:, :, :1], (1, _BORDER), 1, (0, _BORDER // 2))
+    return down * across * inside
 
 
 def contrast(masks: Tensor, pixels: Tensor) -> Tensor:

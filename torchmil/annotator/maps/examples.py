@@ -140,6 +140,7 @@ class Shown(NamedTuple):
         used: ``(rows, columns)`` booleans: the cells that teach.
         teacher: ``(K, rows, columns)`` from its regions or its tile.
         marks: its outlines' labels on a finer grid, as `Drawn` gives them; or None.
+        extents: ``(1, 2)``: its height and width without the padding.
     """
 
     case: int
@@ -148,6 +149,7 @@ class Shown(NamedTuple):
     used: Tensor
     teacher: Tensor
     marks: np.ndarray | None
+    extents: Tensor
 
 
 def shown_images(cases: Sequence[Case], labels: Sequence[Tensor], settings: MaskSettings) -> Iterator[Shown]:
@@ -157,12 +159,13 @@ def shown_images(cases: Sequence[Case], labels: Sequence[Tensor], settings: Mask
         if isinstance(view.layout, RegionMap) and view.picture is not None:
             pixels = view.padded_pixels()[None]
             maps = {name: each[None] for name, each in (view.cells or {}).items()}
-            used = filled_cells(pixels, torch.tensor([view.extent], device="cpu"), settings)[0]
+            extents = torch.tensor([view.extent], device="cpu")
+            used = filled_cells(pixels, extents, settings)[0]
             grid = used.shape[0], used.shape[1]
             teacher = paint(of_regions[None].cpu(), view.padded_regions()[None], grid)[0]
             size = view.layout.size[1], view.layout.size[0]
             marks = _marks(case.drawn, (0, 0, *size), size, used, view.covered)
-            yield Shown(i, pixels, maps, used, teacher, marks)
+            yield Shown(i, pixels, maps, used, teacher, marks, extents)
 
 
 def shown_tiles(cases: Sequence[Case], labels: Sequence[Tensor], rng: np.random.Generator) -> Iterator[Shown]:
@@ -170,6 +173,7 @@ def shown_tiles(cases: Sequence[Case], labels: Sequence[Tensor], rng: np.random.
     rows, _ = cell_grid((2 * TILE_SIDE,) * 2, 1)
     used = torch.zeros(rows, rows, dtype=torch.bool, device="cpu")
     used[rows // 4 : -rows // 4, rows // 4 : -rows // 4] = True
+    extents = torch.full((1, 2), 2 * TILE_SIDE, device="cpu")
     quotas = np.array([1 if case.drawn is None else 4 for case in cases])
     quotas = -(-_MOST_TILES * quotas // quotas.sum())
     for i, (case, of_tiles, quota) in enumerate(zip(cases, labels, quotas)):
@@ -185,7 +189,8 @@ def shown_tiles(cases: Sequence[Case], labels: Sequence[Tensor], rng: np.random.
                 box = left, top, 2 * tiles.extent, 2 * tiles.extent
                 pixels = torch.tensor(slide.view(box, (2 * TILE_SIDE,) * 2), device="cpu").permute(2, 0, 1)
                 teacher = of_tiles[row, :, None, None].expand(-1, rows, rows)
-                yield Shown(i, pixels[None], None, used, teacher, _marks(case.drawn, box, slide.size, used))
+                marks = _marks(case.drawn, box, slide.size, used)
+                yield Shown(i, pixels[None], None, used, teacher, marks, extents)
 
 
 def _marks(

@@ -19,6 +19,7 @@ def outline_findings(
     logits: Tensor,
     small: Tensor,
     blank: Tensor,
+    padding: Tensor,
     found: Tensor,
     confidence: Tensor,
     scattered: bool,
@@ -27,12 +28,15 @@ def outline_findings(
     """``(B, K, h, w)`` scores, in which a term wins inside its outline and none outside.
 
     Args:
-        logits, small, blank: ``(B, K, h, w)``, and the pictures and their blank places on that grid.
+        logits, small: ``(B, K, h, w)``, and the pictures on that grid.
+        blank, padding: ``(B, 1, h, w)`` booleans: the places where no finding starts.
         found: ``(B, K - 1, 1, 1)`` booleans: the terms to outline.
         confidence: ``(B, 1, 1, 1)``, that a picture has any finding.
         scattered, tightness: as in `MaskSettings`.
     """
     odds = logits[:, :-1].logsumexp(1, keepdim=True) - logits[:, -1:]
+    # The head has not learned what padding looks like, so that counts as the least likely place.
+    odds = odds.where(~padding, odds.amin((2, 3), keepdim=True))
     seeds = _seeds(odds, confidence) * ~blank
     is_outlined = found & (highest(seeds) > _FAINTEST)
     shares = logits[:, :-1].masked_fill(~found, -1e4).softmax(1) * is_outlined
@@ -42,7 +46,7 @@ def outline_findings(
         areas = fill_gaps(shares * seeds)
         return _cut_at(areas, highest(areas.sum(1, keepdim=True)) / 2)
     # Cells at the border look odd, and the walk piles up there, so a corner would outshine a lesion.
-    shares = shares * inwardness(small)
+    shares = shares * inwardness(padding)
     spread = spread_by_walk(shares * seeds, small)
     return _clearest_cut(spread, shares * _peaks(odds) * ~blank, small, tightness)
 

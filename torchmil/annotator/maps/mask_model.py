@@ -27,7 +27,7 @@ from torchmil.core.layouts import enlarge
 from torchmil.core.padding import is_padding
 from torchmil.extraction.filters import cell_grid
 from torchmil.io.model_files import within
-from torchmil.kernels.cells import CELL, resample, resized
+from torchmil.kernels.cells import resample, resized
 from torchmil.kernels.color import rgb_to_luv
 
 FINER = 2  # the map has this many places along the side of a cell
@@ -151,6 +151,7 @@ class MaskModel(nn.Module):
         ids: Tensor,
         prior: Tensor,
         pixels: Tensor | None,
+        extents: Tensor,
         maps: Maps,
         calls: Calls,
         logits: Tensor | None = None,
@@ -160,6 +161,7 @@ class MaskModel(nn.Module):
         Args:
             ids, prior: their ``(B, H, W)`` regions, and those regions' ``(B, regions, K)`` from `prior`.
             pixels, maps: their ``(B, 3, H, W)`` uint8 pixels and their backbone's maps, if those are at hand.
+            extents: their own ``(B, 2)`` heights and widths, beyond which they are padded.
             logits: their `logits`, if the vote has left those.
         """
         settings = self.settings
@@ -176,7 +178,8 @@ class MaskModel(nn.Module):
         if self.head is not None and settings.background:
             logits = self.logits(pixels, self.cells(pixels, maps)) if logits is None else logits
             logits = self.join(as_background(scores, settings.healthy, 1), logits)
-            return _with_none(self.findings(logits, small, blank, calls), blank)
+            padding = padded_places(pixels, extents, small.shape[2:])
+            return _with_none(self.findings(logits, small, blank, padding, calls), blank)
         if self.head is not None and self.reads_backbone:
             cells = self.cells(pixels, maps)
             scores = self._refined(scores, self.logits(pixels, cells))
@@ -232,7 +235,7 @@ class MaskModel(nn.Module):
                 rivals = local_mean(rivals)
         return _with_others(rivals, scores, calls)
 
-    def findings(self, logits: Tensor, small: Tensor, blank: Tensor, calls: Calls) -> Tensor:
+    def findings(self, logits: Tensor, small: Tensor, blank: Tensor, padding: Tensor, calls: Calls) -> Tensor:
         """Outline the images' findings. The ``healthy`` class gets what is left, if it is called."""
         settings = self.settings
         healthy = settings.healthy
@@ -243,7 +246,7 @@ class MaskModel(nn.Module):
         confidence = any_finding(calls.confidences, healthy)[:, None, None, None]
         wanted = found & (confidence >= settings.least_confidence)
         rivals = outline_findings(
-            logits, small, blank, wanted, confidence, settings.scattered, settings.tightness
+            logits, small, blank, padding, wanted, confidence, settings.scattered, settings.tightness
         )
         if not settings.scattered and may_hold(wanted):
             rivals = _without_halo(rivals, small)
@@ -307,13 +310,16 @@ def shrunk(pixels: Tensor, zoom: int) -> Tensor:
     return resample(pixels, *map_grid(pixels.shape[2:], zoom))
 
 
-def filled_cells(pixels: Tensor, extents: Tensor, settings: MaskSettings) -> Tensor:
-    """``(B, rows, columns)`` booleans: the cells that are neither blank nor padding, or all if none is left.
+def padded_places(pixels: Tensor, extents: Tensor, grid: Sequence[int]) -> Tensor:
+    """``(B, 1, *grid)`` booleans, for padded pictures whose own heights and widths are the ``extents``."""
+    scales = constant((grid[0] / pixels.shape[2], grid[1] / pixels.shape[3]), extents, torch.float32)
+    return is_padding((extents * scales).round(), grid)[:, None]
 
-    ``extents`` are the pictures' own ``(B, 2)`` heights and widths.
-    """
+
+def filled_cells(pixels: Tensor, extents: Tensor, settings: MaskSettings) -> Tensor:
+    """``(B, rows, columns)`` booleans: the cells that are neither blank nor padding, or else all of them."""
     blank = blank_places(shrunk(pixels, settings.zoom), settings.blank)[:, 0, ::FINER, ::FINER]
-    empty = blank | is_padding((extents * (settings.zoom / CELL)).round(), blank.shape[1:])
+    empty = blank | padded_places(pixels, extents, blank.shape[1:])[:, 0]
     return ~empty | empty.flatten(1).all(1)[:, None, None]
 
 

@@ -350,11 +350,12 @@ def _image_scores(images: Sequence[Locator], called: Sequence[list[int]]) -> lis
     views = [each.view for each in images]
     pixels, maps = (None, None) if views[0].picture is None else stacked(views, model.device)
     ids = torch.stack([view.padded_regions() for view in views])
+    extents = upload(np.array([view.extent for view in views]), model.device)
     prior = pad_sequence([torch.as_tensor(each.prior, device="cpu") for each in images], batch_first=True)
     confidences = np.stack([each.confidences for each in images], dtype=np.float32)
     is_called = np.stack([np.isin(np.arange(confidences.shape[1]), columns) for columns in called])
     calls = Calls(upload(confidences, model.device), upload(is_called, model.device))
     known = [each.logits for each in images if each.logits is not None]
     logits = upload(torch.stack(known), model.device) if known else None
-    scores = model(ids, upload(prior.float(), model.device), pixels, maps, calls, logits)
+    scores = model(ids, upload(prior.float(), model.device), pixels, extents, maps, calls, logits)
     return [each.copy() for each in scores.cpu().numpy()]

@@ -18,7 +18,7 @@ from torchmil.annotator.maps.blank import blank_places
 from torchmil.annotator.maps.edges import fill_gaps
 from torchmil.annotator.maps.examples import Shown, novelty
 from torchmil.annotator.maps.head import RATE, Examples, Head, mask_loss, permission_loss, train
-from torchmil.annotator.maps.mask_model import FINER, Calls, MaskModel, shrunk
+from torchmil.annotator.maps.mask_model import FINER, Calls, MaskModel, padded_places, shrunk
 from torchmil.core.devices import to_numpy, upload
 from torchmil.core.progress import Progress
 from torchmil.kernels.cells import dilated, resized
@@ -146,7 +146,7 @@ def _fit_tightness(model: MaskModel, shown: Sequence[Shown], examples: Examples)
 def _dice(model: MaskModel, shown: Shown, logits: Tensor, terms: Tensor) -> float:
     """Of an outlined picture's mask, for any finding."""
     assert shown.marks is not None
-    found = 1 - _mask(model, shown.pixels, logits, terms)[-1]
+    found = 1 - _mask(model, shown, logits, terms)[-1]
     marked = (shown.marks >= 0) & (shown.marks < len(terms)) & (shown.marks != model.settings.healthy)
     true = F.adaptive_avg_pool2d(torch.from_numpy(marked)[None].float(), (found.shape[0], found.shape[1]))[0]
     return float(2 * found.minimum(true).sum() / (found.sum() + true.sum()).clamp_min(1e-6))
@@ -158,7 +158,7 @@ def _are_scattered(model: MaskModel, shown: Sequence[Shown], examples: Examples,
     measures = []
     for i in np.flatnonzero(labels[:, -1] == 1)[:: 1 + len(labels) // _JUDGED]:
         logits = _logits(model, examples, cleared, examples.rows_of(i), shown[i].used)
-        found = 1 - _mask(model, shown[i].pixels, logits, labels[i, :-1].nan_to_num(1))[None, -1:]
+        found = 1 - _mask(model, shown[i], logits, labels[i, :-1].nan_to_num(1))[None, -1:]
         spots = resized(found, *(FINER * side for side in found.shape[2:])) > 0.5
         count = ndimage.label(spots[0, 0].numpy())[1]
         measures.append([count, float(spots.float().mean()), float(fill_gaps(spots.float()).mean())])
@@ -182,7 +182,7 @@ def _taught_by_masks(
     chosen = np.concatenate([each[: math.ceil(share * len(each))] for each in (with_finding, without)])
     terms = labels[chosen, :-1]
     logits = [_logits(model, examples, cleared, examples.rows_of(i), shown[i].used) for i in chosen]
-    masks = [_mask(model, shown[i].pixels, *rest) for i, *rest in zip(chosen, logits, terms)]
+    masks = [_mask(model, shown[i], *rest) for i, *rest in zip(chosen, logits, terms)]
     is_thin = torch.stack([F.max_pool2d(mask[-1:], _BODY, 1, _BODY // 2).min() >= 0.5 for mask in masks])
     is_thin &= terms[:, terms[is_thin].sum(0) > terms.sum(0) / 2].any(1)
 
@@ -243,10 +243,11 @@ def _on_grid(marks: Tensor, used: Tensor) -> Tensor:
     return torch.zeros_like(used).masked_scatter(used, marks.cpu())
 
 
-def _mask(model: MaskModel, pixels: Tensor, logits: Tensor, terms: Tensor) -> Tensor:
+def _mask(model: MaskModel, shown: Shown, logits: Tensor, terms: Tensor) -> Tensor:
     """``(K, rows, columns)``: the columns' shares of each cell, in the mask of a picture with those terms."""
-    small = shrunk(pixels, model.settings.zoom)
+    small = shrunk(shown.pixels, model.settings.zoom)
     blank = blank_places(small, model.settings.blank)
+    padding = padded_places(shown.pixels, shown.extents, small.shape[2:])
     calls = Calls(terms[None], terms[None] > 0)
-    scores = model.findings(resized(logits[None], *small.shape[2:]), small, blank, calls)[0]
+    scores = model.findings(resized(logits[None], *small.shape[2:]), small, blank, padding, calls)[0]
     return F.avg_pool2d(F.one_hot(scores.max(0).indices, len(logits)).movedim(-1, 0).float(), FINER)
