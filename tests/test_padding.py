@@ -13,6 +13,7 @@ from torchmil.core.padding import padded, padded_array, padded_shape
 from torchmil.extraction import filters
 from torchmil.extraction.extractor import Extractor
 from torchmil.extraction.streaming import stream
+from torchmil.extraction.views import Pictures
 from torchmil.inputs.opening import as_inputs
 
 SHAPES = [(66, 67), (80, 80), (71, 79), (80, 65), (77, 77), (9, 75)]
@@ -103,7 +104,7 @@ def test_a_mask_lies_on_its_lesion_beside_the_padding(lesions, device):
 
 def test_the_padding_has_no_vote(lesions, device):
     pixels = padded(photos(98, 100), (112, 112)).to(device)
-    _, counted = lesions.vote_.cells(pixels, torch.tensor([[98, 100]] * 4, device=device), None)
+    _, counted = lesions.vote_.cells(Pictures(pixels, torch.tensor([[98, 100]] * 4, device=device), {}))
     assert counted.any(0).nonzero().amax(0).tolist() == [11, 11]
 
 

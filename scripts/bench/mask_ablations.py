@@ -22,7 +22,7 @@ from torchmil.annotator.predicting import Predictor, Scores
 from torchmil.annotator.preparing import prepare
 from torchmil.core.errors import reraise
 from torchmil.evaluation import MaskScorer
-from torchmil.extraction.extractor import Batch
+from torchmil.extraction.views import Batch
 from torchmil.io.outlines.folders import read_mask
 
 _NAME_PARTS = {"skin": 3, "lung_he": 1}  # that name an image's field

@@ -15,7 +15,7 @@ from torchmil.annotator.maps.score_map import ImageMap, Locator, MapBatch, Score
 from torchmil.core.errors import InputError
 from torchmil.core.layouts import Layout, RegionMap, Tiles
 from torchmil.core.types import Record
-from torchmil.extraction.extractor import View
+from torchmil.extraction.views import View
 from torchmil.io.images.pixels import encode
 from torchmil.io.images.reading import Picture
 

@@ -1,7 +1,6 @@
 """A whole fitted model as a plain module, from pixels to confidences and maps."""
 
 import json
-from collections.abc import Mapping
 from copy import deepcopy
 from typing import NamedTuple
 
@@ -23,6 +22,7 @@ from torchmil.extraction.extractor import Extractor
 from torchmil.extraction.features.backbones import Backbone, EarlyMaps
 from torchmil.extraction.features.region_features import SOURCES, RegionFeatures, pooled
 from torchmil.extraction.segmentation import SEGMENTERS
+from torchmil.extraction.views import Pictures
 from torchmil.functional import check_images
 from torchmil.io.images.pixels import PixelScale
 from torchmil.kernels.cells import resized
@@ -66,23 +66,17 @@ class Described(NamedTuple):
     """Some images and their regions. An image with fewer than R regions is padded with empty ones.
 
     Attributes:
-        pixels: ``(B, 3, h, w)`` uint8 at the working size, with any padding.
-        extent: their height and width without it.
+        pictures: at the working size.
+        extent: the height and width that all of them have without their padding.
         regions: ``(B, h, w)``.
         features, areas: ``(B, R, D)`` and ``(B, R, 3)``.
-        maps: the networks' maps that the cells hold.
     """
 
-    pixels: Tensor
+    pictures: Pictures
     extent: tuple[int, int]
     regions: Tensor
     features: Tensor
     areas: Tensor
-    maps: Mapping[str, Tensor]
-
-    @property
-    def extents(self) -> Tensor:
-        return operators.extents_of(self.regions, self.extent)
 
 
 class PaddedExtractor(nn.Module):
@@ -119,12 +113,13 @@ class PaddedExtractor(nn.Module):
         shared = last if self.shares_networks else {}
         regions, built_in, areas = self._cut(seen, extent, [each.detach() for each in shared.values()])
         columns = dict(zip(self.built_in, built_in.split(self.widths, 2)))
-        partition = Partition(regions, areas.shape[1], operators.extents_of(regions, extent))
+        extents = operators.extents_of(regions, extent)
+        partition = Partition(regions, areas.shape[1], extents)
         columns.update({name: pooled(each, partition)[:, :-1] for name, each in last.items()})
         features = torch.cat([columns[name] for name in extractor.feature_names], 2)
         # An Annotator keeps the maps in 16 bits.
         maps = {name: each.bfloat16() for name, each in {**shared, **early}.items()} if shared else {}
-        return Described(pixels, extent, regions, features, areas, maps)
+        return Described(Pictures(pixels, extents, maps), extent, regions, features, areas)
 
     def _at_working_size(self, pixels: Tensor) -> Tensor:
         shape = int(pixels.shape[2]), int(pixels.shape[3])
@@ -227,9 +222,7 @@ class ImageModule(nn.Module):
         confidences, is_unfamiliar, by_region = self.learner(described.features, described.areas)
         logits = None
         if self.vote is not None:
-            votes, logits = self.vote.of_pictures(
-                described.pixels, described.extents, described.maps, self.masks
-            )
+            votes, logits = self.vote.of_pictures(described.pictures, self.masks)
             confidences = self.vote(self.task, confidences, votes)
         calls = Calls(confidences, self.decision(confidences))
         maps = self._maps(images, described, by_region, calls, logits) * calls.called[..., None, None]
@@ -252,9 +245,8 @@ class ImageModule(nn.Module):
             return by_region.mT.gather(2, regions.expand(-1, by_region.shape[2], -1)).unflatten(
                 2, (height, width)
             )
-        scores = self.masks(
-            described.regions, by_region, described.pixels, described.extents, described.maps, calls, logits
-        )
-        sharpest = as_pixels(images) if rows < height else described.pixels[..., :rows, :columns]
-        covered = rows / described.pixels.shape[2], columns / described.pixels.shape[3]
+        scores = self.masks(described.regions, by_region, described.pictures, calls, logits)
+        pixels = described.pictures.pixels
+        sharpest = as_pixels(images) if rows < height else pixels[..., :rows, :columns]
+        covered = rows / pixels.shape[2], columns / pixels.shape[3]
         return follow_edges(resized(sharpest.float(), height, width), scores[:, :-1], covered)

@@ -19,8 +19,8 @@ from torchmil.core.devices import Array, to_numpy, upload
 from torchmil.core.errors import InputError, listing
 from torchmil.core.origin import Origin, check_bags
 from torchmil.core.types import Record
-from torchmil.extraction.extractor import Batch, View
 from torchmil.extraction.stages import origin_of
+from torchmil.extraction.views import Batch, View
 from torchmil.inputs.base import Inputs
 from torchmil.tasks import Survival
 from torchmil.tasks.decoding import as_times

@@ -21,8 +21,8 @@ from torchmil.core.errors import InputError, listing, reraise
 from torchmil.core.layouts import Tiles
 from torchmil.core.progress import Progress
 from torchmil.core.types import Record
-from torchmil.extraction.extractor import Batch, View
 from torchmil.extraction.tiles import lay_tiles, most_tiles, read_tiles
+from torchmil.extraction.views import Batch, View
 from torchmil.inputs.base import Inputs
 from torchmil.inputs.images import Images
 from torchmil.io.labels.cells import term_key

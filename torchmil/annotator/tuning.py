@@ -62,7 +62,7 @@ class FineTuning(nn.Module):
 
     @full_precision
     def _loss(self, confidences: Tensor, described: Described, y: Tensor) -> Tensor:
-        cells, counted = self.vote.cells(described.pixels, described.extents, described.maps)
+        cells, counted = self.vote.cells(described.pictures)
         settings = self.vote.settings
         labels, allowed = head_labels(y, settings.healthy, settings.background)
         of_learner = self.task.loss(self.task.to_logits(confidences), y)

@@ -21,7 +21,7 @@ from torchmil.core.errors import InputError, OnError, listing, reporting
 from torchmil.core.origin import differences
 from torchmil.core.progress import progress_bar
 from torchmil.core.ranks import Ranks
-from torchmil.extraction.extractor import Batch, Extractor
+from torchmil.extraction.extractor import Extractor
 from torchmil.extraction.stages import (
     fingerprint,
     go_on_as,
@@ -31,6 +31,7 @@ from torchmil.extraction.stages import (
     write_scale,
 )
 from torchmil.extraction.tiles import check_tiles, survey_tiles
+from torchmil.extraction.views import Batch
 from torchmil.inputs.slides import Slides
 from torchmil.io.bags import shards
 from torchmil.io.bags.shards import EXTRACTOR_FILE, MANIFEST_FILE, SHARD_NAME, ShardFolder

@@ -16,7 +16,7 @@ from torchmil.core.errors import InputError, import_extra, listing
 from torchmil.core.layouts import MPP_AT_1X, Tiles
 from torchmil.core.origin import Origin, differences, encoder_key
 from torchmil.core.ranks import Ranks
-from torchmil.extraction.extractor import Batch
+from torchmil.extraction.views import Batch
 from torchmil.io.bags.shards import is_shard_folder
 from torchmil.io.files import PARTIAL, back_up, write_bytes
 from torchmil.io.model_files import to_json

@@ -19,8 +19,9 @@ from torchmil.core.errors import InputError, OnError, reporting, reraise
 from torchmil.core.layouts import RegionMap
 from torchmil.core.memory import read_ahead, shrinking, spans
 from torchmil.core.padding import padded_array
-from torchmil.extraction.extractor import Batch, Extractor, View
+from torchmil.extraction.extractor import Extractor
 from torchmil.extraction.features.backbones import early_maps
+from torchmil.extraction.views import Batch, View
 from torchmil.io.images.reading import ImageLike, ImageSequence, Picture, load_with_picture
 from torchmil.kernels.regions import without_gaps
 
@@ -42,6 +43,13 @@ class Stack(NamedTuple):
     positions: list[int]
     pixels: Tensor
     extents: np.ndarray
+
+    def split(self, most: int) -> Iterator["Stack"]:
+        """Into the fewest even parts that have at most that many images."""
+        count = -(-len(self.positions) // most)
+        for rows in np.array_split(np.arange(len(self.positions)), count):
+            span = slice(rows[0], rows[-1] + 1)
+            yield Stack(self.positions[span], self.pixels[span], self.extents[span])
 
 
 class Window(NamedTuple):
@@ -150,46 +158,29 @@ def stream(
             ]
 
 
-class _Seen(NamedTuple):
-    """One image's ``(h, w)`` regions, the shape that it was padded to, and the maps that its cut has read."""
-
-    regions: Tensor
-    frame: tuple[int, int]
-    maps: dict[str, Tensor]
-    filters: Tensor | None
-
-
 def _extract(extractor: Extractor, window: Window, images: ImageSequence) -> Batch:
-    def attempt(batch_size: int) -> list[tuple[Bags, list[_Seen]]]:
-        results = []
-        for _, pixels, extents in window.stacks:
-            count = -(-len(pixels) // batch_size)
-            for each in zip(pixels.tensor_split(count), np.array_split(extents, count)):
-                results.append(_extract_batch(extractor, *each))
-        return results
+    """A window's images, in their order."""
 
-    results, extractor.batch_size = shrinking(attempt, extractor.batch_size or 1)
-    stacked = chain.from_iterable(stack.positions for stack in window.stacks)
+    def attempt(batch_size: int) -> list[Batch]:
+        stacks = (part for stack in window.stacks for part in stack.split(batch_size))
+        return [_extract_stack(extractor, stack, window, images) for stack in stacks]
+
+    batches, extractor.batch_size = shrinking(attempt, extractor.batch_size or 1)
+    stacked = [position for batch in batches for position in batch.positions]
     row_of = {position: row for row, position in enumerate(stacked)}
     order = [row_of[position] for position in window.originals]
-    as_stacked = [each for _, of_batch in results for each in of_batch]
-    seen = [as_stacked[row] for row in order]
-    views = [
-        View(
-            RegionMap(each.regions, size),
-            picture,
-            _original(images, position) if size != tuple(each.regions.shape) else None,
-            each.maps or None,
-            frame=each.frame,
-        )
-        for each, (position, (size, picture)) in zip(seen, window.originals.items())
-    ]
-    bags = Bags.cat([bags for bags, _ in results])[order]
-    filters = [each.filters for each in seen if each.filters is not None]
-    return Batch(list(window.originals), bags, views, filters)
+    views = [view for batch in batches for view in batch.views]
+    filters = [each for batch in batches for each in batch.filters]
+    return Batch(
+        list(window.originals),
+        Bags.cat([batch.bags for batch in batches])[order],
+        [views[row] for row in order],
+        [filters[row] for row in order] if filters else (),
+    )
 
 
-def _extract_batch(extractor: Extractor, pixels: Tensor, extents: np.ndarray) -> tuple[Bags, list[_Seen]]:
+def _extract_stack(extractor: Extractor, stack: Stack, window: Window, images: ImageSequence) -> Batch:
+    positions, pixels, extents = stack
     frame = pixels.shape[2], pixels.shape[3]
     of_padded = upload(extents, pixels.device) if (extents != frame).any() else None
     with early_maps(extractor.features, *frame) as early:
@@ -198,14 +189,16 @@ def _extract_batch(extractor: Extractor, pixels: Tensor, extents: np.ndarray) ->
         maps = {name: each.to("cpu", torch.bfloat16) for name, each in (maps | early).items()}
     most = bags.host_sizes.max() if of_padded is None else extractor.segmenter.regions
     regions = regions.to(torch.uint8 if most <= 256 else torch.int32).cpu()
-    seen = []
-    for i, (height, width) in enumerate(extents):
+    views = []
+    for i, (position, (height, width)) in enumerate(zip(positions, extents)):
         ids = regions[i, :height, :width].contiguous()
         if (highest := int(ids.max())) >= bags.host_sizes[i]:  # some region lay in the padding alone
             ids = without_gaps(ids[None], highest + 1)[0]
+        size, picture = window.originals[position]
+        original = _original(images, position) if size != tuple(ids.shape) else None
         own_maps = {name: each[i].clone() for name, each in maps.items()}
-        seen.append(_Seen(ids, frame, own_maps, None if filters is None else filters[i]))
-    return bags, seen
+        views.append(View(RegionMap(ids, size), picture, original, own_maps or None, frame=frame))
+    return Batch(positions, bags, views, () if filters is None else filters.unbind())
 
 
 def _original(images: ImageSequence, position: int) -> ImageLike | None:

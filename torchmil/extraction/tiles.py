@@ -17,9 +17,10 @@ from torchmil.core.errors import InputError
 from torchmil.core.layouts import Tiles
 from torchmil.core.memory import read_ahead, shrinking, spans
 from torchmil.core.progress import Progress, progress_bar
-from torchmil.extraction.extractor import Extractor, View
+from torchmil.extraction.extractor import Extractor
 from torchmil.extraction.features.backbones import Backbone
 from torchmil.extraction.features.region_features import Features, RegionFeatures
+from torchmil.extraction.views import View
 from torchmil.io.slides.slide import Slide
 from torchmil.io.slides.stain import Stains, estimate_stains, normalize_stains, unmarked
 from torchmil.io.slides.tiling import Tiling, covered, tile_corners

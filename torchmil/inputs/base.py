@@ -18,8 +18,9 @@ from torchmil.core.memory import MIB
 from torchmil.core.origin import Origin, common_origin
 from torchmil.core.progress import Progress, progress_bar
 from torchmil.core.types import Grade
-from torchmil.extraction.extractor import Batch, Extractor, View
+from torchmil.extraction.extractor import Extractor
 from torchmil.extraction.stages import Stages, origin_of
+from torchmil.extraction.views import Batch, View
 from torchmil.io.bags.reading import Gathered
 from torchmil.io.files import PathLike
 from torchmil.io.folders import match_names

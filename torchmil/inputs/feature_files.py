@@ -16,7 +16,7 @@ from torchmil.core.errors import InputError, OnError, listing, reporting, rerais
 from torchmil.core.layouts import SlideGeometry, Tiles, tiles_of
 from torchmil.core.origin import Origin
 from torchmil.core.types import Record
-from torchmil.extraction.extractor import Batch, View
+from torchmil.extraction.views import Batch, View
 from torchmil.inputs import base
 from torchmil.inputs.base import Inputs, Sample
 from torchmil.io.bags.feature_files import FeatureFile

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from torchmil.core.errors import OnError
 from torchmil.core.memory import spans
-from torchmil.extraction.extractor import Batch
 from torchmil.extraction.streaming import stream, window_size
+from torchmil.extraction.views import Batch
 from torchmil.inputs.base import Inputs, digest_of
 from torchmil.inputs.slides import Slides
 from torchmil.io.images.pixels import PixelScale

@@ -13,8 +13,9 @@ from torchmil.core.errors import InputError, OnError, listing
 from torchmil.core.memory import spans
 from torchmil.core.origin import Origin
 from torchmil.core.progress import Progress
-from torchmil.extraction.extractor import Batch, Extractor, Part, View
+from torchmil.extraction.extractor import Extractor
 from torchmil.extraction.stages import Stages
+from torchmil.extraction.views import Batch, Part, View
 from torchmil.inputs.base import Inputs, Sample
 from torchmil.inputs.opening import InputsLike, as_inputs
 from torchmil.io.bags.reading import Gathered

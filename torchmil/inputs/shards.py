@@ -11,9 +11,10 @@ from torchmil.core.errors import InputError, OnError
 from torchmil.core.layouts import Layout, RegionMap, Tiles
 from torchmil.core.origin import differences
 from torchmil.core.progress import Progress
-from torchmil.extraction.extractor import Batch, Extractor, View
+from torchmil.extraction.extractor import Extractor
 from torchmil.extraction.stages import Stages, describe, fingerprint, go_on_as, origin_of, read_extractor
 from torchmil.extraction.streaming import stream
+from torchmil.extraction.views import Batch, View
 from torchmil.inputs import base
 from torchmil.io.bags.reading import Gathered, open_shards
 from torchmil.io.bags.shards import EXTRACTOR_FILE, ShardFolder, is_shard_folder

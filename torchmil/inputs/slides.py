@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torchmil.core.errors import InputError, OnError, reporting
-from torchmil.extraction.extractor import Batch
+from torchmil.extraction.views import Batch
 from torchmil.inputs.base import Inputs, digest_of
 from torchmil.io.files import is_own_export
 from torchmil.io.images.pixels import PixelScale

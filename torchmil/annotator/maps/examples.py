@@ -11,7 +11,6 @@ from torch import Tensor
 from torchmil.annotator.maps.cells import OWN, CellEncoder
 from torchmil.annotator.maps.head import Examples
 from torchmil.annotator.maps.mask_model import (
-    Maps,
     MaskSettings,
     as_background,
     backbone_maps,
@@ -23,8 +22,8 @@ from torchmil.core.bags import Bags
 from torchmil.core.devices import to_numpy, upload
 from torchmil.core.layouts import RegionMap, Tiles
 from torchmil.core.padding import padded_array
-from torchmil.extraction.extractor import View
 from torchmil.extraction.filters import cell_grid
+from torchmil.extraction.views import Pictures, View, stacked
 from torchmil.io.outlines.drawn import Box, Drawn
 from torchmil.kernels.distances import squared_distance
 
@@ -136,20 +135,17 @@ class Shown(NamedTuple):
 
     Attributes:
         case: the position of its input among the cases.
-        pixels, maps: ``(1, 3, H, W)`` uint8 with any padding, and its backbone's maps, as a batch of one.
+        picture: a batch of one, on the host.
         used: ``(rows, columns)`` booleans: the cells that teach.
         teacher: ``(K, rows, columns)`` from its regions or its tile.
         marks: its outlines' labels on a finer grid, as `Drawn` gives them; or None.
-        extents: ``(1, 2)``: its height and width without the padding.
     """
 
     case: int
-    pixels: Tensor
-    maps: Maps
+    picture: Pictures
     used: Tensor
     teacher: Tensor
     marks: np.ndarray | None
-    extents: Tensor
 
 
 def shown_images(cases: Sequence[Case], labels: Sequence[Tensor], settings: MaskSettings) -> Iterator[Shown]:
@@ -157,15 +153,13 @@ def shown_images(cases: Sequence[Case], labels: Sequence[Tensor], settings: Mask
     for i, (case, of_regions) in enumerate(zip(cases, labels)):
         view = case.view
         if isinstance(view.layout, RegionMap) and view.picture is not None:
-            pixels = view.padded_pixels()[None]
-            maps = {name: each[None] for name, each in (view.cells or {}).items()}
-            extents = torch.tensor([view.extent], device="cpu")
-            used = filled_cells(pixels, extents, settings)[0]
+            picture = stacked([view], torch.device("cpu"))
+            used = filled_cells(picture, settings)[0]
             grid = used.shape[0], used.shape[1]
             teacher = paint(of_regions[None].cpu(), view.padded_regions()[None], grid)[0]
             size = view.layout.size[1], view.layout.size[0]
             marks = _marks(case.drawn, (0, 0, *size), size, used, view.covered)
-            yield Shown(i, pixels, maps, used, teacher, marks, extents)
+            yield Shown(i, picture, used, teacher, marks)
 
 
 def shown_tiles(cases: Sequence[Case], labels: Sequence[Tensor], rng: np.random.Generator) -> Iterator[Shown]:
@@ -190,7 +184,7 @@ def shown_tiles(cases: Sequence[Case], labels: Sequence[Tensor], rng: np.random.
                 pixels = torch.tensor(slide.view(box, (2 * TILE_SIDE,) * 2), device="cpu").permute(2, 0, 1)
                 teacher = of_tiles[row, :, None, None].expand(-1, rows, rows)
                 marks = _marks(case.drawn, box, slide.size, used)
-                yield Shown(i, pixels[None], None, used, teacher, marks, extents)
+                yield Shown(i, Pictures(pixels[None], extents, {}), used, teacher, marks)
 
 
 def _marks(
@@ -205,7 +199,7 @@ def _marks(
 
 
 def fit_encoder(shown: Sequence[Shown], settings: MaskSettings, device: torch.device) -> CellEncoder:
-    some = shown[:: -(-len(shown) // _SAMPLED_PICTURES)]
+    some = [each.picture for each in shown[:: -(-len(shown) // _SAMPLED_PICTURES)]]
     pictures = [(each.pixels.to(device), backbone_maps(each.maps, settings)) for each in some]
     return CellEncoder.fit(pictures, settings.zoom)
 
@@ -228,8 +222,8 @@ def make_examples(
     outlined = [cells[0, :0]]
     outlined_allowed = [allowed[:0]]
     for each, kept in zip(shown, cells.split(sizes.tolist(), 1)):
-        pixels = each.pixels.to(device)
-        backbone = backbone_maps(each.maps, settings)
+        pixels = each.picture.pixels.to(device)
+        backbone = backbone_maps(each.picture.maps, settings)
         copies = [encoder(pixels, backbone, settings.zoom)]
         if teaches:  # also mirrored along the diagonal, and in another stain
             mirrored = _restained(pixels, rng).mT.contiguous()

@@ -24,8 +24,8 @@ from torchmil.core.bags import Bags
 from torchmil.core.devices import constant, full_precision, may_hold, rows_that_may_hold
 from torchmil.core.errors import InputError
 from torchmil.core.layouts import enlarge
-from torchmil.core.padding import is_padding
 from torchmil.extraction.filters import cell_grid
+from torchmil.extraction.views import Pictures
 from torchmil.io.model_files import within
 from torchmil.kernels.cells import resample, resized
 from torchmil.kernels.color import rgb_to_luv
@@ -150,9 +150,7 @@ class MaskModel(nn.Module):
         self,
         ids: Tensor,
         prior: Tensor,
-        pixels: Tensor | None,
-        extents: Tensor,
-        maps: Maps,
+        pictures: Pictures | None,
         calls: Calls,
         logits: Tensor | None = None,
     ) -> Tensor:
@@ -160,28 +158,28 @@ class MaskModel(nn.Module):
 
         Args:
             ids, prior: their ``(B, H, W)`` regions, and those regions' ``(B, regions, K)`` from `prior`.
-            pixels, maps: their ``(B, 3, H, W)`` uint8 pixels and their backbone's maps, if those are at hand.
-            extents: their own ``(B, 2)`` heights and widths, beyond which they are padded.
+            pictures: theirs, if they are at hand.
             logits: their `logits`, if the vote has left those.
         """
         settings = self.settings
-        if settings.lacks_pictures and pixels is not None:
+        if settings.lacks_pictures and pictures is not None:
             raise InputError(
                 "this model was fitted on bags whose images were gone, so it has not learned to draw masks; "
                 "give it those images with `fit_masks`, or fit with `mask_steps=0` for rough ones"
             )
         scores = paint(prior, ids, map_grid(ids.shape[1:], settings.zoom))
-        if pixels is None:
+        if pictures is None:
             return self._shared(scores, calls, None)
+        pixels = pictures.pixels
         small = shrunk(pixels, settings.zoom)
         blank = self._blank(small, calls)
         if self.head is not None and settings.background:
-            logits = self.logits(pixels, self.cells(pixels, maps)) if logits is None else logits
+            logits = self.logits(pixels, self.cells(pixels, pictures.maps)) if logits is None else logits
             logits = self.join(as_background(scores, settings.healthy, 1), logits)
-            padding = padded_places(pixels, extents, small.shape[2:])
+            padding = pictures.padding(small.shape[2:])
             return _with_none(self.findings(logits, small, blank, padding, calls), blank)
         if self.head is not None and self.reads_backbone:
-            cells = self.cells(pixels, maps)
+            cells = self.cells(pixels, pictures.maps)
             scores = self._refined(scores, self.logits(pixels, cells))
             scores = _smoothed_unless_stained(scores, cells, is_stained(small, settings.blank))
         elif self.head is not None:
@@ -310,16 +308,10 @@ def shrunk(pixels: Tensor, zoom: int) -> Tensor:
     return resample(pixels, *map_grid(pixels.shape[2:], zoom))
 
 
-def padded_places(pixels: Tensor, extents: Tensor, grid: Sequence[int]) -> Tensor:
-    """``(B, 1, *grid)`` booleans, for padded pictures whose own heights and widths are the ``extents``."""
-    scales = constant((grid[0] / pixels.shape[2], grid[1] / pixels.shape[3]), extents, torch.float32)
-    return is_padding((extents * scales).round(), grid)[:, None]
-
-
-def filled_cells(pixels: Tensor, extents: Tensor, settings: MaskSettings) -> Tensor:
+def filled_cells(pictures: Pictures, settings: MaskSettings) -> Tensor:
     """``(B, rows, columns)`` booleans: the cells that are neither blank nor padding, or else all of them."""
-    blank = blank_places(shrunk(pixels, settings.zoom), settings.blank)[:, 0, ::FINER, ::FINER]
-    empty = blank | padded_places(pixels, extents, blank.shape[1:])[:, 0]
+    blank = blank_places(shrunk(pictures.pixels, settings.zoom), settings.blank)[:, 0, ::FINER, ::FINER]
+    empty = blank | pictures.padding(blank.shape[1:])[:, 0]
     return ~empty | empty.flatten(1).all(1)[:, None, None]
 
 

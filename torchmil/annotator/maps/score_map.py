@@ -23,8 +23,8 @@ from torchmil.core.errors import InputError
 from torchmil.core.layouts import RegionMap, SlideGeometry, Tiles, enlarge
 from torchmil.core.memory import spans
 from torchmil.core.types import Record
-from torchmil.extraction.extractor import View, by_shape, stacked
 from torchmil.extraction.segmentation.base import bounded_size
+from torchmil.extraction.views import View, by_shape, stacked
 from torchmil.io.images.reading import ImageLike, Picture, load_image
 from torchmil.io.outlines.shapes import outlines
 from torchmil.kernels.cells import resized
@@ -348,14 +348,13 @@ def _image_scores(images: Sequence[Locator], called: Sequence[list[int]]) -> lis
     model = images[0].model
     assert model is not None
     views = [each.view for each in images]
-    pixels, maps = (None, None) if views[0].picture is None else stacked(views, model.device)
+    pictures = None if views[0].picture is None else stacked(views, model.device)
     ids = torch.stack([view.padded_regions() for view in views])
-    extents = upload(np.array([view.extent for view in views]), model.device)
     prior = pad_sequence([torch.as_tensor(each.prior, device="cpu") for each in images], batch_first=True)
     confidences = np.stack([each.confidences for each in images], dtype=np.float32)
     is_called = np.stack([np.isin(np.arange(confidences.shape[1]), columns) for columns in called])
     calls = Calls(upload(confidences, model.device), upload(is_called, model.device))
     known = [each.logits for each in images if each.logits is not None]
     logits = upload(torch.stack(known), model.device) if known else None
-    scores = model(ids, upload(prior.float(), model.device), pixels, extents, maps, calls, logits)
+    scores = model(ids, upload(prior.float(), model.device), pictures, calls, logits)
     return [each.copy() for each in scores.cpu().numpy()]

@@ -18,7 +18,7 @@ from torchmil.annotator.maps.blank import blank_places
 from torchmil.annotator.maps.edges import fill_gaps
 from torchmil.annotator.maps.examples import Shown, novelty
 from torchmil.annotator.maps.head import RATE, Examples, Head, mask_loss, permission_loss, train
-from torchmil.annotator.maps.mask_model import FINER, Calls, MaskModel, padded_places, shrunk
+from torchmil.annotator.maps.mask_model import FINER, Calls, MaskModel, shrunk
 from torchmil.core.devices import to_numpy, upload
 from torchmil.core.progress import Progress
 from torchmil.kernels.cells import dilated, resized
@@ -245,9 +245,9 @@ def _on_grid(marks: Tensor, used: Tensor) -> Tensor:
 
 def _mask(model: MaskModel, shown: Shown, logits: Tensor, terms: Tensor) -> Tensor:
     """``(K, rows, columns)``: the columns' shares of each cell, in the mask of a picture with those terms."""
-    small = shrunk(shown.pixels, model.settings.zoom)
+    small = shrunk(shown.picture.pixels, model.settings.zoom)
     blank = blank_places(small, model.settings.blank)
-    padding = padded_places(shown.pixels, shown.extents, small.shape[2:])
+    padding = shown.picture.padding(small.shape[2:])
     calls = Calls(terms[None], terms[None] > 0)
     scores = model.findings(resized(logits[None], *small.shape[2:]), small, blank, padding, calls)[0]
     return F.avg_pool2d(F.one_hot(scores.max(0).indices, len(logits)).movedim(-1, 0).float(), FINER)

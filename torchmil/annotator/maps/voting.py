@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from torchmil.annotator.maps.cells import CellEncoder
 from torchmil.annotator.maps.head import Head
-from torchmil.annotator.maps.mask_model import Maps, MaskModel, MaskSettings, backbone_maps, filled_cells
-from torchmil.core.devices import full_precision, upload
-from torchmil.extraction.extractor import Batch, by_shape, stacked
+from torchmil.annotator.maps.mask_model import MaskModel, MaskSettings, backbone_maps, filled_cells
+from torchmil.core.devices import full_precision
+from torchmil.extraction.views import Batch, Pictures, by_shape, stacked
 from torchmil.io.model_files import within
 from torchmil.learners.common.calibration import Calibrator
 from torchmil.tasks import Task
@@ -49,30 +49,22 @@ class Vote(nn.Module):
         return vote.requires_grad_(False).eval()
 
     @full_precision
-    def of_pictures(
-        self,
-        pixels: Tensor,
-        extents: Tensor,
-        maps: Maps,
-        masks: MaskModel | None = None,
-        filters: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor | None]:
-        """``(B, 3, terms + 1)``, as `Head.votes` gives them, for ``(B, 3, H, W)`` uint8 pictures.
+    def of_pictures(self, pictures: Pictures, masks: MaskModel | None = None) -> tuple[Tensor, Tensor | None]:
+        """``(B, 3, terms + 1)``, as `Head.votes` gives them.
 
         The same model's ``masks`` have the same cells, so their logits come too, if those are all they need.
         """
-        cells, counted = self.cells(pixels, extents, maps, filters)
+        cells, counted = self.cells(pictures)
         votes = self.head.votes(cells.flatten(1, 2), counted.flatten(1))
         if masks is None or masks.head is None or masks.reads_backbone:
             return votes, None
-        return votes, masks.logits(pixels, cells.movedim(-1, 1))
+        return votes, masks.logits(pictures.pixels, cells.movedim(-1, 1))
 
-    def cells(
-        self, pixels: Tensor, extents: Tensor, maps: Maps, filters: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def cells(self, pictures: Pictures) -> tuple[Tensor, Tensor]:
         """The pictures' ``(B, rows, columns, C)`` cells, and their `filled_cells`, which alone count."""
-        cells = self.encoder(pixels, backbone_maps(maps, self.settings), self.settings.zoom, filters)
-        return cells, filled_cells(pixels, extents, self.settings)
+        backbone = backbone_maps(pictures.maps, self.settings)
+        cells = self.encoder(pictures.pixels, backbone, self.settings.zoom, pictures.filters)
+        return cells, filled_cells(pictures, self.settings)
 
     @torch.no_grad()
     def of_batch(self, batch: Batch, masks: MaskModel | None = None) -> tuple[Tensor, dict[int, Tensor]]:
@@ -82,9 +74,8 @@ class Vote(nn.Module):
         votes: dict[int, Tensor] = {}
         logits: dict[int, Tensor] = {}
         for rows in by_shape(views, device):
-            pixels, maps = stacked([views[i] for i in rows], device)
-            extents = upload(np.array([views[i].extent for i in rows]), device)
-            of_group, for_masks = self.of_pictures(pixels, extents, maps, masks, batch.filters_of(rows))
+            pictures = stacked([views[i] for i in rows], device)._replace(filters=batch.filters_of(rows))
+            of_group, for_masks = self.of_pictures(pictures, masks)
             votes |= dict(zip(rows, of_group))
             if for_masks is not None:
                 logits |= dict(zip(rows, for_masks.cpu()))
