@@ -12,7 +12,7 @@ from sklearn.metrics import average_precision_score
 from bench import datasets
 from bench.datasets import Extractions
 from bench.masks import RESNET, fitted, mask_path
-from bench.tables import duration, heading, row
+from bench.tables import duration, heading, row, spread
 from torchmil import Annotation, Annotator, load
 from torchmil.io.outlines.folders import read_mask
 
@@ -51,12 +51,15 @@ def on_test_split(name: str, annotator: Annotator) -> dict[str, Any]:
 
 
 def findings(work: Extractions, repeats: int | None) -> None:
-    """Terms and masks of small findings, with no download and with resnet18."""
+    """Terms and masks of small findings, with no download and with resnet18, over three seeds."""
     heading("Small findings", "Data", "Features", "MAP", "Dice", "Clean", "The fit")
     for features in ("classic", RESNET):
         for name in SETS:
-            annotator, seconds = fitted(name, features, work.device)
-            row(name, features, *on_test_split(name, annotator).values(), duration(seconds))
+            scores = []
+            for seed in range(repeats or 3):
+                annotator, seconds = fitted(name, features, work.device, seed)
+                scores.append(list(on_test_split(name, annotator).values()))
+            row(name, features, *map(spread, np.transpose(scores)), duration(seconds))
 
 
 def fine_tuning(work: Extractions, repeats: int | None) -> None:

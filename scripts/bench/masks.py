@@ -51,11 +51,11 @@ def pick_outlined(name: str, count: int, seed: int = 0) -> list[str]:
     )
 
 
-def fitted(name: str, features: str, device: Any) -> tuple[Annotator, float]:
+def fitted(name: str, features: str, device: Any, seed: int = 0) -> tuple[Annotator, float]:
     """The default model of a training split, with its groups kept whole, and the seconds that it took."""
     labels = datasets.labels(name, "train")
     start = time.perf_counter()
-    annotator = Annotator(features=features, device=device)
+    annotator = Annotator(features=features, device=device, seed=seed)
     annotator.fit(datasets.folder(name) / "images", labels, groups=labels.columns.get("group"))
     return annotator, time.perf_counter() - start
 
