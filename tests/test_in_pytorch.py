@@ -53,8 +53,10 @@ def test_the_module_gives_the_annotators_answers_in_every_form(lesions, device, 
         in cli("export", tmp_path / "model", "--images", 64, 64, "--out", tmp_path / "m.pt2").out
     )
     loaded = torch.export.load(tmp_path / "m.pt2").module().to(device)
-    for some in (images, images[1:2]):
+    for some in (images, images[1:2], (255 * images).round().byte()):
         assert_answers(loaded, lesions, some)
+    with pytest.raises(InputError, match=r"0\.\.1"):
+        loaded(255 * images)
     assert loaded.to("meta")(images.to("meta"))[1].device.type == "meta"
     with pytest.raises(InputError, match="needs the cut"):
         torchmil.export(lesions, tmp_path / "m.onnx", images=(64, 64))

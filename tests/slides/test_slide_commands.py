@@ -203,7 +203,10 @@ def test_an_export_with_tiles_answers_as_the_model_does(cohort, tmp_path, monkey
     (result,) = model.annotate([cohort / "new" / "1.tif"])
     with open_slide(cohort / "new" / "1.tif") as slide:
         tiles = torch.stack([slide.read(x, y, 32, 32, 2.0) for x, y in result.coords])
-    confidences, scores = torch.export.load(tmp_path / "m.pt2").module()(tiles)
+    loaded = torch.export.load(tmp_path / "m.pt2").module()
+    confidences, scores = loaded(tiles)
+    with pytest.raises(RuntimeError, match="dtype"):
+        loaded(tiles / 255)
     assert float(confidences[-1]) == pytest.approx(result.scores["lesion"], abs=0.02)
     assert len(scores) == len(tiles)
     torch.testing.assert_close(model.to_module()(tiles / 255)[0], confidences)

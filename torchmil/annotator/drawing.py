@@ -110,6 +110,15 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(Path(spec.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)
 
 
+def _percent(share: float) -> str:
+    """A speck must not read as nothing.
+
+    >>> [_percent(share) for share in (0, 0.002, 0.25)]
+    ['0%', '<1%', '25%']
+    """
+    return "<1%" if 0 < share < 0.01 else f"{share:.0%}"
+
+
 def _borders(labels: np.ndarray, thickness: int) -> np.ndarray:
     """The pixels within ``thickness`` of another label, up, down or sideways."""
     around = np.pad(labels, thickness, mode="edge")
@@ -134,7 +143,7 @@ def image_overlay(found: ImageMap, caption: Caption, side: int | None) -> Image.
         column = caption.column(term)
         if (witness := (regions == found.region_scores[:, column].argmax()) & (mask == column)).any():
             ImageDraw.Draw(picture).circle(_innermost_point(witness), 3 * unit, term_color(column), "black")
-        share = f"{shares[column]:.0%}" if shares[column] else "not outlined"
+        share = _percent(shares[column]) if shares[column] else "not outlined"
         rows.append((f"{shorten(term)} {caption.scores[term]:.2f}, {share}", term_color(column)))
     if hidden := len(caption.terms) - len(rows):
         rows.append((f"and {hidden} more", None))
@@ -277,7 +286,7 @@ def _slide_heat(axes: Axes, found: SlideMap, caption: Caption, term: str, pictur
     if term in caption.terms and not share:
         return f"{shorten(term)} {caption.scores[term]:.2f}: called, but not outlined"
     area = "" if found.tissue_mm2 is None else f", {share * found.tissue_mm2:.3g} mm²"
-    return f"{shorten(term)} {caption.scores[term]:.2f}: {share:.0%} of the tissue{area}"
+    return f"{shorten(term)} {caption.scores[term]:.2f}: {_percent(share)} of the tissue{area}"
 
 
 def _outlines(axes: Axes, found: SlideMap, caption: Caption, picture: Image.Image) -> str:

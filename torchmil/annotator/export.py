@@ -36,7 +36,7 @@ def export(
         model: an `Annotator` or a learner.
         path: the file. Its suffix chooses the format.
         tiles: for a model of slides with a backbone, take ``(N, 3, H, W)`` uint8 tiles in place of features.
-        images: a height and a width, to write `Annotator.to_module` for any number of such images, as floats.
+        images: a height and a width, to write `Annotator.to_module` for any number of such images.
             That needs ``.pt2``, and ``import torchmil.annotator.operators`` where it is loaded.
 
     Returns:
@@ -64,6 +64,8 @@ def export(
     inputs = [each.cpu() for each in examples.values()]
     module = module.cpu()
     graph = module if isinstance(module, fx.GraphModule) else traced(module, module, inputs)
+    if tiles:
+        _require_uint8(graph)
     record = _describe(parts, examples)
     _WRITERS[suffix](export_program(graph, inputs), record, path)
     warn_of_training_data(path, parts.learner_)
@@ -92,6 +94,15 @@ def _of_images(model: Model, height: int, width: int) -> tuple[nn.Module, dict[s
     if module.extractor.segmenter is None:
         raise InputError("a file cannot hold your own segmenter; leave out `images`")
     return module, {"images": torch.zeros(2, 3, height, width, device="cpu", dtype=torch.float32)}
+
+
+def _require_uint8(module: fx.GraphModule) -> None:
+    """Make the graph refuse a first input of floats, which it would divide by 255 all the same."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    with module.graph.inserting_after(inputs[-1]):
+        check = torch.ops.aten._assert_tensor_metadata.default  # noqa: SLF001  # torch.export writes it too
+        module.graph.call_function(check, (inputs[0],), {"dtype": torch.uint8})
+    module.recompile()
 
 
 def _describe(model: Model, examples: dict[str, Tensor]) -> Record:

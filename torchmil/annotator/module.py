@@ -23,7 +23,6 @@ from torchmil.extraction.features.backbones import Backbone, EarlyMaps
 from torchmil.extraction.features.region_features import SOURCES, RegionFeatures, pooled
 from torchmil.extraction.segmentation import SEGMENTERS
 from torchmil.extraction.views import Pictures
-from torchmil.functional import check_images
 from torchmil.io.images.pixels import PixelScale
 from torchmil.kernels.cells import resized
 from torchmil.kernels.color import unit_rgb
@@ -100,7 +99,7 @@ class PaddedExtractor(nn.Module):
 
     def forward(self, images: Tensor) -> Described:
         extractor = self.extractor
-        pixels = self._at_working_size(as_pixels(images))
+        pixels = self._at_working_size(operators.as_pixels(images))
         extent = int(pixels.shape[2]), int(pixels.shape[3])
         frame = extractor.frame(extent)
         pixels = padded(pixels, frame)
@@ -138,14 +137,6 @@ class PaddedExtractor(nn.Module):
         return operators.cut(
             pixels, cells, list(extent), self.segmenter, self.sources, count, sum(self.widths)
         )
-
-
-def as_pixels(images: Tensor) -> Tensor:
-    """uint8, from that or from floats in 0..1."""
-    check_images(images)
-    if images.dtype == torch.uint8:
-        return images.contiguous()
-    return (255 * unit_rgb(images.detach())).round().to(torch.uint8)
 
 
 class Judged(NamedTuple):
@@ -247,6 +238,6 @@ class ImageModule(nn.Module):
             )
         scores = self.masks(described.regions, by_region, described.pictures, calls, logits)
         pixels = described.pictures.pixels
-        sharpest = as_pixels(images) if rows < height else pixels[..., :rows, :columns]
+        sharpest = operators.as_pixels(images) if rows < height else pixels[..., :rows, :columns]
         covered = rows / pixels.shape[2], columns / pixels.shape[3]
         return follow_edges(resized(sharpest.float(), height, width), scores[:, :-1], covered)

@@ -16,9 +16,23 @@ from torchmil.core.padding import padded
 from torchmil.extraction.features.region_features import RegionFeatures
 from torchmil.extraction.segmentation import SEGMENTERS
 from torchmil.extraction.segmentation.base import Segmenter
+from torchmil.functional import check_images
 from torchmil.io.images.reading import working_pixels
 from torchmil.io.slides.stain import normalize_each
+from torchmil.kernels.color import unit_rgb
 from torchmil.kernels.regions import BANDS, without_gaps
+
+
+@torch.library.custom_op("torchmil::as_pixels", mutates_args=())
+def as_pixels(images: Tensor) -> Tensor:
+    """uint8, from that or from floats in 0..1. A graph would assume its example's type, and check nothing."""
+    check_images(images)
+    return (255 * unit_rgb(images)).round().to(torch.uint8)
+
+
+@as_pixels.register_fake
+def _shape_of_pixels(images: Tensor) -> Tensor:
+    return images.new_empty(images.shape, dtype=torch.uint8)
 
 
 @torch.library.custom_op("torchmil::cut", mutates_args=())
