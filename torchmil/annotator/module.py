@@ -17,7 +17,7 @@ from torchmil.core.bags import Bags
 from torchmil.core.devices import full_precision
 from torchmil.core.errors import InputError
 from torchmil.core.layouts import enlarge
-from torchmil.core.padding import padded
+from torchmil.core.padding import padded, padded_shape
 from torchmil.extraction.extractor import Extractor
 from torchmil.extraction.features.backbones import Backbone, EarlyMaps
 from torchmil.extraction.features.region_features import SOURCES, RegionFeatures, pooled
@@ -86,7 +86,9 @@ class PaddedExtractor(nn.Module):
         if type(extractor.features) is not RegionFeatures:
             raise InputError("a module needs `features` that are sources or networks, and not a whole stage")
         self.extractor = extractor = deepcopy(extractor)
+        # These two go by the stages' exact types, which torch.export hides while it traces.
         self.shares_networks = extractor.shares_networks
+        self.pads = extractor.pads
         self.early_maps = EarlyMaps(extractor.features)
         built_in = [name for name in extractor.feature_names if name in SOURCES] or ["size"]
         self.sources = "+".join(built_in)
@@ -101,7 +103,7 @@ class PaddedExtractor(nn.Module):
         extractor = self.extractor
         pixels = self._at_working_size(operators.as_pixels(images))
         extent = int(pixels.shape[2]), int(pixels.shape[3])
-        frame = extractor.frame(extent)
+        frame = padded_shape(extent) if self.pads else extent
         pixels = padded(pixels, frame)
         seen = operators.normalize_stain(pixels, extractor.stain_reference) if extractor.stain else pixels
         rgb = unit_rgb(seen)

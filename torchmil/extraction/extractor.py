@@ -83,10 +83,15 @@ class Extractor(nn.Module):
             if isinstance(backbone, Backbone):
                 backbone.settings = backbone.settings | {"follows_image": True}
 
-    def frame(self, shape: Sequence[int]) -> tuple[int, int]:
-        """The shape in which an image of that working size is extracted. A user's stage gets no padding."""
+    @property
+    def pads(self) -> bool:
+        """Whether images are padded to a few shapes. A user's own stage gets no padding."""
         is_built_in = isinstance(self.segmenter, Segmenter) and type(self.features) is RegionFeatures
-        return padded_shape(shape) if self.adapts_shapes and is_built_in else (shape[0], shape[1])
+        return self.adapts_shapes and is_built_in
+
+    def frame(self, shape: Sequence[int]) -> tuple[int, int]:
+        """The shape in which an image of that working size is extracted."""
+        return padded_shape(shape) if self.pads else (shape[0], shape[1])
 
     @property
     def feature_names(self) -> list[str]:
