@@ -48,10 +48,9 @@ def test_the_module_gives_the_annotators_answers_in_every_form(lesions, device, 
     assert_answers(copy.deepcopy(module), lesions, images[1:2, :, :50])
     assert_answers(torch.compile(module, fullgraph=True, backend="eager"), lesions, images)
     lesions.save(tmp_path / "model")
-    assert (
-        "images (N, 3, 64, 64)"
-        in cli("export", tmp_path / "model", "--images", 64, 64, "--out", tmp_path / "m.pt2").out
-    )
+    images = images[..., :44]  # which need padding
+    done = cli("export", tmp_path / "model", "--images", 64, 44, "--out", tmp_path / "m.pt2")
+    assert "images (N, 3, 64, 44)" in done.out
     loaded = torch.export.load(tmp_path / "m.pt2").module().to(device)
     for some in (images, images[1:2], (255 * images).round().byte()):
         assert_answers(loaded, lesions, some)

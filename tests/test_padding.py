@@ -88,12 +88,6 @@ def lesions(device, good_maps):
         return Annotator(features="color_moments", size=132, device=device).fit(images, [[], ["tumour"]] * 15)
 
 
-def assert_same_answers(module, model, images):
-    confidences, maps = module(images)
-    np.testing.assert_allclose(confidences.cpu(), model.predict_proba(images), atol=2e-3)
-    torch.testing.assert_close(maps, model.predict_maps(images), atol=2e-3, rtol=0)
-
-
 def test_a_mask_lies_on_its_lesion_beside_the_padding(lesions, device):
     module = lesions.to_module()
     for height, width in ((97, 100), (150, 130)):  # the second is shrunk before it is padded
@@ -103,12 +97,9 @@ def test_a_mask_lies_on_its_lesion_beside_the_padding(lesions, device):
         image = (np.where(disc[..., None], PURPLE, PINK) + noise).astype(np.uint8)
         assert iou(lesions.annotate([image])[0].mask == 0, disc) > 0.85
         images = torch.from_numpy(image).permute(2, 0, 1)[None].to(device)
-        assert_same_answers(module, lesions, images)
-
-
-def test_an_exported_module_pads_too(lesions, device):
-    images = torch.from_numpy(section(99, 0.2, 98)[0]).permute(2, 0, 1)[None].to(device)
-    assert_same_answers(torch.export.export(lesions.to_module(), (images,)).module(), lesions, images)
+        confidences, maps = module(images)
+        np.testing.assert_allclose(confidences.cpu(), lesions.predict_proba(images), atol=2e-3)
+        torch.testing.assert_close(maps, lesions.predict_maps(images), atol=2e-3, rtol=0)
 
 
 def test_the_padding_has_no_vote(lesions, device):

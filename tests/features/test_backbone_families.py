@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from torchvision import models
 
 from torchmil import InputError
-from torchmil.extraction.features.backbones import Backbone
+from torchmil.extraction.features.backbones import Backbone, EarlyMaps
+from torchmil.learners.common.tracing import traced
 
 GATED = {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": torch.nn.SiLU}
 SMALL = {"embed_dim": 48, "depth": 1, "num_heads": 2}
@@ -248,3 +249,21 @@ def test_clip_and_plip_give_their_projected_image_features(tmp_path):
     found = saved_and_loaded(Backbone.fetch(str(tmp_path))).embed(images, False)
     assert_close(found, getattr(expected, "pooler_output", expected))
     assert found.shape == (2, 5)
+
+
+def test_a_traced_transformer_gives_its_middle_block(tmp_path):
+    save_timm(tmp_path / "vit", "vit_tiny_patch16_224", SMALL | {"depth": 2, "img_size": 32}, shape=(32, 32))
+
+    class Middle(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.backbone = Backbone.fetch(str(tmp_path / "vit"))
+            self.early_maps = EarlyMaps(self.backbone)
+
+        def forward(self, images):
+            with self.early_maps(32, 32) as early:
+                self.backbone(images)
+            return early["middle block"]
+
+    module, images = Middle(), tiles(32)
+    assert_close(traced(module, module, [images])(images)[0], module(images))

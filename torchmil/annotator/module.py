@@ -86,7 +86,7 @@ class PaddedExtractor(nn.Module):
         if type(extractor.features) is not RegionFeatures:
             raise InputError("a module needs `features` that are sources or networks, and not a whole stage")
         self.extractor = extractor = deepcopy(extractor)
-        # These two go by the stages' exact types, which torch.export hides while it traces.
+        # These two go by the stages' exact types, which torch.export may hide behind proxies.
         self.shares_networks = extractor.shares_networks
         self.pads = extractor.pads
         self.early_maps = EarlyMaps(extractor.features)

@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -232,11 +232,13 @@ class EarlyMaps:
     def __init__(self, features: nn.Module) -> None:
         backbone = next((module for module in features.modules() if isinstance(module, Backbone)), None)
         self.backbone = backbone if backbone is not None and "stride" in backbone.settings else None
-        self.middle = self.backbone and _middle_block(self.backbone.network)
+        middle = self.backbone and _middle_block(self.backbone.network)
         self.passes: dict[int, tuple[tuple[int, int], dict[str, Tensor]]] = {}  # by thread
         layers = self.backbone.network.named_modules() if self.backbone else ()
         self.hooks = [
-            layer.register_forward_hook(self._keep) for name, layer in layers if name.count(".") < 3
+            layer.register_forward_hook(partial(self._keep, layer is middle))
+            for name, layer in layers
+            if name.count(".") < 3
         ]
 
     def remove(self) -> None:
@@ -255,13 +257,13 @@ class EarlyMaps:
         if "stride 4" in found:  # no finer than the cells
             found["stride 4"] = F.avg_pool2d(found["stride 4"], 2, ceil_mode=True)
 
-    def _keep(self, layer: nn.Module, _: object, output: object) -> None:
+    def _keep(self, is_middle: bool, layer: nn.Module, _: object, output: object) -> None:
         output = output[0] if isinstance(output, tuple) else output
         if self.backbone is None or not isinstance(output, Tensor) or _thread() not in self.passes:
             return
         size, found = self.passes[_thread()]
         last_stride = self.backbone.settings["stride"]
-        if output.ndim == 3 and layer is self.middle:
+        if output.ndim == 3 and is_middle:
             rows, columns = (side // last_stride for side in size)
             if 0 <= output.shape[1] - rows * columns <= 16:  # class and register tokens come first
                 found["middle block"] = output[:, -rows * columns :].mT.unflatten(2, (rows, columns))
