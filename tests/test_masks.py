@@ -520,17 +520,6 @@ def test_blank_regions_do_not_teach_the_classifier(device):
     assert train_classifier(bags, unweighted, False)[2][:2].argmax(1).tolist() == [0, 0]
 
 
-def test_two_images_with_one_term_alone_tell_it_from_its_usual_companion(device):
-    kinds = torch.tensor([[0, 1]] * 20 + [[1, 1]] * 2, device=device)
-    regions = torch.eye(3, device=device)[kinds]
-    terms = regions.amax(1)
-    misleading = 0.55 - 0.1 * regions.flatten(0, 1)[:, :2]
-    outlines, filled = torch.zeros(44, 3, device=device), torch.ones(44, 1, device=device)
-    evidence = Evidence(terms, terms, outlines, misleading, filled)
-    labels = train_classifier(torchmil.Bags(list(regions)), evidence, False)[2]
-    assert labels.argmax(1).tolist() == kinds.flatten().tolist()
-
-
 def test_a_mark_in_a_corner_does_not_hide_a_lesion(specks):
     lesion = torch.zeros(48, 48)
     lesion[18:30, 18:30] = 1

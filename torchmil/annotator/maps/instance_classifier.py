@@ -18,7 +18,6 @@ _AXES = 200
 _REGIONS = 2400  # fewer count as this many. A network's count as no more, or it learns the labels' errors
 _MOST_BOOST = 30  # of an outlined instance's weight
 _MOST_LIFT = 20
-_EXCEPTIONS = 24  # the bags that lack a term's usual companion count as up to this many
 _FAIR_SHARE = 0.8  # each of an image's n terms gets at least this over n of its area
 
 
@@ -85,7 +84,6 @@ def train_classifier(bags: Bags, evidence: Evidence, networks: bool) -> tuple[Te
     axes = torch.linalg.svd(x[:: 1 + len(x) // 8192] - origin, full_matrices=False).Vh[:_AXES].T
     design = torch.cat([(x - origin) @ axes, torch.ones_like(x[:, :1])], 1)
     weights = areas * (_REGIONS if networks else max(len(x), _REGIONS)) / len(bags)
-    weights = weights * _emphasis(allowed, required)[bags.bag_index, None]
     # However few they are, the outlined instances count as much as all the others.
     sure = outlines.any(1, keepdim=True).float()
     share = (areas * sure).sum() / len(bags)
@@ -114,20 +112,6 @@ def train_classifier(bags: Bags, evidence: Evidence, networks: bool) -> tuple[Te
     head = axes @ theta[:-1]
     labels = torch.lerp(_assign(beliefs, bags, allowed, required, areas), outlines, sure)
     return head * bags.width**0.5, theta[-1] - origin @ head, labels
-
-
-def _emphasis(allowed: Tensor, required: Tensor) -> Tensor:
-    """``(B,)`` weights, with a mean of one, for the bags of an `Evidence`.
-
-    Of two terms that nearly always come together, as a face and a body do, only the few bags with one alone
-    tell which is which. So those count for more.
-    """
-    lacking = 1 - allowed
-    together = required.T @ required
-    alone = required.T @ lacking  # the row's term without the column's
-    extra = (together.clamp_max(_EXCEPTIONS) / (alone + 1) - 1).relu()
-    emphasis = 1 + (required @ extra * lacking).amax(1)
-    return emphasis / emphasis.mean()
 
 
 def _lifts_against_none(areas: Tensor) -> Tensor:
