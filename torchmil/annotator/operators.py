@@ -27,6 +27,8 @@ from torchmil.kernels.regions import BANDS, without_gaps
 def as_pixels(images: Tensor) -> Tensor:
     """uint8, from that or from floats in 0..1. A graph would assume its example's type, and check nothing."""
     check_images(images)
+    if images.dtype == torch.uint8:
+        return images.clone(memory_format=torch.contiguous_format)  # an operator may not return its input
     return (255 * unit_rgb(images)).round().to(torch.uint8)
 
 

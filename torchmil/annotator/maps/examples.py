@@ -23,7 +23,7 @@ from torchmil.core.devices import to_numpy, upload
 from torchmil.core.layouts import RegionMap, Tiles
 from torchmil.core.padding import padded_array
 from torchmil.extraction.filters import cell_grid
-from torchmil.extraction.views import Pictures, View, stacked
+from torchmil.extraction.views import Pictures, View
 from torchmil.io.outlines.drawn import Box, Drawn
 from torchmil.kernels.distances import squared_distance
 
@@ -153,7 +153,8 @@ def shown_images(cases: Sequence[Case], labels: Sequence[Tensor], settings: Mask
     for i, (case, of_regions) in enumerate(zip(cases, labels)):
         view = case.view
         if isinstance(view.layout, RegionMap) and view.picture is not None:
-            picture = stacked([view], torch.device("cpu"))
+            maps = {name: each[None] for name, each in (view.cells or {}).items()}  # not copied
+            picture = Pictures(view.padded_pixels()[None], torch.tensor([view.extent], device="cpu"), maps)
             used = filled_cells(picture, settings)[0]
             grid = used.shape[0], used.shape[1]
             teacher = paint(of_regions[None].cpu(), view.padded_regions()[None], grid)[0]
